@@ -1,0 +1,91 @@
+// Parameters and launchers of the attention family. Launchers are never called with an empty output.
+#pragma once
+
+#include "core/gpu.h"
+#include "core/views.h"
+
+namespace decodeops::attention {
+
+constexpr int kMaxQueryTokens = 32;     // A request's mask row is one word
+constexpr int kMaxLength = 1 << 30;     // Token positions are ints, with room to round up
+constexpr int kMaxRequests = 1 << 16;   // Every block scans all the lengths
+
+// Says which cache slots hold each request's tokens. With neither table the cache is dense: request b
+// is page b.
+struct PageTable {
+  Indices pages;            // Flat with `indptr`, else [requests, width]
+  Indices indptr;           // [requests + 1]
+  int64_t width = 0;        // Entries in a flat `pages`, or in one row of it
+  int64_t row_stride = 0;   // Between the rows of `pages`
+  Indices lengths;          // [requests], in tokens. Without it, every listed page is full
+  int page_count = 0;
+  int page_size = 0;
+};
+
+struct DecodeParams {
+  Rows<2> q;               // [tokens, q_heads, head_size]; rows 16-byte aligned
+  Rows<3> k, v;            // [pages, page_size, kv_heads, head_size]; rows aligned to 8 (FP8) or 16 bytes
+  Rows<2> out;             // As q
+  Strided<float, 2> lse;   // [tokens, q_heads]; optional
+  PageTable table;
+
+  int requests = 0;
+  int tokens = 0;
+  int q_heads = 0;
+  int kv_heads = 0;
+  int head_size = 0;
+
+  Indices q_indptr;                     // [requests + 1]. Without it, token b belongs to request b
+  int max_q_len = 1;
+  Strided<const uint8_t, 2> tree_mask;  // [tokens, max_q_len]
+
+  float sm_scale = 0;
+  float soft_cap = 0;       // 0 for none
+  int window = kMaxLength;  // Keys that a query sees, itself included
+  Floats k_scale, v_scale;  // [kv_heads]
+  Floats sinks;             // [q_heads]
+  Floats alibi_slopes;      // [q_heads]
+  bool lse_base2 = false;
+  bool batch_invariant = false;
+};
+
+// Serves both flash_decode and gqa_paged_decode.
+void decode(const DecodeParams& params, const Gpu& gpu);
+
+// Attention over a part of the keys.
+struct State {
+  Rows<2> v;             // [tokens, heads, head_size]; any alignment
+  Strided<float, 2> s;   // [tokens, heads]; optional in an output
+};
+
+struct MergeParams {
+  // merge_state fills both. merge_states fills only `first`, and steps from it to the other parts.
+  State first, second;
+  int parts = 2;
+  int64_t v_part_stride = 0;
+  int64_t s_part_stride = 0;
+  State out;  // May be the very tensors of an input
+  int64_t tokens = 0;
+  int heads = 0;
+  int head_size = 0;
+  bool lse_base2 = false;
+};
+
+// Serves both merge_state and merge_states.
+void merge_states(const MergeParams& params, const Gpu& gpu);
+
+struct AppendParams {
+  Rows<2> k, v;              // [tokens, kv_heads, head_size]; rows 16-byte aligned
+  Rows<3> k_cache, v_cache;  // As DecodeParams' caches
+  Indices slots;             // [tokens]: page * page_size + position in the page
+  Floats k_scale, v_scale;   // [kv_heads]
+  int64_t tokens = 0;
+  int page_count = 0;
+  int page_size = 0;
+  int kv_heads = 0;
+  int head_size = 0;
+};
+
+void append_kv(const AppendParams& params, const Gpu& gpu);
+
+}  // namespace decodeops::attention

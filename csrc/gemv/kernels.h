@@ -1,0 +1,45 @@
+// Parameters and launchers of the GEMV family. Launchers are never called with an empty output.
+#pragma once
+
+#include "core/gpu.h"
+#include "core/views.h"
+
+namespace decodeops::gemv {
+
+constexpr int kMaxFeatures = 1 << 24;  // Bounds N and K
+
+// out[l, m, n] = alpha[l, n] * sum over k of x[l, m, k] * w[l, n, k] + bias[l, n]
+struct Problem {
+  int batches = 1;  // L
+  int m = 0;
+  int n = 0;
+  int k = 0;  // A multiple of 32, and not 0
+
+  Strided<const uint8_t, 2> weight;  // Where row [l, n] starts; rows are dense and 16-byte aligned
+  bool constant_weights = false;     // Nothing in flight writes the weights, their scales or their zeros
+
+  Rows<2> x;                           // [L, M, K], or [L, M, K / 2] of e2m1x2; rows 16-byte aligned
+  Strided<const uint8_t, 3> x_scales;  // e4m3 [L, M, K / 16], with an e2m1x2 x
+  Indices x_perm;                      // [K]: weight column k meets x[x_perm[k]]
+
+  Strided<const float, 2> alpha;  // [L, N]; optional
+  Floats bias;                    // [N]; optional
+  int64_t bias_batch_stride = 0;
+  Rows<2> out;  // [L, M, N]
+};
+
+struct Int4Scales {
+  Strided<const void, 2> scales;   // [N, groups]
+  DType dtype = DType::f32;        // Of `scales`
+  Strided<const int8_t, 2> zeros;  // [N, groups]; optional
+  int group_size = 0;              // A multiple of 32
+};
+
+struct Fp4Scales {
+  Strided<const uint8_t, 2> scales;  // Where row [l, n] of K / 16 e4m3 starts; dense and 4-byte aligned
+};
+
+void gemv_int4(const Problem& problem, const Int4Scales& scales, const Gpu& gpu);
+void fp4_gemv(const Problem& problem, const Fp4Scales& scales, const Gpu& gpu);
+
+}  // namespace decodeops::gemv
