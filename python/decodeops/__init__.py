@@ -1,0 +1,34 @@
+"""CUDA kernels for LLM decoding, as PyTorch ops.
+
+Importing the package registers `torch.ops.decodeops.*`. The functions here are those ops, documented and typed.
+"""
+
+from decodeops import _library  # noqa: F401  Defines the ops, so it comes first
+from decodeops.ops.attention import (
+    append_kv,
+    flash_decode,
+    flash_decode_out,
+    gqa_paged_decode,
+    gqa_paged_decode_out,
+    merge_state,
+    merge_state_out,
+    merge_states,
+)
+from decodeops.ops.gemv import fp4_gemv, gemv_int4
+from decodeops.ops.sampling import argmax
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "append_kv",
+    "argmax",
+    "flash_decode",
+    "flash_decode_out",
+    "fp4_gemv",
+    "gemv_int4",
+    "gqa_paged_decode",
+    "gqa_paged_decode_out",
+    "merge_state",
+    "merge_state_out",
+    "merge_states",
+]
