@@ -1,0 +1,103 @@
+"""Products of a few rows of activations with 4-bit weights."""
+
+import torch
+from torch import Tensor
+
+from decodeops import reference
+from decodeops.ops._register import register
+
+
+def gemv_int4(
+    weight: Tensor,
+    scales: Tensor,
+    x: Tensor,
+    zeros: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    group_size: int | None = None,
+    x_perm: Tensor | None = None,
+    constant_weights: bool = False,
+) -> Tensor:
+    """`x @ w.T + bias`, where w = (code - zero) * scale. The weights are read once per 16 rows of x.
+
+    Args:
+        weight: int32 [N, K/8]: signed 4-bit codes, lowest nibble first. K is a multiple of 32.
+        scales: [N, groups], of any float dtype.
+        x: [..., K].
+        zeros: int8, shaped as `scales`.
+        bias: [N], of any float dtype.
+        group_size: The inputs that share a scale, a multiple of 32. It is K / groups by default; when it is
+            given, the last group may be short.
+        x_perm: [K]. The product is taken with `x[..., x_perm]`, as activation-order checkpoints need.
+        constant_weights: A promise that no kernel still running writes `weight`, `scales` or `zeros`, which
+            lets them be read before the previous kernel ends.
+
+    Returns:
+        [..., N] in x's dtype.
+    """
+    return torch.ops.decodeops.gemv_int4.default(
+        weight,
+        scales,
+        x,
+        zeros,
+        bias,
+        group_size=group_size,
+        x_perm=x_perm,
+        constant_weights=constant_weights,
+    )
+
+
+def _gemv_int4_fake(weight: Tensor, scales: Tensor, x: Tensor, *args: object, **options: object) -> Tensor:
+    return x.new_empty(*x.shape[:-1], weight.shape[0])
+
+
+register("gemv_int4", _gemv_int4_fake, reference.gemv_int4)
+
+
+def fp4_gemv(
+    weight: Tensor,
+    weight_scales: Tensor,
+    x: Tensor,
+    x_scales: Tensor | None = None,
+    alpha: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    *,
+    constant_weights: bool = False,
+) -> Tensor:
+    """`alpha * (x @ w.T) + bias` for NVFP4 weights, or for a batch of L weight matrices.
+
+    Args:
+        weight: uint8 or float4_e2m1fn_x2, [N, K/2] or [L, N, K/2]. K is a multiple of 32.
+        weight_scales: float8_e4m3fn, [N, K/16] or [L, N, K/16], not swizzled.
+        x: Float [..., K], or packed FP4 [..., K/2]. With a batch of weights its outer sizes are [L, M].
+        x_scales: float8_e4m3fn [..., K/16], for an FP4 x.
+        alpha: fp32, broadcast to [L, N]: the global scale.
+        bias: [N], or [L, N] with a batch of weights, of any float dtype.
+        out_dtype: x's dtype by default, or fp16 for an FP4 x.
+        constant_weights: A promise that no kernel still running writes `weight` or `weight_scales`, which
+            lets them be read before the previous kernel ends.
+
+    Returns:
+        [..., N].
+    """
+    return torch.ops.decodeops.fp4_gemv.default(
+        weight, weight_scales, x, x_scales, alpha, bias, out_dtype, constant_weights=constant_weights
+    )
+
+
+def _fp4_gemv_fake(
+    weight: Tensor,
+    weight_scales: Tensor,
+    x: Tensor,
+    x_scales: Tensor | None = None,
+    alpha: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    **options: object,
+) -> Tensor:
+    dtype = out_dtype or (x.dtype if x_scales is None else torch.float16)
+    return x.new_empty(*x.shape[:-1], weight.shape[-2], dtype=dtype)
+
+
+register("fp4_gemv", _fp4_gemv_fake, reference.fp4_gemv)

@@ -1,0 +1,20 @@
+"""The specification of every op, in plain PyTorch.
+
+These functions compute the ops' results for CPU tensors. Called directly, they run on any device and check
+no arguments. They work in fp32, or in float64 when the activations (`q`, `v` or `x`) are float64.
+"""
+
+from decodeops.reference.attention import append_kv, flash_decode, gqa_paged_decode, merge_state, merge_states
+from decodeops.reference.gemv import fp4_gemv, gemv_int4
+from decodeops.reference.sampling import argmax
+
+__all__ = [
+    "append_kv",
+    "argmax",
+    "flash_decode",
+    "fp4_gemv",
+    "gemv_int4",
+    "gqa_paged_decode",
+    "merge_state",
+    "merge_states",
+]
