@@ -1,0 +1,7 @@
+"""Seeded inputs for every op, one module per family."""
+
+from cases import attention, gemv, sampling
+
+CASES = [*attention.CASES, *gemv.CASES, *sampling.CASES]
+TYPICAL = [case for case in CASES if case.name == "typical"]
+EMPTY = [case for case in CASES if case.name == "empty"]

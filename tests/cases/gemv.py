@@ -1,0 +1,207 @@
+"""Cases of the GEMV family, chosen to meet every kernel and the edges of its tiles, chunks and groups."""
+
+import math
+from itertools import cycle, product
+
+import torch
+from support.tensors import BF16, E4M3, F16, F32, FLOATS, short_name
+
+from cases.case import Case
+
+FP4 = torch.float4_e2m1fn_x2
+ROWS = (1, 2, 3, 4, 5, 8, 9, 16, 17, 35)
+
+
+def activations(random, shape, dtype, outlier=None):
+    """With `outlier`, one value in each row is about that many times the size of the rest."""
+    if outlier is None:
+        return random.normal(shape, dtype)
+    x = random.uniform(shape, -1, 1) / 2**7  # Leaves room for 2^20 in fp16
+    columns = random.integers((*shape[:-1], 1), 0, shape[-1])
+    return x.scatter_(-1, columns, random.uniform(columns.shape, -1, 1) * outlier / 2**7).to(dtype)
+
+
+def _outer_shape(batch):
+    return (batch,) if isinstance(batch, int) else batch
+
+
+def int4(
+    random,
+    n=40,
+    k=512,
+    batch=1,
+    group=128,
+    dtype=BF16,
+    scale_dtype=None,
+    zeros=None,
+    bias=None,
+    perm=None,
+    outlier=None,
+    **options,
+):
+    """Arguments of `gemv_int4`. `zeros` bounds the zero points; `bias` and `perm` are dtypes."""
+    groups = (n, math.ceil(k / group))
+    args = {
+        "weight": random.integers((n, k // 2), 0, 256, torch.uint8).view(torch.int32),
+        "scales": (random.normal(groups) / 64).to(scale_dtype or dtype),
+        "x": activations(random, (*_outer_shape(batch), k), dtype, outlier),
+    }
+    if k % group:
+        args["group_size"] = group
+    if zeros:
+        args["zeros"] = random.integers(groups, -zeros, zeros, torch.int8)
+    if bias:
+        args["bias"] = random.normal((n,), bias)
+    if perm:
+        args["x_perm"] = random.permutation(k).to(perm)
+    return args | options
+
+
+def _nvfp4(random, outer, k, every_scale, packed_dtype):
+    """Every e2m1 code, under scales from 1/8 to 2, or under every e4m3 code but the two NaNs."""
+    codes = random.integers((*outer, k // 2), 0, 256, torch.uint8).view(packed_dtype)
+    shape = (*outer, k // 16)
+    if every_scale:
+        scales = random.integers(shape, 0, 0x7F, torch.uint8) | random.integers(shape, 0, 2, torch.uint8) << 7
+    else:
+        scales = random.integers(shape, 0x20, 0x41, torch.uint8)
+    return codes, scales.view(E4M3)
+
+
+def fp4(
+    random,
+    n=40,
+    k=512,
+    batch=1,
+    matrices=None,
+    dtype=BF16,
+    alpha=None,
+    bias=None,
+    bias_shape=None,
+    outlier=None,
+    every_scale=False,
+    packed_dtype=torch.uint8,
+    **options,
+):
+    """Arguments of `fp4_gemv`. `matrices` is L, `dtype` is x's and may be FP4, and `alpha` is a shape."""
+    stack = () if matrices is None else (matrices,)
+    outer = (*stack, *_outer_shape(batch))
+    args = {}
+    args["weight"], args["weight_scales"] = _nvfp4(random, (*stack, n), k, every_scale, packed_dtype)
+    if dtype == FP4:
+        args["x"], args["x_scales"] = _nvfp4(random, outer, k, every_scale, packed_dtype)
+    else:
+        args["x"] = activations(random, (*outer, k), dtype, outlier)
+    if alpha is not None:
+        args["alpha"] = random.uniform(alpha, -0.3, 0.3)
+    if bias:
+        args["bias"] = random.normal(bias_shape or (n,), bias)
+    return args | options
+
+
+def x_name(dtype):
+    return "fp4" if dtype == FP4 else short_name(dtype)
+
+
+def int4_cases():
+    def case(name, **parameters):
+        return Case("gemv_int4", name, int4, **parameters)
+
+    for dtype, rows, group, zeros in product(FLOATS, ROWS, (128, 96), (None, 8)):
+        name = f"{short_name(dtype)}-m{rows}-g{group}" + "-zeros" * bool(zeros)
+        sanitize = rows in (1, 2, 4, 8, 16)
+        yield case(name, dtype=dtype, batch=rows, k=1152, group=group, zeros=zeros, sanitize=sanitize)
+    rows = cycle((1, 3, 16, 2, 7))
+    for k, group in [
+        *((32, 32), (32, 128), (96, 32), (224, 32), (256, 256), (288, 64), (384, 128), (416, 128)),
+        *((640, 128), (800, 160), (896, 896), (928, 928), (1056, 256), (1536, 384), (2080, 1024)),
+    ]:
+        for dtype in FLOATS:
+            yield case(
+                f"{short_name(dtype)}-k{k}-g{group}", k=k, group=group, batch=next(rows), dtype=dtype, zeros=8
+            )
+    for n in (1, 7, 15, 16, 17, 136, 1000):
+        yield case(f"n{n}", n=n, k=288, group=32, batch=next(rows), bias=BF16)
+    for dtype, other in product(FLOATS, repeat=2):
+        name = f"{short_name(dtype)}-{short_name(other)}-scales-and-bias"
+        yield case(name, dtype=dtype, scale_dtype=other, bias=other, batch=2, k=640)
+    for dtype, batch in product(FLOATS, (1, 4, 16)):
+        name, common = f"{short_name(dtype)}-m{batch}", {"dtype": dtype, "batch": batch}
+        yield case(f"{name}-any-zeros", zeros=128, **common)
+        yield case(f"{name}-perm", perm=torch.int64 if batch == 4 else torch.int32, k=544, **common)
+        for power, zeros in [(10, None), (20, None), (20, 8)]:
+            suffix = f"outlier{power}" + "-zeros" * bool(zeros)
+            yield case(f"{name}-{suffix}", n=64, k=1024, outlier=2**power, zeros=zeros, **common)
+    for dtype in FLOATS:
+        name, common = short_name(dtype), {"dtype": dtype, "zeros": 8}
+        yield case(f"{name}-phases", n=100, k=4384, batch=16, bias=dtype, sanitize=True, **common)
+        yield case(f"{name}-phases-g96-perm", n=20, k=9120, batch=19, group=96, perm=torch.int32, **common)
+        yield case(f"{name}-phases-one-row", n=17, k=70016, group=70016, **common)
+    yield case("sharded-layer", n=136, k=10944, group=64, zeros=8)
+    yield case("vector", batch=())
+    yield case("3d-x", batch=(2, 3))
+    yield case("constant-weights", n=200, k=1024, zeros=8, constant_weights=True, sanitize=True)
+    yield case("no-outputs", n=0)
+    everything = {"k": 288, "group": 64, "zeros": 8, "bias": BF16, "perm": torch.int32}
+    yield case("typical", batch=4, **everything)
+    yield case("empty", batch=0, **everything)
+    for (n, k), batch in [*product([(4864, 896), (4096, 14336), (28672, 4096)], (1, 16)), ((6144, 4096), 64)]:
+        yield case(f"{n}x{k}-m{batch}", n=n, k=k, batch=batch, large=True)
+    yield case("4096x4096-f16-zeros", n=4096, k=4096, batch=3, dtype=F16, zeros=8, group=64, large=True)
+    yield case("7168x16384-f32", n=7168, k=16384, batch=2, dtype=F32, constant_weights=True, large=True)
+    yield case("many-rows", n=16, k=32, group=32, batch=16 * 65536 + 3, large=True)
+
+
+def fp4_cases():
+    def case(name, **parameters):
+        return Case("fp4_gemv", name, fp4, **parameters)
+
+    dtypes = (*FLOATS, FP4)
+    for dtype, rows in product(dtypes, ROWS):
+        yield case(
+            f"{x_name(dtype)}-m{rows}", dtype=dtype, batch=rows, k=1152, sanitize=rows in (1, 2, 4, 8, 16)
+        )
+    rows = cycle((1, 3, 16, 2, 7))
+    for dtype in dtypes:
+        name = x_name(dtype)
+        for n, k in [(1, 32), (15, 96), (17, 224), (16, 256), (136, 288), (600, 544), (7, 2080)]:
+            yield case(f"{name}-n{n}-k{k}", n=n, k=k, dtype=dtype, batch=next(rows))
+        for out_dtype in FLOATS:
+            suffix = f"to-{short_name(out_dtype)}"
+            yield case(f"{name}-{suffix}", dtype=dtype, out_dtype=out_dtype, bias=out_dtype, batch=next(rows))
+        for batch in (1, 16):
+            yield case(
+                f"{name}-m{batch}-every-scale", dtype=dtype, batch=batch, every_scale=True, out_dtype=F32
+            )
+        yield case(f"{name}-phases", n=100, k=4384, batch=16, dtype=dtype, alpha=(), bias=F32, sanitize=True)
+        yield case(f"{name}-phases-one-row", n=17, k=70016, dtype=dtype, out_dtype=F32)
+        yield case(f"{name}-stack", matrices=3, batch=18, k=288, dtype=dtype, alpha=(3, 40), sanitize=True)
+    for dtype, batch, power in product(FLOATS, (1, 4, 16), (10, 20)):
+        name = f"{short_name(dtype)}-m{batch}-outlier{power}"
+        yield case(name, n=64, k=1024, dtype=dtype, batch=batch, outlier=2**power, out_dtype=F32)
+    for shape in [(), (1,), (40,), (1, 1), (1, 40), (3, 1), (3, 40)]:
+        name = "alpha" + "x".join(map(str, shape))
+        yield case(f"stack-{name}", matrices=3, batch=2, alpha=shape, bias=F16)
+        if shape[:1] != (3,):
+            yield case(name, batch=2, alpha=shape, bias=F32)
+    yield case("stack-bias", matrices=3, batch=2, bias=BF16, bias_shape=(3, 40))
+    yield case("stack-of-many", matrices=70, n=20, k=64)
+    yield case("stack-of-none", matrices=0)
+    yield case("no-outputs", n=0)
+    yield case("vector", batch=(), alpha=(1, 40))
+    yield case("fp4-vector", batch=(), dtype=FP4)
+    yield case("3d-x", batch=(2, 3), alpha=(40,))
+    yield case("fp4-3d-x", batch=(2, 3), dtype=FP4)
+    yield case("float4-dtype", dtype=FP4, packed_dtype=FP4, batch=2)
+    yield case("constant-weights", n=200, k=1024, constant_weights=True)
+    everything = {"k": 288, "matrices": 2, "dtype": FP4, "alpha": (2, 40), "bias": F16, "out_dtype": BF16}
+    yield case("typical", batch=4, **everything)
+    yield case("empty", batch=0, **everything)
+    for (n, k), batch in product([(4864, 896), (4096, 14336), (28672, 4096)], (1, 16)):
+        yield case(f"{n}x{k}-m{batch}", n=n, k=k, batch=batch, alpha=(1,), large=True)
+    for n, k, matrices in [(7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4), (2432, 4608, 2)]:
+        yield case(f"fp4-{n}x{k}x{matrices}", n=n, k=k, matrices=matrices, dtype=FP4, large=True)
+    yield case("largest-stack", n=3, k=32, matrices=65535, large=True)
+
+
+CASES = [*int4_cases(), *fp4_cases()]

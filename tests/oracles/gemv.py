@@ -1,0 +1,39 @@
+"""Error bounds of the GEMV family. Products are exact, so whatever x's dtype, only fp32 sums add error."""
+
+import torch
+from decodeops import reference
+from decodeops.formats import dequantize_int4
+from support.tensors import E4M3, F16, F32, bits
+
+from oracles.expected import Expected, roundoff
+
+# Relative to the sum of the terms' magnitudes. One column of 16384 is 32 times as much.
+FP32_ERROR = 32 * roundoff(F32)
+
+
+def gemv_int4(weight, scales, x, zeros=None, bias=None, group_size=None, x_perm=None, constant_weights=False):
+    out = reference.gemv_int4(weight, scales, x.double(), zeros, bias, group_size=group_size, x_perm=x_perm)
+    inputs = x if x_perm is None else x[..., x_perm.clamp(0, x.shape[-1] - 1)]
+    terms = inputs.double().abs() @ dequantize_int4(weight, scales, zeros, group_size).abs().double().T
+    if bias is not None:
+        terms += bias.abs()
+    return (Expected("out", out, x.dtype, FP32_ERROR * terms),)
+
+
+def _magnitude(tensor):
+    if tensor is None:
+        return None
+    if tensor.dtype == E4M3:
+        return (bits(tensor) & 0x7F).view(E4M3)
+    return bits(tensor) & 0x77 if tensor.element_size() == 1 else tensor.abs()
+
+
+def fp4_gemv(out_dtype=None, constant_weights=False, **tensors):
+    out = reference.fp4_gemv(**tensors, out_dtype=torch.float64)
+    magnitudes = {name: _magnitude(tensor) for name, tensor in tensors.items()}
+    terms = reference.fp4_gemv(**magnitudes, out_dtype=torch.float64)
+    dtype = out_dtype or (tensors["x"].dtype if tensors.get("x_scales") is None else F16)
+    return (Expected("out", out, dtype, FP32_ERROR * terms),)
+
+
+ORACLES = {"gemv_int4": gemv_int4, "fp4_gemv": fp4_gemv}
