@@ -1,6 +1,6 @@
 """CUDA kernels for LLM decoding, as PyTorch ops.
 
-Importing the package registers `torch.ops.decodeops.*`. The functions here are those ops, documented and typed.
+Importing the package registers `torch.ops.decodeops.*`. The functions here are typed wrappers of those ops.
 """
 
 from decodeops import _library  # noqa: F401  Defines the ops, so it comes first

@@ -1,0 +1,62 @@
+#include "binding/checks.h"
+
+#include <algorithm>
+#include <sstream>
+
+namespace decodeops::binding {
+
+void expect_type(const Tensor& tensor, std::initializer_list<Type> types) {
+  if (!tensor || std::find(types.begin(), types.end(), tensor.type()) != types.end()) return;
+  std::ostringstream choices;
+  for (const Type* type = types.begin(); type != types.end(); ++type) {
+    choices << (type == types.begin() ? "" : type + 1 == types.end() ? " or " : ", ") << *type;
+  }
+  tensor.label().must_be(choices.str(), ", got ", tensor.type());
+}
+
+void expect_float(const Tensor& tensor) { expect_type(tensor, {Type::f16, Type::bf16, Type::f32}); }
+
+void expect_indices(const Tensor& tensor) { expect_type(tensor, {Type::i32, Type::i64}); }
+
+void expect_type_of(const Tensor& tensor, const Tensor& model) {
+  if (tensor && tensor.type() != model.type()) {
+    tensor.label().must_be(model.type(), " as ", model.label().argument, " is, got ", tensor.type());
+  }
+}
+
+void expect_rank(const Tensor& tensor, int rank, const char* layout) {
+  if (tensor && tensor.rank() != rank) tensor.label().must_be("of shape ", layout, ", got ", tensor.shape());
+}
+
+void expect_shape(const Tensor& tensor, Dims shape, const char* layout) {
+  if (tensor && !tensor.shape().equals(shape)) {
+    tensor.label().must_be("of shape ", layout, " = ", shape, ", got ", tensor.shape());
+  }
+}
+
+int expect_count(const Tensor& tensor, const char* what, int64_t count, int least, int most) {
+  if (count < least || count > most) {
+    tensor.label().must_be("of a shape with ", least, " to ", most, " ", what, ", got ", tensor.shape());
+  }
+  return static_cast<int>(count);
+}
+
+void expect_aligned_rows(const Tensor& tensor, int bytes) {
+  if (tensor && !tensor.has_rows_aligned_to(bytes)) {
+    tensor.label().must_be("laid out with an innermost stride of 1 and rows aligned to ", bytes,
+                           " bytes, got strides ", tensor.strides(), " from an address that is ",
+                           reinterpret_cast<uintptr_t>(tensor.data()) % bytes, " bytes past alignment");
+  }
+}
+
+void expect_writable(const Tensor& tensor) {
+  if (tensor.elements() == 0) return;
+  for (int dim = 0; dim < tensor.rank(); ++dim) {
+    if (tensor.size(dim) > 1 && tensor.stride(dim) == 0) {
+      tensor.label().must_be("free of elements that overlap, got shape ", tensor.shape(), " with strides ",
+                             tensor.strides());
+    }
+  }
+}
+
+}  // namespace decodeops::binding

@@ -1,0 +1,32 @@
+// Argument checks. Each throws "<op>: <argument> must be <expected>, got <actual>", and lets None pass.
+// A `layout` names the dimensions for the message, as in "[tokens, heads]".
+#pragma once
+
+#include <initializer_list>
+#include <limits>
+
+#include "binding/tensor.h"
+
+namespace decodeops::binding {
+
+constexpr int kMaxInt = std::numeric_limits<int>::max();
+
+constexpr bool is_float(Type type) { return type == Type::f16 || type == Type::bf16 || type == Type::f32; }
+
+void expect_type(const Tensor& tensor, std::initializer_list<Type> types);
+void expect_float(const Tensor& tensor);
+void expect_indices(const Tensor& tensor);
+void expect_type_of(const Tensor& tensor, const Tensor& model);
+
+void expect_rank(const Tensor& tensor, int rank, const char* layout);
+void expect_shape(const Tensor& tensor, Dims shape, const char* layout);
+
+// Checks a count that follows from the tensor's shape, and returns it as the int that kernels take.
+int expect_count(const Tensor& tensor, const char* what, int64_t count, int least, int most);
+
+// For caches and weights, which are too large to copy.
+void expect_aligned_rows(const Tensor& tensor, int bytes);
+// For a written tensor: refuses an expanded one, whose elements share memory.
+void expect_writable(const Tensor& tensor);
+
+}  // namespace decodeops::binding

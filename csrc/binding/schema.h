@@ -1,0 +1,31 @@
+// An op's schema, parsed as far as is needed to take its arguments off torch's stack and to name them.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace decodeops::binding {
+
+constexpr size_t kMaxParameters = 24;
+constexpr size_t kMaxResults = 2;
+
+struct Parameter {
+  std::string name;
+  bool is_tensor = false;  // Else it is a number, a flag or a dtype, which fits in a word
+  bool is_optional = false;
+};
+
+struct Schema {
+  // `text` is as torch takes it: "name(Type parameter=default, ...) -> results".
+  explicit Schema(std::string_view text);
+
+  std::string name;
+  std::string reference;  // The qualified name of the op that computes for CPU tensors
+  std::vector<Parameter> parameters;
+  size_t results = 0;       // Of the reference, and so of the functional form
+  size_t destinations = 0;  // Leading parameters of an out form, which take the place of the results
+};
+
+}  // namespace decodeops::binding

@@ -1,0 +1,46 @@
+// Turns checked tensors into the views that kernels take; None gives a null view. A function that takes
+// a mutable tensor replaces it with a copy if kernels cannot read it as it is.
+#pragma once
+
+#include "binding/tensor.h"
+#include "core/views.h"
+
+namespace decodeops::binding {
+
+constexpr int kVectorBytes = 16;  // The widest load
+
+// Bytes stand for packed FP4, the one thing that kernels are given as uint8 and must tell apart.
+DType dtype_of(const Tensor& tensor);
+
+// Makes the innermost dimension dense, and the rows start at multiples of `bytes`. Says if it had to copy.
+bool align_rows(Tensor& tensor, int bytes);
+
+// Gives one stride that steps through the rows, across all the dimensions but the last.
+int64_t flatten_rows(Tensor& tensor);
+
+Indices indices(Tensor& tensor);
+
+// For a vector, or a single element of any rank, which is then repeated.
+Floats floats(const Tensor& tensor);
+
+// These two take the strides of the tensor's first dimensions.
+template <int kOuter>
+Rows<kOuter> rows(const Tensor& tensor) {
+  Rows<kOuter> view;
+  if (!tensor) return view;
+  view.data = tensor.data();
+  view.dtype = dtype_of(tensor);
+  for (int dim = 0; dim < kOuter; ++dim) view.stride[dim] = tensor.stride(dim);
+  return view;
+}
+
+template <class T, int kRank>
+Strided<T, kRank> strided(const Tensor& tensor) {
+  Strided<T, kRank> view;
+  if (!tensor) return view;
+  view.data = static_cast<T*>(tensor.data());
+  for (int dim = 0; dim < kRank; ++dim) view.stride[dim] = tensor.stride(dim);
+  return view;
+}
+
+}  // namespace decodeops::binding
