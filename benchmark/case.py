@@ -1,0 +1,53 @@
+"""What a benchmark case is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case(ABC):
+    name: str
+    from_l2: bool = False  # reuse one input set, as for a tensor that the previous kernel has just written
+    host_time: bool = False  # time the eager call on the host, not the kernels
+
+    @property
+    @abstractmethod
+    def bytes_moved(self) -> int:
+        """The memory traffic that no implementation can avoid."""
+
+    @abstractmethod
+    def make_inputs(self, generator: torch.Generator) -> Any:
+        """Random inputs on the generator's device."""
+
+    @abstractmethod
+    def reference(self, inputs: Any) -> Tensor:
+        """The expected result, computed in fp32 by plain PyTorch."""
+
+    def error(self, result: Tensor, expected: Tensor) -> float:
+        """The relative error of the worst row, so that one wrong head or request cannot hide."""
+        difference = result.reshape(expected.shape).float() - expected
+        return (difference.norm(dim=-1) / expected.norm(dim=-1)).max().item()
+
+
+@dataclass(frozen=True)
+class Suite:
+    """Cases that are summarised together, and who runs them."""
+
+    name: str
+    title: str
+    cases: Sequence[Case]
+    contenders: Sequence[str]
+    headline: bool = False  # shown in the README and the chart
+
+
+def normal(generator: torch.Generator, *shape: int, dtype: torch.dtype) -> Tensor:
+    return torch.randn(shape, dtype=dtype, device=generator.device, generator=generator)
+
+
+def integers(generator: torch.Generator, low: int, high: int, *shape: int, dtype: torch.dtype) -> Tensor:
+    return torch.randint(low, high, shape, dtype=dtype, device=generator.device, generator=generator)

@@ -1,0 +1,55 @@
+"""Who is timed, and the interface of their adapters.
+
+Each library has a module here, which only that library's worker imports. It holds:
+
+- `VERSION`;
+- per contender, a generator `(case, inputs) -> Iterator[Call]`. It does whatever a server does once, such as
+  planning or repacking, and yields one call for each setting worth trying. The fastest counts;
+- optionally `warm_up(cases, make_inputs)`, for compiling kernels while the other workers start.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+# Relative errors. A rounding to bf16 costs about 0.002, and some peers round many partial sums that way.
+# Rounding attention weights to e4m3 costs about 0.03.
+TOLERANCE = 0.02
+FP8_MATH_TOLERANCE = 0.1
+
+
+class RefusedError(Exception):
+    """The contender does not support the case."""
+
+
+@dataclass(frozen=True)
+class Call:
+    run: Callable[..., Tensor]
+    arguments: Sequence[Tensor | None]  # copied once for each input set; what `run` closes over is shared
+    setting: str = ""
+    tolerance: float = TOLERANCE
+    # Pairs of a tensor and the values that it holds only while the graph is being captured.
+    stand_ins: Sequence[tuple[Tensor, Tensor]] = ()
+
+
+class Contender(NamedTuple):
+    library: str
+    adapter: str
+
+
+CONTENDERS = {
+    "floor": Contender("floor", "read"),
+    "decodeops": Contender("decodeops", "plain"),
+    "decodeops-constant": Contender("decodeops", "constant_weights"),
+    "decodeops-invariant": Contender("decodeops", "batch_invariant"),
+    "flashinfer": Contender("flashinfer", "default"),
+    "xqa": Contender("flashinfer", "xqa"),
+    "fa3": Contender("vllm", "fa3"),
+    "marlin": Contender("vllm", "marlin"),
+    "humming": Contender("humming", "linear"),
+    "cudnn": Contender("torch", "cudnn"),
+    "sdpa": Contender("torch", "sdpa"),
+    "torch": Contender("torch", "builtin"),
+}

@@ -1,0 +1,62 @@
+"""decodeops, through its public Python functions."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import decodeops
+import torch
+from torch import Tensor
+
+from benchmark.case import Case
+from benchmark.cases.attention import Attention, AttentionInputs, Merge
+from benchmark.cases.gemv import Fp4ByFp4, Int4, Nvfp4
+from benchmark.cases.sampling import Argmax
+from benchmark.contenders import Call, RefusedError
+
+VERSION = decodeops.__version__
+
+
+def _attention(case: Attention, inputs: AttentionInputs, **options: Any) -> Call:
+    if case.is_fp8:
+        scale = torch.ones(1, device=inputs.q.device)
+        options |= {"k_scale": scale, "v_scale": scale}
+    if case.q_len > 1:
+        options |= {"q_indptr": inputs.q_indptr, "max_q_len": case.q_len}
+
+    # A server captures its graphs before any request arrives, so paged calls are captured at length 1.
+    stand_ins: list[tuple[Tensor, Tensor]] = []
+    if case.page_size is None:
+        attend = partial(decodeops.flash_decode, **options)
+    elif case.page_size == 1:
+        options |= {"kv_indptr": inputs.kv_indptr, "kv_indices": inputs.kv_indices}
+        attend = partial(decodeops.gqa_paged_decode, **options)
+        stand_ins.append((inputs.kv_indptr, torch.arange(case.batch + 1)))
+    else:
+        options |= {"kv_indptr": None, "kv_indices": inputs.block_table, "seq_lens": inputs.seq_lens}
+        attend = partial(decodeops.gqa_paged_decode, **options)
+        stand_ins.append((inputs.seq_lens, torch.ones(case.batch)))
+    return Call(lambda q, k, v: attend(q, k, v)[0], (inputs.q, inputs.k, inputs.v), stand_ins=stand_ins)
+
+
+def plain(case: Case, inputs: Any, **options: Any) -> Iterator[Call]:
+    match case:
+        case Attention():
+            yield _attention(case, inputs, **options)
+        case Merge():
+            yield Call(lambda *states: decodeops.merge_state(*states, lse_base2=True)[0], inputs)
+        case Int4():
+            yield Call(partial(decodeops.gemv_int4, **options), inputs)
+        case Nvfp4():
+            run = partial(decodeops.fp4_gemv, alpha=inputs.alpha, **options)
+            yield Call(run, (inputs.weight, inputs.scales, inputs.x))
+        case Fp4ByFp4():
+            yield Call(partial(decodeops.fp4_gemv, **options), inputs)
+        case Argmax():
+            yield Call(decodeops.argmax, (inputs,))
+        case _:
+            raise RefusedError(f"no op for {type(case).__name__}")
+
+
+constant_weights = partial(plain, constant_weights=True)
+batch_invariant = partial(plain, batch_invariant=True)

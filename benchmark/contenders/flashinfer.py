@@ -1,0 +1,110 @@
+"""FlashInfer: its tensor-core decode wrapper, XQA and merge_state.
+
+With FLASHINFER_DISABLE_JIT=1, a case whose module was not built ahead of time is refused, not compiled.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import flashinfer
+import torch
+from flashinfer.decode import BatchDecodeWithPagedKVCacheWrapper, xqa_batch_decode_with_kv_cache
+from flashinfer.jit.core import MissingJITCacheError
+from torch import Tensor
+
+from benchmark.case import Case
+from benchmark.cases.attention import Attention, AttentionInputs, Merge
+from benchmark.contenders import FP8_MATH_TOLERANCE, TOLERANCE, Call, RefusedError
+
+VERSION = flashinfer.__version__
+
+WORKSPACE_BYTES = 256 * 2**20
+XQA_PAGE_SIZES = (16, 32, 64, 128)
+
+
+@contextmanager
+def _refusing_unbuilt_modules() -> Iterator[None]:
+    try:
+        yield
+    except MissingJITCacheError as error:
+        raise RefusedError("its module is not built, and FLASHINFER_DISABLE_JIT is set") from error
+
+
+def _workspace(inputs: AttentionInputs) -> Tensor:
+    return torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=inputs.q.device)
+
+
+def _fa2(case: Attention, inputs: AttentionInputs, padded: bool) -> Call:
+    """A padded plan is the kind that a graph can reuse; an exact one holds for these lengths only."""
+    page_size = inputs.k.shape[1]
+    last_page_len = (inputs.seq_lens - 1) % page_size + 1
+    wrapper = BatchDecodeWithPagedKVCacheWrapper(
+        _workspace(inputs),
+        use_cuda_graph=padded,
+        use_tensor_cores=True,
+        paged_kv_indptr_buffer=torch.empty_like(inputs.kv_indptr),
+        paged_kv_indices_buffer=torch.empty_like(inputs.kv_indices),
+        paged_kv_last_page_len_buffer=torch.empty_like(last_page_len),
+        backend="fa2",
+    )
+    with _refusing_unbuilt_modules():
+        wrapper.plan(
+            inputs.kv_indptr,
+            inputs.kv_indices,
+            last_page_len,
+            case.q_heads,
+            case.kv_heads,
+            case.head_dim,
+            page_size,
+            q_data_type=inputs.q.dtype,
+            kv_data_type=case.cache_dtype,
+            q_len_per_req=case.q_len,
+        )
+    return Call(
+        lambda q, k, v: wrapper.run(q, (k, v), enable_pdl=True),
+        (inputs.q, inputs.k, inputs.v),
+        setting="padded plan" if padded else "exact plan",
+    )
+
+
+def default(case: Case, inputs: Any) -> Iterator[Call]:
+    match case:
+        case Attention():
+            yield _fa2(case, inputs, padded=True)
+            yield _fa2(case, inputs, padded=False)
+        case Merge():
+            yield Call(lambda *states: flashinfer.merge_state(*states)[0], inputs)
+        case _:
+            raise RefusedError(f"no op for {type(case).__name__}")
+
+
+def _causal_bits(case: Attention, device: torch.device) -> Tensor:
+    rows = [(2 << token) - 1 for token in range(case.q_len)]
+    return torch.tensor([rows] * case.batch, dtype=torch.int32, device=device)[..., None].view(torch.uint16)
+
+
+def xqa(case: Attention, inputs: AttentionInputs) -> Iterator[Call]:
+    if case.page_size not in XQA_PAGE_SIZES:
+        raise RefusedError(f"page size must be one of {XQA_PAGE_SIZES}")
+    workspace = _workspace(inputs)
+    mask = _causal_bits(case, inputs.q.device) if case.q_len > 1 else None
+    longest = max(case.lengths)
+
+    @_refusing_unbuilt_modules()
+    def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return xqa_batch_decode_with_kv_cache(
+            q,
+            (k, v),
+            workspace,
+            inputs.block_table,
+            inputs.seq_lens,
+            longest,
+            bmm1_scale=case.sm_scale,
+            enable_pdl=True,
+            q_len_per_req=case.q_len,
+            mask=mask,
+        )
+
+    tolerance = FP8_MATH_TOLERANCE if case.is_fp8 else TOLERANCE
+    yield Call(run, (inputs.q, inputs.k, inputs.v), tolerance=tolerance)

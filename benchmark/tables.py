@@ -1,0 +1,102 @@
+"""A run as Markdown tables, padded so that they read as well in a terminal."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from benchmark.results import OURS, CaseResult, Run, SuiteResult, geometric_mean, is_ours
+
+SCRATCH_SUITE = "attention-scaling"
+OPTIONS = {"decodeops-constant": "`constant_weights`", "decodeops-invariant": "`batch_invariant`"}
+
+
+def _table(rows: Sequence[dict[str, str]]) -> str:
+    """Columns that are empty in every row are left out."""
+    columns = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
+    widths = [max(3, len(name), *(len(row[name]) for row in rows)) for name in columns]
+    rule = ["-" * width if index == 0 else "-" * (width - 1) + ":" for index, width in enumerate(widths)]
+
+    def line(cells: Sequence[str]) -> str:
+        padded = [cells[0].ljust(widths[0]), *map(str.rjust, cells[1:], widths[1:])]
+        return f"| {' | '.join(padded)} |"
+
+    lines = [columns, rule, *([row[name] for name in columns] for row in rows)] if columns else []
+    return "\n".join(map(line, lines))
+
+
+def _ratio(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}x"
+
+
+def _percent(value: float | None) -> str:
+    return "" if value is None else f"{value:.0%}"
+
+
+def _times(case: CaseResult, contender: str) -> str:
+    measurement = case.measurements.get(contender)
+    if measurement is None:
+        return ""
+    if not measurement.ok:
+        return measurement.status
+    spaced = measurement.spaced_microseconds
+    return f"{measurement.microseconds:.1f}" + ("" if spaced is None else f" / {spaced:.1f}")
+
+
+def _suite_table(suite: SuiteResult) -> str:
+    def row(case: CaseResult) -> dict[str, str]:
+        cells = {"Case": case.name} | {name: _times(case, name) for name in suite.contenders}
+        speedups = (_ratio(case.speedup(OURS, spaced)) for spaced in (False, True))
+        cells["Speed-up"] = " / ".join(filter(None, speedups))
+        cells["Of floor"] = _percent(case.share_of_floor(OURS))
+        if suite.name == SCRATCH_SUITE:
+            ours = case.measurements.get(OURS)
+            cells["Scratch bytes"] = f"{ours.scratch_bytes:,}" if ours and ours.ok else ""
+        return cells
+
+    return _table([row(case) for case in suite.cases])
+
+
+def _summary_row(suite: SuiteResult, contender: str) -> dict[str, str]:
+    speedups = [case.speedup(contender) for case in suite.cases]
+    spaced = [case.speedup(contender, spaced=True) for case in suite.cases]
+    shares = [case.share_of_floor(contender) for case in suite.cases]
+    counted = sum(ratio is not None for ratio in speedups) or sum(share is not None for share in shares)
+    return {
+        "Suite": suite.title + (f", {OPTIONS[contender]}" if contender in OPTIONS else ""),
+        "Cases": str(counted) if counted == len(suite.cases) else f"{counted} of {len(suite.cases)}",
+        "Speed-up": _ratio(geometric_mean(speedups)),
+        "Worst case": _ratio(min(filter(None, speedups), default=None)),
+        "Spaced": _ratio(geometric_mean(spaced)),
+        "Worst spaced": _ratio(min(filter(None, spaced), default=None)),
+        "Of floor": _percent(geometric_mean(shares)),
+    }
+
+
+def summary(run: Run) -> str:
+    return _table([_summary_row(s, name) for s in run.suites for name in s.contenders if is_ours(name)])
+
+
+def headline(run: Run) -> str:
+    """Plain calls only, without any option."""
+    return _table([_summary_row(suite, OURS) for suite in run.suites if suite.headline])
+
+
+def _absences(suite: SuiteResult) -> str:
+    cases = defaultdict(list)
+    for case in suite.cases:
+        for contender, measurement in case.measurements.items():
+            if not measurement.ok:
+                cases[contender, measurement.status, measurement.note].append(case.name)
+    return "\n".join(
+        f"- {contender} {status} ({'all' if len(names) == len(suite.cases) else ', '.join(names)}): {note}"
+        for (contender, status, note), names in cases.items()
+    )
+
+
+def details(run: Run) -> str:
+    parts = (part for s in run.suites for part in (f"### {s.title}", _suite_table(s), _absences(s)))
+    return "\n\n".join(filter(None, parts))
+
+
+def setup(run: Run) -> str:
+    versions = "; ".join(f"{library} {version}" for library, version in run.versions.items())
+    return f"Measured on one {run.device} on {run.date}. Versions: {versions}."
