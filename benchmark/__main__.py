@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--out", type=Path, default=RESULTS_FOLDER, help="default: benchmark/results")
     parser.add_argument("--no-chart", action="store_true")
     parser.add_argument(
-        "--timeout", type=float, default=120, help="seconds for a measurement; a worker gets 4x to start"
+        "--timeout", type=float, default=600, help="seconds for a measurement; a worker gets 4x to start"
     )
     return parser
 

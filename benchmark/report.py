@@ -1,4 +1,4 @@
-"""Regenerates the figures in README.md and docs/benchmarks.md, and the chart, from a run. Needs no GPU."""
+"""Regenerates the chart and the figures in README.md and docs/benchmarks.md from results.json. Needs no GPU."""
 
 import argparse
 from pathlib import Path
@@ -20,8 +20,8 @@ def _replace_block(path: Path, name: str, *paragraphs: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmark.report", description=__doc__)
-    parser.add_argument("results", nargs="?", type=Path, default=RESULTS_FOLDER / "results.json")
-    path = parser.parse_args().results
+    parser.parse_args()
+    path = RESULTS_FOLDER / "results.json"
     if not path.is_file():
         parser.error(f"{path} does not exist: run `python -m benchmark` first")
     run = Run.load(path)

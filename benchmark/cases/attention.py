@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -155,7 +156,7 @@ MODELS: dict[str, dict[str, Any]] = {
 }
 
 
-def _cases(batches: dict[str, tuple[int, ...]], **options: Any) -> list[Attention]:
+def _cases(batches: Mapping[str, tuple[int, ...]], **options: Any) -> list[Attention]:
     return [Attention(name=name, lengths=lengths, **options) for name, lengths in batches.items()]
 
 

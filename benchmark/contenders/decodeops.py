@@ -1,13 +1,13 @@
 """decodeops, through its public Python functions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import decodeops
 import torch
 from torch import Tensor
 
+import decodeops
 from benchmark.case import Case
 from benchmark.cases.attention import Attention, AttentionInputs, Merge
 from benchmark.cases.gemv import Fp4ByFp4, Int4, Nvfp4
@@ -26,6 +26,7 @@ def _attention(case: Attention, inputs: AttentionInputs, **options: Any) -> Call
 
     # A server captures its graphs before any request arrives, so paged calls are captured at length 1.
     stand_ins: list[tuple[Tensor, Tensor]] = []
+    attend: Callable[..., tuple[Tensor, Tensor]]
     if case.page_size is None:
         attend = partial(decodeops.flash_decode, **options)
     elif case.page_size == 1:

@@ -14,20 +14,25 @@ from benchmark.contenders import Call
 
 VERSION = f"Triton {triton.__version__}"
 
-# (words, warps) of a block: small blocks spread a small read over the GPU, large ones keep more in flight.
-BLOCK_SHAPES = ((1024, 4), (4096, 8), (8192, 8))
+WARPS = 8
+ROW_WORDS = 4 * 32 * WARPS  # one 16-byte load for each thread
+# Small blocks spread a small read over the GPU, and large ones keep more of a large read in flight.
+ROWS_PER_BLOCK = (1, 4, 8)
 
 
 @triton.jit
-def _read_kernel(words, count, block: tl.constexpr):  # type: ignore[no-untyped-def]
-    offsets = tl.program_id(0) * block + tl.arange(0, block)
-    values = tl.load(words + offsets, mask=offsets < count, other=0)
+def _read_kernel(words, count, rows: tl.constexpr, columns: tl.constexpr):  # type: ignore[no-untyped-def]
+    row = tl.program_id(0) * rows + tl.arange(0, rows)[:, None]
+    column = tl.arange(0, columns)[None, :]
+    offsets = row * columns + column
+    least = tl.min(tl.load(words + offsets, mask=offsets < count, other=0), axis=0, keep_dims=True)
     # No word is negative, so nothing is stored, but the compiler has to keep the loads.
-    tl.store(words + offsets, values + 1, mask=values < 0)
+    tl.store(words + column, least, mask=least < 0)
 
 
-def _read(block: int, warps: int, words: Tensor) -> Tensor:
-    _read_kernel[(triton.cdiv(len(words), block),)](words, len(words), block, num_warps=warps)
+def _read(rows: int, words: Tensor) -> Tensor:
+    blocks = triton.cdiv(len(words), rows * ROW_WORDS)
+    _read_kernel[(blocks,)](words, len(words), rows, ROW_WORDS, num_warps=WARPS)
     return words
 
 
@@ -38,10 +43,10 @@ def _random_words(size: int) -> Tensor:
 
 def read(case: Case, inputs: Any) -> Iterator[Call]:
     words = _random_words(case.bytes_moved)
-    for block, warps in BLOCK_SHAPES:
-        yield Call(partial(_read, block, warps), (words,), setting=f"{4 * block} bytes a block")
+    for rows in ROWS_PER_BLOCK:
+        yield Call(partial(_read, rows), (words,), setting=f"{4 * rows * ROW_WORDS} bytes a block")
 
 
 def warm_up(cases: Sequence[Case], make_inputs: Callable[[Case], Any]) -> None:
-    for block, warps in BLOCK_SHAPES:
-        _read(block, warps, _random_words(1024))
+    for rows in ROWS_PER_BLOCK:
+        _read(rows, _random_words(4 * ROW_WORDS))

@@ -1,8 +1,9 @@
-"""Humming, with the tuning that its own heuristics choose."""
+"""Humming, with the tiles that its own heuristics choose, with and without dependent launch."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import humming
@@ -11,7 +12,6 @@ from humming.forward import humming_forward
 from humming.kernel.humming import HummingKernel
 from humming.layer import HummingLayer
 from humming.tune import get_heuristics_config
-from torch import Tensor
 
 from benchmark.case import Case
 from benchmark.cases.gemv import FP4_BLOCK, Int4, Nvfp4
@@ -42,23 +42,19 @@ def _load_layer(case: Int4 | Nvfp4, inputs: Any) -> HummingLayer:
     return layer
 
 
-def _tuning(layer: HummingLayer, rows: int) -> str:
-    """Left to itself, Humming would compile a kernel for every range of M, which takes minutes."""
-    return json.dumps(get_heuristics_config(layer.humming_config, shape_m=rows) | {"use_pdl": True})
+def _tunings(layer: HummingLayer, rows: int) -> dict[str, str]:
+    """For this M only: left to itself, Humming spends minutes compiling a kernel for every range of M."""
+    tuning = get_heuristics_config(layer.humming_config, shape_m=rows)
+    return {"default": json.dumps(tuning), "dependent launch": json.dumps(tuning | {"use_pdl": True})}
 
 
 def linear(case: Int4 | Nvfp4, inputs: Any) -> Iterator[Call]:
     layer = _load_layer(case, inputs)
-    options = {
-        "weight_scale_2": getattr(layer, "weight_scale_2", None),
-        "locks": layer.locks,
-        "tuning_config": _tuning(layer, case.m),
-    }
-
-    def run(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-        return humming_forward(layer.humming_config, x, weight, scales, **options)
-
-    yield Call(run, (inputs.x, layer.weight.data, layer.weight_scale.data))
+    global_scale = getattr(layer, "weight_scale_2", None)
+    forward = partial(humming_forward, layer.humming_config, weight_scale_2=global_scale, locks=layer.locks)
+    arguments = (inputs.x, layer.weight.data, layer.weight_scale.data)
+    for setting, tuning in _tunings(layer, case.m).items():
+        yield Call(partial(forward, tuning_config=tuning), arguments, setting)
 
 
 def warm_up(cases: Sequence[Case], make_inputs: Callable[[Case], Any]) -> None:
@@ -67,7 +63,7 @@ def warm_up(cases: Sequence[Case], make_inputs: Callable[[Case], Any]) -> None:
         for case in cases:
             if isinstance(case, Int4 | Nvfp4):
                 layer = _load_layer(case, make_inputs(case))
-                configs = layer.humming_config.to_str(), None, _tuning(layer, case.m)
-                builds.append(pool.submit(HummingKernel.prepare_kernels, *configs))
-        for build in builds:
-            build.result()
+                build = partial(HummingKernel.prepare_kernels, layer.humming_config.to_str(), None)
+                builds += [pool.submit(build, tuning) for tuning in _tunings(layer, case.m).values()]
+        for future in builds:
+            future.result()
