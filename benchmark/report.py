@@ -1,4 +1,4 @@
-"""Regenerates the chart and the figures in README.md and docs/benchmarks.md from results.json. Needs no GPU."""
+"""Regenerates the chart and the figures in the README and docs from results.json. Needs no GPU."""
 
 import argparse
 from pathlib import Path
