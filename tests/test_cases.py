@@ -1,6 +1,7 @@
 """Contract, point 1: every case of every op is right, element by element, against float64."""
 
 import pytest
+
 from cases import CASES
 from oracles import assert_right
 from support import backends

@@ -5,3 +5,4 @@ from cases import attention, gemv, sampling
 CASES = [*attention.CASES, *gemv.CASES, *sampling.CASES]
 TYPICAL = [case for case in CASES if case.name == "typical"]
 EMPTY = [case for case in CASES if case.name == "empty"]
+BY_NAME = {str(case): case for case in CASES}

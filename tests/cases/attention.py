@@ -3,7 +3,6 @@
 from itertools import cycle, product
 
 import torch
-from support.tensors import BF16, E4M3, E5M2, F16, F32, FLOATS, short_name
 
 from cases.attention_inputs import (
     LAYOUTS,
@@ -16,6 +15,7 @@ from cases.attention_inputs import (
     with_out,
 )
 from cases.case import Case
+from support.tensors import BF16, E4M3, E5M2, F16, F32, FLOATS, short_name
 
 # The pairs of q's dtype and the cache's.
 DTYPES = [(F16, F16), (BF16, BF16), (F32, F32), (F16, E4M3), (BF16, E4M3), (F16, E5M2), (BF16, E5M2)]

@@ -4,8 +4,9 @@ import math
 from itertools import accumulate
 
 import torch
-from support.tensors import BF16, F32, embedded, poisoned
 from torch.nn.utils.rnn import pad_sequence
+
+from support.tensors import BF16, F32, embedded, poisoned
 
 LAYOUTS = ("token-major", "head-major", "interleaved", "interleaved-pages", "mixed")
 

@@ -4,9 +4,9 @@ import math
 from itertools import cycle, product
 
 import torch
-from support.tensors import BF16, E4M3, F16, F32, FLOATS, short_name
 
 from cases.case import Case
+from support.tensors import BF16, E4M3, F16, F32, FLOATS, short_name
 
 FP4 = torch.float4_e2m1fn_x2
 ROWS = (1, 2, 3, 4, 5, 8, 9, 16, 17, 35)

@@ -4,9 +4,9 @@ import math
 from itertools import product
 
 import torch
-from support.tensors import BF16, F32, FLOATS, embedded, short_name
 
 from cases.case import Case
+from support.tensors import BF16, F32, FLOATS, embedded, short_name
 
 
 def logits(random, batch=3, columns=1000, dtype=F32, aligned=True):

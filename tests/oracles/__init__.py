@@ -1,8 +1,7 @@
 """What each op must give: its reference's float64 result, and how far each element may lie from it."""
 
-from support.registry import run
-
 from oracles import attention, gemv, sampling
+from support.registry import run
 
 ORACLES = attention.ORACLES | gemv.ORACLES | sampling.ORACLES
 

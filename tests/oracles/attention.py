@@ -4,10 +4,10 @@ import math
 from functools import partial
 
 import torch
-from decodeops import reference
-from support.tensors import F16, F32
 
+from decodeops import reference
 from oracles.expected import Expected, roundoff
+from support.tensors import F16, F32
 
 FP32_ERROR = 8 * roundoff(F32)  # Of a sum or an exponential, relative to the size of its terms
 FP16_UNDERFLOW = 2**-24

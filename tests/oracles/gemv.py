@@ -1,11 +1,11 @@
 """Error bounds of the GEMV family. Products are exact, so whatever x's dtype, only fp32 sums add error."""
 
 import torch
+
 from decodeops import reference
 from decodeops.formats import dequantize_int4
-from support.tensors import E4M3, F16, F32, bits
-
 from oracles.expected import Expected, roundoff
+from support.tensors import E4M3, F16, F32, bits
 
 # Relative to the sum of the terms' magnitudes. One column of 16384 is 32 times as much.
 FP32_ERROR = 32 * roundoff(F32)

@@ -1,8 +1,8 @@
 """The sampling family's results are exact."""
 
 import torch
-from decodeops import reference
 
+from decodeops import reference
 from oracles.expected import Expected
 
 

@@ -1,7 +1,7 @@
 """The specification of every op, in plain PyTorch.
 
-These functions compute the ops' results for CPU tensors. Called directly, they run on any device and check
-no arguments. They work in fp32, or in float64 when the activations (`q`, `v` or `x`) are float64.
+These functions compute the ops' results for CPU tensors. Called directly, they run on any device, without
+the ops' checks. They work in fp32, or in float64 when the activations (`q`, `v` or `x`) are float64.
 """
 
 from decodeops.reference.attention import append_kv, flash_decode, gqa_paged_decode, merge_state, merge_states

@@ -11,6 +11,8 @@ NVFP4_BLOCK = 16  # Inputs that share one scale
 
 def unpack_int4(weight: Tensor) -> Tensor:
     """The int8 codes [N, K] in int32 words [N, K/8]: two's complement nibbles, lowest first."""
+    if weight.dtype != torch.int32:
+        raise ValueError(f"unpack_int4: weight must be int32, got {weight.dtype}")
     shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=weight.device)
     nibbles = ((weight[..., None] >> shifts) & 0xF).flatten(-2).to(torch.int8)
     return (nibbles ^ 8) - 8
@@ -35,6 +37,8 @@ def dequantize_int4(
 
 def unpack_fp4(packed: Tensor) -> Tensor:
     """The fp32 values [..., K] in bytes [..., K/2]: e2m1 nibbles, lowest first, with the sign in bit 3."""
+    if packed.dtype not in (torch.uint8, torch.float4_e2m1fn_x2):
+        raise ValueError(f"unpack_fp4: packed must be uint8 or float4_e2m1fn_x2, got {packed.dtype}")
     magnitudes = torch.tensor(E2M1_MAGNITUDES, dtype=torch.float32, device=packed.device)
     pairs = packed.view(torch.uint8).int()
     codes = torch.stack([pairs & 0xF, pairs >> 4], dim=-1).flatten(-2)

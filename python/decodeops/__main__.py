@@ -1,0 +1,5 @@
+"""`python -m decodeops`."""
+
+from decodeops.cli import main
+
+raise SystemExit(main())

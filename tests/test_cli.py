@@ -1,0 +1,55 @@
+"""`decodeops check`."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import decodeops
+from decodeops import cli
+from support import backends
+from support.registry import OPS
+
+
+@backends.on("reference", "cuda")
+def test_check_passes_and_covers_every_op(backend, capsys):
+    assert cli.main(["check", "--device", backend.device]) == 0
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert sorted(words[0] for words in lines if words[1:] == ["ok"]) == OPS
+    assert {"decodeops", "torch", "architectures", "device"} <= {words[0] for words in lines if words}
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_check_fails_when_an_op_is_wrong(op, monkeypatch, capsys):
+    right = getattr(decodeops, op)
+
+    def wrong(**args):
+        results = right(**args)
+        first = (
+            next(iter(args.values()))
+            if results is None
+            else results[0]
+            if type(results) is tuple
+            else results
+        )
+        first[0] = first[1]
+        return results
+
+    monkeypatch.setattr(decodeops, op, wrong)
+    assert cli.main(["check", "--device", "cpu"]) == 1
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines() if "FAILED" in line] == [op]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_check_says_when_there_is_no_gpu(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["check", "--device", "cuda"])
+    assert "no CUDA GPU" in capsys.readouterr().err
+
+
+def test_the_package_runs_as_a_program():
+    result = subprocess.run(
+        [sys.executable, "-m", "decodeops", "check"], capture_output=True, text=True, check=True
+    )
+    assert ("kernels were not run" in result.stdout) != torch.cuda.is_available()

@@ -1,0 +1,120 @@
+"""Contract, point 2: the ops trace, compile, and are written in place by compiled code."""
+
+import pytest
+import torch
+
+import decodeops
+from cases import TYPICAL, attention_inputs, gemv
+from support import backends
+from support.memory import bytes_allocated
+from support.registry import overload, results_of, run
+from support.tensors import BF16, E4M3, Copier, Random, assert_same_bits, short_name, tensors_in
+
+each_op = pytest.mark.parametrize("case", TYPICAL, ids=str)
+torch_backends = backends.on("reference", "cuda")  # The emulator's ops have no fakes
+
+
+@pytest.fixture(autouse=True)
+def compiler_settings():
+    torch.compiler.reset()
+    with (
+        torch._dynamo.config.patch(error_on_recompile=True),
+        # Otherwise sizes that happen to be equal in the first call are assumed to stay so.
+        torch.fx.experimental._config.patch(use_duck_shape=False),
+        # A cached graph would hide a changed fake, and these graphs give worker processes nothing to do.
+        torch.compiler.config.patch(force_disable_caches=True),
+        torch._inductor.config.patch(compile_threads=1),
+    ):
+        yield
+
+
+@torch_backends
+@each_op
+def test_opcheck(backend, case):
+    args = Copier(backend.device)(case.args())
+    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    if not any(tensor.dtype == E4M3 for tensor in tensors_in(args)):  # Which the schema test cannot compare
+        checks.append("test_schema")
+    torch.library.opcheck(overload(case.op), (), args, test_utils=checks)
+
+
+@torch_backends
+@each_op
+def test_one_graph_serves_every_batch_size(backend, case):
+    compiled = torch.compile(getattr(decodeops, case.op), fullgraph=True, dynamic=True, backend="aot_eager")
+    for batch in (5, 9, 18):
+        args = case.args(batch=batch)
+        results = results_of(case.op, args, backend.call(compiled, **args))
+        assert_same_bits(results, run(backend, case.op, case.args(batch=batch)))
+
+
+def decode_step(int4, dense, paged, fp4):
+    """All six core ops, each fed by the ones before it."""
+    q = decodeops.gemv_int4(**int4).unflatten(1, (4, 64))
+    out, lse = decodeops.merge_state(
+        *decodeops.flash_decode(q, **dense), *decodeops.gqa_paged_decode(q, **paged)
+    )
+    logits = decodeops.fp4_gemv(x=out.flatten(1), **fp4)
+    return decodeops.argmax(logits), logits, lse
+
+
+def decode_step_args(batch, seed, device):
+    random = Random(seed)
+    lengths = random.integers((batch,), 1, 60).tolist()
+    dense = attention_inputs.decode(random, lengths, table="dense", width=64)
+    paged = attention_inputs.decode(random, lengths, page_size=64)
+    fp4 = gemv.fp4(random, n=300, k=256)
+    del dense["q"], paged["q"], fp4["x"]
+    return Copier(device)((gemv.int4(random, n=256, batch=batch), dense, paged, fp4))
+
+
+@torch_backends
+def test_six_ops_compile_into_one_dynamic_graph(backend):
+    compiled = torch.compile(decode_step, fullgraph=True, dynamic=True)
+    for batch in (3, 7, 20):
+        args = decode_step_args(batch, batch, backend.device)
+        assert_same_bits(compiled(*args), decode_step(*args))
+
+
+@pytest.mark.cuda
+def test_six_ops_run_under_reduce_overhead():
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    compiled = torch.compile(decode_step, fullgraph=True, dynamic=True, mode="reduce-overhead")
+    for seed in range(4):  # A warm-up, a capture, then replays
+        args = decode_step_args(5, seed, "cuda")
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same_bits(compiled(*args), decode_step(*args))
+    assert counters["inductor"]["cudagraph_skips"] == 0
+
+
+def append_to_pair(caches, k, v, slots):
+    decodeops.append_kv(*caches, k, v, slots)
+
+
+def append_to_halves(caches, k, v, slots):
+    decodeops.append_kv(*caches[0].transpose(1, 2).chunk(2, dim=3), k, v, slots)
+
+
+@torch_backends
+@pytest.mark.parametrize("cache", [BF16, E4M3], ids=short_name)
+@pytest.mark.parametrize("layout", ["separate", "split-inside", "split-outside"])
+def test_compiled_append_does_not_copy_the_cache(backend, layout, cache):
+    def make_caches():
+        if layout == "separate":
+            return [torch.zeros(512, 16, 2, 64, dtype=cache, device=backend.device) for _ in "kv"]
+        buffer = torch.zeros(512, 2, 16, 128, dtype=cache, device=backend.device)
+        return [buffer] if layout == "split-inside" else list(buffer.transpose(1, 2).chunk(2, dim=3))
+
+    append = append_to_halves if layout == "split-inside" else append_to_pair
+    random = Random()
+    new = Copier(backend.device)(
+        [*(random.normal((3, 2, 64), BF16) for _ in "kv"), torch.tensor([8000, -1, 17])]
+    )
+    compiled = torch.compile(append, fullgraph=True)
+    compiled(make_caches(), *new)
+
+    caches, expected = make_caches(), make_caches()
+    assert bytes_allocated(backend.device, lambda: compiled(caches, *new)) < caches[0].nbytes / 16
+    append(expected, *new)
+    assert_same_bits(caches, expected)

@@ -1,0 +1,132 @@
+"""The quantisers round to the nearest value, and what they return goes straight into the ops."""
+
+import math
+
+import pytest
+import torch
+
+from decodeops import formats
+from support.tensors import F32, FLOATS, Random, short_name
+
+each_float = pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
+QUANTISERS = {
+    "int4": (formats.quantize_int4, formats.dequantize_int4, "gemv_int4"),
+    "int4-asymmetric": (lambda w: formats.quantize_int4(w, 64, False), formats.dequantize_int4, "gemv_int4"),
+    "nvfp4": (formats.quantize_nvfp4, formats.dequantize_nvfp4, "fp4_gemv"),
+}
+each_format = pytest.mark.parametrize(("quantize", "dequantize", "op"), QUANTISERS.values(), ids=QUANTISERS)
+
+
+def test_int4_packing():
+    codes = torch.tensor([[0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1]], dtype=torch.int8)
+    words = formats.pack_int4(codes)
+    assert words.tolist() == [[0x76543210, 0xFEDCBA98 - 2**32]]
+    assert torch.equal(formats.unpack_int4(words), codes)
+
+
+def test_fp4_packing():
+    every_byte = torch.arange(256, dtype=torch.uint8)
+    assert torch.equal(formats.pack_fp4(formats.unpack_fp4(every_byte)), every_byte)
+    assert formats.pack_fp4(torch.tensor([0.5, -6.0])).tolist() == [0xF1]
+
+
+def test_fp4_rounds_ties_to_even_and_saturates():
+    values = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 5.01, -100, math.inf])
+    assert formats.unpack_fp4(formats.pack_fp4(values)).tolist() == [0, 1, 1, 2, 2, 4, 4, 6, -6, 6]
+
+
+@each_float
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("group_size", [32, 128, 512, None])
+def test_int4_is_within_half_a_step(dtype, symmetric, group_size):
+    weight = Random().normal((9, 288), dtype)
+    weight[1], weight[2] = weight[1].abs() + 3, -weight[2].abs()
+    packed = formats.quantize_int4(weight, group_size, symmetric)
+    assert (packed.zeros is None) == symmetric
+    assert (packed.scales.dtype, packed.scales.shape) == (dtype, (9, math.ceil(288 / (group_size or 288))))
+
+    steps = packed.scales.float().repeat_interleave(packed.group_size, dim=1)[:, :288]
+    # A scale that was rounded down falls short of the range by up to 15 of its roundoffs.
+    assert (
+        (formats.dequantize_int4(*packed) - weight).abs() <= steps * (0.5 + 8 * torch.finfo(dtype).eps)
+    ).all()
+    assert formats.unpack_int4(packed.weight).int().abs().amax(dim=1).ge(7).all()
+
+
+@each_float
+@pytest.mark.parametrize("shape", [(9, 96), (3, 9, 96)])
+def test_nvfp4_takes_the_nearest_value(dtype, shape):
+    weight = Random().normal(shape, dtype)
+    packed = formats.quantize_nvfp4(weight)
+    torch.testing.assert_close(packed.alpha[..., 0], weight.float().abs().amax(dim=(-2, -1)) / (6 * 448))
+
+    steps = (packed.weight_scales.float() * packed.alpha[..., None]).repeat_interleave(16, dim=-1)
+    candidates = steps[..., None] * formats.unpack_fp4(torch.arange(16, dtype=torch.uint8))
+    least_error = (candidates - weight[..., None]).abs().amin(dim=-1)
+    torch.testing.assert_close((formats.dequantize_nvfp4(*packed) - weight).abs(), least_error)
+
+
+@each_format
+def test_fields_go_straight_into_the_op(backend, quantize, dequantize, op):
+    random = Random()
+    packed, x = quantize(random.normal((288, 20)).T), random.normal((3, 288))
+    out = getattr(backend, op)(x=x, **packed._asdict())
+    torch.testing.assert_close(out, x @ dequantize(*packed).T, rtol=1e-5, atol=1e-4)
+
+
+@each_format
+@each_float
+@pytest.mark.parametrize("rows", [slice(1, 2), slice(None)], ids=["one-row", "all-rows"])
+def test_zero_rows_stay_exactly_zero(backend, quantize, dequantize, op, dtype, rows):
+    weight = Random().normal((4, 128), dtype)
+    weight[rows] = 0
+    packed = quantize(weight)
+    assert packed[1].float().isfinite().all()
+    assert dequantize(*packed)[rows].eq(0).all()
+    assert getattr(backend, op)(x=torch.ones(128, dtype=dtype), **packed._asdict())[rows].eq(0).all()
+
+
+@each_format
+@each_float
+def test_extreme_weights_stay_finite(quantize, dequantize, op, dtype):
+    info = torch.finfo(dtype)
+    for size in (info.tiny * info.eps, info.max):
+        weight = torch.tensor([size, -size], dtype=dtype).repeat(1, 64)
+        restored = dequantize(*quantize(weight), dtype=torch.float64)
+        assert ((restored - weight).abs() <= size).all()
+
+
+@each_format
+@pytest.mark.parametrize(
+    "weight",
+    [
+        torch.full((2, 32), math.nan),
+        torch.full((2, 32), math.inf),
+        torch.ones(2, 40),
+        torch.ones(32),
+        torch.ones(2, 0),
+        torch.ones(2, 32, dtype=torch.int32),
+    ],
+    ids=["nan", "inf", "k40", "vector", "empty", "integers"],
+)
+def test_bad_weights_are_refused(quantize, dequantize, op, weight):
+    with pytest.raises(ValueError, match=r"quantize_\w+: weight must be .+, got "):
+        quantize(weight)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: formats.quantize_int4(torch.ones(2, 96), group_size=48),
+        lambda: formats.quantize_int4(torch.ones(2, 96), group_size=-1),
+        lambda: formats.pack_int4(torch.full((1, 8), 8)),
+        lambda: formats.pack_int4(torch.zeros(1, 8, dtype=F32)),
+        lambda: formats.pack_fp4(torch.ones(3)),
+        lambda: formats.pack_fp4(torch.full((2,), math.nan)),
+        lambda: formats.unpack_int4(torch.zeros(1, 4, dtype=torch.uint8)),
+        lambda: formats.unpack_fp4(torch.zeros(1, 4)),
+    ],
+)
+def test_other_bad_arguments_are_refused(call):
+    with pytest.raises(ValueError, match=r" must be .+, got "):
+        call()

@@ -1,0 +1,100 @@
+"""The meaning of every code and bit position, and values at the edges of the GEMVs' arithmetic."""
+
+import math
+
+import pytest
+import torch
+
+from cases import gemv
+from oracles import assert_right
+from support.tensors import BF16, E4M3, F16, F32, FLOATS, Random, short_name
+
+each_float = pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
+each_op = pytest.mark.parametrize(
+    ("op", "make"), [("gemv_int4", gemv.int4), ("fp4_gemv", gemv.fp4)], ids=["int4", "fp4"]
+)
+EVERY_NIBBLE = torch.tensor([[0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE] * 2], dtype=torch.uint8)
+E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
+
+
+@each_float
+def test_int4_codes(backend, dtype):
+    out = backend.gemv_int4(EVERY_NIBBLE.view(torch.int32), torch.ones(1, 1), torch.eye(32, dtype=dtype))
+    assert out[:, 0].tolist() == [*range(8), *range(-8, 0)] * 2
+
+
+@each_float
+def test_fp4_codes(backend, dtype):
+    out = backend.fp4_gemv(EVERY_NIBBLE, torch.tensor([[1.0, 2.0]]).to(E4M3), torch.eye(32, dtype=dtype))
+    assert out[:, 0].tolist() == E2M1 + [2 * value for value in E2M1]
+
+
+def test_fp4_activation_codes(backend):
+    one_hot = torch.eye(32, dtype=torch.uint8) * 2  # The code of 1.0
+    weight, ones = one_hot[:, 0::2] | one_hot[:, 1::2] << 4, torch.ones(32, 2).to(E4M3)
+    out = backend.fp4_gemv(weight, ones, EVERY_NIBBLE, torch.tensor([[1.0, 2.0]]).to(E4M3))
+    assert out.dtype == F16
+    assert out[0].tolist() == E2M1 + [2 * value for value in E2M1]
+
+
+@each_float
+@pytest.mark.parametrize("code", [0, 7, -8])
+def test_codes_at_their_zero_point_give_exactly_zero(backend, dtype, code):
+    weight = torch.full((20, 128), (code & 0xF) * 0x11, dtype=torch.uint8).view(torch.int32)
+    x = torch.stack([torch.ones(256, dtype=dtype), Random().normal((256,), dtype)])
+    out = backend.gemv_int4(weight, torch.ones(20, 2), x, torch.full((20, 2), code, dtype=torch.int8))
+    assert out.eq(0).all()
+
+
+def test_alpha_comes_before_bias_and_rounding(backend):
+    sixes, scales = torch.full((1, 128), 0x77, dtype=torch.uint8), torch.full((1, 16), 448.0).to(E4M3)
+    x = torch.full((256,), 100.0, dtype=F16)  # The sum is far beyond fp16
+    out = backend.fp4_gemv(sixes, scales, x, alpha=torch.tensor(2.0**-20), bias=torch.tensor([-60.0]))
+    assert out.item() == 256 * 6 * 448 * 100 / 2**20 - 60
+
+
+@each_op
+@pytest.mark.parametrize(
+    ("dtype", "power"), [(F16, -18), (BF16, -80), (BF16, 80), (F32, -80), (F32, 80)], ids=str
+)
+def test_activations_of_any_size(backend, op, make, dtype, power):
+    args = make(Random(), batch=2, dtype=dtype)
+    args["x"][0] *= 2.0**power
+    assert_right(backend, op, args)
+
+
+@each_op
+@each_float
+def test_zero_activations_give_zero(backend, op, make, dtype):
+    args = make(Random(), batch=2, dtype=dtype)
+    args["x"][0] = 0
+    (out,) = assert_right(backend, op, args)
+    assert out[0].eq(0).all()
+
+
+@each_op
+@each_float
+@pytest.mark.parametrize("batch", [1, 3, 16])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_non_finite_activation_reaches_its_row_alone(backend, op, make, dtype, batch, value):
+    args = make(Random(), batch=batch, dtype=dtype)
+    clean = getattr(backend, op)(**args)
+    args["x"][-1, 300] = value
+    out = getattr(backend, op)(**args)
+    assert not out[-1].isfinite().any()
+    assert torch.equal(out[:-1], clean[:-1])
+
+
+@pytest.mark.parametrize(
+    ("op", "make", "name", "dtype"),
+    [
+        *(("gemv_int4", gemv.int4, "scales", dtype) for dtype in FLOATS),
+        *(("fp4_gemv", gemv.fp4, "weight_scales", dtype) for dtype in (*FLOATS, gemv.FP4)),
+        ("fp4_gemv", gemv.fp4, "x_scales", gemv.FP4),
+    ],
+)
+def test_a_nan_scale_reaches_its_outputs_alone(backend, op, make, name, dtype):
+    args = make(Random(), batch=3, dtype=dtype)
+    args[name][2, 1] = math.nan
+    (out,) = assert_right(backend, op, args)
+    assert (out[2] if name == "x_scales" else out[:, 2]).isnan().all()

@@ -1,0 +1,152 @@
+"""The judges are judged: the references agree with independent formulas, and the bounds catch faults."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import decodeops
+from cases import attention_inputs, gemv
+from cases.attention import DTYPES, dtypes_name
+from decodeops import reference
+from oracles import expectations
+from oracles.expected import Expected
+from support.registry import run
+from support.tensors import BF16, E4M3, F16, F32, FLOATS, Random, short_name
+
+each_float = pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
+each_cache = pytest.mark.parametrize(("dtype", "cache"), DTYPES, ids=[dtypes_name(*pair) for pair in DTYPES])
+
+
+def assert_caught(op, args, faults, result=0):
+    """Changes the arguments as a faulty kernel would in effect, and holds a result to the true ones."""
+    expected = expectations(op, args)[result]
+    faulty = run(decodeops, op, args | faults)[result]
+    with pytest.raises(AssertionError, match="elements are wrong"):
+        expected.check(faulty)
+
+
+def test_attention_is_torchs_under_an_explicit_mask():
+    random, length, new, window = Random(), 20, 4, 9
+    q, k, v = (random.normal(shape).double() for shape in [(new, 6, 8), (1, length, 2, 8), (1, length, 2, 8)])
+    slopes = random.uniform((6,))
+    options = {"q_indptr": torch.tensor([0, new]), "max_q_len": new, "window": window, "alibi_slopes": slopes}
+    out, _ = reference.flash_decode(q, k, v, **options)
+
+    distance = torch.arange(length - new, length)[:, None] - torch.arange(length)
+    bias = (-slopes.double()[:, None, None] * distance).masked_fill(
+        (distance < 0) | (distance >= window), -math.inf
+    )
+    heads_first = (tensor.transpose(1, 2) for tensor in (q[None], k, v))
+    expected = F.scaled_dot_product_attention(*heads_first, attn_mask=bias, enable_gqa=True)
+    torch.testing.assert_close(out, expected[0].transpose(0, 1))
+
+
+def test_attention_options_apply_in_order():
+    one = torch.ones(1)
+    q, k, v = (
+        torch.ones(1, 1, 8),
+        torch.ones(1, 2, 8),
+        torch.tensor([1.0, 2.0]).repeat_interleave(8).view(1, 2, 8),
+    )
+    options = {"k_scale": 3 * one, "v_scale": 5 * one, "soft_cap": 4.0, "alibi_slopes": one, "sinks": 2 * one}
+    out, lse = reference.flash_decode(q, k, v, sm_scale=0.25, lse_base2=True, **options)
+
+    logit = 4 * math.tanh(0.25 * 8 * 3 / 4)
+    older, newer, sink = math.exp(logit - 1), math.exp(logit), math.exp(2)
+    assert out[0, 0, 0].item() == pytest.approx(5 * (older + 2 * newer) / (older + newer + sink))
+    assert lse.item() == pytest.approx(math.log2(older + newer + sink))
+
+
+def test_a_tree_node_is_the_last_token_of_its_own_path():
+    args = attention_inputs.decode(
+        Random(), [30], table="dense", dtype=F32, q_lens=[9], mask="tree", alibi=True
+    )
+    out, lse = reference.flash_decode(**args, window=5)
+    for node, ancestors in enumerate(args["tree_mask"]):
+        path = torch.cat([torch.arange(21), 21 + ancestors.nonzero()[:, 0]])
+        keys = args["k"][:, path], args["v"][:, path]
+        alone = reference.flash_decode(args["q"][[node]], *keys, window=5, alibi_slopes=args["alibi_slopes"])
+        torch.testing.assert_close((out[[node]], lse[[node]]), alone)
+
+
+@each_cache
+@pytest.mark.parametrize(("length", "result"), [(100, 0), (4000, 1)], ids=["out", "lse"])
+def test_a_dropped_key_is_caught(dtype, cache, length, result):
+    args = attention_inputs.decode(Random(), [length], dtype=dtype, cache=cache)
+    args["sm_scale"] = 0.03  # Flat enough for the last key to weigh about as much as any other
+    assert_caught("gqa_paged_decode", args, {"seq_lens": args["seq_lens"] - 1}, result)
+
+
+@each_cache
+def test_a_wrong_page_of_values_is_caught(dtype, cache):
+    args = attention_inputs.decode(Random(), [1024], dtype=dtype, cache=cache)
+    first, second = args["kv_indices"][0, :2]
+    v_cache = args["v_cache"].clone()
+    v_cache[first] = v_cache[second]
+    assert_caught("gqa_paged_decode", args, {"v_cache": v_cache})
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v"])
+def test_fp32_attention_at_tf32_precision_is_caught(name):
+    args = attention_inputs.decode(Random(), [50], table="dense", dtype=F32)
+    assert_caught("flash_decode", args, {name: args[name].half().float()})
+
+
+def test_fp16_queries_at_bf16_precision_are_caught():
+    args = attention_inputs.decode(Random(), [500], table="dense", dtype=F16, cache=E4M3)
+    assert_caught("flash_decode", args, {"q": args["q"].bfloat16().half()}, result=1)
+
+
+@each_float
+@pytest.mark.parametrize("result", [0, 1], ids=["out", "lse"])
+def test_merge_faults_are_caught(dtype, result):
+    assert_caught(
+        "merge_state", attention_inputs.two_states(Random(), dtype=dtype), {"lse_base2": True}, result
+    )
+    args = attention_inputs.states(Random(), parts=33, dtype=dtype)
+    assert_caught("merge_states", args, {"v": args["v"][:, :-1], "s": args["s"][:, :-1]}, result)
+
+
+def test_a_cache_write_that_rounds_twice_is_caught():
+    args = attention_inputs.append(Random(), dtype=F16, cache=E4M3)
+    assert_caught("append_kv", args, {"k": args["k"].to(BF16).to(F16)})
+
+
+@each_float
+@pytest.mark.parametrize(("op", "make"), [("gemv_int4", gemv.int4), ("fp4_gemv", gemv.fp4)])
+def test_a_dropped_column_is_caught(op, make, dtype):
+    args = make(Random(), k=16384, dtype=dtype)
+    assert_caught(op, args, {"x": args["x"].index_fill(1, torch.tensor(-1), 0)})
+
+
+def test_a_dropped_fp4_column_is_caught():
+    args = gemv.fp4(Random(), k=16384, dtype=gemv.FP4)
+    args["x"][0, -1] = 0x22
+    assert_caught("fp4_gemv", args, {"x": args["x"].index_fill(1, torch.tensor(-1), 0x02)})
+
+
+@pytest.mark.parametrize(("op", "make"), [("gemv_int4", gemv.int4), ("fp4_gemv", gemv.fp4)])
+def test_lost_activation_bits_are_caught(op, make):
+    args = make(Random(), batch=16, dtype=F32, outlier=2**20)
+    x = args["x"]
+    high = x.bfloat16().float()
+    assert_caught(op, args, {"x": high + (x - high).bfloat16()})  # Two bf16 terms where three are needed
+    step = x.abs().amax(dim=1, keepdim=True) / 2**23
+    assert_caught(op, args, {"x": (x / step).round() * step})  # 24-bit fixed point
+
+
+def test_the_last_of_tied_logits_is_caught():
+    assert_caught("argmax", {"logits": torch.tensor([1.0, 1.0])}, {"logits": torch.tensor([1.0, 2.0])})
+
+
+@pytest.mark.parametrize(
+    ("value", "result"),
+    [(1, math.nan), (1, math.inf), (math.nan, 1), (-math.inf, -3e38), (-math.inf, math.inf)],
+)
+def test_non_finite_mismatches_are_caught(value, result):
+    with pytest.raises(AssertionError, match="elements are wrong"):
+        Expected("out", torch.tensor([value]), F32, torch.tensor([math.inf])).check(
+            torch.tensor([result], dtype=F32)
+        )

@@ -1,0 +1,175 @@
+"""Contract, point 7: bad arguments raise an error that names them, the same one on every back end."""
+
+import math
+
+import pytest
+import torch
+
+import decodeops
+from cases import BY_NAME, TYPICAL
+from support.tensors import BF16, E4M3, E5M2, F16, F32, Copier, embedded
+
+each_op = pytest.mark.parametrize("case", TYPICAL, ids=str)
+
+# Dimensions whose size no other argument has to match.
+FREE_DIMENSIONS = {
+    ("gqa_paged_decode", "kv_indices"): {0},
+    ("merge_states", "v"): {3},
+    ("gemv_int4", "x"): {0},
+    ("argmax", "logits"): {0, 1},
+}
+
+
+def refusal(ops, op, args):
+    with pytest.raises(RuntimeError, match=rf"^{op}: \w+ must be .+, got .+") as error:
+        getattr(ops, op)(**args)
+    return str(error.value).splitlines()[0]
+
+
+def assert_refused(backend, op, args, argument=""):
+    message = refusal(backend, op, args)
+    assert message.startswith(f"{op}: {argument}")
+    assert message == refusal(decodeops, op, args)
+    return message
+
+
+def tensors(args):
+    return [(name, value) for name, value in args.items() if isinstance(value, torch.Tensor)]
+
+
+@each_op
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int16], ids=str)
+def test_each_tensor_in_a_wrong_dtype(backend, case, dtype):
+    args = case.args()
+    for name, tensor in tensors(args):
+        message = assert_refused(
+            backend, case.op, args | {name: torch.zeros(tensor.shape, dtype=dtype)}, name
+        )
+        assert str(dtype).removeprefix("torch.") in message
+
+
+@each_op
+def test_each_tensor_in_a_wrong_rank(backend, case):
+    args = case.args()
+    for name, tensor in tensors(args):
+        wrong = tensor.flatten()[0] if name in ("x", "logits") else tensor[None, None]
+        assert_refused(backend, case.op, args | {name: wrong}, name)
+
+
+@each_op
+def test_each_dimension_of_a_wrong_size(backend, case):
+    args = case.args()
+    for name, tensor in tensors(args):
+        for dim in set(range(tensor.dim())) - FREE_DIMENSIONS.get(
+            (case.op.removesuffix("_out"), name), set()
+        ):
+            shape = [size + 16 * (index == dim) for index, size in enumerate(tensor.shape)]
+            assert_refused(backend, case.op, args | {name: tensor.new_zeros(shape)})
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("case", [case for case in TYPICAL if case.op != "argmax"], ids=str)
+def test_each_tensor_on_a_wrong_device(case):
+    args = case.args()
+    on_gpu = Copier("cuda")(args)
+    for name, tensor in tensors(args):
+        message = refusal(decodeops, case.op, on_gpu | {name: tensor})
+        assert "cpu" in message
+        assert "cuda" in message
+
+
+def misaligned(tensor):
+    return embedded(tensor, aligned=False)
+
+
+def gapped(tensor):
+    return embedded(tensor, inner_step=2)
+
+
+def broadcast(tensor):
+    return tensor[:1].expand_as(tensor)
+
+
+def to(dtype):
+    return lambda tensor: tensor.to(dtype)
+
+
+def zeros(*shape):
+    return lambda tensor: tensor.new_zeros(shape)
+
+
+def head_size(size):
+    return dict.fromkeys(("q", "k", "v"), lambda tensor: tensor.new_zeros(*tensor.shape[:-1], size))
+
+
+DENSE, PAGED = "flash_decode-no-seq-lens", "gqa_paged_decode-block-page16"
+SEVERAL, INT4, FP4 = "gqa_paged_decode-typical", "gemv_int4-bf16-m1-g128", "fp4_gemv-bf16-m1"
+
+# A case, the argument to blame, and changes: values, or functions of the case's own.
+REFUSALS = {
+    "7-heads-over-2": (DENSE, "q", {"q": zeros(2, 7, 64)}),
+    "head-size-0": (DENSE, "q", head_size(0)),
+    "head-size-12": (DENSE, "q", head_size(12)),
+    "head-size-520": (DENSE, "q", head_size(520)),
+    "fp8-q": (DENSE, "q", {"q": to(E4M3)}),
+    "f16-cache-under-bf16": (DENSE, "k", {"k": to(F16), "v": to(F16)}),
+    "fp8-cache-under-f32": (DENSE, "k", {"q": to(F32), "k": to(E4M3), "v": to(E4M3)}),
+    "two-fp8-kinds": (DENSE, "v", {"k": to(E4M3), "v": to(E5M2)}),
+    "misaligned-k": (DENSE, "k", {"k": misaligned}),
+    "gapped-v": (DENSE, "v", {"v": gapped}),
+    "nan-scale": (DENSE, "sm_scale", {"sm_scale": math.nan}),
+    "window-0": (DENSE, "window", {"window": 0}),
+    "window-minus-1": (DENSE, "window", {"window": -1}),
+    "soft-cap-0": (DENSE, "soft_cap", {"soft_cap": 0.0}),
+    "soft-cap-negative": (DENSE, "soft_cap", {"soft_cap": -1.0}),
+    "soft-cap-infinite": (DENSE, "soft_cap", {"soft_cap": math.inf}),
+    "max-q-len-alone": (DENSE, "max_q_len", {"max_q_len": 2}),
+    "tree-mask-alone": (DENSE, "tree_mask", {"tree_mask": torch.ones(2, 1, dtype=torch.bool)}),
+    "max-q-len-0": (SEVERAL, "max_q_len", {"max_q_len": 0, "tree_mask": None}),
+    "max-q-len-33": (SEVERAL, "max_q_len", {"max_q_len": 33, "tree_mask": None}),
+    "empty-q-indptr": (SEVERAL, "q_indptr", {"q_indptr": zeros(0)}),
+    "too-many-requests": (SEVERAL, "q_indptr", {"q_indptr": zeros(65538)}),
+    "pages-without-lengths": (SEVERAL, "seq_lens", {"seq_lens": None}),
+    "block-table-without-lengths": ("gqa_paged_decode-block-page1", "seq_lens", {"seq_lens": None}),
+    "flat-table-without-indptr": (SEVERAL, "kv_indices", {"kv_indptr": None}),
+    "short-block-table": (PAGED, "kv_indices", {"kv_indices": lambda table: table[1:]}),
+    "misaligned-cache": (PAGED, "v_cache", {"v_cache": misaligned}),
+    "gapped-out": ("flash_decode_out-typical", "out", {"out": gapped}),
+    "broadcast-out": ("gqa_paged_decode_out-typical", "out", {"out": broadcast}),
+    "broadcast-lse": ("merge_state_out-typical", "lse", {"lse": broadcast}),
+    "16-bit-lse": ("merge_state-typical", "s_a", {"s_a": to(BF16)}),
+    "two-value-dtypes": ("merge_state-typical", "v_b", {"v_b": to(F16)}),
+    "lse-in-the-other-layout": ("merge_state-typical", "s_a", {"lse_head_major": True}),
+    "broadcast-cache": ("append_kv-typical", "k_cache", {"k_cache": broadcast}),
+    "misaligned-append": ("append_kv-typical", "v_cache", {"v_cache": misaligned}),
+    "k-of-40": (INT4, "weight", {"weight": zeros(40, 5), "scales": zeros(40, 1), "x": zeros(1, 40)}),
+    "k-of-0": (INT4, "weight", {"weight": zeros(40, 0), "scales": zeros(40, 0), "x": zeros(1, 0)}),
+    "groups-of-16": (INT4, "scales", {"scales": zeros(40, 32)}),
+    "uneven-groups": (INT4, "scales", {"scales": zeros(40, 5)}),
+    "group-size-48": (INT4, "group_size", {"group_size": 48}),
+    "group-size-minus-1": (INT4, "group_size", {"group_size": -1}),
+    "group-size-against-scales": (INT4, "scales", {"group_size": 64}),
+    "unsigned-zeros": (INT4, "zeros", {"zeros": torch.zeros(40, 4, dtype=torch.uint8)}),
+    "misaligned-weight": (INT4, "weight", {"weight": misaligned}),
+    "transposed-weight": (FP4, "weight", {"weight": lambda weight: weight.T.contiguous().T}),
+    "scales-as-bytes": (FP4, "weight_scales", {"weight_scales": lambda scales: scales.view(torch.uint8)}),
+    "scales-for-a-float-x": (FP4, "x_scales", {"x_scales": torch.zeros(1, 32, dtype=E4M3)}),
+    "fp4-x-without-scales": ("fp4_gemv-fp4-m1", "x_scales", {"x_scales": None}),
+    "16-bit-alpha": (FP4, "alpha", {"alpha": torch.ones(1, dtype=BF16)}),
+    "integer-output": (FP4, "out_dtype", {"out_dtype": torch.int32}),
+    "no-columns": ("argmax-typical", "logits", {"logits": zeros(3, 0)}),
+}
+
+
+@pytest.mark.parametrize(("name", "argument", "changes"), REFUSALS.values(), ids=REFUSALS)
+def test_refused(backend, name, argument, changes):
+    case = BY_NAME[name]
+    args = case.args()
+    args |= {key: change(args[key]) if callable(change) else change for key, change in changes.items()}
+    assert_refused(backend, case.op, args, f"{argument} must be")
+
+
+def test_a_cache_of_raw_bytes_is_told_what_to_do(backend):
+    args = BY_NAME[DENSE].args()
+    args |= {name: args[name].to(E4M3).view(torch.uint8) for name in ("k", "v")}
+    assert ".view" in assert_refused(backend, "flash_decode", args, "k")

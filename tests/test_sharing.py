@@ -1,0 +1,122 @@
+"""Contract, point 4: the ops are good neighbours to other streams, other kernels, and memory."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import decodeops
+from cases import BY_NAME, EMPTY, TYPICAL, attention_inputs, gemv
+from oracles import assert_matches, expectations
+from support import backends
+from support.memory import bytes_allocated
+from support.registry import run
+from support.tensors import BF16, Copier, Random, assert_same_bits, embedded, storage_bytes
+
+SPLIT = [BY_NAME["gqa_paged_decode-block-one-long"], BY_NAME["argmax-f32-one-long-row"]]
+PREFETCHING = [BY_NAME[name] for name in ("gemv_int4-bf16-m1-g128-zeros", "fp4_gemv-bf16-m1")]
+CONSTANT = [BY_NAME["gemv_int4-constant-weights"], BY_NAME["fp4_gemv-constant-weights"]]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("case", SPLIT, ids=str)
+def test_two_streams_beside_a_kernel_that_fills_the_gpu(case):
+    rounds, calls_per_round = 50, 100
+    inputs = [Copier("cuda")(case.args(seed)) for seed in range(2)]
+    expected = [run(decodeops, case.op, args)[0] for args in inputs]
+    ballast = torch.ones(4096, 4096, dtype=BF16, device="cuda")
+    streams = [torch.cuda.Stream() for _ in inputs]
+    torch.cuda.synchronize()
+
+    verdicts = []
+    for _ in range(rounds):
+        outputs = [[] for _ in streams]
+        for call in range(calls_per_round):
+            if call % 10 == 0:
+                torch.mm(ballast, ballast)
+            for stream, args, kept in zip(streams, inputs, outputs, strict=True):
+                with stream:
+                    kept.append(run(decodeops, case.op, args)[0])
+        for stream, kept, right in zip(streams, outputs, expected, strict=True):
+            with stream:
+                verdicts.append(torch.stack(kept).eq(right).all())
+    torch.cuda.synchronize()
+    assert torch.stack(verdicts).all()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("case", [*TYPICAL, *SPLIT, *PREFETCHING, *CONSTANT], ids=str)
+def test_each_argument_may_be_written_by_a_kernel_that_released_us_early(case):
+    pytest.importorskip("triton")
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("dependent launch needs sm_90")
+    from support.late_write import late_copy
+
+    original = Copier("cuda")(case.args())
+    expected = run(decodeops, case.op, Copier("cuda")(original))
+    promised = {"weight", "scales", "zeros", "weight_scales"} if original.get("constant_weights") else set()
+    for name, tensor in original.items():
+        if isinstance(tensor, torch.Tensor) and name not in promised:
+            args = Copier("cuda")(original)
+            late_copy(storage_bytes(args[name]).fill_(0xFF), storage_bytes(tensor))
+            assert_same_bits(run(decodeops, case.op, args), expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("case", TYPICAL, ids=str)
+def test_ops_run_on_their_tensors_device(case):
+    results = run(decodeops, case.op, Copier("cuda:1")(case.args()))
+    assert torch.cuda.current_device() == 0
+    assert {result.device.index for result in results} == {1}
+    assert_matches(results, expectations(case.op, case.args()))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("case", [*TYPICAL, *SPLIT], ids=str)
+def test_no_device_memory_outlives_a_call(case):
+    args = Copier("cuda")(case.args())
+    before = torch.cuda.memory_allocated()
+    run(decodeops, case.op, args)
+    assert torch.cuda.memory_allocated() <= before
+
+
+@backends.on("emulator", "cuda")
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize("table", ["dense", "block", "flat"])
+def test_scratch_does_not_grow_with_the_context(backend, table, batch_invariant):
+    """The caches are strided, so a copy of one would show as well."""
+
+    def scratch(length):
+        shape = {"table": table, "heads": (2, 1), "layout": "interleaved", "batch_invariant": batch_invariant}
+        args = attention_inputs.decode(Random(device=backend.device), [length, 9], **shape)
+        return bytes_allocated(backend.device, lambda: run(backend, attention_inputs.decode_op(table), args))
+
+    # Under batch_invariant, a request too short to use all its splits takes less.
+    short, long = (2**14, 2**20) if backend.name == "cuda" else (2**12, 2**13)
+    assert 0 < scratch(long) <= scratch(short)
+
+
+@backends.on("emulator", "cuda")
+@pytest.mark.parametrize(("op", "make"), [("gemv_int4", gemv.int4), ("fp4_gemv", gemv.fp4)])
+def test_strided_weights_are_not_copied(backend, op, make):
+    args = make(Random(device=backend.device), n=256, k=2048)
+    args["weight"] = embedded(args["weight"])
+    assert bytes_allocated(backend.device, lambda: run(backend, op, args)) < args["weight"].nbytes / 2
+
+
+@backends.on("emulator", "cuda")
+def test_host_memory_stays_flat(backend):
+    """A million calls through the binding, where emulated kernels would be too slow, or 100,000 launches."""
+    cases, calls = (TYPICAL, 100_000) if backend.name == "cuda" else (EMPTY, 1_000_000)
+    ops = [(getattr(backend.ops, case.op), Copier(backend.device)(case.args())) for case in cases]
+
+    def resident_bytes_after(rounds):
+        for _ in range(rounds):
+            for op, args in ops:
+                op(**args)
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    warm = resident_bytes_after(1000)
+    assert resident_bytes_after(calls // len(ops)) - warm < 2**21
