@@ -6,27 +6,27 @@
 
 namespace decodeops::attention {
 
-constexpr int kMaxQueryTokens = 32;     // A request's mask row is one word
-constexpr int kMaxLength = 1 << 30;     // Token positions are ints, with room to round up
-constexpr int kMaxRequests = 1 << 16;   // Every block scans all the lengths
+constexpr int kMaxQueryTokens = 32;    // A request's mask row is one word
+constexpr int kMaxLength = 1 << 30;    // Token positions are ints, with room to round up
+constexpr int kMaxRequests = 1 << 16;  // Every block scans all the lengths
 
 // Says which cache slots hold each request's tokens. With neither table the cache is dense: request b
 // is page b.
 struct PageTable {
-  Indices pages;            // Flat with `indptr`, else [requests, width]
-  Indices indptr;           // [requests + 1]
-  int64_t width = 0;        // Entries in a flat `pages`, or in one row of it
-  int64_t row_stride = 0;   // Between the rows of `pages`
-  Indices lengths;          // [requests], in tokens. Without it, every listed page is full
+  Indices pages;           // Flat with `indptr`, else [requests, width]
+  Indices indptr;          // [requests + 1]
+  int64_t width = 0;       // Entries in a flat `pages`, or in one row of it; 1 for a dense cache
+  int64_t row_stride = 0;  // Between the rows of `pages`
+  Indices lengths;         // [requests], in tokens. Without it, every listed page is full
   int page_count = 0;
   int page_size = 0;
 };
 
 struct DecodeParams {
-  Rows<2> q;               // [tokens, q_heads, head_size]; rows 16-byte aligned
-  Rows<3> k, v;            // [pages, page_size, kv_heads, head_size]; rows aligned to 8 (FP8) or 16 bytes
-  Rows<2> out;             // As q
-  Strided<float, 2> lse;   // [tokens, q_heads]; optional
+  Rows<2> q;              // [tokens, q_heads, head_size]; rows 16-byte aligned
+  Rows<3> k, v;           // [pages, page_size, kv_heads, head_size]; rows aligned to 8 (FP8) or 16 bytes
+  Rows<2> out;            // As q
+  Strided<float, 2> lse;  // [tokens, q_heads]; optional
   PageTable table;
 
   int requests = 0;
@@ -35,7 +35,7 @@ struct DecodeParams {
   int kv_heads = 0;
   int head_size = 0;
 
-  Indices q_indptr;                     // [requests + 1]. Without it, token b belongs to request b
+  Indices q_indptr;  // [requests + 1]. Without it, token b belongs to request b
   int max_q_len = 1;
   Strided<const uint8_t, 2> tree_mask;  // [tokens, max_q_len]
 
@@ -54,8 +54,8 @@ void decode(const DecodeParams& params, const Gpu& gpu);
 
 // Attention over a part of the keys.
 struct State {
-  Rows<2> v;             // [tokens, heads, head_size]; any alignment
-  Strided<float, 2> s;   // [tokens, heads]; optional in an output
+  Rows<2> v;            // [tokens, heads, head_size]; any alignment
+  Strided<float, 2> s;  // [tokens, heads]; optional in an output
 };
 
 struct MergeParams {

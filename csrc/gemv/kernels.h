@@ -17,6 +17,7 @@ struct Problem {
 
   Strided<const uint8_t, 2> weight;  // Where row [l, n] starts; rows are dense and 16-byte aligned
   bool constant_weights = false;     // Nothing in flight writes the weights, their scales or their zeros
+  bool batch_invariant = false;      // A row's bits must not depend on M
 
   Rows<2> x;                           // [L, M, K], or [L, M, K / 2] of e2m1x2; rows 16-byte aligned
   Strided<const uint8_t, 3> x_scales;  // e4m3 [L, M, K / 16], with an e2m1x2 x
@@ -41,5 +42,7 @@ struct Fp4Scales {
 
 void gemv_int4(const Problem& problem, const Int4Scales& scales, const Gpu& gpu);
 void fp4_gemv(const Problem& problem, const Fp4Scales& scales, const Gpu& gpu);
+// The weights have x's dtype, fp16 or bf16, and K need only be a multiple of 8.
+void gemv(const Problem& problem, const Gpu& gpu);
 
 }  // namespace decodeops::gemv

@@ -1,0 +1,7 @@
+#include "attention/decode.cuh"
+
+namespace decodeops::attention {
+
+template void launch_decode<e4m3>(DecodeCall&, const Gpu&);
+
+}  // namespace decodeops::attention

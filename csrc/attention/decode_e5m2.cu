@@ -1,0 +1,7 @@
+#include "attention/decode.cuh"
+
+namespace decodeops::attention {
+
+template void launch_decode<e5m2>(DecodeCall&, const Gpu&);
+
+}  // namespace decodeops::attention

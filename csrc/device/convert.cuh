@@ -1,0 +1,75 @@
+// Conversions between fp32 and the narrow formats, two values to a register.
+#pragma once
+
+#include "core/views.h"
+#include "device/math.cuh"
+
+namespace decodeops {
+
+using bfloat16 = __nv_bfloat16;
+using e4m3 = __nv_fp8_e4m3;
+using e5m2 = __nv_fp8_e5m2;
+
+template <class T>
+constexpr bool kIsHalf = std::is_same_v<T, half>;
+
+template <class T>
+using PairOf = std::conditional_t<kIsHalf<T>, half2, __nv_bfloat162>;
+
+template <class T>
+__device__ inline uint32_t pack(float low, float high) {
+  if constexpr (kIsHalf<T>) {
+    return bits_as<uint32_t>(__floats2half2_rn(low, high));
+  } else {
+    return bits_as<uint32_t>(__floats2bfloat162_rn(low, high));
+  }
+}
+
+template <class T>
+__device__ inline float2 unpack(uint32_t pair) {
+  if constexpr (kIsHalf<T>) {
+    return __half22float2(bits_as<half2>(pair));
+  } else {
+    return {bits_as<float>(pair << 16), bits_as<float>(pair & 0xFFFF0000)};
+  }
+}
+
+__device__ inline uint32_t pack(float low, float high, DType dtype) {
+  return dtype == DType::f16 ? pack<half>(low, high) : pack<bfloat16>(low, high);
+}
+
+__device__ inline float2 unpack(uint32_t pair, DType dtype) {
+  return dtype == DType::f16 ? unpack<half>(pair) : unpack<bfloat16>(pair);
+}
+
+template <class T>
+__device__ inline uint32_t add_pairs(uint32_t a, uint32_t b) {
+  return bits_as<uint32_t>(__hadd2(bits_as<PairOf<T>>(a), bits_as<PairOf<T>>(b)));
+}
+
+template <class T>
+__device__ inline uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  return bits_as<uint32_t>(__hmul2(bits_as<PairOf<T>>(a), bits_as<PairOf<T>>(b)));
+}
+
+// Bytes kLow and kHigh of a word of FP8 values, as a pair of fp16. Both FP8 formats fit exactly.
+template <class Fp8, int kLow, int kHigh>
+__device__ inline uint32_t fp8_to_halves(uint32_t word) {
+  if constexpr (std::is_same_v<Fp8, e5m2>) {
+    return __byte_perm(word, 0, kHigh << 12 | 0x400 | kLow << 4 | 0x4);  // The upper half of an fp16
+  } else {
+    // The conversion reads either half of a register, so two calls share one permutation.
+    constexpr bool kAdjacent = kHigh == kLow + 1;
+    const uint32_t pairs = kAdjacent ? word : __byte_perm(word, 0, 0x3120);
+    const auto pair = static_cast<uint16_t>(kLow == 0 ? pairs : pairs >> 16);
+    return bits_as<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
+  }
+}
+
+// Rounds to nearest and saturates.
+__device__ inline uint32_t pack_fp8(float low, float high, DType dtype) {
+  return dtype == DType::e4m3 ? __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3)
+                              : __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E5M2);
+}
+
+}  // namespace decodeops

@@ -1,0 +1,55 @@
+// Kernel launches. The tests' emulator replaces this file.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <stdexcept>
+#include <string>
+
+#include "core/gpu.h"
+
+namespace decodeops {
+
+struct LaunchShape {
+  dim3 grid;
+  int threads = 0;
+  int shared_bytes = 0;
+};
+
+inline void check_launch(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string("decodeops: kernel launch failed: ") + cudaGetErrorString(status));
+}
+
+// The kernel may start early, so it must call wait_for_prior_kernels() before it touches memory.
+template <auto kKernel, class Params>
+void launch(const Gpu& gpu, const LaunchShape& shape, const Params& params) {
+  static std::atomic<uint64_t> configured_devices = 0;
+  const uint64_t device_bit = gpu.device.index < 64 ? uint64_t{1} << gpu.device.index : 0;
+  if (!(configured_devices & device_bit)) {
+    check_launch(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                      gpu.device.max_shared_bytes));
+    // A multiprocessor must drain to change its split of L1 and shared memory. With one split for all
+    // our kernels, each can start beside the one before.
+    check_launch(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                      cudaSharedmemCarveoutMaxShared));
+    configured_devices |= device_bit;
+  }
+
+  cudaLaunchAttribute start_early = {};
+  start_early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  start_early.val.programmaticStreamSerializationAllowed = 1;
+
+  cudaLaunchConfig_t config = {};
+  config.gridDim = shape.grid;
+  config.blockDim = dim3(shape.threads);
+  config.dynamicSmemBytes = shape.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(gpu.stream);
+  config.attrs = &start_early;
+  config.numAttrs = gpu.device.dependent_launch ? 1 : 0;
+  check_launch(cudaLaunchKernelEx(&config, kKernel, params));
+}
+
+}  // namespace decodeops

@@ -1,0 +1,180 @@
+// The library's inline PTX, but for warpgroup.cuh's. The tests' emulator replaces this file with host models.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace decodeops {
+
+__device__ inline char* dynamic_shared() {
+  extern __shared__ __align__(1024) char bytes[];
+  return bytes;
+}
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Dependent launch: a kernel may start while the one before it still runs.
+
+// Returns once the kernels before this one have finished and their writes are visible.
+__device__ inline void wait_for_prior_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// L2 is where writes become visible, so a prefetch can never make a later read stale.
+__device__ inline void prefetch_line(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// Both arguments are multiples of 16.
+__device__ inline void prefetch_bytes([[maybe_unused]] const void* global, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}
+
+// Asynchronous copies to shared memory.
+
+// Reads the first `live_bytes` of kBytes and fills the rest with zeros.
+template <int kBytes>
+__device__ inline void copy_async(void* shared, const void* global, int live_bytes) {
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+                 "r"(live_bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(shared_address(shared)), "l"(global),
+                 "r"(live_bytes), "n"(kBytes)
+                 : "memory");
+  }
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's newest kPending committed groups.
+template <int kPending>
+__device__ inline void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// A barrier in shared memory that some warps arrive at and others wait for. Its phases alternate 0, 1.
+struct alignas(8) Barrier {
+  uint64_t state;
+
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Returns once the phase with this parity has ended.
+  __device__ void wait(int parity) {
+#if __CUDA_ARCH__ >= 900
+#define DECODEOPS_POLL "try_wait"
+#else
+#define DECODEOPS_POLL "test_wait"
+#endif
+    asm volatile("{ .reg .pred done; poll: mbarrier." DECODEOPS_POLL
+                 ".parity.shared.b64 done, [%0], %1; @!done bra poll; }" ::"r"(shared_address(this)),
+                 "r"(parity)
+                 : "memory");
+#undef DECODEOPS_POLL
+  }
+};
+
+// A whole warp copies a block of memory. Each lane arrives at the barrier, whose phase ends when the bytes
+// have landed.
+__device__ inline void copy_block_async(void* shared, const void* global, int bytes, Barrier& landed) {
+  const uint32_t barrier = shared_address(&landed), lane = threadIdx.x % 32;
+#if __CUDA_ARCH__ >= 900
+  if (lane != 0) return landed.arrive();
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(barrier)
+      : "memory");
+#else
+  for (int byte = lane * 16; byte < bytes; byte += 32 * 16) {
+    copy_async<16>(static_cast<char*>(shared) + byte, static_cast<const char*>(global) + byte, 16);
+  }
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+#endif
+}
+
+// Tensor cores.
+
+// Loads four 8 x 8 matrices of 16-bit elements. Lane 8i + r gives the address of row r of matrix i.
+__device__ inline void load_matrices(uint32_t (&out)[4], const void* shared_row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(shared_address(shared_row))
+               : "memory");
+}
+
+__device__ inline void load_matrices_transposed(uint32_t (&out)[4], const void* shared_row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(shared_address(shared_row))
+               : "memory");
+}
+
+__device__ inline uint32_t transpose_matrix(uint32_t pair) {
+  uint32_t out;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(out) : "r"(pair));
+  return out;
+}
+
+// c[16 x 8] += a[16 x 16] * b[16 x 8], for T = half or nv_bfloat16.
+template <class T>
+__device__ inline void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define DECODEOPS_MMA(type)                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, half>) {
+    DECODEOPS_MMA("f16");
+  } else {
+    DECODEOPS_MMA("bf16");
+  }
+#undef DECODEOPS_MMA
+}
+
+// Arithmetic.
+
+// Any function of three bit vectors in one instruction. Left alone, the compiler spends two where two
+// operands are constants. kTable is the function's value at (0xF0, 0xCC, 0xAA).
+template <int kTable>
+__device__ inline uint32_t logic3(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t out;
+  asm("lop3.b32 %0, %1, %2, %3, %4;" : "=r"(out) : "r"(a), "r"(b), "r"(c), "n"(kTable));
+  return out;
+}
+
+// Within two ulps; results below the normal range become 0.
+__device__ inline float fast_exp2(float x) {
+  float out;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(out) : "f"(x));
+  return out;
+}
+
+}  // namespace decodeops

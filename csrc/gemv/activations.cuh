@@ -1,0 +1,87 @@
+// How x becomes the B operand, and how a sum becomes an output.
+#pragma once
+
+#include "gemv/formats.cuh"
+
+namespace decodeops::gemv {
+
+// An fp32 row takes three columns of B: three bf16 terms add up to any fp32 value exactly.
+__host__ __device__ inline int terms_of(const Problem& problem) {
+  return problem.x.dtype == DType::f32 ? 3 : 1;
+}
+
+// Whether octets of x need only be put in order.
+__device__ inline bool is_operand_already(const Problem& problem) {
+  return bytes_of(problem.x.dtype) == 2 && !problem.x_perm.data;
+}
+
+__device__ inline Octet load_x(const Problem& p, int batch, int m, int octet) {
+  Octet x;
+  if (8 * octet >= p.k) return x;
+  const char* row = row_at(p.x, batch, m);
+  if (p.x.dtype == DType::e2m1x2) {
+    uint32_t pairs[4];
+    spread_e2m1<half>(pairs, at<uint32_t>(row + 4 * octet));
+    const float scale =
+        0x1p14f * unpack<half>(fp8_to_halves<e4m3, 0, 1>(element_at(p.x_scales, batch, m, octet / 2))).x;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      x[i] = scale * unpack<half>(pairs[i]).x, x[i + 4] = scale * unpack<half>(pairs[i]).y;
+  } else if (p.x_perm.data) {
+    PendingIndex sources[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sources[i] = fetch_index(p.x_perm, 8 * octet + i);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int source = sources[i].get(p.x_perm);
+      x[i] = source >= 0 && source < p.k ? load_float(row, source, p.x.dtype) : NAN;
+    }
+  } else {
+    x = load_octet(row, octet, p.x.dtype);
+  }
+  return x;
+}
+
+// Puts an octet of operands in the order that the format decodes weights in.
+template <class Format>
+__device__ inline uint4 arrange(uint4 x) {
+  if constexpr (!Format::kInterleaved) return x;
+  return {__byte_perm(x.x, x.z, 0x5410), __byte_perm(x.x, x.z, 0x7632), __byte_perm(x.y, x.w, 0x5410),
+          __byte_perm(x.y, x.w, 0x7632)};
+}
+
+// Returns the leading term of x, arranged, and leaves the rest in x.
+template <class Format>
+__device__ inline uint4 take_term(Octet& x) {
+  constexpr bool kHalf = kIsHalf<typename Format::Operand>;
+  Octet term = x;
+  if constexpr (!kHalf) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      // Truncating cannot overflow, as rounding could.
+      if (fabsf(x[i]) < INFINITY) term[i] = bits_as<float>(bits_as<uint32_t>(x[i]) & 0xFFFF0000);
+      x[i] = fabsf(x[i]) < INFINITY ? x[i] - term[i] : 0;
+    }
+  }
+  return arrange<Format>(pack_octet(term, kHalf ? DType::f16 : DType::bf16));
+}
+
+struct alignas(8) Affine {
+  float scale, bias;
+
+  __device__ float operator()(float sum) const { return fmaf(sum, scale, bias); }
+};
+
+template <class Format>
+__device__ inline Affine load_affine(const Problem& p, int batch, int n) {
+  const float bias =
+      p.bias.data ? load_float(p.bias.data, batch * p.bias_batch_stride + n * p.bias.stride, p.bias.dtype)
+                  : 0;
+  return {(p.alpha.data ? element_at(p.alpha, batch, n) : 1) * Format::kOutputScale, bias};
+}
+
+__device__ inline void store_output(const Problem& p, int batch, int m, int n, float value) {
+  store_float(row_at(p.out, batch, m), n, p.out.dtype, value);
+}
+
+}  // namespace decodeops::gemv

@@ -1,0 +1,14 @@
+#include "gemv/dispatch.cuh"
+
+namespace decodeops::gemv {
+
+void fp4_gemv(const Problem& problem, const Fp4Scales& scales, const Gpu& gpu) {
+  // Scaled FP4 values of x are exact in fp16, whose weights are the cheaper to scale.
+  if (problem.x.dtype == DType::f16 || problem.x.dtype == DType::e2m1x2) {
+    launch_product<Fp4<half>>(problem, scales, gpu);
+  } else {
+    launch_product<Fp4<bfloat16>>(problem, scales, gpu);
+  }
+}
+
+}  // namespace decodeops::gemv

@@ -1,0 +1,307 @@
+// The kernels for many rows of x.
+//
+// A first kernel writes x out as slabs of B operands. In the second, a block multiplies 128 weight rows by up
+// to 128 columns over a range of K: each of eight warps streams its own 16 rows, and they share the slabs.
+// Where K is split to fill the GPU, a third kernel adds up the splits.
+#pragma once
+
+#include <algorithm>
+
+#include "device/launch.cuh"
+#include "device/warpgroup.cuh"
+#include "gemv/activations.cuh"
+#include "gemv/stream.cuh"
+
+namespace decodeops::gemv {
+
+constexpr int kWideWarps = 8;
+constexpr int kWideRows = kWideWarps * kUnitRows;
+constexpr int kMaxSlabStages = 8;
+constexpr int kSmallThreads = 256;
+
+template <class Format>
+struct WideCall : Call<Format> {
+  int columns = 0;  // Of the B operand
+  int tile_columns = 0, column_tiles = 0;
+  int splits = 1, split_chunks = 0;
+  int slab_stages = 0;
+  int head = 0;
+  char* slabs = nullptr;     // [batch, column tile, slab]
+  float* partial = nullptr;  // [batch, split, column, N], unless sums go straight to the output
+
+  __host__ __device__ int64_t tile_bytes() const {
+    return int64_t{this->chunks} * Format::kInputs * 2 * tile_columns;
+  }
+  __device__ char* slabs_of(int batch, int tile) const {
+    return slabs + (int64_t{batch} * column_tiles + tile) * tile_bytes();
+  }
+  __device__ float& partial_at(int batch, int split, int column, int n) const {
+    return partial[((int64_t{batch} * splits + split) * columns + column) * this->n + n];
+  }
+};
+
+// The grid is [slice of a row's octets, row of x, batch]. Columns past the last stay unwritten: a column of B
+// reaches no other column of the product.
+template <class Format>
+__global__ void __launch_bounds__(kSmallThreads)
+    write_slabs_kernel(const __grid_constant__ WideCall<Format> call) {
+  constexpr int kUnitOctets = Format::kInputs / 8;
+  const int octet = blockIdx.x * kSmallThreads + threadIdx.x, m = blockIdx.y, batch = blockIdx.z;
+  const int slot = octet / kUnitOctets * kUnitOctets + Format::slot_of(octet % kUnitOctets), round = slot / 4;
+  wait_for_prior_kernels();
+  let_next_kernel_start();  // Only now: wide_kernel reads the weights before its own wait
+  if (octet >= call.chunks * kUnitOctets) return;
+
+  Octet x = load_x(call, batch, m, octet);
+  const int terms = terms_of(call);
+  for (int column = m * terms; column < (m + 1) * terms; ++column) {
+    const Slab slab = {call.slabs_of(batch, column / call.tile_columns) +
+                       int64_t{round / 2} * call.tile_columns * 128};
+    const uint4 term = take_term<Format>(x);
+    const uint32_t pairs[] = {term.x, term.y, term.z, term.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      at<uint32_t>(slab.chunk(column % call.tile_columns, round % 2 * 4 + i) + slot % 4 * 4) = pairs[i];
+  }
+}
+
+template <class Format, int kBands>
+class WideBlock {
+  using Stream = WeightStream<Format, kBands <= 8 ? 3 : 2>;
+
+  // A stage of x is 128 inputs, or a unit if that is shorter.
+  static constexpr int kStageRounds = std::min(4, Format::kInputs / 32);
+  static constexpr int kStagesPerUnit = Format::kInputs / 32 / kStageRounds;
+
+  struct Barriers {
+    Barrier full[kMaxSlabStages], free[kMaxSlabStages];
+  };
+
+  struct Turn {
+    int step = 0, stage = 0, parity = 0;
+
+    __device__ void advance(int stages) {
+      ++step;
+      if (++stage == stages) stage = 0, parity ^= 1;
+    }
+  };
+
+ public:
+  static constexpr int kStageBytes = kStageRounds * 32 * 2 * kBands * 8;
+  static constexpr int kFixedBytes = kWideWarps * Stream::kRingBytes + sizeof(Barriers);
+
+  // Column tiles vary fastest, so that blocks that read the same weights run together.
+  __device__ explicit WideBlock(const WideCall<Format>& call)
+      : call_(call),
+        column_tile_(blockIdx.x % call.column_tiles),
+        first_row_(blockIdx.x / call.column_tiles * kWideRows),
+        split_(blockIdx.y),
+        batch_(blockIdx.z),
+        chunks_(min(call.split_chunks, call.chunks - split_ * call.split_chunks)) {}
+
+  __device__ void run() const {
+    let_next_kernel_start();
+    if (threadIdx.x < kMaxSlabStages) {
+      barriers().full[threadIdx.x].init(kWarpSize);
+      barriers().free[threadIdx.x].init(kWideWarps);
+    }
+    __syncthreads();
+    multiply(warp_id());
+  }
+
+ private:
+  __device__ char* stage(int index) const { return dynamic_shared() + index * kStageBytes; }
+  __device__ char* ring(int warp) const { return stage(call_.slab_stages) + warp * Stream::kRingBytes; }
+  __device__ Barriers& barriers() const { return at<Barriers>(ring(kWideWarps)); }
+
+  __device__ void copy_slabs(int step, int into) const {
+    if (step >= chunks_ * kStagesPerUnit) return;
+    const int64_t offset = (int64_t{split_} * call_.split_chunks * kStagesPerUnit + step) * kStageBytes;
+    copy_block_async(stage(into), call_.slabs_of(batch_, column_tile_) + offset, kStageBytes,
+                     barriers().full[into]);
+  }
+
+  // Refills a stage that this warp left a while ago, so that it seldom has to wait for the others.
+  __device__ void refill_behind(Turn now) const {
+    const int lag = call_.slab_stages > 2 ? 2 : 1;
+    if (now.step < lag) return;
+    const bool wraps = now.stage < lag;
+    const int stage = now.stage - lag + (wraps ? call_.slab_stages : 0);
+    barriers().free[stage].wait(now.parity ^ wraps);
+    copy_slabs(now.step - lag + call_.slab_stages, stage);
+  }
+
+  __device__ void multiply(int warp) const {
+    const int first_row = first_row_ + warp * kUnitRows;
+    Stream stream(call_, {batch_, first_row, call_.n, split_ * call_.split_chunks}, chunks_, ring(warp));
+    stream.start();
+    stream.prefetch(call_.head);
+    if (warp == 0) {
+      wait_for_prior_kernels();  // The other warps wait for the slabs, and so for this
+      for (int step = 0; step < call_.slab_stages; ++step) copy_slabs(step, step);
+    }
+
+    float sums[kBands][4] = {}, span_sums[kBands][4] = {};
+    Turn turn;
+    while (stream.left() > 0) {
+      const Unit<Format> unit = stream.take();
+#pragma unroll
+      for (int first = 0; first < Format::kInputs / 32; first += Format::kSpanRounds) {
+        const typename Format::Span span(call_.format, unit.scales, first / Format::kSpanRounds);
+        uint32_t a[2 * Format::kSpanRounds][4];
+#pragma unroll
+        for (int i = 0; i < Format::kSpanRounds; ++i)
+          decode_round(a[2 * i], a[2 * i + 1], span, unit.words, first + i);
+
+        if (first % kStageRounds == 0) {
+          if (warp == 0) refill_behind(turn);
+          barriers().full[turn.stage].wait(turn.parity);
+        }
+        warpgroup_multiply<typename Format::Operand>(span_sums, a, stage(turn.stage),
+                                                     first % kStageRounds * 2);
+        if ((first + Format::kSpanRounds) % kStageRounds == 0) {
+          __syncwarp();
+          if (lane_id() == 0) barriers().free[turn.stage].arrive();
+          turn.advance(call_.slab_stages);
+        }
+#pragma unroll
+        for (int i = 0; i < 4 * kBands; ++i) {
+          sums[i / 4][i % 4] = fmaf(span_sums[i / 4][i % 4], span.scale(i % 4 / 2), sums[i / 4][i % 4]);
+        }
+      }
+    }
+    write_sums(first_row, sums);
+  }
+
+  __device__ void write_sums(int first_row, const float (&sums)[kBands][4]) const {
+    const int first_column = column_tile_ * kBands * 8 + 2 * quad_lane();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int n = first_row + quad_id() + 8 * half;
+      if (n >= call_.n) break;
+      const auto write_all = [&](auto write) {
+#pragma unroll
+        for (int i = 0; i < 2 * kBands; ++i) {
+          const int column = first_column + i / 2 * 8 + i % 2;
+          if (column < call_.columns) write(column, sums[i / 2][2 * half + i % 2]);
+        }
+      };
+      if (call_.partial) {
+        write_all([&](int column, float sum) { call_.partial_at(batch_, split_, column, n) = sum; });
+      } else {
+        const Affine affine = load_affine<Format>(call_, batch_, n);
+        uint16_t* out = reinterpret_cast<uint16_t*>(row_at(call_.out, batch_, 0)) + n;
+        write_all(
+            [&](int m, float sum) { out[m * call_.out.stride[1]] = pack(affine(sum), 0, call_.out.dtype); });
+      }
+    }
+  }
+
+  const WideCall<Format>& call_;
+  const int column_tile_, first_row_, split_, batch_, chunks_;
+};
+
+template <int kBands>
+constexpr int kWideBlocksPerMultiprocessor = kBands <= 4 ? 2 : 1;
+
+template <class Format, int kBands>
+__global__ void __launch_bounds__(kWideWarps* kWarpSize, kWideBlocksPerMultiprocessor<kBands>)
+    wide_kernel(const __grid_constant__ WideCall<Format> call) {
+  WideBlock<Format, kBands>(call).run();
+}
+
+// The grid is [slice of N, row of x, batch].
+template <class Format>
+__global__ void __launch_bounds__(kSmallThreads)
+    add_splits_kernel(const __grid_constant__ WideCall<Format> call) {
+  let_next_kernel_start();
+  const int n = min(static_cast<int>(blockIdx.x * kSmallThreads + threadIdx.x), call.n - 1), m = blockIdx.y,
+            batch = blockIdx.z;
+  const Affine affine = load_affine<Format>(call, batch, n);
+  wait_for_prior_kernels();
+  const int terms = terms_of(call);
+  float sum = 0;
+  for (int column = m * terms; column < (m + 1) * terms; ++column) {
+    for (int first = 0; first < call.splits; first += 8) {
+      float parts[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        parts[i] = first + i < call.splits ? call.partial_at(batch, first + i, column, n) : 0;
+      for (const float part : parts) sum += part;
+    }
+  }
+  if (blockIdx.x * kSmallThreads + threadIdx.x == static_cast<uint32_t>(n))
+    store_output(call, batch, m, n, affine(sum));
+}
+
+// The split of K that finishes soonest, with time counted in the units that one warp works through.
+inline int choose_splits(int64_t tiles, int chunks, int slots) {
+  constexpr int kBlockCost = 2, kAddCost = 2;
+  int best = 1;
+  int64_t best_cost = INT64_MAX;
+  for (int splits = 1; splits <= std::min(chunks, 16); ++splits) {
+    const int64_t waves = ceil_div<int64_t>(tiles * splits, slots);
+    const int64_t cost = waves * (ceil_div(chunks, splits) + kBlockCost) + (splits > 1 ? kAddCost : 0);
+    if (cost < best_cost) best = splits, best_cost = cost;
+  }
+  return best;
+}
+
+template <class Format, int kBands = 2>
+void launch_wide(const Call<Format>& common, const Gpu& gpu) {
+  // Longer inputs go in passes, which bounds the scratch memory.
+  const int terms = terms_of(common),
+            pass_rows = std::min(common.m, (common.batch_invariant ? 512 : 4096) / terms);
+  if constexpr (kBands < 16) {
+    if (pass_rows * terms > kBands * 8 && kBands < tune("MAXBANDS", 16))
+      return launch_wide<Format, 2 * kBands>(common, gpu);
+  }
+  using Block = WideBlock<Format, kBands>;
+  constexpr int kResident = kWideBlocksPerMultiprocessor<kBands>;
+  WideCall<Format> call;
+  static_cast<Call<Format>&>(call) = common;
+  call.head = tune("WHEAD", 4);
+  call.tile_columns = kBands * 8;
+  const int shared_budget = (gpu.device.max_shared_bytes - 1024) / kResident - Block::kFixedBytes;
+  call.slab_stages = std::clamp(shared_budget / Block::kStageBytes, 2, tune("SLABS", kMaxSlabStages));
+
+  // The splits set the order of the sums, so under batch_invariant they are those of a single row.
+  const int row_tiles = ceil_div(call.n, kWideRows),
+            column_tiles = ceil_div(pass_rows * terms, call.tile_columns);
+  const int64_t tiles = int64_t{call.batches} * row_tiles;
+  const int multiprocessors = gpu.device.multiprocessors;
+  const int splits =
+      call.batch_invariant
+          ? choose_splits(tiles, call.chunks, multiprocessors * kWideBlocksPerMultiprocessor<2>)
+          : choose_splits(tiles * column_tiles, call.chunks, multiprocessors * kResident);
+  call.split_chunks = ceil_div(call.chunks, tune("SPLITS", splits));
+  call.splits = ceil_div(call.chunks, call.split_chunks);
+
+  const bool adds = call.splits > 1 || terms > 1 || call.out.dtype == DType::f32;
+  const int64_t slab_bytes = int64_t{call.batches} * column_tiles * call.tile_bytes();
+  const int64_t partials = adds ? int64_t{call.batches} * call.splits * pass_rows * terms * call.n : 0;
+  call.slabs = static_cast<char*>(gpu.scratch(slab_bytes + partials * sizeof(float)));
+  if (adds) call.partial = reinterpret_cast<float*>(call.slabs + slab_bytes);
+
+  for (int64_t first = 0; first < common.m; first += pass_rows) {
+    call.m = static_cast<int>(std::min<int64_t>(pass_rows, common.m - first));
+    call.x.data = row_at(common.x, 0, first);
+    call.out.data = row_at(common.out, 0, first);
+    if (call.x_scales.data) call.x_scales.data = &element_at(common.x_scales, 0, first, 0);
+    call.columns = call.m * terms;
+    call.column_tiles = ceil_div(call.columns, call.tile_columns);
+
+    const auto by_row = [&](int width) {
+      return LaunchShape{dim3(ceil_div(width, kSmallThreads), call.m, call.batches), kSmallThreads};
+    };
+    launch<write_slabs_kernel<Format>>(gpu, by_row(call.chunks * Format::kInputs / 8), call);
+    launch<wide_kernel<Format, kBands>>(
+        gpu,
+        {dim3(row_tiles * call.column_tiles, call.splits, call.batches), kWideWarps * kWarpSize,
+         Block::kFixedBytes + call.slab_stages * Block::kStageBytes},
+        call);
+    if (adds) launch<add_splits_kernel<Format>>(gpu, by_row(call.n), call);
+  }
+}
+
+}  // namespace decodeops::gemv

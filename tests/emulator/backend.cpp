@@ -1,0 +1,17 @@
+// The emulated back end: CPU tensors run the kernels, on a small pretend GPU.
+#include "binding/backend.h"
+
+namespace decodeops::backend {
+
+bool defines_reference() { return false; }
+
+bool runs_kernels(binding::Device) { return true; }
+
+Context enter(binding::Device) {
+  Context context;
+  context.device.multiprocessors = 12;
+  context.device.max_shared_bytes = 227 * 1024;
+  return context;
+}
+
+}  // namespace decodeops::backend

@@ -1,0 +1,178 @@
+#include "block.h"
+
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <cstring>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <stdexcept>
+#include <vector>
+
+namespace emulator {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+constexpr int kStackBytes = 128 * 1024;
+constexpr int kSharedCapacity = 256 * 1024;
+constexpr char kPoison = '\xFF';
+
+struct Copy {
+  void* to;
+  const void* from;
+  int bytes, live_bytes, group;
+};
+
+struct Fiber {
+  std::unique_ptr<char[]> stack;
+  jmp_buf resume;  // Unlike swapcontext, a jump makes no system call
+  bool is_done = false;
+  const std::function<bool()>* awaited = nullptr;
+  std::deque<Copy> copies;
+  int open_group = 0;
+};
+
+struct Meeting {
+  int arrived = 0;
+  unsigned round = 0;
+};
+
+struct Warp {
+  Meeting meeting;
+  Contribution lanes[2][32];  // A lane may be one exchange ahead of the others
+};
+
+Fiber fibers[kMaxThreads];
+Warp warps[kMaxThreads / 32];
+Meeting block_meeting;
+jmp_buf scheduler;
+const std::function<void()>* current_kernel;
+alignas(1024) char shared[kSharedCapacity];
+
+Fiber& self() { return fibers[threadIdx.x]; }
+
+void switch_to(jmp_buf from, jmp_buf to) {
+  if (!_setjmp(from)) _longjmp(to, 1);
+}
+
+void fiber_main() {
+  for (;;) {
+    switch_to(self().resume, scheduler);
+    (*current_kernel)();
+    self().is_done = true;
+  }
+}
+
+// Gives the current thread a fresh stack, on which it waits to run kernels.
+void create_fiber() {
+  self().stack.reset(new char[kStackBytes]);
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack.ss_sp = self().stack.get();
+  context.uc_stack.ss_size = kStackBytes;
+  makecontext(&context, fiber_main, 0);
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+void meet(Meeting& meeting, int members) {
+  const unsigned round = meeting.round;
+  if (++meeting.arrived == members) meeting = {0, round + 1};
+  wait_until([&] { return meeting.round != round; });
+}
+
+// Returns whether any of the warp's threads ran.
+bool run_warp(unsigned warp) {
+  bool ran = false;
+  for (threadIdx.x = 32 * warp; threadIdx.x < 32 * (warp + 1); ++threadIdx.x) {
+    if (self().is_done || (self().awaited && !(*self().awaited)())) continue;
+    switch_to(scheduler, self().resume);
+    ran = true;
+  }
+  return ran;
+}
+
+// Each warp runs as far ahead of the others as it can, which exposes missing barriers.
+void run_block() {
+  for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
+    if (!self().stack) create_fiber();
+    self().is_done = false;
+    self().awaited = nullptr;
+    self().copies.clear();
+  }
+  block_meeting = {};
+  for (Warp& warp : warps) warp.meeting = {};
+  for (bool ran = true; ran;) {
+    ran = false;
+    for (unsigned warp = 0; warp < blockDim.x / 32; ++warp) {
+      while (run_warp(warp)) ran = true;
+    }
+  }
+  for (unsigned thread = 0; thread < blockDim.x; ++thread) {
+    if (fibers[thread].is_done) continue;
+    for (Fiber& fiber : fibers) fiber.stack.reset();
+    throw std::runtime_error("emulator: the threads of a block deadlocked");
+  }
+}
+
+}  // namespace
+
+void run_grid(dim3 grid, int threads, int shared_bytes, const std::function<void()>& kernel) {
+  static std::mutex one_at_a_time;
+  const std::lock_guard lock(one_at_a_time);
+  gridDim = grid;
+  blockDim = dim3(threads);
+  current_kernel = &kernel;
+  for (blockIdx.z = 0; blockIdx.z < grid.z; ++blockIdx.z) {
+    for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y) {
+      for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) {
+        constexpr int kGuardBytes = 1024;
+        std::memset(shared, kPoison, shared_bytes + kGuardBytes);
+        run_block();
+        for (int i = shared_bytes; i < shared_bytes + kGuardBytes; ++i) {
+          if (shared[i] != kPoison)
+            throw std::runtime_error("emulator: a write past the end of shared memory");
+        }
+      }
+    }
+  }
+}
+
+char* shared_memory() { return shared; }
+
+void sync_block() { meet(block_meeting, blockDim.x); }
+
+void wait_until(const std::function<bool()>& condition) {
+  if (condition()) return;
+  self().awaited = &condition;
+  switch_to(self().resume, scheduler);
+  self().awaited = nullptr;
+}
+
+const Contribution* exchange(const Contribution& mine) {
+  Warp& warp = warps[threadIdx.x / 32];
+  Contribution* lanes = warp.lanes[warp.meeting.round % 2];
+  lanes[threadIdx.x % 32] = mine;
+  meet(warp.meeting, 32);
+  return lanes;
+}
+
+void start_copy(void* to, const void* from, int bytes, int live_bytes) {
+  if ((reinterpret_cast<uintptr_t>(to) | (live_bytes ? reinterpret_cast<uintptr_t>(from) : 0)) % bytes)
+    __builtin_trap();
+  std::memset(to, kPoison, bytes);
+  self().copies.push_back({to, from, bytes, live_bytes, self().open_group});
+}
+
+void commit_copies() { ++self().open_group; }
+
+void finish_copies(int pending_groups) {
+  for (auto& copies = self().copies;
+       !copies.empty() && copies.front().group < self().open_group - pending_groups; copies.pop_front()) {
+    const Copy& copy = copies.front();
+    std::memset(copy.to, 0, copy.bytes);
+    if (copy.live_bytes) std::memcpy(copy.to, copy.from, copy.live_bytes);
+  }
+}
+
+}  // namespace emulator

@@ -1,0 +1,34 @@
+// Runs a block's threads as fibers, one at a time, switching only where a thread must wait for others.
+#pragma once
+
+#include <vector_types.h>
+
+#include <cstdint>
+#include <functional>
+
+inline uint3 threadIdx, blockIdx;
+inline dim3 blockDim, gridDim;
+
+namespace emulator {
+
+// Throws if the threads of a block deadlock.
+void run_grid(dim3 grid, int threads, int shared_bytes, const std::function<void()>& kernel);
+
+char* shared_memory();  // Starts out as NaN in every format
+void sync_block();
+
+// Lets other threads run until the condition holds.
+void wait_until(const std::function<bool()>& condition);
+
+// Every lane of the warp contributes, and gets all contributions. They last until its next exchange.
+struct Contribution {
+  alignas(8) char bytes[24];
+};
+const Contribution* exchange(const Contribution& mine);
+
+// An asynchronous copy poisons its target at once, and delivers only when the thread waits for it.
+void start_copy(void* to, const void* from, int bytes, int live_bytes);
+void commit_copies();
+void finish_copies(int pending_groups);
+
+}  // namespace emulator

@@ -1,0 +1,103 @@
+// Host models of csrc/device/ptx.cuh, after the fragment layouts in the PTX manual.
+#pragma once
+
+#include <type_traits>
+
+#include "builtins.h"
+
+namespace decodeops {
+
+using emulator::commit_copies;
+
+inline char* dynamic_shared() { return emulator::shared_memory(); }
+
+inline void wait_for_prior_kernels() {}
+inline void let_next_kernel_start() {}
+inline void prefetch_line(const void*) {}
+inline void prefetch_bytes(const void*, int) {}
+
+template <int kBytes>
+void copy_async(void* shared, const void* global, int live_bytes) {
+  emulator::start_copy(shared, global, kBytes, live_bytes);
+}
+
+template <int kPending>
+void wait_for_copies() {
+  emulator::finish_copies(kPending);
+}
+
+struct alignas(8) Barrier {
+  int16_t arrivals, missing, phase;
+
+  void init(int count) { arrivals = missing = count, phase = 0; }
+
+  void arrive() {
+    if (--missing == 0) missing = arrivals, phase ^= 1;
+  }
+
+  void wait(int parity) {
+    emulator::wait_until([=] { return phase != parity; });
+  }
+};
+
+inline void copy_block_async(void* shared, const void* global, int bytes, Barrier& landed) {
+  if (emulator::lane() == 0) std::memcpy(shared, global, bytes);
+  landed.arrive();
+}
+
+// The second exchange keeps a lane from overwriting rows that another has yet to read.
+inline void load_matrices(uint32_t (&out)[4], const void* shared_row) {
+  const emulator::Gathered rows(static_cast<const uint4*>(shared_row));
+  const int lane = emulator::lane();
+  for (int i = 0; i < 4; ++i) out[i] = (&rows[8 * i + lane / 4]->x)[lane % 4];
+  __syncwarp();
+}
+
+inline uint32_t transpose_matrix(uint32_t pair) {
+  const emulator::Gathered pairs(pair);
+  const int row = emulator::lane() % 4 * 2, column = emulator::lane() / 4;
+  const auto element = [&](int r) { return pairs[4 * r + column / 2] >> column % 2 * 16 & 0xFFFF; };
+  return element(row) | element(row + 1) << 16;
+}
+
+inline void load_matrices_transposed(uint32_t (&out)[4], const void* shared_row) {
+  load_matrices(out, shared_row);
+  for (uint32_t& matrix : out) matrix = transpose_matrix(matrix);
+}
+
+template <class T>
+void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  struct Fragments {
+    uint32_t a[4], b[2];
+  };
+  const auto widen = [](uint32_t pair, int k) {
+    const uint32_t bits = pair >> k % 2 * 16 & 0xFFFF;
+    if constexpr (std::is_same_v<T, half>) return __half2float(__half_raw{static_cast<uint16_t>(bits)});
+    return __bfloat162float(__nv_bfloat16_raw{static_cast<uint16_t>(bits)});
+  };
+  const emulator::Gathered lanes(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+  const int quad = emulator::lane() / 4, column = emulator::lane() % 4 * 2;
+  double sums[4] = {c[0], c[1], c[2], c[3]};
+  for (int k = 0; k < 16; ++k) {
+    const uint32_t* rows = lanes[4 * quad + k % 8 / 2].a + k / 8 * 2;
+    const double left[] = {widen(rows[0], k), widen(rows[1], k)};
+    for (int j = 0; j < 2; ++j) {
+      const double right = widen(lanes[4 * (column + j) + k % 8 / 2].b[k / 8], k);
+      sums[j] += left[0] * right, sums[2 + j] += left[1] * right;
+    }
+  }
+  for (int i = 0; i < 4; ++i) c[i] = static_cast<float>(sums[i]);
+}
+
+template <int kTable>
+uint32_t logic3(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t out = 0;
+  for (int i = 0; i < 8; ++i) {
+    if (kTable >> i & 1) out |= (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c);
+  }
+  return out;
+}
+
+inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+
+}  // namespace decodeops
