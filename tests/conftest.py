@@ -1,4 +1,4 @@
-"""Runs each test on the back ends that it applies to: `-k reference`, `-k emulator` or `-k cuda` picks one."""
+"""Runs each test on its back ends: `-k reference`, `-k emulator` or `-k cuda` picks one."""
 
 import os
 
@@ -31,6 +31,12 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+def pytest_runtest_teardown():
+    """Parallel workers share the GPU, so none holds on to the memory of its largest test."""
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

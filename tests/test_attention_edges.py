@@ -1,6 +1,7 @@
 """Inputs of the kinds that have broken other attention libraries, and the conventions of contract point 8."""
 
 import math
+from itertools import pairwise
 
 import pytest
 import torch
@@ -185,7 +186,7 @@ def test_shared_prefix_attention_is_plain_attention(backend, dtype, cuts):
     lengths = torch.tensor([200, 96, 130])
 
     parts = []
-    for start, end in zip(cuts[:-2], cuts[1:-1], strict=True):
+    for start, end in pairwise(cuts[:-1]):
         out, lse = backend.flash_decode(q.view(1, 12, 64), k[:1, start:end], v[:1, start:end])
         parts.append((out.view(3, 4, 64), lse.view(3, 4)))
     parts.append(backend.flash_decode(q, k[:, 96:], v[:, 96:], lengths - 96))

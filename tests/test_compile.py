@@ -10,6 +10,7 @@ from support.memory import bytes_allocated
 from support.registry import overload, results_of, run
 from support.tensors import BF16, E4M3, Copier, Random, assert_same_bits, short_name, tensors_in
 
+pytestmark = pytest.mark.filterwarnings("ignore:dynamo_pgo force disabled")
 each_op = pytest.mark.parametrize("case", TYPICAL, ids=str)
 torch_backends = backends.on("reference", "cuda")  # The emulator's ops have no fakes
 

@@ -74,7 +74,7 @@ def test_zero_activations_give_zero(backend, op, make, dtype):
 
 @each_op
 @each_float
-@pytest.mark.parametrize("batch", [1, 3, 16])
+@pytest.mark.parametrize("batch", [1, 3, 16, 20])
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_a_non_finite_activation_reaches_its_row_alone(backend, op, make, dtype, batch, value):
     args = make(Random(), batch=batch, dtype=dtype)

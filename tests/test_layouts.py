@@ -17,7 +17,9 @@ CASES = TYPICAL + [
         "gqa_paged_decode-block-int64",
         "flash_decode-bf16-e4m3-everything",
         "gemv_int4-bf16-m3-g128-zeros",
+        "gemv_int4-f32-m17-g96-zeros",
         "gemv_int4-3d-x",
+        "fp4_gemv-fp4-stack",
         "fp4_gemv-3d-x",
         "fp4_gemv-fp4-3d-x",
         "argmax-3d",
@@ -202,4 +204,4 @@ def test_any_stride_may_pass_32_bit_offsets(backend, vast_memory):
                 spread = vast_memory.view(tensor.dtype).as_strided(tensor.shape, strides)
                 bits(spread).copy_(bits(tensor))
                 args = Copier(backend.device)(original) | {name: spread}
-                assert_same_bits(run(backend, case.op, args), expected)
+                assert_same_bits(run(backend, case.op, args), expected, f"in {case}, {name}, dimension {dim}")

@@ -78,7 +78,7 @@ def test_append_kv(backend, random, batch, kv_heads, head_size, dtypes, page_siz
     assert_right(backend, "append_kv", args)
 
 
-gemv_sizes = {"n": st.integers(1, 100), "k": multiples(32, 2400), "batch": rows}
+gemv_sizes = {"n": st.integers(1, 100), "k": multiples(32, 2400), "batch": rows | st.integers(1, 80)}
 gemv_options = {"bias": floats, "outlier": st.sampled_from([2**8, 2**16]), "constant_weights": st.booleans()}
 
 

@@ -88,7 +88,8 @@ IMPORT_SCRIPT = """
 import ctypes, sys, torch
 
 def driver_status():  # An error code until someone has called cuInit
-    return sys.argv[1] == "cuda" and ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
+    if sys.argv[1] == "cuda":
+        return ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
 
 before = driver_status()
 import decodeops

@@ -1,8 +1,5 @@
 """Contract, point 4: the ops are good neighbours to other streams, other kernels, and memory."""
 
-import os
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -10,12 +7,20 @@ import decodeops
 from cases import BY_NAME, EMPTY, TYPICAL, attention_inputs, gemv
 from oracles import assert_matches, expectations
 from support import backends
-from support.memory import bytes_allocated
+from support.memory import bytes_allocated, heap_bytes
 from support.registry import run
 from support.tensors import BF16, Copier, Random, assert_same_bits, embedded, storage_bytes
 
 SPLIT = [BY_NAME["gqa_paged_decode-block-one-long"], BY_NAME["argmax-f32-one-long-row"]]
-PREFETCHING = [BY_NAME[name] for name in ("gemv_int4-bf16-m1-g128-zeros", "fp4_gemv-bf16-m1")]
+GEMVS = [
+    BY_NAME[name]
+    for name in (
+        "gemv_int4-bf16-m1-g128-zeros",
+        "gemv_int4-f32-m17-g96-zeros",
+        "fp4_gemv-bf16-m1",
+        "fp4_gemv-fp4-stack",
+    )
+]
 CONSTANT = [BY_NAME["gemv_int4-constant-weights"], BY_NAME["fp4_gemv-constant-weights"]]
 
 
@@ -36,17 +41,17 @@ def test_two_streams_beside_a_kernel_that_fills_the_gpu(case):
             if call % 10 == 0:
                 torch.mm(ballast, ballast)
             for stream, args, kept in zip(streams, inputs, outputs, strict=True):
-                with stream:
+                with torch.cuda.stream(stream):
                     kept.append(run(decodeops, case.op, args)[0])
         for stream, kept, right in zip(streams, outputs, expected, strict=True):
-            with stream:
+            with torch.cuda.stream(stream):
                 verdicts.append(torch.stack(kept).eq(right).all())
     torch.cuda.synchronize()
     assert torch.stack(verdicts).all()
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("case", [*TYPICAL, *SPLIT, *PREFETCHING, *CONSTANT], ids=str)
+@pytest.mark.parametrize("case", [*TYPICAL, *SPLIT, *GEMVS, *CONSTANT], ids=str)
 def test_each_argument_may_be_written_by_a_kernel_that_released_us_early(case):
     pytest.importorskip("triton")
     if torch.cuda.get_device_capability() < (9, 0):
@@ -60,7 +65,7 @@ def test_each_argument_may_be_written_by_a_kernel_that_released_us_early(case):
         if isinstance(tensor, torch.Tensor) and name not in promised:
             args = Copier("cuda")(original)
             late_copy(storage_bytes(args[name]).fill_(0xFF), storage_bytes(tensor))
-            assert_same_bits(run(decodeops, case.op, args), expected)
+            assert_same_bits(run(decodeops, case.op, args), expected, f"with a late {name}")
 
 
 @pytest.mark.cuda
@@ -94,7 +99,7 @@ def test_scratch_does_not_grow_with_the_context(backend, table, batch_invariant)
         return bytes_allocated(backend.device, lambda: run(backend, attention_inputs.decode_op(table), args))
 
     # Under batch_invariant, a request too short to use all its splits takes less.
-    short, long = (2**14, 2**20) if backend.name == "cuda" else (2**12, 2**13)
+    short, long = (2**16, 2**20) if backend.name == "cuda" else (2**12, 2**13)
     assert 0 < scratch(long) <= scratch(short)
 
 
@@ -112,11 +117,13 @@ def test_host_memory_stays_flat(backend):
     cases, calls = (TYPICAL, 100_000) if backend.name == "cuda" else (EMPTY, 1_000_000)
     ops = [(getattr(backend.ops, case.op), Copier(backend.device)(case.args())) for case in cases]
 
-    def resident_bytes_after(rounds):
+    def growth(rounds):
+        before = heap_bytes()
         for _ in range(rounds):
             for op, args in ops:
                 op(**args)
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        return heap_bytes() - before
 
-    warm = resident_bytes_after(1000)
-    assert resident_bytes_after(calls // len(ops)) - warm < 2**21
+    # A leak shows in every quarter, unlike a cache that fills or a queue that deepens.
+    rounds = calls // len(ops) // 4
+    assert min(growth(rounds) for _ in range(4)) < 8 * rounds

@@ -52,6 +52,7 @@ def kernel_cases():
     }
     tables = cycle(["block", "flat", "dense"])
     for (dtype, cache), head_size, count in product(DTYPES, (64, 128, 256, 512), rows):
+        most_rows = 8 if cache == F32 else min(32, 4096 // head_size)  # That one block takes
         yield decode_case(
             f"{dtypes_name(dtype, cache)}-d{head_size}-rows{count}",
             [149, 5, 17],
@@ -60,7 +61,7 @@ def kernel_cases():
             cache=cache,
             head_size=head_size,
             scales=None if cache == dtype else "head",
-            sanitize=count < 40 and (dtype, cache) not in [(F16, E4M3), (BF16, E5M2)],
+            sanitize=count <= most_rows and (dtype, cache) not in [(F16, E4M3), (BF16, E5M2)],
             **rows[count],
         )
 

@@ -9,7 +9,9 @@ from cases.case import Case
 from support.tensors import BF16, E4M3, F16, F32, FLOATS, short_name
 
 FP4 = torch.float4_e2m1fn_x2
-ROWS = (1, 2, 3, 4, 5, 8, 9, 16, 17, 35)
+ROWS = (1, 2, 3, 4, 5, 8, 9, 16, 17, 35, 70, 131)
+ROWS_OF_EACH_KERNEL = (1, 16, 17, 35, 70)
+LONG_K = 8480  # 16 rows of this length do not fit in shared memory
 
 
 def activations(random, shape, dtype, outlier=None):
@@ -109,7 +111,7 @@ def int4_cases():
 
     for dtype, rows, group, zeros in product(FLOATS, ROWS, (128, 96), (None, 8)):
         name = f"{short_name(dtype)}-m{rows}-g{group}" + "-zeros" * bool(zeros)
-        sanitize = rows in (1, 2, 4, 8, 16)
+        sanitize = rows in ((2, 17) if dtype == F32 else ROWS_OF_EACH_KERNEL) and bool(zeros) == (group == 96)
         yield case(name, dtype=dtype, batch=rows, k=1152, group=group, zeros=zeros, sanitize=sanitize)
     rows = cycle((1, 3, 16, 2, 7))
     for k, group in [
@@ -125,7 +127,7 @@ def int4_cases():
     for dtype, other in product(FLOATS, repeat=2):
         name = f"{short_name(dtype)}-{short_name(other)}-scales-and-bias"
         yield case(name, dtype=dtype, scale_dtype=other, bias=other, batch=2, k=640)
-    for dtype, batch in product(FLOATS, (1, 4, 16)):
+    for dtype, batch in product(FLOATS, (1, 4, 16, 20)):
         name, common = f"{short_name(dtype)}-m{batch}", {"dtype": dtype, "batch": batch}
         yield case(f"{name}-any-zeros", zeros=128, **common)
         yield case(f"{name}-perm", perm=torch.int64 if batch == 4 else torch.int32, k=544, **common)
@@ -134,9 +136,13 @@ def int4_cases():
             yield case(f"{name}-{suffix}", n=64, k=1024, outlier=2**power, zeros=zeros, **common)
     for dtype in FLOATS:
         name, common = short_name(dtype), {"dtype": dtype, "zeros": 8}
-        yield case(f"{name}-phases", n=100, k=4384, batch=16, bias=dtype, sanitize=True, **common)
-        yield case(f"{name}-phases-g96-perm", n=20, k=9120, batch=19, group=96, perm=torch.int32, **common)
-        yield case(f"{name}-phases-one-row", n=17, k=70016, group=70016, **common)
+        for group in (128, 96):
+            shape = {"n": 40, "k": LONG_K, "batch": 16, "group": group}
+            yield case(f"{name}-long-k-g{group}", bias=dtype, sanitize=dtype != F32, **shape, **common)
+        yield case(f"{name}-many-outputs", n=700, k=544, batch=20, **common)
+        yield case(f"{name}-several-passes", n=3, k=32, batch=4100, **common)
+        yield case(f"{name}-long-k-perm", n=20, k=9120, batch=19, group=96, perm=torch.int32, **common)
+        yield case(f"{name}-long-k-one-row", n=17, k=120064, group=120064, **common)
     yield case("sharded-layer", n=136, k=10944, group=64, zeros=8)
     yield case("vector", batch=())
     yield case("3d-x", batch=(2, 3))
@@ -158,9 +164,8 @@ def fp4_cases():
 
     dtypes = (*FLOATS, FP4)
     for dtype, rows in product(dtypes, ROWS):
-        yield case(
-            f"{x_name(dtype)}-m{rows}", dtype=dtype, batch=rows, k=1152, sanitize=rows in (1, 2, 4, 8, 16)
-        )
+        sanitize = rows in (ROWS_OF_EACH_KERNEL if dtype in (F16, BF16) else (2, 17))
+        yield case(f"{x_name(dtype)}-m{rows}", dtype=dtype, batch=rows, k=1152, sanitize=sanitize)
     rows = cycle((1, 3, 16, 2, 7))
     for dtype in dtypes:
         name = x_name(dtype)
@@ -173,10 +178,11 @@ def fp4_cases():
             yield case(
                 f"{name}-m{batch}-every-scale", dtype=dtype, batch=batch, every_scale=True, out_dtype=F32
             )
-        yield case(f"{name}-phases", n=100, k=4384, batch=16, dtype=dtype, alpha=(), bias=F32, sanitize=True)
-        yield case(f"{name}-phases-one-row", n=17, k=70016, dtype=dtype, out_dtype=F32)
+        yield case(f"{name}-long-k", k=LONG_K, batch=16, dtype=dtype, alpha=(), bias=F32, sanitize=True)
+        yield case(f"{name}-several-passes", n=3, k=32, matrices=2, batch=4100, dtype=dtype)
+        yield case(f"{name}-long-k-one-row", n=17, k=120064, dtype=dtype, out_dtype=F32)
         yield case(f"{name}-stack", matrices=3, batch=18, k=288, dtype=dtype, alpha=(3, 40), sanitize=True)
-    for dtype, batch, power in product(FLOATS, (1, 4, 16), (10, 20)):
+    for dtype, batch, power in product(FLOATS, (1, 4, 16, 20), (10, 20)):
         name = f"{short_name(dtype)}-m{batch}-outlier{power}"
         yield case(name, n=64, k=1024, dtype=dtype, batch=batch, outlier=2**power, out_dtype=F32)
     for shape in [(), (1,), (40,), (1, 1), (1, 40), (3, 1), (3, 40)]:

@@ -1,5 +1,8 @@
 """How much memory a call takes."""
 
+import ctypes
+
+import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
@@ -14,3 +17,17 @@ def bytes_allocated(device, function):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         function()
     return sum(max(event.self_cpu_memory_usage, 0) for event in trace.events())
+
+
+def heap_bytes():
+    """The bytes that malloc has handed out and not had back."""
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "mallinfo2"):
+        pytest.skip("needs glibc 2.33")
+
+    class Info(ctypes.Structure):
+        _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+    libc.mallinfo2.restype = Info
+    counts = libc.mallinfo2().counts
+    return counts[4] + counts[7]  # hblkhd and uordblks: mapped blocks, and those in the arenas

@@ -51,14 +51,16 @@ def storage_bytes(tensor):
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def assert_same_bits(actual, expected):
+def assert_same_bits(actual, expected, when=""):
     """Compares tensors, or like collections of them. Any NaN matches any other."""
     for a, b in zip(tensors_in(actual), tensors_in(expected), strict=True):
         assert (a.dtype, a.shape) == (b.dtype, b.shape)
         differs = bits(a) != bits(b)
         if a.is_floating_point():
             differs &= ~(a.float().isnan() & b.float().isnan())
-        assert not differs.any(), f"{differs.sum()} elements differ, first at {differs.nonzero()[0].tolist()}"
+        places = differs.nonzero()
+        count = len(places)
+        assert count == 0, f"elements differ, first at {places[0].tolist()} {when}"
 
 
 class Copier:

@@ -21,7 +21,7 @@ class Nvfp4Weight(NamedTuple):
 
 
 def pack_fp4(values: Tensor) -> Tensor:
-    """Rounds values [..., K] to e2m1, ties to even and saturating at 6, and packs them as uint8 [..., K/2]."""
+    """Rounds values [..., K] to e2m1, ties to even and saturating at 6, and packs them: uint8 [..., K/2]."""
     if not values.is_floating_point() or values.dim() == 0 or values.shape[-1] % 2:
         raise ValueError(
             f"pack_fp4: values must be floats [..., K] with K even, got {values.dtype} {list(values.shape)}"

@@ -18,7 +18,7 @@ def gemv_int4(
     x_perm: Tensor | None = None,
     constant_weights: bool = False,
 ) -> Tensor:
-    """`x @ w.T + bias`, where w = (code - zero) * scale. The weights are read once per 16 rows of x.
+    """`x @ w.T + bias`, where w = (code - zero) * scale. It is tuned for few rows of x, and takes any number.
 
     Args:
         weight: int32 [N, K/8]: signed 4-bit codes, lowest nibble first. K is a multiple of 32.
