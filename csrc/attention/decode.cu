@@ -12,11 +12,21 @@ void launch_decode(DecodeCall& call, const Gpu& gpu);
 
 namespace {
 
-constexpr int kMaxFixedSplits = 32;
+constexpr int kMergeWarps = 4;
+constexpr int kLoadsInFlight = 8;
+
+// A warp merges a slice of one output row. Its lanes take four columns each, and where the slice is narrow
+// they form teams that take turns at the parts.
+struct MergeSplitsCall : DecodeCall {
+  bool by_request = false;  // Whether the grid goes over the requests, rather than over the workers
+  int team_size_log2 = 5;
+  Divisor slices;  // Of a row
+  Divisor blocks_per_candidate;
+};
 
 // The partial results of one request.
 struct Parts {
-  Request request;
+  int q_begin = 0, q_len = 0;
   int count = 0;
   int origin = 0;  // The worker that has the first part, or under batch_invariant the split that has it
 
@@ -25,35 +35,41 @@ struct Parts {
   }
 
   // The slot that comes i-th in the sum, or -1 where a split has no keys.
-  __device__ int slot(const DecodeCall& call, int i) const {
+  __device__ int slot(const DecodeCall& call, int request, int i) const {
     if (i >= positions(call)) return -1;
     if (!call.batch_invariant) return worker_slot(origin + i, i == 0);
     const int part = i < origin ? i - origin + call.fixed_splits : i - origin;
-    return part < count ? request.index * call.slots_per_request + part : -1;
+    return part < count ? request * call.slots_per_request + part : -1;
   }
 };
 
-// The request that this worker starts and hands on, if any.
-__device__ Parts parts_from_worker(const DecodeCall& call, int worker) {
-  const Share next = find_share(call, worker + 1);
-  if (next.request == call.requests || next.offset == 0 || next.offset > next.cost) return {};
-  const Request request = load_request(call, next.request);
-  const int tiles_left = extent_of(call, request).tiles - next.offset;
-  if (tiles_left <= 0) return {};
-  return {request, 1 + static_cast<int>(ceil_div<int64_t>(tiles_left, next.cost)), worker};
-}
-
-__device__ Parts parts_of_request(const DecodeCall& call, int index) {
-  if (index >= call.requests) return {};
-  const Request request = load_request(call, index);
-  return {request, extent_of(call, request).parts, request.first_tile() / kChunkTiles % call.fixed_splits};
+// The parts of the candidate request, or of the request that the candidate worker starts and hands on.
+__device__ Parts find_parts(const MergeSplitsCall& call, int candidate) {
+  if (call.batch_invariant) {
+    if (candidate >= call.requests) return {};
+    const Request request = load_request(call, candidate);
+    return {request.q_begin, request.q_len, extent_of(call, request).parts,
+            request.first_tile() / kChunkTiles % call.fixed_splits};
+  }
+  for (Line line = Line::near_share(call, candidate + 1); line.request < call.requests;) {
+    const Placed mine = line.place(call);
+    const int handover = (candidate + 1) * line.share;
+    const int lane = call.by_request ? candidate : __popc(__ballot_sync(kAllLanes, mine.end() <= handover));
+    if (lane < kWarpSize) {
+      const int first = mine.start / line.share, last = (mine.start + mine.extent.tiles - 1) / line.share;
+      const int count = call.by_request || first == candidate ? last - first + 1 : 0;
+      return {from_lane(mine.request.q_begin, lane), from_lane(mine.request.q_len, lane),
+              from_lane(count, lane), from_lane(first, lane)};
+    }
+    line.pass(mine, kWarpSize);
+  }
+  return {};
 }
 
 // Tokens outside every request are empty, and those of a request with a bad token range are NaN.
-__device__ void write_unowned_tokens(const DecodeCall& call, int head, int column) {
+__device__ void write_unowned_tokens(const DecodeCall& call, int first, int step, int head, int column) {
   const auto boundary = [&](int request) { return load_wide_index(call.q_indptr, request); };
-  for (int64_t token = blockIdx.z * gridDim.x + blockIdx.x; token < call.tokens;
-       token += gridDim.z * gridDim.x) {
+  for (int token = first; token < call.tokens; token += step) {
     float value = 0, lse = -INFINITY;
     if (boundary(0) <= token && token < boundary(call.requests)) {
       int low = 0;
@@ -65,56 +81,104 @@ __device__ void write_unowned_tokens(const DecodeCall& call, int head, int colum
         continue;
       value = lse = NAN;
     }
-    store_result(call, static_cast<int>(token), head, column, {value, value, value, value}, lse);
+    store_result(call, token, head, column, {value, value, value, value}, lse);
   }
 }
 
-// A block merges one output row. Each warp takes 32 columns, and its four quarters take turns at the parts.
-__global__ void __launch_bounds__(512) merge_splits_kernel(const __grid_constant__ DecodeCall call) {
-  constexpr int kQuarters = 4, kLoadsInFlight = 4;
+// Whether the requests' token ranges are all valid and cover q. They nearly always do.
+__device__ bool all_tokens_are_owned(const DecodeCall& call) {
+  bool owned = call.requests > 0;
+  for (int i = lane_id(); i < call.requests; i += kWarpSize) {
+    const PendingIndex begin = fetch_index(call.q_indptr, i), end = fetch_index(call.q_indptr, i + 1);
+    owned &= owns_valid_tokens(call, begin.get(), end.get()) && (i > 0 || begin.get() == 0) &&
+             (i + 1 < call.requests || end.get() == call.tokens);
+  }
+  return !__any_sync(kAllLanes, !owned);
+}
+
+__global__ void __launch_bounds__(kMergeWarps* kWarpSize, 6)
+    merge_splits_kernel(const __grid_constant__ MergeSplitsCall call) {
   let_next_kernel_start();
-  const int head = blockIdx.y, q_token = blockIdx.z;
-  const int quarter = lane_id() / 8, column = threadIdx.x / kWarpSize * 32 + lane_id() % 8 * 4;
-  const bool writes = quarter == 0 && column < call.head_size;
+  const int candidate = call.blocks_per_candidate.divide(blockIdx.x), q_token = blockIdx.y;
+  const int item = (blockIdx.x - candidate * call.blocks_per_candidate.value) * kMergeWarps + warp_id();
+  const int head = call.slices.divide(item), team_size = 1 << call.team_size_log2;
+  const int team = lane_id() >> call.team_size_log2, teams = kWarpSize >> call.team_size_log2;
+  const int column = 4 * ((item - head * call.slices.value) * team_size + lane_id() % team_size);
+  const bool writes = team == 0 && column < call.head_size;
+  if (head >= call.q_heads) return;
 
   // The attention kernel lets this one start only after its own wait, so all inputs are final already.
-  if (call.q_indptr.data && writes) write_unowned_tokens(call, head, column);
-  const Parts parts =
-      call.batch_invariant ? parts_of_request(call, blockIdx.x) : parts_from_worker(call, blockIdx.x);
-  const bool has_work = parts.count > 1 && q_token < parts.request.q_len;
-  const HeadTerms terms(call, head);
-  // One block always waits, or the next kernel could see this one finish before the attention kernel.
-  if (has_work || (blockIdx.x | blockIdx.y | blockIdx.z) == 0) wait_for_prior_kernels();
-  if (!has_work) return;
+  if (call.q_indptr.data && !all_tokens_are_owned(call) && writes) {
+    const int candidates = call.blocks_per_candidate.divide(gridDim.x);
+    write_unowned_tokens(call, q_token * candidates + candidate, gridDim.y * candidates, head, column);
+  }
+  const Parts parts = find_parts(call, candidate);
+  if (parts.count <= 1 || q_token >= parts.q_len) {
+    // Somebody must wait, or the next kernel could see this one finish before the attention kernel.
+    if (blockIdx.x == 0 && blockIdx.y == 0) wait_for_prior_kernels();
+    return;
+  }
+  const Destination to = destination_of(call, parts.q_begin + q_token, head);
 
   Partial total;
-  for (int first = quarter; first < parts.positions(call); first += kQuarters * kLoadsInFlight) {
+  for (int first = 0; first < parts.positions(call); first += teams * kLoadsInFlight) {
+    int rows[kLoadsInFlight];
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      const int slot = parts.slot(call, candidate, first + i * teams + team);
+      rows[i] = pinned(slot < 0 || column >= call.head_size ? -1 : call.partial_row(slot, q_token, head));
+    }
+    if (first == 0) wait_for_prior_kernels();
     Partial loaded[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      const int slot = parts.slot(call, first + i * kQuarters);
-      if (slot < 0 || column >= call.head_size) continue;
-      const int64_t row = call.partial_row(slot, q_token, head);
-      loaded[i] = {call.partial_softmax[row],
-                   at<float4>(&call.partial_values[row * call.head_size + column])};
+      if (rows[i] < 0) continue;
+      loaded[i] = {call.partial_softmax[rows[i]],
+                   at<float4>(call.partial_values + column + int64_t{rows[i]} * call.head_size)};
     }
-    float max = total.softmax.max;
-    for (const Partial& part : loaded) max = fmaxf(max, part.softmax.max);
-    total.raise_max(max);
-    for (const Partial& part : loaded) total.add(part);
+    total.add(loaded);
   }
-  total.raise_max(max_lanes<8>(total.softmax.max));
-  total.softmax.sum = sum_lanes<8>(total.softmax.sum);
-  const float4 v = total.values;
-  total.values = {sum_lanes<8>(v.x), sum_lanes<8>(v.y), sum_lanes<8>(v.z), sum_lanes<8>(v.w)};
-  if (writes) finish_result(call, parts.request.q_begin + q_token, head, column, terms, total);
+  for (int distance = team_size; distance < kWarpSize; distance *= 2) {
+    const auto across = [&](float value) { return __shfl_xor_sync(kAllLanes, value, distance); };
+    const float4 v = total.values;
+    const Partial other[] = {{{across(total.softmax.max), across(total.softmax.sum)},
+                              {across(v.x), across(v.y), across(v.z), across(v.w)}}};
+    total.add(other);
+  }
+  if (writes) finish_result(call, to, column, total);
+}
+
+void launch_merge_splits(const DecodeCall& decode, const Gpu& gpu) {
+  MergeSplitsCall call;
+  static_cast<DecodeCall&>(call) = decode;
+  const int workers = call.workers.value;
+  call.by_request = call.batch_invariant || call.requests <= std::min(workers, kWarpSize);
+  const int candidates = call.batch_invariant && call.slots_per_request == 1
+                             ? 1
+                             : std::max(1, call.by_request ? call.requests : workers - 1);
+
+  // Enough teams to load all parts at once, as long as every warp can wait beside the attention kernel.
+  const int most_parts = call.batch_invariant ? call.fixed_splits : workers;
+  const auto slices = [&](int team_size_log2) { return ceil_div(call.head_size, 4 << team_size_log2); };
+  const int64_t rows = int64_t{candidates} * call.q_heads * call.max_q_len;
+  while (call.team_size_log2 > 1 &&
+         (kWarpSize >> call.team_size_log2) * tune("LOADS", kLoadsInFlight) < most_parts &&
+         (call.batch_invariant ||
+          rows * slices(call.team_size_log2 - 1) <= tune("MWARPS", 4) * gpu.device.multiprocessors)) {
+    --call.team_size_log2;
+  }
+  call.slices = Divisor(slices(call.team_size_log2));
+  call.blocks_per_candidate = Divisor(ceil_div(call.q_heads * call.slices.value, kMergeWarps));
+  launch<merge_splits_kernel>(
+      gpu, {dim3(candidates * call.blocks_per_candidate.value, call.max_q_len), kMergeWarps * kWarpSize},
+      call);
 }
 
 }  // namespace
 
 void plan_splits(DecodeCall& call, int blocks_per_worker, const Gpu& gpu) {
-  call.workers = std::max(1, tune("OCC", 1) * gpu.device.multiprocessors / blocks_per_worker);
-  int64_t slots = 2 * call.workers;
+  call.workers = Divisor(std::max(1, gpu.device.multiprocessors / blocks_per_worker));
+  int64_t slots = call.workers.value > 1 ? 2 * call.workers.value : 0;
   if (call.batch_invariant) {
     const int64_t longest = std::min<int64_t>(call.table.width, kMaxLength) * call.table.page_size;
     call.fixed_splits = std::clamp(gpu.device.multiprocessors / call.kv_heads, 1, kMaxFixedSplits);
@@ -123,6 +187,9 @@ void plan_splits(DecodeCall& call, int blocks_per_worker, const Gpu& gpu) {
     slots = call.slots_per_request > 1 ? int64_t{call.requests} * call.slots_per_request : 0;
   }
   const int64_t rows = slots * call.max_q_len * call.q_heads;
+  if (rows > INT32_MAX)
+    throw std::runtime_error(
+        "decodeops: this batch has too many partial results for batch_invariant attention");
   call.partial_values =
       static_cast<float*>(gpu.scratch(rows * (call.head_size * sizeof(float) + sizeof(Softmax))));
   call.partial_softmax = reinterpret_cast<Softmax*>(call.partial_values + rows * call.head_size);
@@ -133,6 +200,8 @@ void decode(const DecodeParams& params, const Gpu& gpu) {
   static_cast<DecodeParams&>(call) = params;
   call.page_size = Divisor(std::max(1, params.table.page_size));
   call.group = Divisor(params.q_heads / params.kv_heads);
+  call.max_length =
+      static_cast<int>(std::min<int64_t>(kMaxLength, kMaxLengthTimesRequests / std::max(1, params.requests)));
   call.cache_is_aligned = is_aligned(params.k) && is_aligned(params.v) && params.head_size % 16 == 0;
 
   switch (params.k.dtype) {
@@ -143,9 +212,7 @@ void decode(const DecodeParams& params, const Gpu& gpu) {
     default: launch_decode<float>(call, gpu);
   }
   if (tune("NOMERGE", 0)) return;
-  const int candidates = call.batch_invariant ? call.requests : call.workers - 1;
-  const dim3 grid(std::max(1, candidates), call.q_heads, call.max_q_len);
-  launch<merge_splits_kernel>(gpu, {grid, round_up(call.head_size, kWarpSize)}, call);
+  launch_merge_splits(call, gpu);
 }
 
 }  // namespace decodeops::attention

@@ -1,283 +1,305 @@
 // The attention kernel. docs/attention-kernel.md explains its shape.
 //
-// A block serves one KV head, up to 32 of its query rows, and one share of the batch's keys. Its warps take
-// turns at the share's tiles. Each streams its own through a private ring, and they meet only at the end of
-// a segment, to add up their results.
+// A block serves one KV head, up to 32 of its query rows, and one share of the batch's keys. Its math warps
+// take turns at the share's tiles, each streaming its own through a private ring. Four steward warps do
+// everything else beside them: they list the segments, load the next queries, and add up finished results.
 #pragma once
 
 #include <algorithm>
 
 #include "attention/feeder.cuh"
-#include "attention/result.cuh"
+#include "attention/queries.cuh"
+#include "attention/warp_state.cuh"
 #include "device/launch.cuh"
 
 namespace decodeops::attention {
 
-constexpr int kMaxWarps = 8;
-
-// One warp's attention over the tiles that it has seen of a segment.
-template <class Cache, int kHeadSize, int kBands>
-struct WarpState {
-  using Math = Products<Cache, kHeadSize, kBands>;
-
-  Softmax softmax[kBands][2];  // Each lane sums only its own keys until the end
-  float out[kBands][Math::kBlocks][4] = {};
-
-  // Turns logits into weights in place.
-  __device__ void weigh(float (&logits)[kBands][4]) {
-    bool exceeds = false;
-#pragma unroll
-    for (int i = 0; i < 4 * kBands; ++i) exceeds |= logits[i / 4][i % 4] > softmax[i / 4][i % 2].max;
-    if (__any_sync(kAllLanes, exceeds)) raise_maxima(logits);
-#pragma unroll
-    for (int i = 0; i < 4 * kBands; ++i) {
-      Softmax& row = softmax[i / 4][i % 2];
-      logits[i / 4][i % 4] = fast_exp2(logits[i / 4][i % 4] - row.max);
-      row.sum = __fadd_rn(row.sum, logits[i / 4][i % 4]);
-    }
-  }
-
- private:
-  __device__ void raise_maxima(const float (&logits)[kBands][4]) {
-#pragma unroll
-    for (int i = 0; i < 2 * kBands; ++i) {
-      const int band = i / 2, j = i % 2;
-      Softmax& row = softmax[band][j];
-      const float max = fmaxf(row.max, max_lanes<4>(fmaxf(logits[band][j], logits[band][2 + j])));
-      const float factor = fast_exp2(row.max - max);
-      row = {max, __fmul_rn(row.sum, factor)};
-#pragma unroll
-      for (int block = 0; block < Math::kBlocks; ++block) {
-        out[band][block][j] *= factor;
-        out[band][block][2 + j] *= factor;
-      }
-    }
-  }
-};
-
-// A warp's result for one query row, on its way to the block's sum. Its size spreads rows over the banks.
-template <int kHeadSize>
-struct alignas(16) MergeRow {
-  float values[kHeadSize];
-  Softmax softmax;
-};
+constexpr int kStewardWarps = 4;
+constexpr int kStewardThreads = kStewardWarps * kWarpSize;
 
 template <class Cache, int kHeadSize, int kBands>
 class DecodeBlock {
   using Math = Products<Cache, kHeadSize, kBands>;
-  using State = WarpState<Cache, kHeadSize, kBands>;
   using Staged = Queries<Cache, kHeadSize, kBands>;
-  using Tile = typename Math::Tile;
+  using Result = WarpResult<kHeadSize>;
 
   static constexpr int kTileBytes = kTileKeys * kHeadSize * sizeof(Cache);
-  static constexpr int kStages = std::max(1, TUNE_RING / (2 * kTileBytes));
-  static constexpr int kRingBytes = kStages * 2 * kTileBytes;
+
+  // Shared memory holds this, the rings, and the math warps' results. Segments are numbered from the block's
+  // start, and each is one phase of `results_full` and `results_free`.
+  struct alignas(128) Control {
+    Agenda agenda;
+    Staged queries[2];
+    Barrier queries_full[2], results_full, results_free;
+  };
 
  public:
-  static constexpr int shared_bytes(int warps, int merge_rows) {
-    return warps * (kRingBytes + merge_rows * sizeof(MergeRow<kHeadSize>)) + 2 * sizeof(Staged);
+  // A warp with 128 accumulators needs all 255 registers, which only a block of eight warps can have.
+  static constexpr int kMaxMathWarps = kHeadSize * kBands <= 256 ? 8 : 4;
+
+  static constexpr int shared_bytes(int math_warps, int stages, int merge_rows) {
+    return sizeof(Control) + math_warps * (stages * 2 * kTileBytes + merge_rows * sizeof(Result));
   }
 
   __device__ explicit DecodeBlock(const DecodeCall& call)
       : call_(call),
-        warp_(warp_id()),
+        control_(at<Control>(dynamic_shared())),
         kv_head_(blockIdx.x),
-        first_row_(blockIdx.y * Staged::kRows),
-        ring_(dynamic_shared() + warp_ * kRingBytes),
-        staged_(reinterpret_cast<Staged*>(dynamic_shared() + warp_count() * kRingBytes)),
-        merge_buffer_(reinterpret_cast<MergeRow<kHeadSize>*>(staged_ + 2)) {}
+        first_row_(blockIdx.y * Staged::kRows) {}
 
-  __device__ void run() {
-    const int worker = blockIdx.z;
-    Walk walk(find_share(call_, worker), worker, warp_, first_row_);
-    Segment segment;
-    if (!walk.next(call_, segment)) return;
-
-    Feeder<Cache, kHeadSize> feeder(call_, walk, segment, kv_head_);
-#pragma unroll 1
-    for (int stage = 0; stage < kStages; ++stage) {
-      feeder.copy_keys(keys(stage));
-      feeder.copy_values(values(stage));
+  __device__ void run() const {
+    const int warp = warp_id(), worker = blockIdx.z;
+    if (threadIdx.x == kWarpSize) {
+      control_.queries_full[0].init(kStewardThreads);
+      control_.queries_full[1].init(kStewardThreads);
+      control_.results_full.init(call_.math_warps * kWarpSize);
+      control_.results_free.init(kStewardThreads);
     }
-    staged_[0].stage(call_, segment.request, kv_head_, first_row_, warp_);
-    __syncthreads();
+    wait_for_prior_kernels();
+    let_next_kernel_start();  // Only now: merge_splits reads the lengths before its own wait
 
-    int stage = 0;
-    for (int buffer = 0;; buffer ^= 1) {
-      const Staged& queries = staged_[buffer];
-      State state;
-      for (; segment.has_tile(); segment.step(call_), stage = (stage + 1) % kStages) {
-        // A half of a stage is refilled as soon as it has been read, so nearly all of the ring is in flight.
-        float scores[kBands][4];
-        wait_for_oldest_tile();
-        Math::score(keys(stage), queries.rows[0], scores);
-        __syncwarp();
-        feeder.copy_keys(keys(stage));
-
-        to_logits(queries, segment, scores);
-        state.weigh(scores);
-
-        wait_for_oldest_tile();
-        Math::accumulate(values(stage), scores, state.out);
-        __syncwarp();
-        feeder.copy_values(values(stage));
-      }
-
-      const Segment finished = segment;
-      const bool more = walk.next(call_, segment);
-      if (more) staged_[buffer ^ 1].stage(call_, segment.request, kv_head_, first_row_, warp_);
-      write_results(finished, state);
-      if (!more) return;
+    if (warp < kStewardWarps) {
+      Line line = warp == 0 ? Line::near_share(call_, worker) : Line();
+      for_each_agenda(
+          [&] {
+            if (warp == 0) control_.agenda.fill(call_, line, worker, first_row_);
+          },
+          [&](int first) { serve(first); });
+    } else {
+      for_each_agenda([] {}, [&](int first) { attend(warp - kStewardWarps, first); });
     }
   }
 
  private:
-  __device__ Tile keys(int stage) const { return {ring_ + stage * 2 * kTileBytes}; }
-  __device__ Tile values(int stage) const { return {ring_ + stage * 2 * kTileBytes + kTileBytes}; }
+  template <class Fill, class Work>
+  __device__ void for_each_agenda(Fill fill, Work work) const {
+    for (int first = 0;;) {
+      fill();
+      sync_warps();
+      work(first);
+      if (control_.agenda.is_last) return;
+      first += control_.agenda.count;
+      sync_warps();
+    }
+  }
 
-  __device__ static void wait_for_oldest_tile() {
-    wait_for_copies<2 * kStages - 1>();
+  __device__ int ring_bytes() const { return call_.stages * 2 * kTileBytes; }
+
+  __device__ Result* results_of(int math_warp) const {
+    char* first = dynamic_shared() + sizeof(Control) + call_.math_warps * ring_bytes();
+    return reinterpret_cast<Result*>(first) + math_warp * call_.merge_rows;
+  }
+
+  // The math warps' side.
+
+  __device__ void attend(int warp, int first) const {
+    const Agenda& agenda = control_.agenda;
+    const SharedAddress ring = pinned(shared_address(&control_ + 1) + warp * ring_bytes());
+    Feeder<Cache, kHeadSize> feeder(call_, agenda, warp, kv_head_);
+#pragma unroll 1
+    for (SharedAddress stage = ring; stage < ring + ring_bytes(); stage += 2 * kTileBytes) {
+      feeder.copy_keys(stage);
+      feeder.copy_values(stage + kTileBytes);
+    }
+
+    const uint32_t key_offset = pinned(Math::key_offset()),
+                   value_offset = pinned(Math::value_offset() + kTileBytes);
+    SharedAddress stage = ring;
+    const uint32_t stage_toggle = ring ^ (ring + ring_bytes() - 2 * kTileBytes);
+    for (int number = first; number < first + agenda.count; ++number) {
+      const Segment& segment = agenda.segments[number - first];
+      const Staged& queries = control_.queries[number & 1];
+      const SharedAddress q = pinned(shared_address(queries.rows) + Math::query_offset());
+      const RowRules* rules = queries.rules + pinned(2 * quad_lane());
+      const PlainTiles plain(call_, segment.request);
+      WarpState<Cache, kHeadSize, kBands> state;
+      control_.queries_full[number & 1].wait(number >> 1 & 1);
+
+      for (int tile = segment.first_tile_of(call_, warp), end = segment.end_tile; tile < end;
+           tile = tile_after(call_, tile)) {
+        // Each half of a stage is refilled as soon as it has been read, so nearly all of the ring is in
+        // flight.
+        float scores[kBands][4];
+        wait_for_oldest_half();
+        Math::score(stage + key_offset, q, scores);
+        __syncwarp();
+        feeder.copy_keys(stage);
+
+        to_logits(scores, rules, segment, tile, plain.contain(tile));
+        state.weigh(scores);
+
+        wait_for_oldest_half();
+        Math::accumulate(stage + value_offset, scores, state.out);
+        __syncwarp();
+        feeder.copy_values(stage + kTileBytes);
+        stage ^= stage_toggle;
+      }
+
+      if (number > 0) control_.results_free.wait(~number & 1);
+      state.store(results_of(warp), call_.merge_rows);
+      control_.results_full.arrive();
+    }
+  }
+
+  __device__ void wait_for_oldest_half() const {
+    wait_for_copies<3>();
+    if (call_.stages == 1) wait_for_copies<1>();
     __syncwarp();
   }
 
-  __device__ void to_logits(const Staged& queries, const Segment& segment, float (&scores)[kBands][4]) const {
-    const auto rules = [&](int i) -> const RowRules& {
-      return queries.rules[i / 4 * kBandRows + 2 * quad_lane() + i % 2];
+  __device__ void to_logits(float (&scores)[kBands][4], const RowRules* rules, const Segment& segment,
+                            int tile, bool is_plain) const {
+    const auto for_each = [&](auto map) {
+#pragma unroll
+      for (int i = 0; i < 4 * kBands; ++i) {
+        float& score = scores[i / 4][i % 4];
+        score = map(score, rules[i / 4 * kBandRows + i % 2], tile * kTileKeys + quad_id() + i % 4 / 2 * 8);
+      }
     };
-#pragma unroll
-    for (int i = 0; i < 4 * kBands; ++i)
-      scores[i / 4][i % 4] = __fmul_rn(scores[i / 4][i % 4], rules(i).scale);
-    if (is_plain(call_, segment.request, segment.tile)) return;
-#pragma unroll
-    for (int i = 0; i < 4 * kBands; ++i) {
-      const int key = segment.tile * kTileKeys + quad_id() + i % 4 / 2 * 8;
-      scores[i / 4][i % 4] = rules(i).logit(call_, segment.request.prefix(), key, scores[i / 4][i % 4]);
+    for_each([](float score, const RowRules& row, int) { return __fmul_rn(score, row.scale); });
+    if (call_.soft_cap > 0) {
+      const float cap = call_.soft_cap * kLog2E;
+      for_each(
+          [&](float score, const RowRules&, int) { return __fmul_rn(cap, tanhf(__fdividef(score, cap))); });
+    }
+    if (is_plain) return;
+    const int prefix = segment.request.prefix();
+    for_each([&](float score, const RowRules& row, int key) { return row.logit(call_, prefix, key, score); });
+  }
+
+  // The stewards' side. They keep the queries two segments ahead.
+
+  __device__ void serve(int first) const {
+    const Agenda& agenda = control_.agenda;
+    for (int i = -2; i < agenda.count; ++i) {
+      const int number = first + i;
+      Staged& queries = control_.queries[number & 1];
+      if (i >= 0) {
+        control_.results_full.wait(number & 1);
+        write_results(agenda.segments[i], queries);
+        control_.results_free.arrive();
+      }
+      if (i + 2 < agenda.count) {
+        if (i >= 0) control_.results_free.wait(number & 1);  // The other stewards are done with these queries
+        queries.template stage<kStewardThreads>(call_, agenda.segments[i + 2].request, kv_head_, first_row_,
+                                                threadIdx.x);
+        control_.queries_full[number & 1].arrive();
+      }
     }
   }
 
-  // Adds up the warps' results a band at a time, since the rings beside the buffer are still filling.
-  __device__ void write_results(const Segment& segment, const State& state) const {
+  __device__ void write_results(const Segment& segment, const Staged& queries) const {
+    constexpr int kThreadsPerRow = kHeadSize / 4;
     const int rows = min(Staged::kRows, segment.request.q_len * call_.group.value - first_row_);
+    const int column = threadIdx.x % kThreadsPerRow * 4;
+    if (column >= call_.head_size) return;
 #pragma unroll 1
-    for (int first = 0; first < rows; first += kBandRows) {
-      __syncthreads();
-#pragma unroll
-      for (int band = 0; band < kBands; ++band) {
-        if (band * kBandRows == first) share_band(state.softmax[band], state.out[band]);
-      }
-      __syncthreads();
-      constexpr int kThreadsPerRow = kHeadSize / 4;
-#pragma unroll 1
-      for (int i = threadIdx.x; i < min(kBandRows, rows - first) * kThreadsPerRow; i += blockDim.x) {
-        const int row = i / kThreadsPerRow, column = i % kThreadsPerRow * 4;
-        if (column < call_.head_size)
-          write_columns(segment, RowName(call_, kv_head_, first_row_ + first + row), row, column);
+    for (int row = threadIdx.x / kThreadsPerRow; row < rows; row += kStewardThreads / kThreadsPerRow) {
+      Partial total = sum_of_warps(row, column);
+      if (segment.request.is_broken) total.softmax.sum = NAN;
+      const Destination& to = queries.destinations[row];
+      if (segment.slot == Segment::kWhole) {
+        finish_result(call_, to, column, total);
+      } else {
+        const int64_t partial = call_.partial_row(segment.slot, to.token - segment.request.q_begin, to.head);
+        at<float4>(&call_.partial_values[partial * call_.head_size + column]) = total.values;
+        if (column == 0) call_.partial_softmax[partial] = total.softmax;
       }
     }
   }
 
-  __device__ void share_band(const Softmax (&softmax)[2], const float (&out)[Math::kBlocks][4]) const {
+  __device__ Partial sum_of_warps(int row, int column) const {
+    Partial parts[kMaxMathWarps];
 #pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      const float sum = sum_lanes<4>(softmax[j].sum);
-      const int row = 2 * quad_lane() + j;
-      if (row >= call_.merge_rows) continue;
-      MergeRow<kHeadSize>& mine = merge_buffer_[warp_ * call_.merge_rows + row];
-      if (quad_id() == 0) mine.softmax = {softmax[j].max, sum};
-#pragma unroll
-      for (int i = 0; i < 2 * Math::kBlocks; ++i) {
-        mine.values[Math::out_column(i / 2, i % 2)] = out[i / 2][i % 2 * 2 + j] * (1 / Math::kWeightScale);
-      }
+    for (int warp = 0; warp < kMaxMathWarps; ++warp) {
+      const Result& result = results_of(warp)[row];
+      if (warp < call_.math_warps) parts[warp] = {result.softmax, at<float4>(&result.values[column])};
     }
-  }
-
-  __device__ void write_columns(const Segment& segment, RowName name, int row, int column) const {
-    const HeadTerms terms(call_, name.head);
-    const auto of_warp = [&](int warp) -> MergeRow<kHeadSize>& {
-      return merge_buffer_[warp * call_.merge_rows + row];
-    };
     Partial total;
-#pragma unroll
-    for (int warp = 0; warp < kMaxWarps; ++warp) {
-      if (warp < warp_count()) total.softmax.max = fmaxf(total.softmax.max, of_warp(warp).softmax.max);
-    }
-#pragma unroll
-    for (int warp = 0; warp < kMaxWarps; ++warp) {
-      if (warp < warp_count()) total.add({of_warp(warp).softmax, at<float4>(&of_warp(warp).values[column])});
-    }
-    if (segment.request.is_broken) total.softmax.sum = NAN;
-
-    if (segment.slot == Segment::kWhole) {
-      finish_result(call_, segment.request.q_begin + name.q_token, name.head, column, terms, total);
-    } else {
-      const int64_t partial = call_.partial_row(segment.slot, name.q_token, name.head);
-      at<float4>(&call_.partial_values[partial * call_.head_size + column]) = total.values;
-      if (column == 0) call_.partial_softmax[partial] = total.softmax;
-    }
+    total.add(parts);
+    total.scale_values(1 / Math::kWeightScale);
+    return total;
   }
 
   const DecodeCall& call_;
-  const int warp_, kv_head_, first_row_;
-  char* const ring_;
-  Staged* const staged_;  // Two: the next segment's are loaded while slower warps finish this one
-  MergeRow<kHeadSize>* const merge_buffer_;  // [warp, merge_rows]
+  Control& control_;
+  const int kv_head_, first_row_;
 };
 
-// Lengths, tables and queries are each a link in the chain of loads that starts the kernel.
-__device__ inline void prefetch_small_inputs(const DecodeCall& call) {
-  const int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-  const int64_t thread = int64_t{threadIdx.x} * (gridDim.x * gridDim.y * gridDim.z) + block;
+// The lengths and then the page table are each a link in the chain of loads that starts the kernel.
+__device__ inline void prefetch_tables(const DecodeCall& call) {
+  const int64_t byte = (int64_t{blockIdx.z} * blockDim.x + threadIdx.x) * 64;
   const auto prefetch = [&](const Indices& indices, int64_t count) {
-    if (indices.data && thread * 64 < count * (4 << indices.is_64_bit)) {
-      prefetch_line(static_cast<const char*>(indices.data) + thread * 64);
-    }
+    if (indices.data && byte < count * (4 << indices.is_64_bit))
+      prefetch_line(static_cast<const char*>(indices.data) + byte);
   };
   prefetch(call.table.lengths, call.requests);
   prefetch(call.table.indptr, call.requests + 1);
   prefetch(call.q_indptr, call.requests + 1);
-  const int64_t entries = call.table.width + (call.requests - 1) * call.table.row_stride;
-  if (entries <= 1 << 17) prefetch(call.table.pages, entries);  // A larger table is mostly unused
+  prefetch(call.table.pages, call.table.width + (call.requests - 1) * call.table.row_stride);
 }
 
+// Where the accumulators allow, a quarter of the registers are left for merge_splits to wait in.
 template <class Cache, int kHeadSize, int kBands>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, kHeadSize* kBands <= 128 ? 2 : 1)
+__global__ void __maxnreg__(kHeadSize* kBands <= 128    ? 128
+                            : kHeadSize * kBands <= 256 ? 168
+                                                        : 255)
     decode_kernel(const __grid_constant__ DecodeCall call) {
-  prefetch_small_inputs(call);
-  wait_for_prior_kernels();
-  let_next_kernel_start();  // Only now: merge_splits reads the lengths before its own wait
+  if (blockIdx.x == 0) prefetch_tables(call);
   DecodeBlock<Cache, kHeadSize, kBands>(call).run();
 }
 
 // Fills in how the keys are shared out, and allocates the partial results.
 void plan_splits(DecodeCall& call, int blocks_per_worker, const Gpu& gpu);
 
+// The most bands whose accumulators fit in so many registers.
 template <class Cache, int kHeadSize>
-constexpr int kMaxBands = std::is_same_v<Cache, float> ? 1 : std::min(4, 512 / kHeadSize);  // 128 registers
+constexpr int bands_within(int registers) {
+  return std::is_same_v<Cache, float> ? 1 : std::clamp(4 * registers / kHeadSize, 1, 4);
+}
+
+// The most warps, and then the deepest rings, that shared memory holds.
+template <class Block>
+void choose_rings(DecodeCall& call, int merge_rows, const Gpu& gpu) {
+  for (call.math_warps = Block::kMaxMathWarps; call.math_warps > 0; call.math_warps /= 2) {
+    for (call.stages = tune("STAGES", 2); call.stages > 0; --call.stages) {
+      if (Block::shared_bytes(call.math_warps, call.stages, merge_rows) <= gpu.device.max_shared_bytes)
+        return;
+    }
+  }
+  throw std::runtime_error(
+      "decodeops: this GPU has too little shared memory for fp32 attention with head size " +
+      std::to_string(call.head_size) + "; the limit is 256");
+}
 
 template <class Cache, int kHeadSize, int kBands = 1>
 void launch_decode(DecodeCall& call, const Gpu& gpu) {
+  // The number of warps sets the order of the sums, so under batch_invariant the rows must not change it.
+  constexpr int kInvariantBands = bands_within<Cache, kHeadSize>(64);
   const int rows = call.group.value * call.max_q_len;
-  if constexpr (kBands < kMaxBands<Cache, kHeadSize>) {
-    if (rows > kBands * kBandRows) return launch_decode<Cache, kHeadSize, 2 * kBands>(call, gpu);
+  if constexpr (kBands < bands_within<Cache, kHeadSize>(128)) {
+    if (rows > kBands * kBandRows && (kBands < kInvariantBands || !call.batch_invariant)) {
+      return launch_decode<Cache, kHeadSize, 2 * kBands>(call, gpu);
+    }
+  }
+  using Block = DecodeBlock<Cache, kHeadSize, kBands>;
+  call.merge_rows = std::min(rows, kBands * kBandRows);
+  if (call.batch_invariant) {
+    choose_rings<DecodeBlock<Cache, kHeadSize, kInvariantBands>>(call, kInvariantBands * kBandRows, gpu);
+  } else {
+    choose_rings<Block>(call, call.merge_rows, gpu);
   }
 
-  // The number of warps sets the order of the sums, so it must not depend on the number of rows.
-  using Largest = DecodeBlock<Cache, kHeadSize, kMaxBands<Cache, kHeadSize>>;
-  int warps = tune("WARPS", kMaxWarps);
-  while (warps > 1 && Largest::shared_bytes(warps, kBandRows) > gpu.device.max_shared_bytes) warps /= 2;
-
-  call.merge_rows = std::min(rows, kBandRows);
-  const int shared_bytes = DecodeBlock<Cache, kHeadSize, kBands>::shared_bytes(warps, call.merge_rows);
-  if (shared_bytes > gpu.device.max_shared_bytes) {
-    throw std::runtime_error(
-        "decodeops: this GPU has too little shared memory for fp32 attention with head size " +
-        std::to_string(call.head_size) + "; the limit is 256");
-  }
   const int row_groups = ceil_div(rows, kBands * kBandRows);
   plan_splits(call, call.kv_heads * row_groups, gpu);
+  // Memory serves every multiprocessor at the same rate, so two blocks on one would finish late. Asking for
+  // more than half of its shared memory rules that out.
+  const int shared_bytes = std::max(Block::shared_bytes(call.math_warps, call.stages, call.merge_rows),
+                                    gpu.device.max_shared_bytes / 2 + 1024);
   // Heads vary fastest, so blocks that run together read neighbouring bytes of the cache.
-  const dim3 grid(call.kv_heads, row_groups, call.workers);
-  launch<decode_kernel<Cache, kHeadSize, kBands>>(gpu, {grid, warps * kWarpSize, shared_bytes}, call);
+  const dim3 grid(call.kv_heads, row_groups, call.workers.value);
+  launch<decode_kernel<Cache, kHeadSize, kBands>>(
+      gpu, {grid, kStewardThreads + call.math_warps * kWarpSize, shared_bytes}, call);
 }
 
 // Each cache dtype is instantiated in a file of its own, so that they compile in parallel.

@@ -1,4 +1,4 @@
-// Copies a warp's tiles from the cache to shared memory, ahead of the arithmetic.
+// Copies a warp's tiles from the cache to its ring in shared memory, ahead of the arithmetic.
 #pragma once
 
 #include "attention/schedule.cuh"
@@ -6,111 +6,121 @@
 
 namespace decodeops::attention {
 
-// Stands in for the rows of a page that does not exist. All ones is NaN in every cache dtype.
-struct alignas(16) PoisonRow {
+struct alignas(128) FilledRow {
   uint32_t words[512];
 
-  constexpr PoisonRow() : words() {
-    for (uint32_t& word : words) word = ~0u;
+  constexpr explicit FilledRow(uint32_t fill) : words() {
+    for (uint32_t& word : words) word = fill;
   }
 };
-static __device__ const PoisonRow kPoisonRow;
 
-// Walks the same segments as the arithmetic does, but earlier, so the stream of copies runs on across the
-// ends of requests. Its page lookups run a tile earlier still.
+// Copied in place of rows that must not be read, and of rows whose page does not exist. All ones is NaN in
+// every cache dtype.
+static __device__ const FilledRow kZeroRow(0), kNanRow(~0u);
+
+// Goes through the same tiles as the arithmetic does, but earlier, so the stream of copies runs on across
+// the ends of requests. Its page lookups run a tile earlier still.
 template <class Cache, int kHeadSize>
 class Feeder {
-  using Tile = SwizzledTile<kHeadSize * sizeof(Cache)>;
+  using Tile = Swizzled<kHeadSize * sizeof(Cache)>;
+  static constexpr int kLanesPerRow = Tile::kChunks < 8 ? Tile::kChunks : 8;  // A 128-byte line per request
 
  public:
-  __device__ Feeder(const DecodeCall& call, const Walk& walk, const Segment& first, int kv_head)
-      : call_(call), walk_(walk), segment_(first), kv_head_(kv_head) {
+  // Lanes 0 to 15 find the rows of K, and the others those of V.
+  __device__ Feeder(const DecodeCall& call, const Agenda& agenda, int warp, int kv_head)
+      : call_(call), segment_(agenda.segments), segments_left_(agenda.count), warp_(warp) {
+    const Rows<3> cache = lane_id() < kTileKeys ? call.k : call.v;
+    origin_ = reinterpret_cast<uintptr_t>(cache.data) + kv_head * cache.stride[2] * sizeof(Cache);
+    page_bytes_ = cache.stride[0] * sizeof(Cache);
+    row_bytes_ = cache.stride[1] * sizeof(Cache);
+    first_row_ = pinned(lane_id() / kLanesPerRow);
+    first_byte_ = pinned(lane_id() % kLanesPerRow * 16);
+    target_ = pinned(Tile::offset(lane_id() / kLanesPerRow, lane_id() % kLanesPerRow));
     look_up_next_tile();
   }
 
   // Starts on the next tile. Each copy commits a group even when the tiles have run out, so that the
   // arithmetic can always wait for a fixed number of groups.
-  __device__ void copy_keys(Tile keys) {
-    has_tile_ = has_next_tile_;
+  __device__ void copy_keys(SharedAddress keys) {
+    has_tile_ = segments_left_ >= 0;
     if (has_tile_) {
       row_ = next_row();
+      look_up_next_tile();  // Loads return in order, so this one must go ahead of the copies
       copy_rows(keys, 0);
     }
     commit_copies();
-    if (has_tile_) look_up_next_tile();
   }
 
-  __device__ void copy_values(Tile values) {
+  __device__ void copy_values(SharedAddress values) {
     if (has_tile_) copy_rows(values, kTileKeys);
     commit_copies();
   }
 
  private:
   __device__ void look_up_next_tile() {
-    has_next_tile_ = true;
-    while (has_next_tile_ && !segment_.has_tile()) has_next_tile_ = walk_.next(call_, segment_);
-    if (!has_next_tile_) return;
-
-    const Request& request = segment_.request;
-    const int key = segment_.tile * kTileKeys + lane_id() % kTileKeys;
-    segment_.step(call_);
-    next_offset_ = kUnread;
-    if (key < request.first_key || key >= request.length) return;
-    const int entry = call_.page_size.divide(key);
-    next_offset_ = key - entry * call_.page_size.value;
-    next_page_ = {request.index, 0};
-    if (call_.table.pages.data) {
-      next_page_ = fetch_index(call_.table.pages,
-                               request.index * call_.table.row_stride + request.first_entry + entry);
+    const PageTable& table = call_.table;
+    while (tile_ >= end_tile_) {
+      if (--segments_left_ < 0) return;
+      const Segment& segment = *segment_++;
+      const Request& request = segment.request;
+      tile_ = segment.first_tile_of(call_, warp_), end_tile_ = segment.end_tile;
+      first_key_ = request.first_key, length_ = request.length;
+      entries_ = skip_indices(table.pages, request.index * table.row_stride + request.first_entry);
+      next_page_ = {request.index, 0};  // Stays so for a dense cache
     }
+    const int key = tile_ * kTileKeys + lane_id() % kTileKeys, entry = call_.page_size.divide(key);
+    tile_ = tile_after(call_, tile_);
+    next_is_read_ = key >= first_key_ && key < length_;
+    next_offset_ = key - entry * call_.page_size.value;
+    if (next_is_read_ && table.pages.data) next_page_.fetch(entries_, entry);
   }
 
-  // Lanes 0 to 15 find the rows of K, and the others those of V.
-  __device__ const char* next_row() const {
-    if (next_offset_ == kUnread) return nullptr;
-    const int page = next_page_.get(call_.table.pages);
-    if (page < 0 || page >= call_.table.page_count) return reinterpret_cast<const char*>(&kPoisonRow);
-    const auto row_in = [&](const Rows<3>& cache) {
-      return static_cast<const Cache*>(cache.data) + page * cache.stride[0] + next_offset_ * cache.stride[1] +
-             kv_head_ * cache.stride[2];
-    };
-    return reinterpret_cast<const char*>(lane_id() < kTileKeys ? row_in(call_.k) : row_in(call_.v));
+  __device__ uint64_t next_row() const {
+    const auto page = static_cast<uint32_t>(next_page_.get());
+    const uint64_t row = origin_ + page * page_bytes_ + next_offset_ * row_bytes_;
+    const auto stand_in = reinterpret_cast<uintptr_t>(next_is_read_ ? &kNanRow : &kZeroRow);
+    return next_is_read_ && page < static_cast<uint32_t>(call_.table.page_count) ? row : stand_in;
   }
 
-  // Unread rows and the padding of the head become zeros, so that nothing there can reach a result.
-  __device__ void copy_rows(Tile tile, int first_lane) const {
-    constexpr int kLanesPerRow = Tile::kChunks < 8 ? Tile::kChunks : 8;  // A 128-byte line per request
-    constexpr int kRowsPerCopy = kWarpSize / kLanesPerRow;
-    const int first_chunk = lane_id() % kLanesPerRow;
+  __device__ void copy_rows(SharedAddress tile, int first_lane) const {
+    // FP8 rows need only be aligned to 8 bytes.
+    sizeof(Cache) > 1 || call_.cache_is_aligned ? copy_rows<16>(tile, first_lane)
+                                                : copy_rows<8>(tile, first_lane);
+  }
+
+  // The head's padding becomes zeros.
+  template <int kPieceBytes>
+  __device__ void copy_rows(SharedAddress tile, int first_lane) const {
 #pragma unroll
-    for (int i = 0; i < kTileKeys; i += kRowsPerCopy) {
-      const int row = i + lane_id() / kLanesPerRow;
-      const uint64_t start = from_lane(reinterpret_cast<uint64_t>(row_), first_lane + row);
-      const int live_bytes = start ? call_.head_size * int{sizeof(Cache)} - first_chunk * 16 : 0;
+    for (int row = 0; row < kTileKeys; row += kWarpSize / kLanesPerRow) {
+      const char* from =
+          reinterpret_cast<const char*>(from_lane(row_, first_row_ + first_lane + row) + first_byte_);
+      const SharedAddress to = Tile::skip_rows(tile + target_, row);
 #pragma unroll
-      for (int byte = 0; byte < Tile::kChunks * 16; byte += kLanesPerRow * 16) {
-        char* to = tile.chunk(row, first_chunk) + byte;
-        const char* from = reinterpret_cast<const char*>(start + first_chunk * 16 + byte);
-        if (sizeof(Cache) > 1 || call_.cache_is_aligned) {
-          copy_async<16>(to, from, byte < live_bytes ? 16 : 0);
-        } else {
-          copy_async<8>(to, from, byte < live_bytes ? 8 : 0);
-          copy_async<8>(to + 8, from + 8, byte + 8 < live_bytes ? 8 : 0);
-        }
+      for (int i = 0; i < Tile::kChunks / kLanesPerRow * (16 / kPieceBytes); ++i) {
+        const int byte = i * kPieceBytes / 16 * 128 + i * kPieceBytes % 16;
+        copy_async<kPieceBytes>(to + byte, from + byte,
+                                int(first_byte_) < call_.head_size * int{sizeof(Cache)} - byte);
       }
     }
   }
 
-  static constexpr int kUnread = -1;
-
   const DecodeCall& call_;
-  Walk walk_;
-  Segment segment_;
-  int kv_head_;
-  bool has_tile_ = false, has_next_tile_ = false;
-  const char* row_ = nullptr;
+  uint64_t origin_, page_bytes_, row_bytes_;
+  uint32_t first_row_, first_byte_, target_;
+
+  const Segment* segment_;
+  int segments_left_;
+  const int warp_;
+  int tile_ = 0, end_tile_ = 0, first_key_ = 0, length_ = 0;
+  Indices entries_;
+
   PendingIndex next_page_;
-  int next_offset_ = kUnread;
+  uint32_t next_offset_ = 0;
+  bool next_is_read_ = false;
+
+  bool has_tile_ = false;
+  uint64_t row_ = 0;
 };
 
 }  // namespace decodeops::attention

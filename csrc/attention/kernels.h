@@ -6,9 +6,10 @@
 
 namespace decodeops::attention {
 
-constexpr int kMaxQueryTokens = 32;    // A request's mask row is one word
-constexpr int kMaxLength = 1 << 30;    // Token positions are ints, with room to round up
-constexpr int kMaxRequests = 1 << 16;  // Every block scans all the lengths
+constexpr int kMaxQueryTokens = 32;  // A request's mask row is one word
+constexpr int kMaxLength = 1 << 30;  // Token positions are ints, with room to round up
+constexpr int64_t kMaxLengthTimesRequests = int64_t{1} << 34;  // Positions in the whole batch are ints too
+constexpr int kMaxRequests = 1 << 16;                          // Every block scans all the lengths
 
 // Says which cache slots hold each request's tokens. With neither table the cache is dense: request b
 // is page b.

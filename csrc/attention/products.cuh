@@ -18,10 +18,10 @@ template <class Cache, int kHeadSize, int kBands>
 struct Products {
   static constexpr bool kIsFp8 = sizeof(Cache) == 1;
   using Operand = std::conditional_t<kIsFp8, half, Cache>;
-  using Tile = SwizzledTile<kHeadSize * sizeof(Cache)>;
+  using Tile = Swizzled<kHeadSize * sizeof(Cache)>;
+  using RawOctet = uint4;
 
-  static constexpr DType kQueryDType = kIsHalf<Operand> ? DType::f16 : DType::bf16;
-  static constexpr int kQueryPitch = 2 * kHeadSize + (kIsFp8 ? 32 : 16);  // Padded against bank conflicts
+  static constexpr int kQueryPitch = 2 * kHeadSize + 16;  // Padded against bank conflicts
   static constexpr int kBlocks = kHeadSize / 16;
   // Weights are at most 1. Scaling them up keeps the small ones of a long context inside fp16's range.
   static constexpr float kWeightScale = kIsHalf<Operand> ? 16384 : 1;
@@ -30,24 +30,40 @@ struct Products {
     return 16 * block + (kIsFp8 ? 2 * quad_id() + i : quad_id() + 8 * i);
   }
 
-  __device__ static void score(Tile keys, const char* queries, float (&scores)[kBands][4]) {
+  // Where a lane starts to read. `score` and `accumulate` take addresses with these added.
+  __device__ static uint32_t key_offset() { return Tile::operand_offset(); }
+  __device__ static uint32_t value_offset() { return Tile::transposed_operand_offset(); }
+  __device__ static uint32_t query_offset() { return lane_id() % 8 * kQueryPitch + lane_id() / 8 * 16; }
+
+  // With FP8 a lane gets four neighbouring columns of K, so q's pairs are stored in the order 0 2 4 6 1 3
+  // 5 7.
+  __device__ static void store_query(char* row, int octet, RawOctet pairs) {
+    if constexpr (kIsFp8) {
+      at<uint2>(row + octet / 2 * 32 + octet % 2 * 8) = {pairs.x, pairs.z};
+      at<uint2>(row + octet / 2 * 32 + octet % 2 * 8 + 16) = {pairs.y, pairs.w};
+    } else {
+      at<uint4>(row + octet * 16) = pairs;
+    }
+  }
+
+  __device__ static void score(SharedAddress keys, SharedAddress queries, float (&scores)[kBands][4]) {
     float chains[2][kBands][4] = {};  // Two, so that an MMA need not wait for the one before
 #pragma unroll
     for (int block = 0; block < kBlocks; block += 2) {
       uint32_t k[2][4];
       if constexpr (kIsFp8) {
         uint32_t bytes[4];
-        keys.load_operand(bytes, block / 2);
+        load_matrices(bytes, Tile::skip_chunks(keys, block));
         widen(k[0], bytes[0], bytes[1]);
         widen(k[1], bytes[2], bytes[3]);
       } else {
-        keys.load_operand(k[0], block);
-        keys.load_operand(k[1], block + 1);
+        load_matrices(k[0], Tile::skip_chunks(keys, 2 * block));
+        load_matrices(k[1], Tile::skip_chunks(keys, 2 * block + 2));
       }
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
         uint32_t q[4];
-        load_queries(q, queries + band * kBandRows * kQueryPitch + block * 32);
+        load_matrices(q, queries + band * kBandRows * kQueryPitch + block * 32);
         mma<Operand>(chains[0][band], k[0], q[0], q[1]);
         mma<Operand>(chains[1][band], k[1], q[2], q[3]);
       }
@@ -57,7 +73,7 @@ struct Products {
       scores[i / 4][i % 4] = chains[0][i / 4][i % 4] + chains[1][i / 4][i % 4];
   }
 
-  __device__ static void accumulate(Tile values, const float (&weights)[kBands][4],
+  __device__ static void accumulate(SharedAddress values, const float (&weights)[kBands][4],
                                     float (&out)[kBands][kBlocks][4]) {
     uint32_t w[kBands][2];
 #pragma unroll
@@ -71,12 +87,12 @@ struct Products {
       if constexpr (kIsFp8) {
         // ldmatrix transposes byte pairs, so a word holds two columns of two keys.
         uint32_t bytes[4];
-        values.load_operand_transposed(bytes, block / 2);
+        load_matrices_transposed(bytes, Tile::skip_chunks(values, block));
         widen_transposed(v[0], bytes[0], bytes[2]);
         widen_transposed(v[1], bytes[1], bytes[3]);
       } else {
-        values.load_operand_transposed(v[0], block);
-        values.load_operand_transposed(v[1], block + 1);
+        load_matrices_transposed(v[0], Tile::skip_chunks(values, 2 * block));
+        load_matrices_transposed(v[1], Tile::skip_chunks(values, 2 * block + 2));
       }
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
@@ -87,17 +103,6 @@ struct Products {
   }
 
  private:
-  // Two blocks of 16 columns. With FP8 a lane has four neighbouring columns of K, and q follows.
-  __device__ static void load_queries(uint32_t (&q)[4], const char* rows) {
-    if constexpr (kIsFp8) {
-      const char* mine = rows + quad_id() * kQueryPitch + quad_lane() * 8;
-      const uint2 first = at<uint2>(mine), second = at<uint2>(mine + 32);
-      q[0] = first.x, q[1] = first.y, q[2] = second.x, q[3] = second.y;
-    } else {
-      load_matrices(q, rows + lane_id() % 8 * kQueryPitch + lane_id() / 8 * 16);
-    }
-  }
-
   __device__ static void widen(uint32_t (&a)[4], uint32_t upper_keys, uint32_t lower_keys) {
     a[0] = fp8_to_halves<Cache, 0, 1>(upper_keys);
     a[1] = fp8_to_halves<Cache, 0, 1>(lower_keys);
@@ -116,10 +121,13 @@ struct Products {
 // Tensor cores would round fp32 operands, so these use FMAs. They leave results where an MMA would.
 template <int kHeadSize>
 struct Products<float, kHeadSize, 1> {
-  using Tile = SwizzledTile<kHeadSize * sizeof(float)>;
+  using Tile = Swizzled<kHeadSize * sizeof(float)>;
+  struct RawOctet {
+    float4 low, high;
+  };
 
   static constexpr bool kIsFp8 = false;
-  static constexpr DType kQueryDType = DType::f32;
+
   static constexpr int kQueryPitch = 4 * kHeadSize + 16;
   static constexpr int kBlocks = kHeadSize / 16;
   static constexpr float kWeightScale = 1;
@@ -128,20 +136,30 @@ struct Products<float, kHeadSize, 1> {
     return block / 2 * 32 + 4 * quad_id() + block % 2 * 2 + i;
   }
 
-  __device__ static void score(Tile keys, const char* queries, float (&scores)[1][4]) {
+  __device__ static uint32_t key_offset() { return Tile::offset(quad_id(), 0); }
+  __device__ static uint32_t value_offset() { return Tile::offset(0, quad_id()); }
+  __device__ static uint32_t query_offset() { return 2 * quad_lane() * kQueryPitch; }
+
+  __device__ static void store_query(char* row, int octet, const RawOctet& q) {
+    at<RawOctet>(row + octet * 32) = q;
+  }
+
+  __device__ static void score(SharedAddress keys, SharedAddress queries, float (&scores)[1][4]) {
     for (float& score : scores[0]) score = 0;
 #pragma unroll 2
     for (int chunk = 0; chunk < Tile::kChunks; ++chunk) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float4 k = at<float4>(keys.chunk(quad_id() + i / 2 * 8, chunk));
-        const float4 q = at<float4>(queries + (2 * quad_lane() + i % 2) * kQueryPitch + chunk * 16);
+        const float4 k =
+            bits_as<float4>(load_shared(Tile::skip_rows(Tile::skip_chunks(keys, chunk), i / 2 * 8)));
+        const float4 q = bits_as<float4>(load_shared(queries + i % 2 * kQueryPitch + chunk * 16));
         scores[0][i] += fmaf(k.w, q.w, fmaf(k.z, q.z, fmaf(k.y, q.y, k.x * q.x)));
       }
     }
   }
 
-  __device__ static void accumulate(Tile values, const float (&weights)[1][4], float (&out)[1][kBlocks][4]) {
+  __device__ static void accumulate(SharedAddress values, const float (&weights)[1][4],
+                                    float (&out)[1][kBlocks][4]) {
 #pragma unroll 1
     for (int key = 0; key < kTileKeys; ++key) {
       const int holder = key % 8 * 4 + quad_lane();
@@ -149,7 +167,7 @@ struct Products<float, kHeadSize, 1> {
                          from_lane(key < 8 ? weights[0][1] : weights[0][3], holder)};
 #pragma unroll
       for (int block = 0; block < kBlocks; block += 2) {
-        const float4 chunk = at<float4>(values.chunk(key, quad_id()) + block * 64);
+        const float4 chunk = bits_as<float4>(load_shared(Tile::skip_rows(values, key) + block * 64));
         const float v[] = {chunk.x, chunk.y, chunk.z, chunk.w};
 #pragma unroll
         for (int i = 0; i < 8; ++i) {

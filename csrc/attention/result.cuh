@@ -1,7 +1,7 @@
 // Combines partial results, and turns the last one into an output row and its log-sum-exp.
 #pragma once
 
-#include "attention/queries.cuh"
+#include "attention/request.cuh"
 
 namespace decodeops::attention {
 
@@ -11,31 +11,40 @@ struct Partial {
   Softmax softmax;
   float4 values = {0, 0, 0, 0};
 
-  __device__ void raise_max(float new_max) {
-    const float factor = fast_exp2(softmax.max - new_max);
-    softmax = {new_max, __fmul_rn(softmax.sum, factor)};
+  __device__ void scale_values(float factor) {
     values = {__fmul_rn(values.x, factor), __fmul_rn(values.y, factor), __fmul_rn(values.z, factor),
               __fmul_rn(values.w, factor)};
   }
 
-  // The other's max must not exceed ours.
-  __device__ void add(const Partial& other) {
-    const float factor = fast_exp2(other.softmax.max - softmax.max);
-    softmax.sum = fmaf(other.softmax.sum, factor, softmax.sum);
-    values = {fmaf(other.values.x, factor, values.x), fmaf(other.values.y, factor, values.y),
-              fmaf(other.values.z, factor, values.z), fmaf(other.values.w, factor, values.w)};
+  // Adding an empty part changes no bit.
+  template <int kCount>
+  __device__ void add(const Partial (&parts)[kCount]) {
+    float max = softmax.max;
+#pragma unroll
+    for (const Partial& part : parts) max = fmaxf(max, part.softmax.max);
+    const float kept = fast_exp2(softmax.max - max);
+    softmax = {max, __fmul_rn(softmax.sum, kept)};
+    scale_values(kept);
+#pragma unroll
+    for (const Partial& part : parts) {
+      const float weight = fast_exp2(part.softmax.max - max);
+      softmax.sum = fmaf(part.softmax.sum, weight, softmax.sum);
+      values = {fmaf(part.values.x, weight, values.x), fmaf(part.values.y, weight, values.y),
+                fmaf(part.values.z, weight, values.z), fmaf(part.values.w, weight, values.w)};
+    }
   }
 };
 
-// What a head adds to its result. Loaded apart from the result, so that both can travel at once.
-struct HeadTerms {
+// Where a row's result goes, and what its head adds to it. Loaded long before the result exists.
+struct alignas(16) Destination {
+  int token, head;
   float v_scale, sink;
-
-  __device__ HeadTerms(const DecodeCall& call, int head) {
-    v_scale = load_float(call.v_scale, call.group.divide(head), 1);
-    sink = __fmul_rn(load_float(call.sinks, head, -INFINITY), kLog2E);
-  }
 };
+
+__device__ inline Destination destination_of(const DecodeCall& call, int token, int head) {
+  return {token, head, load_float(call.v_scale, call.group.divide(head), 1),
+          __fmul_rn(load_float(call.sinks, head, -INFINITY), kLog2E)};
+}
 
 __device__ inline void store_result(const DecodeCall& call, int token, int head, int column, float4 values,
                                     float lse) {
@@ -49,18 +58,16 @@ __device__ inline void store_result(const DecodeCall& call, int token, int head,
   if (column == 0 && call.lse.data) element_at(call.lse, token, head) = lse;
 }
 
-__device__ inline void finish_result(const DecodeCall& call, int token, int head, int column, HeadTerms terms,
+__device__ inline void finish_result(const DecodeCall& call, const Destination& to, int column,
                                      Partial result) {
   if (call.sinks.data) {
-    result.raise_max(fmaxf(result.softmax.max, terms.sink));
-    result.add({{terms.sink, 1}});
+    const Partial sink[] = {{{to.sink, 1}}};
+    result.add(sink);
   }
   const Softmax softmax = result.softmax;
-  const float factor = softmax.sum == 0 ? 0 : __fdividef(terms.v_scale, softmax.sum);
-  const float4 v = result.values;
-  const float lse = __fadd_rn(softmax.max, log2f(softmax.sum));
-  store_result(call, token, head, column, {v.x * factor, v.y * factor, v.z * factor, v.w * factor},
-               call.lse_base2 ? lse : lse * kLn2);
+  result.scale_values(softmax.sum == 0 ? 0 : __fdividef(to.v_scale, softmax.sum));
+  const float lse = __fadd_rn(softmax.max, __log2f(softmax.sum));
+  store_result(call, to.token, to.head, column, result.values, call.lse_base2 ? lse : lse * kLn2);
 }
 
 }  // namespace decodeops::attention

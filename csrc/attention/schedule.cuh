@@ -1,8 +1,8 @@
 // Divides the keys among the blocks, on the device.
 //
-// The requests' costs are laid end to end, and worker w takes the w-th equal share of that line. A share
-// thus holds whole requests, and at its ends parts of others, which leave partial results to be merged.
-// Every warp works this out for itself from the lengths, so there is no plan to store or to wait for.
+// The requests' costs are laid end to end on a line, and worker w takes its w-th equal share. A share thus
+// holds whole requests, and at its ends parts of others, which leave partial results to be merged. Every
+// block works this out for itself from the lengths, so there is no plan to store or to wait for.
 #pragma once
 
 #include "attention/request.cuh"
@@ -10,12 +10,13 @@
 namespace decodeops::attention {
 
 // Costs are counted in tiles.
-constexpr int kSegmentCost = 4;  // Loading queries and writing results
+constexpr int kSegmentCost = 2;  // Starting and finishing a request
 constexpr int kMinShare = 4;     // Smaller shares cost more to merge than they save
 
 // Under batch_invariant, chunk c of a request always goes to split c mod fixed_splits, and shares take
 // whole splits. The batch then decides only which block computes a split, and never what it adds up.
 constexpr int kChunkTiles = 32;
+constexpr int kMaxFixedSplits = 32;
 
 struct Extent {
   int tiles;  // At least 1, so that somebody writes an empty request's result
@@ -32,112 +33,127 @@ __device__ inline Extent extent_of(const DecodeCall& call, const Request& reques
   return {tiles, parts, ceil_div(tiles, parts) + kSegmentCost};
 }
 
-struct Share {
-  int request;  // Where it starts; `call.requests` if nothing is left for this worker
-  int offset;   // Within that request's cost
-  int64_t cost;
+// A lane's request, and its place on the line.
+struct Placed {
+  Request request = {};
+  Extent extent = {0, 0, 1};
+  int start = 0;
+
+  __device__ int end() const { return start + extent.cost(); }
 };
 
-// A 32-way search by the whole warp.
-__device__ inline Share find_share(const DecodeCall& call, int worker) {
-  int first = 0, count = call.requests;
-  int64_t share = 0, target = 0;
-  do {
-    const int per_lane = ceil_div(count, kWarpSize);
-    int64_t cost = 0;
+// A warp's way along the line, 32 requests at a time.
+struct Line {
+  int request = 0, position = 0;  // The next request, and where it starts
+  int share = 0;                  // Known after the first place()
+
+  // Starts at, or a little before, a worker's share.
+  __device__ static Line near_share(const DecodeCall& call, int worker) {
+    if (call.requests <= kWarpSize) return {};
+    const int per_lane = ceil_div(call.requests, kWarpSize);
+    int cost = 0;
 #pragma unroll 1
-    for (int i = lane_id() * per_lane; i < min(count, (lane_id() + 1) * per_lane); ++i) {
-      cost += extent_of(call, load_request(call, first + i)).cost();
+    for (int i = lane_id() * per_lane; i < min(call.requests, (lane_id() + 1) * per_lane); ++i) {
+      cost += extent_of(call, load_request(call, i)).cost();
     }
-    const int64_t end = inclusive_sum(cost);
-    if (share == 0) {
-      share = max(ceil_div<int64_t>(from_lane(end, kWarpSize - 1), call.workers), int64_t{kMinShare});
-      target = worker * share;
+    const int end = inclusive_sum(cost), share = share_of(call, end);
+    const int lane = __popc(__ballot_sync(kAllLanes, end <= worker * share));
+    return {lane * per_lane, from_lane(end - cost, lane), share};
+  }
+
+  __device__ Placed place(const DecodeCall& call) {
+    Placed mine;
+    if (request + lane_id() < call.requests) {
+      mine.request = load_request(call, request + lane_id());
+      mine.extent = extent_of(call, mine.request);
     }
-    const int lane = __popc(__ballot_sync(kAllLanes, end <= target));
-    if (lane == kWarpSize) return {call.requests, 0, share};
-    target -= from_lane(end - cost, lane);
-    first += lane * per_lane;
-    count = min(per_lane, count - lane * per_lane);
-  } while (count > 1);
-  return {first, static_cast<int>(target), share};
-}
+    const int end = position + inclusive_sum(mine.extent.cost());
+    mine.start = end - mine.extent.cost();
+    if (share == 0) share = share_of(call, end);
+    return mine;
+  }
+
+  __device__ void pass(const Placed& mine, int requests) {
+    request += requests;
+    position = from_lane(mine.end(), requests - 1);
+  }
+
+ private:
+  __device__ static int share_of(const DecodeCall& call, int end) {
+    return max(call.workers.divide(from_lane(end, kWarpSize - 1) + call.workers.value - 1), kMinShare);
+  }
+};
 
 // A worker has two scratch slots: for a request that it takes over, and for one that it hands on.
 __device__ inline int worker_slot(int worker, bool starts_request) { return 2 * worker + starts_request; }
 
-// The tiles of one request that one block attends to, as one of its warps sees them.
-struct Segment {
+// The tiles of one request that one block attends to.
+struct alignas(16) Segment {
+  int first_tile, end_tile;
+  int first_warp;  // Rotating this spreads a run of short requests over all the warps' rings
+  int slot;        // For the partial result, or kWhole
   Request request;
-  int tile = 0;  // This warp's next
-  int end_tile = 0;
-  int slot;  // For the partial result, or kWhole
 
   static constexpr int kWhole = -1;
 
-  __device__ bool has_tile() const { return tile < end_tile; }
-
-  __device__ void step(const DecodeCall& call) {
-    tile += warp_count();
-    if (call.batch_invariant && tile % kChunkTiles < warp_count())
-      tile += (call.fixed_splits - 1) * kChunkTiles;
+  __device__ int first_tile_of(const DecodeCall& call, int warp) const {
+    return first_tile + ((warp - first_warp) & (call.math_warps - 1));
   }
 };
 
-// Walks a share, one segment at a time.
-class Walk {
- public:
-  __device__ Walk(const Share& share, int worker, int warp, int first_row)
-      : left_(share), worker_(worker), warp_(warp), first_row_(first_row) {}
+// Warps take turns at the tiles, and jump over the chunks of other splits.
+__device__ inline int tile_after(const DecodeCall& call, int tile) {
+  tile += call.math_warps;
+  return (tile & (kChunkTiles - 1)) < call.math_warps ? tile + (call.fixed_splits - 1) * kChunkTiles : tile;
+}
 
-  __device__ bool next(const DecodeCall& call, Segment& segment) {
-    while (left_.cost > 0 && left_.request < call.requests) {
-      segment.request = load_request(call, left_.request);
-      const Extent extent = extent_of(call, segment.request);
-      const bool found =
-          call.batch_invariant ? take_split(call, extent, segment) : take_range(extent, segment);
-      if (left_.offset >= extent.cost()) {
-        ++left_.request;
-        left_.offset = 0;
+// A block's next segments, in shared memory. A load from global memory would queue behind every copy in
+// flight, so the other warps learn all that they need from here.
+struct Agenda {
+  static constexpr int kCapacity = kMaxFixedSplits;
+
+  Segment segments[kCapacity];
+  int count;
+  bool is_last;
+
+  // By one warp, a lane to a request.
+  __device__ void fill(const DecodeCall& call, Line& line, int worker, int first_row) {
+    const Placed mine = line.place(call);
+    const Request& request = mine.request;
+    const Extent& extent = mine.extent;
+    const int share_end = (worker + 1) * line.share;
+    const int begin = max(0, share_end - line.share - mine.start), end = share_end - mine.start;
+    const bool takes_part = end > 0 && begin < extent.cost() && first_row < request.q_len * call.group.value;
+
+    int listed, requests = kWarpSize;
+    if (call.batch_invariant) {
+      // A split belongs to the share that it starts in.
+      const int first = ceil_div(begin, extent.part_cost);
+      const int parts = takes_part ? min(extent.parts, ceil_div(end, extent.part_cost)) - first : 0;
+      listed = inclusive_sum(parts);
+      requests = __popc(__ballot_sync(kAllLanes, listed <= kCapacity));
+      for (int i = 0; i < parts && listed <= kCapacity; ++i) {
+        const int slot =
+            extent.parts == 1 ? Segment::kWhole : request.index * call.slots_per_request + first + i;
+        const int chunk = request.first_tile() / kChunkTiles + first + i;
+        segments[listed - parts + i] = {chunk * kChunkTiles, request.end_tile(), 0, slot, request};
       }
-      if (found && first_row_ < segment.request.q_len * call.group.value) return true;
+    } else {
+      const bool has_segment = takes_part && begin < extent.tiles;
+      listed = __popc(__ballot_sync(kAllLanes, has_segment) << (kWarpSize - 1 - lane_id()));
+      const int slot = begin == 0 && end >= extent.tiles ? Segment::kWhole : worker_slot(worker, begin == 0);
+      const int origin = request.first_tile();
+      if (has_segment) {
+        segments[listed - 1] = {origin + begin, min(origin + end, request.end_tile()), mine.start + begin,
+                                slot, request};
+      }
     }
-    segment.end_tile = 0;
-    return false;
+    line.pass(mine, requests);
+    if (lane_id() == requests - 1) {
+      count = listed;
+      is_last = line.request >= call.requests || line.position >= share_end;
+    }
   }
-
- private:
-  __device__ void move_to(int offset) {
-    left_.cost -= offset - left_.offset;
-    left_.offset = offset;
-  }
-
-  __device__ bool take_range(const Extent& extent, Segment& segment) {
-    const int begin = left_.offset, first_tile = segment.request.first_tile();
-    const int end = static_cast<int>(min(begin + left_.cost, int64_t{extent.cost()}));
-    // Rotating the warps spreads a run of short requests over all of their rings.
-    segment.tile = first_tile + begin + ((warp_ + static_cast<int>(left_.cost)) & (warp_count() - 1));
-    segment.end_tile = min(first_tile + end, segment.request.end_tile());
-    segment.slot = begin == 0 && end >= extent.tiles ? Segment::kWhole : worker_slot(worker_, begin == 0);
-    move_to(end);
-    return begin < extent.tiles;
-  }
-
-  // A split belongs to the share that it starts in.
-  __device__ bool take_split(const DecodeCall& call, const Extent& extent, Segment& segment) {
-    const int part = ceil_div(left_.offset, extent.part_cost), first_tile = segment.request.first_tile();
-    move_to(part * extent.part_cost);
-    if (part == extent.parts || left_.cost <= 0) return false;
-    segment.tile = (first_tile / kChunkTiles + part) * kChunkTiles + warp_;
-    while (segment.tile < first_tile) segment.step(call);
-    segment.end_tile = segment.request.end_tile();
-    segment.slot = extent.parts == 1 ? Segment::kWhole : left_.request * call.slots_per_request + part;
-    move_to((part + 1) * extent.part_cost);
-    return true;
-  }
-
-  Share left_;
-  int worker_, warp_, first_row_;
 };
 
 }  // namespace decodeops::attention

@@ -41,22 +41,26 @@ struct PendingIndex {
   int low = 0;
   int high = 0;
 
-  // An index that does not fit an int reads as -1, which no caller accepts.
-  __device__ int get(const Indices& source) const { return source.is_64_bit && high != 0 ? -1 : low; }
+  __device__ void fetch(const Indices& source, int64_t i) {
+    const int* words = static_cast<const int*>(source.data) + (i << source.is_64_bit);
+    low = words[0];
+    if (source.is_64_bit) high = words[1];
+  }
+
+  // An index that is negative or does not fit an int reads as negative, which no caller accepts.
+  __device__ int get() const { return high != 0 ? -1 : low; }
 };
 
 __device__ inline PendingIndex fetch_index(const Indices& source, int64_t i) {
   PendingIndex index;
-  if (source.data) {
-    const int* words = static_cast<const int*>(source.data) + (i << source.is_64_bit);
-    index.low = words[0];
-    if (source.is_64_bit) index.high = words[1];
-  }
+  if (source.data) index.fetch(source, i);
   return index;
 }
 
-__device__ inline int load_index(const Indices& source, int64_t i) {
-  return fetch_index(source, i).get(source);
+__device__ inline int load_index(const Indices& source, int64_t i) { return fetch_index(source, i).get(); }
+
+__device__ inline Indices skip_indices(const Indices& source, int64_t count) {
+  return {static_cast<const int*>(source.data) + (count << source.is_64_bit), source.is_64_bit};
 }
 
 __device__ inline int64_t load_wide_index(const Indices& source, int64_t i) {

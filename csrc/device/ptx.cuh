@@ -15,8 +15,27 @@ __device__ inline char* dynamic_shared() {
   return bytes;
 }
 
-__device__ inline uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+// Inner loops keep addresses in this form: half the registers of a pointer, and open to bit tricks.
+using SharedAddress = uint32_t;
+
+__device__ inline SharedAddress shared_address(const void* pointer) {
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ inline uint4 load_shared(SharedAddress address) {
+  uint4 out;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out.x), "=r"(out.y), "=r"(out.z), "=r"(out.w)
+               : "r"(address)
+               : "memory");
+  return out;
+}
+
+// Keeps a value in its register. The compiler would rather derive it from the thread index again in every
+// iteration of a loop.
+__device__ inline uint32_t pinned(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
 // Dependent launch: a kernel may start while the one before it still runs.
@@ -39,25 +58,18 @@ __device__ inline void prefetch_line(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
-// Both arguments are multiples of 16.
-__device__ inline void prefetch_bytes([[maybe_unused]] const void* global, [[maybe_unused]] int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
-#endif
-}
-
 // Asynchronous copies to shared memory.
 
-// Reads the first `live_bytes` of kBytes and fills the rest with zeros.
+// Copies kBytes, or if they are not live writes zeros and reads nothing.
 template <int kBytes>
-__device__ inline void copy_async(void* shared, const void* global, int live_bytes) {
+__device__ inline void copy_async(SharedAddress to, const void* from, bool is_live = true) {
+  const int live_bytes = is_live ? kBytes : 0;
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
-                 "r"(live_bytes)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(live_bytes)
                  : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(shared_address(shared)), "l"(global),
-                 "r"(live_bytes), "n"(kBytes)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(live_bytes),
+                 "n"(kBytes)
                  : "memory");
   }
 }
@@ -69,6 +81,9 @@ template <int kPending>
 __device__ inline void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
+
+// __syncthreads() for warps that reach it from different branches.
+__device__ inline void sync_warps() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 // A barrier in shared memory that some warps arrive at and others wait for. Its phases alternate 0, 1.
 struct alignas(8) Barrier {
@@ -114,7 +129,7 @@ __device__ inline void copy_block_async(void* shared, const void* global, int by
       : "memory");
 #else
   for (int byte = lane * 16; byte < bytes; byte += 32 * 16) {
-    copy_async<16>(static_cast<char*>(shared) + byte, static_cast<const char*>(global) + byte, 16);
+    copy_async<16>(shared_address(shared) + byte, static_cast<const char*>(global) + byte);
   }
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 #endif
@@ -123,17 +138,17 @@ __device__ inline void copy_block_async(void* shared, const void* global, int by
 // Tensor cores.
 
 // Loads four 8 x 8 matrices of 16-bit elements. Lane 8i + r gives the address of row r of matrix i.
-__device__ inline void load_matrices(uint32_t (&out)[4], const void* shared_row) {
+__device__ inline void load_matrices(uint32_t (&out)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
-               : "r"(shared_address(shared_row))
+               : "r"(row)
                : "memory");
 }
 
-__device__ inline void load_matrices_transposed(uint32_t (&out)[4], const void* shared_row) {
+__device__ inline void load_matrices_transposed(uint32_t (&out)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
-               : "r"(shared_address(shared_row))
+               : "r"(row)
                : "memory");
 }
 

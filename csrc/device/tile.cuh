@@ -1,4 +1,4 @@
-// A tile of rows in shared memory, swizzled against bank conflicts.
+// The layout of a tile of rows in shared memory, swizzled against bank conflicts.
 #pragma once
 
 #include "device/warp.cuh"
@@ -6,32 +6,29 @@
 namespace decodeops {
 
 // Rows are cut into 16-byte chunks. ldmatrix reads the same chunk of eight rows at once, so each row
-// permutes its chunks differently and the eight land in different banks.
+// permutes its chunks differently and the eight land in different banks. Tiles start on 128-byte boundaries.
 template <int kRowBytes>
-struct SwizzledTile {
+struct Swizzled {
   static constexpr int kChunks = kRowBytes / 16;
 
-  char* base;
+  __device__ static uint32_t offset(uint32_t row, uint32_t chunk) { return skip_rows(16 * chunk, row); }
 
-  __device__ char* chunk(int row, int index) const {
-    const int swizzle = kChunks >= 8 ? row % 8 : row / 2 % 4;
-    // Apart, the high bits of the index become an immediate offset.
-    return base + (row * kRowBytes + ((index % 8) ^ swizzle) * 16) + index / 8 * 128;
+  // The permutation is an exclusive or, so a lane finds its place once and moves by constants from there.
+  // The step must share no bit with the row or chunk that it starts from.
+  __device__ static SharedAddress skip_rows(SharedAddress from, uint32_t rows) {
+    return (from ^ 16 * (kChunks >= 8 ? rows % 8 : rows / 2 % 4)) + rows * kRowBytes;
   }
 
-  // The A operand of an MMA: 16 rows of chunks 2 * step and the next.
-  __device__ void load_operand(uint32_t (&a)[4], int step, int first_row = 0) const {
-    load_matrices(a, chunk_of_step(first_row + lane_id() % 16, step, lane_id() / 16));
+  __device__ static SharedAddress skip_chunks(SharedAddress from, uint32_t chunks) {
+    return (from ^ 16 * (chunks % 8)) + chunks / 8 * 128;
   }
 
-  // The same 16 x 16 block of 16-bit elements, transposed.
-  __device__ void load_operand_transposed(uint32_t (&a)[4], int step) const {
-    load_matrices_transposed(a, chunk_of_step(lane_id() % 8 + lane_id() / 16 * 8, step, lane_id() / 8 % 2));
-  }
+  // A lane's address for load_matrices to make an MMA's A operand of 16 rows by two chunks.
+  __device__ static uint32_t operand_offset() { return offset(lane_id() % 16, lane_id() / 16); }
 
- private:
-  __device__ char* chunk_of_step(int row, int step, int half) const {
-    return chunk(row, step % 4 * 2 + half) + step / 4 * 128;
+  // The same for load_matrices_transposed.
+  __device__ static uint32_t transposed_operand_offset() {
+    return offset(lane_id() % 8 + lane_id() / 16 * 8, lane_id() / 8 % 2);
   }
 };
 

@@ -9,7 +9,7 @@ namespace decodeops {
 
 // The B operand lies in shared memory as slabs of 64 values of k, one after the other. A slab is a swizzled
 // tile with a row for each column of B, on a 1024-byte boundary.
-using Slab = SwizzledTile<128>;
+using Slab = Swizzled<128>;
 constexpr int kStepsPerSlab = 4;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -48,12 +48,12 @@ __device__ inline void wgmma(float (&d)[kBands][4], const uint32_t (&a)[4], uint
 // d = a * b, for kSteps steps of 16 values of k, from b's step `first_step` on. Each warp gives 16 rows of
 // a, and gets those rows of d in bands of 8 columns, both laid out as for mma.sync.
 template <class T, int kBands, int kSteps>
-__device__ inline void warpgroup_multiply(float (&d)[kBands][4], uint32_t (&a)[kSteps][4], char* b,
+__device__ inline void warpgroup_multiply(float (&d)[kBands][4], uint32_t (&a)[kSteps][4], SharedAddress b,
                                           int first_step) {
   constexpr int kSlabBytes = kBands * 8 * 128;
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   constexpr uint64_t kSlabLayout = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | 1 << 16;
-  const uint64_t origin = kSlabLayout | (shared_address(b) & 0x3FFFF) / 16;
+  const uint64_t origin = kSlabLayout | (b & 0x3FFFF) / 16;
   const auto descriptor = [&](int step) {
     return origin + (step / kStepsPerSlab * kSlabBytes + step % kStepsPerSlab * 32) / 16;
   };
@@ -72,11 +72,11 @@ __device__ inline void warpgroup_multiply(float (&d)[kBands][4], uint32_t (&a)[k
   for (int i = 0; i < 4 * kBands; ++i) d[i / 4][i % 4] = 0;
 #pragma unroll
   for (int i = 0; i < kSteps; ++i) {
-    const Slab slab = {b + (first_step + i) / kStepsPerSlab * kSlabBytes};
+    const SharedAddress slab = b + Slab::operand_offset() + (first_step + i) / kStepsPerSlab * kSlabBytes;
 #pragma unroll
     for (int band = 0; band < kBands; band += 2) {
       uint32_t columns[4];
-      slab.load_operand(columns, (first_step + i) % kStepsPerSlab, 8 * band);
+      load_matrices(columns, Slab::skip_chunks(slab, (first_step + i) % kStepsPerSlab * 2) + band * 8 * 128);
       mma<T>(d[band], a[i], columns[0], columns[2]);
       mma<T>(d[band + 1], a[i], columns[1], columns[3]);
     }

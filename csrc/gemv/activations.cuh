@@ -33,7 +33,7 @@ __device__ inline Octet load_x(const Problem& p, int batch, int m, int octet) {
     for (int i = 0; i < 8; ++i) sources[i] = fetch_index(p.x_perm, 8 * octet + i);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int source = sources[i].get(p.x_perm);
+      const int source = sources[i].get();
       x[i] = source >= 0 && source < p.k ? load_float(row, source, p.x.dtype) : NAN;
     }
   } else {
@@ -72,13 +72,25 @@ struct alignas(8) Affine {
   __device__ float operator()(float sum) const { return fmaf(sum, scale, bias); }
 };
 
-template <class Format>
-__device__ inline Affine load_affine(const Problem& p, int batch, int n) {
-  const float bias =
-      p.bias.data ? load_float(p.bias.data, batch * p.bias_batch_stride + n * p.bias.stride, p.bias.dtype)
-                  : 0;
-  return {(p.alpha.data ? element_at(p.alpha, batch, n) : 1) * Format::kOutputScale, bias};
-}
+// An output column's alpha and bias, on their way from memory.
+struct PendingAffine {
+  float alpha = 1;
+  uint32_t bias = 0;
+
+  __device__ void fetch(const Problem& p, int batch, int n) {
+    if (p.alpha.data) alpha = element_at(p.alpha, batch, n);
+    if (!p.bias.data) return;
+    const int64_t i = batch * p.bias_batch_stride + n * p.bias.stride;
+    bias = p.bias.dtype == DType::f32 ? static_cast<const uint32_t*>(p.bias.data)[i]
+                                      : static_cast<const uint16_t*>(p.bias.data)[i];
+  }
+
+  template <class Format>
+  __device__ Affine get(const Problem& p) const {
+    return {alpha * Format::kOutputScale,
+            p.bias.dtype == DType::f32 ? bits_as<float>(bias) : unpack(bias, p.bias.dtype).x};
+  }
+};
 
 __device__ inline void store_output(const Problem& p, int batch, int m, int n, float value) {
   store_float(row_at(p.out, batch, m), n, p.out.dtype, value);

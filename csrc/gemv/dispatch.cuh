@@ -12,7 +12,8 @@ void launch_product(const Problem& problem, const typename Format::Params& forma
   static_cast<Problem&>(call) = problem;
   call.format = format;
   call.chunks = ceil_div(problem.k, Format::kInputs);
-  call.lead = tune("LEAD", 3), call.burst = tune("BURST", 4), call.bulk = tune("BULK", 1);
+  call.row_bytes = problem.k / 8 * (8 * kUnitRowBytes / Format::kInputs);
+  call.head = tune("HEAD", 2);
   // The wide kernel adds in one order for every number of rows.
   if (problem.batch_invariant || tune("WIDE", 0) || !launch_narrow(call, gpu)) launch_wide(call, gpu);
 }

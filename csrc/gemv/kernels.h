@@ -30,7 +30,7 @@ struct Problem {
 };
 
 struct Int4Scales {
-  Strided<const void, 2> scales;   // [N, groups]
+  Strided<const void, 2> scales;   // [N, groups]; rows are dense, here and in `zeros`
   DType dtype = DType::f32;        // Of `scales`
   Strided<const int8_t, 2> zeros;  // [N, groups]; optional
   int group_size = 0;              // A multiple of 32

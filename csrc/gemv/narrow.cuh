@@ -15,7 +15,10 @@ namespace decodeops::gemv {
 #ifndef TUNE_STAGES
 #define TUNE_STAGES 2
 #endif
-constexpr int kNarrowWarps = 16;
+#ifndef TUNE_WARPS
+#define TUNE_WARPS 16
+#endif
+constexpr int kNarrowWarps = TUNE_WARPS;
 constexpr int kNarrowStages = TUNE_STAGES;
 constexpr int kMaxNarrowColumns = 16;
 
@@ -24,26 +27,24 @@ struct NarrowCall : Call<Format> {
   int columns = 0;  // Of the B operand
   int panel_rows = 0;
   Divisor warp_units;  // The length of a warp's run
-  Divisor chunk_divisor;
-  int head = 0, trigger = 0, early = 0;
-
+  Divisor chunk_divisor, panel_divisor;
   // Shared memory holds the rings, x, the warps' sums and the rows' affine maps, in this order.
-  __host__ __device__ int x_pitch() const {
-    return this->chunks * Format::kInputs * 2 + 64;
-  }  // Off the banks of the last
-  __host__ __device__ int x_offset() const { return kNarrowWarps * kNarrowStages * kUnitBytes; }
-  __host__ __device__ int sums_offset() const { return x_offset() + columns * x_pitch(); }
-  __host__ __device__ int affine_offset() const {
-    return sums_offset() + (kNarrowWarps + ceil_div(panel_rows, kUnitRows)) * columns * kUnitRows * 4;
+  static constexpr int kXOffset = kNarrowWarps * kNarrowStages * kUnitBytes;
+  int x_pitch = 0, sums_offset = 0, affine_offset = 0, shared_bytes = 0;
+
+  void lay_out() {
+    x_pitch = this->chunks * Format::kInputs * 2 + 64;  // Two columns that are read together share no bank
+    sums_offset = kXOffset + columns * x_pitch;
+    affine_offset = sums_offset + (kNarrowWarps + ceil_div(panel_rows, kUnitRows)) * columns * kUnitRows * 4;
+    shared_bytes = affine_offset + panel_rows * sizeof(Affine);
   }
-  int shared_bytes() const { return affine_offset() + panel_rows * sizeof(Affine); }
 };
 
 template <class Format, int kBands>
 class NarrowBlock {
   static constexpr int kThreads = kNarrowWarps * kWarpSize;
   static constexpr int kUnitOctets = Format::kInputs / 8;
-  using Stream = WeightStream<Format, kNarrowStages>;
+  using Stream = WeightStream<Format, kNarrowStages, true>;
 
  public:
   __device__ explicit NarrowBlock(const NarrowCall<Format>& call)
@@ -54,146 +55,159 @@ class NarrowBlock {
 
   __device__ void run() const {
     const int warp = warp_id(), first_unit = warp * call_.warp_units.value;
-    const int tile = call_.chunk_divisor.divide(first_unit);
-    Stream stream(
-        call_, {batch_, first_row_ + tile * kUnitRows, first_row_ + rows_, first_unit - tile * call_.chunks},
-        min(call_.warp_units.value, ceil_div(rows_, kUnitRows) * call_.chunks - first_unit),
-        dynamic_shared() + warp * Stream::kRingBytes);
+    const int tile = call_.chunk_divisor.divide(first_unit), chunk = first_unit - tile * call_.chunks;
+    const int units = min(call_.warp_units.value, ceil_div(rows_, kUnitRows) * call_.chunks - first_unit);
+    Stream stream(call_, {batch_, first_row_ + tile * kUnitRows, first_row_ + rows_, chunk}, units,
+                  shared_address(dynamic_shared()) + warp * Stream::kRingBytes);
 
-    if (call_.early) let_next_kernel_start();
-    if (call_.constant_weights) stream.start();
-    stream.prefetch(call_.head);
-    wait_for_prior_kernels();
-    if (stream.left() <= call_.trigger) let_next_kernel_start();
-    request_x();
-    if (!call_.constant_weights) stream.start();
-    for (int row = threadIdx.x; row < rows_; row += kThreads) {
-      affine(row) = load_affine<Format>(call_, batch_, first_row_ + row);
+    // Loads return in order, so x goes ahead of the weights unless they can leave before the wait.
+    if (call_.constant_weights) {
+      stream.start();
+    } else {
+      stream.prefetch();
     }
-    call_.constant_weights ? wait_for_copies<0>() : wait_for_copies<kNarrowStages>();
-    arrange_x();
+    const char* x = row_at(call_.x, batch_, 0) + threadIdx.x * 16;
+    const uint32_t x_offset = pinned(offset_of_octet(threadIdx.x));
+    wait_for_prior_kernels();
+    let_next_kernel_start();
+    if (is_operand_already(call_)) request_x(x, x_offset);
+    commit_copies();
+    const bool has_affine = call_.alpha.data || call_.bias.data;
+    PendingAffine pending;
+    if (has_affine && int(threadIdx.x) < rows_) pending.fetch(call_, batch_, first_row_ + threadIdx.x);
+    if (call_.constant_weights) {
+      wait_for_copies<0>();
+    } else {
+      stream.start();
+      wait_for_copies<kNarrowStages>();
+    }
+    is_operand_already(call_) ? arrange_x(x_offset) : convert_x(x_offset);
+    if (int(threadIdx.x) < rows_) affine(threadIdx.x) = pending.template get<Format>(call_);
     __syncthreads();
 
-    for (int slot = warp + tile; stream.left() > 0; ++slot) {
-      float sums[kBands][4] = {};
-      do {
-        const int chunk = stream.place().chunk;
-        multiply(stream.take(), chunk, sums);
-        if (stream.left() == call_.trigger) let_next_kernel_start();
-      } while (stream.left() > 0 && stream.place().chunk != 0);
-      share_sums(slot, sums);
-    }
+    multiply(stream, warp + tile, chunk, units);
     __syncthreads();
     write_outputs();
   }
 
  private:
-  __device__ char* x_at(int column, int octet) const {
-    const int slot = octet / kUnitOctets * kUnitOctets + Format::slot_of(octet % kUnitOctets);
-    return dynamic_shared() + call_.x_offset() + column * call_.x_pitch() + slot * 16;
+  // Of x's first column in shared memory. A thread's octets are kThreads apart, and so are their places.
+  __device__ static uint32_t offset_of_octet(uint32_t octet) {
+    return NarrowCall<Format>::kXOffset +
+           (octet / kUnitOctets * kUnitOctets + Format::slot_of(octet % kUnitOctets)) * 16;
   }
 
   // Warps and row tiles both advance along the panel, so their sum numbers the pairs that meet.
-  __device__ float& sum_at(int warp_plus_tile, int column, int row) const {
-    return at<float>(dynamic_shared() + call_.sums_offset() +
-                     ((warp_plus_tile * call_.columns + column) * kUnitRows + row) * 4);
+  __device__ float* sums_at(int warp_plus_tile, int column) const {
+    return reinterpret_cast<float*>(dynamic_shared() + call_.sums_offset) +
+           (warp_plus_tile * call_.columns + column) * kUnitRows;
   }
 
   __device__ Affine& affine(int row) const {
-    return at<Affine>(dynamic_shared() + call_.affine_offset() + row * sizeof(Affine));
+    return at<Affine>(dynamic_shared() + call_.affine_offset + row * sizeof(Affine));
   }
 
+  // Calls visit(m, bytes) for this thread's octets of x, `bytes` past the first one of their row.
   template <class Visit>
   __device__ void for_my_octets(Visit visit) const {
 #pragma unroll 1
-    for (int m = 0; m < call_.m; ++m) {
+    for (uint32_t bytes = 0; bytes + threadIdx.x * 16 < call_.chunks * kUnitOctets * 16u;
+         bytes += kThreads * 16) {
 #pragma unroll 1
-      for (uint32_t octet = threadIdx.x; octet < uint32_t(call_.chunks * kUnitOctets); octet += kThreads)
-        visit(m, octet);
+      for (int m = 0; m < call_.m; ++m) visit(m, bytes);
     }
   }
 
-  __device__ void request_x() const {
-    if (is_operand_already(call_)) {
-      for_my_octets([&](int m, int octet) {
-        copy_async<16>(x_at(m, octet), row_at(call_.x, batch_, m) + octet * 16, 8 * octet < call_.k ? 16 : 0);
-      });
-    }
-    commit_copies();
+  __device__ void request_x(const char* x, uint32_t offset) const {
+    for_my_octets([&](int m, uint32_t bytes) {
+      copy_async<16>(shared_address(dynamic_shared()) + offset + bytes + m * call_.x_pitch,
+                     x + bytes + m * call_.x.stride[1] * 2, bytes + threadIdx.x * 16 < 2u * call_.k);
+    });
   }
 
-  __device__ void arrange_x() const {
-    if (is_operand_already(call_)) {
-      if constexpr (!Format::kInterleaved) return;
-      for_my_octets(
-          [&](int m, int octet) { at<uint4>(x_at(m, octet)) = arrange<Format>(at<uint4>(x_at(m, octet))); });
-    } else {
-      const int terms = terms_of(call_);
-      for_my_octets([&](int m, int octet) {
-        Octet x = load_x(call_, batch_, m, octet);
+  __device__ void arrange_x(uint32_t offset) const {
+    if constexpr (!Format::kInterleaved) return;
+    for_my_octets([&](int m, uint32_t bytes) {
+      uint4& octet = at<uint4>(dynamic_shared() + offset + bytes + m * call_.x_pitch);
+      octet = arrange<Format>(octet);
+    });
+  }
+
+  __device__ void convert_x(uint32_t offset) const {
+    const int terms = terms_of(call_);
+    for_my_octets([&](int m, uint32_t bytes) {
+      Octet x = load_x(call_, batch_, m, bytes / 16 + threadIdx.x);
 #pragma unroll 1
-        for (int term = 0; term < terms; ++term)
-          at<uint4>(x_at(m * terms + term, octet)) = take_term<Format>(x);
-      });
-    }
+      for (int column = m * terms; column < (m + 1) * terms; ++column) {
+        at<uint4>(dynamic_shared() + offset + bytes + column * call_.x_pitch) = take_term<Format>(x);
+      }
+    });
   }
 
-  __device__ void multiply(const Unit<Format>& unit, int chunk, float (&sums)[kBands][4]) const {
-    const char* x[kBands];
+  __device__ void multiply(Stream& stream, int slot, int chunk, int units) const {
+    SharedAddress x[kBands];
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       // Spare columns repeat the last one, which shared memory broadcasts for free.
-      x[band] =
-          x_at(min(8 * band + quad_id(), call_.columns - 1), 0) + (chunk * kUnitOctets + quad_lane()) * 16;
+      const int column = min(8 * band + quad_id(), call_.columns - 1);
+      x[band] = pinned(shared_address(dynamic_shared()) + offset_of_octet(0) + column * call_.x_pitch +
+                       quad_lane() * 16);
     }
+    float sums[kBands][4] = {};
+    stream.for_each([&](const typename Format::Words& words, const typename Format::Scales& scales) {
 #pragma unroll
-    for (int first = 0; first < kUnitOctets / 4; first += Format::kSpanRounds) {
-      const typename Format::Span span(call_.format, unit.scales, first / Format::kSpanRounds);
-      float span_sums[kBands][4] = {};
+      for (int first = 0; first < kUnitOctets / 4; first += Format::kSpanRounds) {
+        const typename Format::Span span(scales, first / Format::kSpanRounds);
+        float span_sums[kBands][4] = {};
 #pragma unroll
-      for (int round = first; round < first + Format::kSpanRounds; ++round) {
-        uint32_t a[2][4];
-        decode_round(a[0], a[1], span, unit.words, round);
+        for (int round = first; round < first + Format::kSpanRounds; ++round) {
+          uint32_t a[2][4];
+          decode_round(a[0], a[1], span, words, round);
 #pragma unroll
-        for (int band = 0; band < kBands; ++band) {
-          const uint4 b = at<uint4>(x[band] + round * 64);
-          mma<typename Format::Operand>(span_sums[band], a[0], b.x, b.y);
-          mma<typename Format::Operand>(span_sums[band], a[1], b.z, b.w);
+          for (int band = 0; band < kBands; ++band) {
+            const uint4 b = load_shared(x[band] + chunk * kUnitOctets * 16 + round * 64);
+            mma<typename Format::Operand>(span_sums[band], a[0], b.x, b.y);
+            mma<typename Format::Operand>(span_sums[band], a[1], b.z, b.w);
+          }
         }
+        add_span(sums, span_sums, span);
       }
-#pragma unroll
-      for (int i = 0; i < 4 * kBands; ++i) {
-        sums[i / 4][i % 4] = fmaf(span_sums[i / 4][i % 4], span.scale(i % 4 / 2), sums[i / 4][i % 4]);
+      --units;
+      if (++chunk == call_.chunks || units == 0) {
+        hand_over(slot++, sums);
+        chunk = 0;
       }
-    }
+    });
   }
 
-  __device__ void share_sums(int slot, const float (&sums)[kBands][4]) const {
+  __device__ void hand_over(int slot, float (&sums)[kBands][4]) const {
 #pragma unroll
     for (int i = 0; i < 4 * kBands; ++i) {
       const int column = i / 4 * 8 + 2 * quad_lane() + i % 2;
-      if (column < call_.columns) sum_at(slot, column, quad_id() + i % 4 / 2 * 8) = sums[i / 4][i % 4];
+      if (column < call_.columns) sums_at(slot, column)[quad_id() + i % 4 / 2 * 8] = sums[i / 4][i % 4];
+      sums[i / 4][i % 4] = 0;
     }
   }
 
-  // A half warp to a tile of rows and a row of x.
   __device__ void write_outputs() const {
-    const int terms = terms_of(call_), row_in_tile = threadIdx.x % kUnitRows;
-    const int m = threadIdx.x / kUnitRows % (8 * kBands);
-    if (m >= call_.m) return;
+    const int terms = terms_of(call_);
 #pragma unroll 1
-    for (int tile = threadIdx.x / kUnitRows / (8 * kBands); tile * kUnitRows + row_in_tile < rows_;
-         tile += kThreads / kUnitRows / (8 * kBands)) {
+    for (int i = threadIdx.x; i < call_.m * call_.panel_rows; i += kThreads) {
+      const int m = call_.panel_divisor.divide(i);
+      const uint32_t row = i - m * call_.panel_rows, tile = row / kUnitRows;
+      if (int(row) >= rows_) continue;
       const int first_warp = call_.warp_units.divide(tile * call_.chunks);
       const int last_warp = call_.warp_units.divide((tile + 1) * call_.chunks - 1);
       float sum = 0;
 #pragma unroll 1
       for (int column = m * terms; column < (m + 1) * terms; ++column) {
-#pragma unroll 4
-        for (int warp = first_warp; warp <= last_warp; ++warp)
-          sum += sum_at(warp + tile, column, row_in_tile);
+#pragma unroll 1
+        for (int warp = first_warp; warp <= last_warp; warp += 8) {
+#pragma unroll
+          for (int j = 0; j < 8; ++j)
+            sum += warp + j <= last_warp ? sums_at(warp + j + tile, column)[row % kUnitRows] : 0;
+        }
       }
-      const int row = tile * kUnitRows + row_in_tile;
       store_output(call_, batch_, m, first_row_ + row, affine(row)(sum));
     }
   }
@@ -212,22 +226,22 @@ __global__ void __launch_bounds__(kNarrowWarps* kWarpSize, kBands == 1 ? 2 : 1)
 // Returns false, and does nothing, if x does not fit.
 template <class Format>
 bool launch_narrow(const Call<Format>& common, const Gpu& gpu) {
-  if (common.m > kMaxNarrowColumns / terms_of(common)) return false;
+  if (common.m > kMaxNarrowColumns / terms_of(common) || common.k > gpu.device.max_shared_bytes) return false;
   NarrowCall<Format> call;
   static_cast<Call<Format>&>(call) = common;
   call.columns = common.m * terms_of(common);
   call.chunk_divisor = Divisor(call.chunks);
-  call.head = tune("HEAD", 4), call.trigger = tune("TRIGGER", 1000), call.early = tune("EARLY", 0);
-
   // Whole waves of blocks, and as few as keep a panel's sums small.
-  const int max_panel_rows = 4096 / call.columns;
+  const int max_panel_rows = std::min(kNarrowWarps * kWarpSize, 4096 / call.columns);
   const int wave = std::max(1, tune("OCC", 1) * gpu.device.multiprocessors / call.batches);
   call.panel_rows = std::max(kUnitRows, ceil_div(call.n, round_up(ceil_div(call.n, max_panel_rows), wave)));
   call.warp_units = Divisor(ceil_div(ceil_div(call.panel_rows, kUnitRows) * call.chunks, kNarrowWarps));
-  if (call.shared_bytes() > gpu.device.max_shared_bytes) return false;
+  call.panel_divisor = Divisor(call.panel_rows);
+  call.lay_out();
+  if (call.shared_bytes > gpu.device.max_shared_bytes) return false;
 
   const LaunchShape shape = {dim3(ceil_div(call.n, call.panel_rows), call.batches), kNarrowWarps * kWarpSize,
-                             call.shared_bytes()};
+                             call.shared_bytes};
   call.columns <= 8 ? launch<narrow_kernel<Format, 1>>(gpu, shape, call)
                     : launch<narrow_kernel<Format, 2>>(gpu, shape, call);
   return true;

@@ -117,8 +117,8 @@ void set_operands(Problem& problem, const Tensor& weight, Tensor& x, const Tenso
 
 void gemv_int4_op(Call& call) {
   const Tensor& weight = call.tensor("weight");
-  const Tensor& scales = call.tensor("scales");
-  const Tensor& zeros = call.tensor("zeros");
+  Tensor& scales = call.tensor("scales");
+  Tensor& zeros = call.tensor("zeros");
   const Tensor& bias = call.tensor("bias");
   Tensor& x = call.tensor("x");
   Tensor& x_perm = call.tensor("x_perm");
@@ -142,7 +142,9 @@ void gemv_int4_op(Call& call) {
   if (out.elements() == 0) return;
   set_operands(problem, weight, x, bias, out);
   problem.x_perm = indices(x_perm);
-  problem.constant_weights = call.flag("constant_weights");
+  const bool copied_scales = align_rows(scales, scales.element_bytes());
+  const bool copied_zeros = zeros && align_rows(zeros, 1);
+  problem.constant_weights = call.flag("constant_weights") && !copied_scales && !copied_zeros;
   const Int4Scales views{strided<const void, 2>(scales), dtype_of(scales), strided<const int8_t, 2>(zeros),
                          group_size};
   gemv_int4(problem, views, call.gpu());

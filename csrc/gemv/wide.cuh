@@ -14,6 +14,12 @@
 
 namespace decodeops::gemv {
 
+#ifndef TUNE_WSTAGES
+#define TUNE_WSTAGES 3
+#endif
+#ifndef TUNE_TWO
+#define TUNE_TWO 8
+#endif
 constexpr int kWideWarps = 8;
 constexpr int kWideRows = kWideWarps * kUnitRows;
 constexpr int kMaxSlabStages = 8;
@@ -25,7 +31,7 @@ struct WideCall : Call<Format> {
   int tile_columns = 0, column_tiles = 0;
   int splits = 1, split_chunks = 0;
   int slab_stages = 0;
-  int head = 0;
+
   char* slabs = nullptr;     // [batch, column tile, slab]
   float* partial = nullptr;  // [batch, split, column, N], unless sums go straight to the output
 
@@ -55,19 +61,20 @@ __global__ void __launch_bounds__(kSmallThreads)
   Octet x = load_x(call, batch, m, octet);
   const int terms = terms_of(call);
   for (int column = m * terms; column < (m + 1) * terms; ++column) {
-    const Slab slab = {call.slabs_of(batch, column / call.tile_columns) +
-                       int64_t{round / 2} * call.tile_columns * 128};
+    char* slab =
+        call.slabs_of(batch, column / call.tile_columns) + int64_t{round / 2} * call.tile_columns * 128;
     const uint4 term = take_term<Format>(x);
     const uint32_t pairs[] = {term.x, term.y, term.z, term.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      at<uint32_t>(slab.chunk(column % call.tile_columns, round % 2 * 4 + i) + slot % 4 * 4) = pairs[i];
+      at<uint32_t>(slab + Slab::offset(column % call.tile_columns, round % 2 * 4 + i) + slot % 4 * 4) =
+          pairs[i];
   }
 }
 
 template <class Format, int kBands>
 class WideBlock {
-  using Stream = WeightStream<Format, kBands <= 8 ? 3 : 2>;
+  using Stream = WeightStream<Format, kBands <= 8 ? TUNE_WSTAGES : 2, false>;
 
   // A stage of x is 128 inputs, or a unit if that is shorter.
   static constexpr int kStageRounds = std::min(4, Format::kInputs / 32);
@@ -133,9 +140,14 @@ class WideBlock {
 
   __device__ void multiply(int warp) const {
     const int first_row = first_row_ + warp * kUnitRows;
-    Stream stream(call_, {batch_, first_row, call_.n, split_ * call_.split_chunks}, chunks_, ring(warp));
+    Stream stream(call_, {batch_, first_row, call_.n, split_ * call_.split_chunks}, chunks_,
+                  shared_address(ring(warp)));
     stream.start();
-    stream.prefetch(call_.head);
+    PendingAffine pending[2];
+    for (int half = 0; half < 2; ++half) {
+      if (!call_.partial)
+        pending[half].fetch(call_, batch_, min(first_row + quad_id() + 8 * half, call_.n - 1));
+    }
     if (warp == 0) {
       wait_for_prior_kernels();  // The other warps wait for the slabs, and so for this
       for (int step = 0; step < call_.slab_stages; ++step) copy_slabs(step, step);
@@ -143,58 +155,52 @@ class WideBlock {
 
     float sums[kBands][4] = {}, span_sums[kBands][4] = {};
     Turn turn;
-    while (stream.left() > 0) {
-      const Unit<Format> unit = stream.take();
+    stream.for_each([&](const typename Format::Words& words, const typename Format::Scales& scales) {
 #pragma unroll
       for (int first = 0; first < Format::kInputs / 32; first += Format::kSpanRounds) {
-        const typename Format::Span span(call_.format, unit.scales, first / Format::kSpanRounds);
+        const typename Format::Span span(scales, first / Format::kSpanRounds);
         uint32_t a[2 * Format::kSpanRounds][4];
 #pragma unroll
         for (int i = 0; i < Format::kSpanRounds; ++i)
-          decode_round(a[2 * i], a[2 * i + 1], span, unit.words, first + i);
+          decode_round(a[2 * i], a[2 * i + 1], span, words, first + i);
 
         if (first % kStageRounds == 0) {
           if (warp == 0) refill_behind(turn);
           barriers().full[turn.stage].wait(turn.parity);
         }
-        warpgroup_multiply<typename Format::Operand>(span_sums, a, stage(turn.stage),
+        warpgroup_multiply<typename Format::Operand>(span_sums, a, shared_address(stage(turn.stage)),
                                                      first % kStageRounds * 2);
         if ((first + Format::kSpanRounds) % kStageRounds == 0) {
           __syncwarp();
           if (lane_id() == 0) barriers().free[turn.stage].arrive();
           turn.advance(call_.slab_stages);
         }
-#pragma unroll
-        for (int i = 0; i < 4 * kBands; ++i) {
-          sums[i / 4][i % 4] = fmaf(span_sums[i / 4][i % 4], span.scale(i % 4 / 2), sums[i / 4][i % 4]);
-        }
+        add_span(sums, span_sums, span);
       }
-    }
-    write_sums(first_row, sums);
+    });
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      write_sums(first_row + quad_id() + 8 * half, sums, half, pending[half]);
   }
 
-  __device__ void write_sums(int first_row, const float (&sums)[kBands][4]) const {
-    const int first_column = column_tile_ * kBands * 8 + 2 * quad_lane();
+  __device__ void write_sums(int n, const float (&sums)[kBands][4], int half,
+                             const PendingAffine& pending) const {
+    if (n >= call_.n) return;
+    const int first_column = column_tile_ * kBands * 8 + 2 * quad_lane(),
+              live_columns = call_.columns - first_column;
+    const auto write_all = [&](auto* to, int64_t stride, auto convert) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int n = first_row + quad_id() + 8 * half;
-      if (n >= call_.n) break;
-      const auto write_all = [&](auto write) {
-#pragma unroll
-        for (int i = 0; i < 2 * kBands; ++i) {
-          const int column = first_column + i / 2 * 8 + i % 2;
-          if (column < call_.columns) write(column, sums[i / 2][2 * half + i % 2]);
-        }
-      };
-      if (call_.partial) {
-        write_all([&](int column, float sum) { call_.partial_at(batch_, split_, column, n) = sum; });
-      } else {
-        const Affine affine = load_affine<Format>(call_, batch_, n);
-        uint16_t* out = reinterpret_cast<uint16_t*>(row_at(call_.out, batch_, 0)) + n;
-        write_all(
-            [&](int m, float sum) { out[m * call_.out.stride[1]] = pack(affine(sum), 0, call_.out.dtype); });
+      for (int band = 0; band < kBands; ++band, to += 8 * stride) {
+        if (8 * band < live_columns) to[0] = convert(sums[band][2 * half]);
+        if (8 * band + 1 < live_columns) to[stride] = convert(sums[band][2 * half + 1]);
       }
-    }
+    };
+    if (call_.partial)
+      return write_all(&call_.partial_at(batch_, split_, first_column, n), call_.n,
+                       [](float sum) { return sum; });
+    const Affine affine = pending.template get<Format>(call_);
+    write_all(reinterpret_cast<uint16_t*>(row_at(call_.out, batch_, first_column)) + n, call_.out.stride[1],
+              [&](float sum) { return static_cast<uint16_t>(pack(affine(sum), 0, call_.out.dtype)); });
   }
 
   const WideCall<Format>& call_;
@@ -202,7 +208,7 @@ class WideBlock {
 };
 
 template <int kBands>
-constexpr int kWideBlocksPerMultiprocessor = kBands <= 4 ? 2 : 1;
+constexpr int kWideBlocksPerMultiprocessor = kBands <= TUNE_TWO ? 2 : 1;
 
 template <class Format, int kBands>
 __global__ void __launch_bounds__(kWideWarps* kWarpSize, kWideBlocksPerMultiprocessor<kBands>)
@@ -217,7 +223,8 @@ __global__ void __launch_bounds__(kSmallThreads)
   let_next_kernel_start();
   const int n = min(static_cast<int>(blockIdx.x * kSmallThreads + threadIdx.x), call.n - 1), m = blockIdx.y,
             batch = blockIdx.z;
-  const Affine affine = load_affine<Format>(call, batch, n);
+  PendingAffine pending;
+  pending.fetch(call, batch, n);
   wait_for_prior_kernels();
   const int terms = terms_of(call);
   float sum = 0;
@@ -231,7 +238,7 @@ __global__ void __launch_bounds__(kSmallThreads)
     }
   }
   if (blockIdx.x * kSmallThreads + threadIdx.x == static_cast<uint32_t>(n))
-    store_output(call, batch, m, n, affine(sum));
+    store_output(call, batch, m, n, pending.template get<Format>(call)(sum));
 }
 
 // The split of K that finishes soonest, with time counted in the units that one warp works through.
@@ -260,7 +267,7 @@ void launch_wide(const Call<Format>& common, const Gpu& gpu) {
   constexpr int kResident = kWideBlocksPerMultiprocessor<kBands>;
   WideCall<Format> call;
   static_cast<Call<Format>&>(call) = common;
-  call.head = tune("WHEAD", 4);
+
   call.tile_columns = kBands * 8;
   const int shared_budget = (gpu.device.max_shared_bytes - 1024) / kResident - Block::kFixedBytes;
   call.slab_stages = std::clamp(shared_budget / Block::kStageBytes, 2, tune("SLABS", kMaxSlabStages));

@@ -12,8 +12,10 @@
 
 #undef __launch_bounds__
 #undef __grid_constant__
+#undef __maxnreg__
 #define __launch_bounds__(...)
 #define __grid_constant__
+#define __maxnreg__(...)
 
 namespace emulator {
 
@@ -42,8 +44,8 @@ inline void __syncthreads() { emulator::sync_block(); }
 inline void __syncwarp() { emulator::exchange({}); }
 
 template <class T>
-T __shfl_sync(unsigned, T value, int lane) {
-  return emulator::Gathered(value)[lane];
+T __shfl_sync(unsigned, T value, int lane, int width = 32) {
+  return emulator::Gathered(value)[emulator::lane() / width * width + lane % width];
 }
 
 template <class T>
@@ -76,6 +78,7 @@ inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fdividef(float a, float b) { return a / b; }
+#define __log2f log2f  // glibc has the name for itself
 inline float __frcp_rn(float a) { return 1 / a; }
 inline float rsqrtf(float a) { return 1 / std::sqrt(a); }
 

@@ -11,20 +11,31 @@ using emulator::commit_copies;
 
 inline char* dynamic_shared() { return emulator::shared_memory(); }
 
+using SharedAddress = uint32_t;
+
+inline SharedAddress shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - dynamic_shared();
+}
+inline uint4 load_shared(SharedAddress address) {
+  return *reinterpret_cast<uint4*>(dynamic_shared() + address);
+}
+inline uint32_t pinned(uint32_t value) { return value; }
+
 inline void wait_for_prior_kernels() {}
 inline void let_next_kernel_start() {}
 inline void prefetch_line(const void*) {}
-inline void prefetch_bytes(const void*, int) {}
 
 template <int kBytes>
-void copy_async(void* shared, const void* global, int live_bytes) {
-  emulator::start_copy(shared, global, kBytes, live_bytes);
+void copy_async(SharedAddress to, const void* from, bool is_live = true) {
+  emulator::start_copy(dynamic_shared() + to, from, kBytes, is_live ? kBytes : 0);
 }
 
 template <int kPending>
 void wait_for_copies() {
   emulator::finish_copies(kPending);
 }
+
+inline void sync_warps() { __syncthreads(); }
 
 struct alignas(8) Barrier {
   int16_t arrivals, missing, phase;
@@ -46,8 +57,8 @@ inline void copy_block_async(void* shared, const void* global, int bytes, Barrie
 }
 
 // The second exchange keeps a lane from overwriting rows that another has yet to read.
-inline void load_matrices(uint32_t (&out)[4], const void* shared_row) {
-  const emulator::Gathered rows(static_cast<const uint4*>(shared_row));
+inline void load_matrices(uint32_t (&out)[4], SharedAddress row) {
+  const emulator::Gathered rows(reinterpret_cast<const uint4*>(dynamic_shared() + row));
   const int lane = emulator::lane();
   for (int i = 0; i < 4; ++i) out[i] = (&rows[8 * i + lane / 4]->x)[lane % 4];
   __syncwarp();
@@ -60,8 +71,8 @@ inline uint32_t transpose_matrix(uint32_t pair) {
   return element(row) | element(row + 1) << 16;
 }
 
-inline void load_matrices_transposed(uint32_t (&out)[4], const void* shared_row) {
-  load_matrices(out, shared_row);
+inline void load_matrices_transposed(uint32_t (&out)[4], SharedAddress row) {
+  load_matrices(out, row);
   for (uint32_t& matrix : out) matrix = transpose_matrix(matrix);
 }
 
