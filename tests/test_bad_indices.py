@@ -43,6 +43,19 @@ def test_a_length_one_past_its_pages(backend, table):
     assert_spoils(backend, args, [1, 2])
 
 
+def test_a_length_too_large_for_its_batch(backend):
+    """Among 2^14 requests the limit is 2^20 tokens. One token stands for all of a request's keys."""
+    requests, limit = 2**14, 2**20
+    q = torch.ones(2, 1, 8, dtype=torch.float16)
+    cache = q[:1, None].expand(requests, limit + 1, 1, 8)
+    seq_lens = torch.tensor([limit, limit + 1] + [0] * (requests - 2))
+    q_indptr = torch.arange(requests + 1).clamp(max=2)
+    out, lse = backend.flash_decode(q, cache, cache, seq_lens, q_indptr=q_indptr, window=4)
+    assert out[0].eq(1).all()
+    assert out[1].isnan().all()
+    assert lse.isnan().tolist() == [[False], [True]]
+
+
 def test_entries_past_the_length_are_not_followed(backend):
     args = attention_inputs.decode(Random(), [16], width=2)
     assert args["kv_indices"][0, 1] == -1

@@ -1,6 +1,7 @@
 """The meaning of every code and bit position, and values at the edges of the GEMVs' arithmetic."""
 
 import math
+from itertools import product
 
 import pytest
 import torch
@@ -72,12 +73,13 @@ def test_zero_activations_give_zero(backend, op, make, dtype):
     assert out[0].eq(0).all()
 
 
-@each_op
-@each_float
+@pytest.mark.parametrize(
+    ("op", "dtype"), [pair for pair in product(gemv.MAKERS, FLOATS) if pair != ("gemv", F32)], ids=str
+)
 @pytest.mark.parametrize("batch", [1, 3, 16, 20])
 @pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_a_non_finite_activation_reaches_its_row_alone(backend, op, make, dtype, batch, value):
-    args = make(Random(), batch=batch, dtype=dtype)
+def test_a_non_finite_activation_reaches_its_row_alone(backend, op, dtype, batch, value):
+    args = gemv.MAKERS[op](Random(), batch=batch, dtype=dtype)
     clean = getattr(backend, op)(**args)
     args["x"][-1, 300] = value
     out = getattr(backend, op)(**args)
@@ -98,3 +100,12 @@ def test_a_nan_scale_reaches_its_outputs_alone(backend, op, make, name, dtype):
     args[name][2, 1] = math.nan
     (out,) = assert_right(backend, op, args)
     assert (out[2] if name == "x_scales" else out[:, 2]).isnan().all()
+
+
+@pytest.mark.parametrize("batch", [1, 16, 20])
+def test_a_nan_weight_reaches_its_output_alone(backend, batch):
+    """K ends inside a chunk, whose remainder lies over the start of the next row."""
+    args = gemv.plain(Random(), k=72, batch=batch)
+    args["weight"][2, 0] = math.nan
+    (out,) = assert_right(backend, "gemv", args)
+    assert out.isnan().any(dim=0).nonzero().tolist() == [[2]]

@@ -16,6 +16,8 @@ CASES = TYPICAL + [
     for name in (
         "gqa_paged_decode-block-int64",
         "flash_decode-bf16-e4m3-everything",
+        "gemv-f16-m17",
+        "gemv-3d-x",
         "gemv_int4-bf16-m3-g128-zeros",
         "gemv_int4-f32-m17-g96-zeros",
         "gemv_int4-3d-x",

@@ -121,6 +121,12 @@ def test_a_dropped_column_is_caught(op, make, dtype):
     assert_caught(op, args, {"x": args["x"].index_fill(1, torch.tensor(-1), 0)})
 
 
+@pytest.mark.parametrize("dtype", gemv.HALVES, ids=short_name)
+def test_a_dropped_16_bit_column_is_caught(dtype):
+    args = gemv.plain(Random(), k=16384, dtype=dtype)
+    assert_caught("gemv", args, {"x": args["x"].index_fill(1, torch.tensor(-1), 0)})
+
+
 def test_a_dropped_fp4_column_is_caught():
     args = gemv.fp4(Random(), k=16384, dtype=gemv.FP4)
     args["x"][0, -1] = 0x22

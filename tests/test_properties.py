@@ -79,7 +79,23 @@ def test_append_kv(backend, random, batch, kv_heads, head_size, dtypes, page_siz
 
 
 gemv_sizes = {"n": st.integers(1, 100), "k": multiples(32, 2400), "batch": rows | st.integers(1, 80)}
-gemv_options = {"bias": floats, "outlier": st.sampled_from([2**8, 2**16]), "constant_weights": st.booleans()}
+gemv_options = {
+    "bias": floats,
+    "outlier": st.sampled_from([2**8, 2**16]),
+    "constant_weights": st.booleans(),
+    "batch_invariant": st.booleans(),
+}
+
+
+@given(
+    randoms,
+    st.fixed_dictionaries(
+        gemv_sizes | {"k": multiples(8, 1200), "dtype": st.sampled_from(gemv.HALVES)},
+        optional=gemv_options | {"out_dtype": floats},
+    ),
+)
+def test_gemv(backend, random, parameters):
+    assert_right(backend, "gemv", gemv.plain(random, **parameters))
 
 
 @given(

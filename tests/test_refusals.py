@@ -15,6 +15,7 @@ each_op = pytest.mark.parametrize("case", TYPICAL, ids=str)
 FREE_DIMENSIONS = {
     ("gqa_paged_decode", "kv_indices"): {0},
     ("merge_states", "v"): {3},
+    ("gemv", "x"): {0},
     ("gemv_int4", "x"): {0},
     ("argmax", "logits"): {0, 1},
 }
@@ -104,6 +105,7 @@ def head_size(size):
 
 DENSE, PAGED = "flash_decode-no-seq-lens", "gqa_paged_decode-block-page16"
 SEVERAL, INT4, FP4 = "gqa_paged_decode-typical", "gemv_int4-bf16-m1-g128", "fp4_gemv-bf16-m1"
+PLAIN = "gemv-bf16-m1"
 
 # A case, the argument to blame, and changes: values, or functions of the case's own.
 REFUSALS = {
@@ -142,6 +144,11 @@ REFUSALS = {
     "lse-in-the-other-layout": ("merge_state-typical", "s_a", {"lse_head_major": True}),
     "broadcast-cache": ("append_kv-typical", "k_cache", {"k_cache": broadcast}),
     "misaligned-append": ("append_kv-typical", "v_cache", {"v_cache": misaligned}),
+    "f32-weight": (PLAIN, "weight", {"weight": to(F32), "x": to(F32)}),
+    "f16-x-under-bf16": (PLAIN, "x", {"x": to(F16)}),
+    "k-of-12": (PLAIN, "weight", {"weight": zeros(40, 12), "x": zeros(1, 12)}),
+    "misaligned-16-bit-weight": (PLAIN, "weight", {"weight": misaligned}),
+    "fp8-logits": (PLAIN, "out_dtype", {"out_dtype": E4M3}),
     "k-of-40": (INT4, "weight", {"weight": zeros(40, 5), "scales": zeros(40, 1), "x": zeros(1, 40)}),
     "k-of-0": (INT4, "weight", {"weight": zeros(40, 0), "scales": zeros(40, 0), "x": zeros(1, 0)}),
     "groups-of-16": (INT4, "scales", {"scales": zeros(40, 32)}),

@@ -82,3 +82,33 @@ def test_a_token_does_not_feel_its_fellow_queries(backend, setting, length, coun
         "seq_lens": torch.arange(length - count, length) + 1,
     }
     assert_same_bits(backend.gqa_paged_decode(**args), backend.gqa_paged_decode(**one_by_one))
+
+
+PRODUCTS = {
+    "bf16": ("gemv", {"bias": BF16}),
+    "f16-to-f32": ("gemv", {"dtype": F16, "out_dtype": F32}),
+    "int4": ("gemv_int4", {"bias": F32}),
+    "int4-f16-zeros": ("gemv_int4", {"dtype": F16, "zeros": 8, "perm": torch.int32}),
+    "int4-f32-g32": ("gemv_int4", {"dtype": F32, "zeros": 8, "group": 32}),
+    "fp4": ("fp4_gemv", {"alpha": (), "bias": BF16}),
+    "fp4-f32": ("fp4_gemv", {"dtype": F32}),
+    "fp4-fp4": ("fp4_gemv", {"dtype": gemv.FP4, "out_dtype": F32}),
+}
+MAX_ROWS = 600
+
+
+@pytest.mark.parametrize(("op", "setting"), PRODUCTS.values(), ids=PRODUCTS)
+@pytest.mark.parametrize("split", [False, True], ids=["whole-k", "split-k"])
+def test_a_row_does_not_feel_the_other_rows(backend, op, setting, split):
+    """On a GPU, every number of rows. Elsewhere, those at the edges of a kernel, a tile or a pass."""
+    if backend.name == "cuda":
+        n, k, counts = 1000, 4128 if split else 160, range(1, MAX_ROWS)
+    else:
+        n, k, counts = 5, 2080 if split else 160, (1, 6, 16, 17, 33, 65, 129, 171, 513)
+    random = Random(device=backend.device)
+    args = gemv.MAKERS[op](random, n=n, k=k, batch=MAX_ROWS, batch_invariant=True, **setting)
+    (expected,) = run(backend, op, args)
+    for count in counts:
+        rows = random.permutation(MAX_ROWS)[:count]  # So each lands in a new position
+        chosen = {name: args[name][rows] for name in ("x", "x_scales") if name in args}
+        assert_same_bits(run(backend, op, args | chosen), expected[rows], f"with {count} rows")

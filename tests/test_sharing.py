@@ -15,13 +15,14 @@ SPLIT = [BY_NAME["gqa_paged_decode-block-one-long"], BY_NAME["argmax-f32-one-lon
 GEMVS = [
     BY_NAME[name]
     for name in (
+        "gemv-bf16-m35",
         "gemv_int4-bf16-m1-g128-zeros",
         "gemv_int4-f32-m17-g96-zeros",
         "fp4_gemv-bf16-m1",
         "fp4_gemv-fp4-stack",
     )
 ]
-CONSTANT = [BY_NAME["gemv_int4-constant-weights"], BY_NAME["fp4_gemv-constant-weights"]]
+CONSTANT = [BY_NAME[f"{op}-constant-weights"] for op in gemv.MAKERS]
 
 
 @pytest.mark.cuda
@@ -104,7 +105,7 @@ def test_scratch_does_not_grow_with_the_context(backend, table, batch_invariant)
 
 
 @backends.on("emulator", "cuda")
-@pytest.mark.parametrize(("op", "make"), [("gemv_int4", gemv.int4), ("fp4_gemv", gemv.fp4)])
+@pytest.mark.parametrize(("op", "make"), gemv.MAKERS.items(), ids=gemv.MAKERS)
 def test_strided_weights_are_not_copied(backend, op, make):
     args = make(Random(device=backend.device), n=256, k=2048)
     args["weight"] = embedded(args["weight"])

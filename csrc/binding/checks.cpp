@@ -24,6 +24,12 @@ void expect_type_of(const Tensor& tensor, const Tensor& model) {
   }
 }
 
+Type expect_float_dtype(const Call& call, std::string_view name, Type otherwise) {
+  const Type type = call.dtype(name).value_or(otherwise);
+  if (!is_float(type)) call.label(name).must_be("float16, bfloat16 or float32, got ", type);
+  return type;
+}
+
 void expect_rank(const Tensor& tensor, int rank, const char* layout) {
   if (tensor && tensor.rank() != rank) tensor.label().must_be("of shape ", layout, ", got ", tensor.shape());
 }

@@ -5,7 +5,7 @@
 #include <initializer_list>
 #include <limits>
 
-#include "binding/tensor.h"
+#include "binding/call.h"
 
 namespace decodeops::binding {
 
@@ -17,6 +17,9 @@ void expect_type(const Tensor& tensor, std::initializer_list<Type> types);
 void expect_float(const Tensor& tensor);
 void expect_indices(const Tensor& tensor);
 void expect_type_of(const Tensor& tensor, const Tensor& model);
+
+// Checks an optional dtype argument, and returns it or the default.
+Type expect_float_dtype(const Call& call, std::string_view name, Type otherwise);
 
 void expect_rank(const Tensor& tensor, int rank, const char* layout);
 void expect_shape(const Tensor& tensor, Dims shape, const char* layout);

@@ -64,6 +64,12 @@ Type type_of_code(int32_t torch_code) {
   return static_cast<Type>(std::find_if(std::begin(kTypes), std::end(kTypes), matches) - kTypes);
 }
 
+std::vector<int64_t> Dims::with_last(int64_t size) const {
+  std::vector<int64_t> dims = vec();
+  dims.back() = size;
+  return dims;
+}
+
 int64_t Dims::product() const {
   int64_t result = 1;
   for (const int64_t size : *this) result *= size;
@@ -138,9 +144,8 @@ bool Tensor::is_same_view_as(const Tensor& other) const {
 Tensor Tensor::aligned_copy() const {
   if (type_ == Type::e2m1x2) return as_bytes().aligned_copy();  // torch cannot copy strided FP4
   const int64_t unit = kCopyAlignment / element_bytes();
-  std::vector<int64_t> padded_shape = shape().vec();
-  padded_shape.back() = (size(-1) + unit - 1) / unit * unit;
-  const Tensor padded = allocate(padded_shape, type_, device_, label_);
+  const Tensor padded =
+      allocate(shape().with_last((size(-1) + unit - 1) / unit * unit), type_, device_, label_);
 
   AtenTensorHandle handle = nullptr;
   TORCH_ERROR_CODE_CHECK(aoti_torch_aten_narrow(padded.handle_.get(), rank_ - 1, 0, size(-1), &handle));

@@ -8,6 +8,7 @@
 #include <iosfwd>
 #include <memory>
 #include <string_view>
+#include <vector>
 
 #include "core/error.h"
 
@@ -54,6 +55,7 @@ struct Dims : torch::headeronly::IntHeaderOnlyArrayRef {
   using torch::headeronly::IntHeaderOnlyArrayRef::HeaderOnlyArrayRef;
 
   Dims without_last() const { return {data(), size() - 1}; }
+  std::vector<int64_t> with_last(int64_t size) const;
   int64_t product() const;
 };
 

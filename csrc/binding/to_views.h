@@ -18,6 +18,11 @@ bool align_rows(Tensor& tensor, int bytes);
 // Gives one stride that steps through the rows, across all the dimensions but the last.
 int64_t flatten_rows(Tensor& tensor);
 
+// The stride of a dimension counted from the end, or 0 to broadcast over one that the tensor lacks.
+inline int64_t broadcast_stride(const Tensor& tensor, int dim) {
+  return tensor.rank() < -dim ? 0 : tensor.stride(dim);
+}
+
 Indices indices(Tensor& tensor);
 
 // For a vector, or a single element of any rank, which is then repeated.

@@ -14,7 +14,7 @@ from decodeops.ops.attention import (
     merge_state_out,
     merge_states,
 )
-from decodeops.ops.gemv import fp4_gemv, gemv_int4
+from decodeops.ops.gemv import fp4_gemv, gemv, gemv_int4
 from decodeops.ops.sampling import argmax
 
 __version__ = "0.1.0"
@@ -25,6 +25,7 @@ __all__ = [
     "flash_decode",
     "flash_decode_out",
     "fp4_gemv",
+    "gemv",
     "gemv_int4",
     "gqa_paged_decode",
     "gqa_paged_decode_out",

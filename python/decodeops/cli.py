@@ -79,6 +79,7 @@ def _samples() -> dict[str, Arguments]:
         "merge_state_out": destinations() | pair,
         "merge_states": {"v": parts, "s": lses},
         "append_kv": caches | new_tokens,
+        "gemv": {"x": x, "weight": weight},
         "gemv_int4": {"x": x, **formats.quantize_int4(weight, symmetric=False)._asdict()},
         "fp4_gemv": {"x": x, **formats.quantize_nvfp4(weight)._asdict()},
         "argmax": {"logits": normal(2, 151936)},

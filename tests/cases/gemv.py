@@ -11,6 +11,9 @@ from support.tensors import BF16, E4M3, F16, F32, FLOATS, short_name
 FP4 = torch.float4_e2m1fn_x2
 ROWS = (1, 2, 3, 4, 5, 8, 9, 16, 17, 35, 70, 131)
 ROWS_OF_EACH_KERNEL = (1, 16, 17, 35, 70)
+ROWS_OF_EACH_TILE = (1, 32, 33, 129)  # Of 16, 32, 64 and 128 columns, under batch_invariant
+HALVES = (F16, BF16)
+INT4_VARIANTS = ((128, None), (128, 8), (32, 8))  # A group size and a bound on zeros for each decoder
 LONG_K = 8480  # 16 rows of this length do not fit in shared memory
 
 
@@ -25,6 +28,17 @@ def activations(random, shape, dtype, outlier=None):
 
 def _outer_shape(batch):
     return (batch,) if isinstance(batch, int) else batch
+
+
+def plain(random, n=40, k=512, batch=1, dtype=BF16, bias=None, outlier=None, **options):
+    """Arguments of `gemv`. `bias` is a dtype."""
+    args = {
+        "weight": (random.normal((n, k)) / 16).to(dtype),
+        "x": activations(random, (*_outer_shape(batch), k), dtype, outlier),
+    }
+    if bias:
+        args["bias"] = random.normal((n,), bias)
+    return args | options
 
 
 def int4(
@@ -101,8 +115,57 @@ def fp4(
     return args | options
 
 
+MAKERS = {"gemv": plain, "gemv_int4": int4, "fp4_gemv": fp4}
+
+
 def x_name(dtype):
     return "fp4" if dtype == FP4 else short_name(dtype)
+
+
+def tile_cases(case, name, dtype, **common):
+    """Each width of tile over several tiles of weights, with K whole and then split, and batch invariance."""
+    for rows in ROWS_OF_EACH_TILE:
+        sizes = {"n": 136, "batch": rows, "dtype": dtype, "sanitize": dtype in HALVES}
+        yield case(f"{name}-tile-m{rows}-short-k", k=160, batch_invariant=True, **sizes, **common)
+        yield case(
+            f"{name}-tile-m{rows}-split-k", k=2080, batch_invariant=True, **sizes | {"n": 20}, **common
+        )
+    yield case(f"{name}-invariant-passes", n=3, k=160, batch=515, dtype=dtype, batch_invariant=True, **common)
+
+
+def plain_cases():
+    def case(name, **parameters):
+        return Case("gemv", name, plain, **parameters)
+
+    rows = cycle((1, 3, 16, 2, 7, 20, 70))
+    for dtype in HALVES:
+        name = short_name(dtype)
+        for batch in ROWS:
+            yield case(
+                f"{name}-m{batch}", dtype=dtype, batch=batch, k=584, sanitize=batch in ROWS_OF_EACH_KERNEL
+            )
+        for n, k in [(1, 8), (15, 24), (17, 56), (16, 64), (136, 72), (600, 136), (129, 120), (7, 2088)]:
+            yield case(f"{name}-n{n}-k{k}", n=n, k=k, dtype=dtype, batch=next(rows))
+            yield case(
+                f"{name}-n{n}-k{k}-invariant", n=n, k=k, dtype=dtype, batch=next(rows), batch_invariant=True
+            )
+        for out_dtype, batch in product(FLOATS, (2, 20)):
+            suffix = f"m{batch}-to-{short_name(out_dtype)}"
+            yield case(f"{name}-{suffix}", dtype=dtype, out_dtype=out_dtype, bias=out_dtype, batch=batch)
+        yield from tile_cases(case, name, dtype, bias=F32)
+        yield case(f"{name}-outlier", n=64, k=1024, batch=4, dtype=dtype, outlier=2**20, out_dtype=F32)
+        yield case(f"{name}-long-k", n=20, k=LONG_K + 8, batch=16, dtype=dtype, sanitize=True)
+        yield case(f"{name}-long-k-one-row", n=3, k=120072, dtype=dtype)
+        yield case(f"{name}-several-passes", n=3, k=8, batch=4100, dtype=dtype)
+    yield case("vector", batch=())
+    yield case("3d-x", batch=(2, 3))
+    yield case("constant-weights", n=200, k=1024, constant_weights=True, sanitize=True)
+    yield case("no-outputs", n=0)
+    yield case("typical", batch=4, k=296, bias=F16, out_dtype=F32)
+    yield case("empty", batch=0, k=296, bias=F16, out_dtype=F32)
+    for (n, k), batch in [*product([(4864, 896), (4096, 14336)], (1, 16)), ((6144, 4096), 300)]:
+        yield case(f"{n}x{k}-m{batch}", n=n, k=k, batch=batch, large=True)
+    yield case("output-head", n=151936, k=896, batch=2, out_dtype=F32, large=True)
 
 
 def int4_cases():
@@ -111,7 +174,7 @@ def int4_cases():
 
     for dtype, rows, group, zeros in product(FLOATS, ROWS, (128, 96), (None, 8)):
         name = f"{short_name(dtype)}-m{rows}-g{group}" + "-zeros" * bool(zeros)
-        sanitize = rows in ((2, 17) if dtype == F32 else ROWS_OF_EACH_KERNEL) and bool(zeros) == (group == 96)
+        sanitize = rows in ((2, 17) if dtype == F32 else ROWS_OF_EACH_KERNEL) and bool(zeros or group == 128)
         yield case(name, dtype=dtype, batch=rows, k=1152, group=group, zeros=zeros, sanitize=sanitize)
     rows = cycle((1, 3, 16, 2, 7))
     for k, group in [
@@ -143,6 +206,9 @@ def int4_cases():
         yield case(f"{name}-several-passes", n=3, k=32, batch=4100, **common)
         yield case(f"{name}-long-k-perm", n=20, k=9120, batch=19, group=96, perm=torch.int32, **common)
         yield case(f"{name}-long-k-one-row", n=17, k=120064, group=120064, **common)
+    for dtype, (group, zeros) in product(FLOATS, INT4_VARIANTS):
+        name = f"{short_name(dtype)}-g{group}" + "-zeros" * bool(zeros)
+        yield from tile_cases(case, name, dtype, group=group, zeros=zeros, bias=dtype)
     yield case("sharded-layer", n=136, k=10944, group=64, zeros=8)
     yield case("vector", batch=())
     yield case("3d-x", batch=(2, 3))
@@ -151,7 +217,10 @@ def int4_cases():
     everything = {"k": 288, "group": 64, "zeros": 8, "bias": BF16, "perm": torch.int32}
     yield case("typical", batch=4, **everything)
     yield case("empty", batch=0, **everything)
-    for (n, k), batch in [*product([(4864, 896), (4096, 14336), (28672, 4096)], (1, 16)), ((6144, 4096), 64)]:
+    for (n, k), batch in [
+        *product([(4864, 896), (4096, 14336), (28672, 4096)], (1, 16)),
+        *product([(6144, 4096)], (64, 512)),
+    ]:
         yield case(f"{n}x{k}-m{batch}", n=n, k=k, batch=batch, large=True)
     yield case("4096x4096-f16-zeros", n=4096, k=4096, batch=3, dtype=F16, zeros=8, group=64, large=True)
     yield case("7168x16384-f32", n=7168, k=16384, batch=2, dtype=F32, constant_weights=True, large=True)
@@ -164,7 +233,7 @@ def fp4_cases():
 
     dtypes = (*FLOATS, FP4)
     for dtype, rows in product(dtypes, ROWS):
-        sanitize = rows in (ROWS_OF_EACH_KERNEL if dtype in (F16, BF16) else (2, 17))
+        sanitize = rows in (ROWS_OF_EACH_KERNEL if dtype in HALVES else (2, 17))
         yield case(f"{x_name(dtype)}-m{rows}", dtype=dtype, batch=rows, k=1152, sanitize=sanitize)
     rows = cycle((1, 3, 16, 2, 7))
     for dtype in dtypes:
@@ -178,6 +247,7 @@ def fp4_cases():
             yield case(
                 f"{name}-m{batch}-every-scale", dtype=dtype, batch=batch, every_scale=True, out_dtype=F32
             )
+        yield from tile_cases(case, name, dtype, alpha=(), bias=BF16)
         yield case(f"{name}-long-k", k=LONG_K, batch=16, dtype=dtype, alpha=(), bias=F32, sanitize=True)
         yield case(f"{name}-several-passes", n=3, k=32, matrices=2, batch=4100, dtype=dtype)
         yield case(f"{name}-long-k-one-row", n=17, k=120064, dtype=dtype, out_dtype=F32)
@@ -203,11 +273,14 @@ def fp4_cases():
     everything = {"k": 288, "matrices": 2, "dtype": FP4, "alpha": (2, 40), "bias": F16, "out_dtype": BF16}
     yield case("typical", batch=4, **everything)
     yield case("empty", batch=0, **everything)
-    for (n, k), batch in product([(4864, 896), (4096, 14336), (28672, 4096)], (1, 16)):
+    for (n, k), batch in [
+        *product([(4864, 896), (4096, 14336), (28672, 4096)], (1, 16)),
+        *product([(6144, 4096)], (64, 512)),
+    ]:
         yield case(f"{n}x{k}-m{batch}", n=n, k=k, batch=batch, alpha=(1,), large=True)
     for n, k, matrices in [(7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4), (2432, 4608, 2)]:
         yield case(f"fp4-{n}x{k}x{matrices}", n=n, k=k, matrices=matrices, dtype=FP4, large=True)
     yield case("largest-stack", n=3, k=32, matrices=65535, large=True)
 
 
-CASES = [*int4_cases(), *fp4_cases()]
+CASES = [*plain_cases(), *int4_cases(), *fp4_cases()]

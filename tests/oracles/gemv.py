@@ -11,7 +11,13 @@ from support.tensors import E4M3, F16, F32, bits
 FP32_ERROR = 32 * roundoff(F32)
 
 
-def gemv_int4(weight, scales, x, zeros=None, bias=None, group_size=None, x_perm=None, constant_weights=False):
+def gemv(weight, x, bias=None, out_dtype=None, **speed_options):
+    out = reference.gemv(weight, x.double(), bias)
+    terms = reference.gemv(weight.abs(), x.double().abs(), _magnitude(bias))
+    return (Expected("out", out, out_dtype or x.dtype, FP32_ERROR * terms),)
+
+
+def gemv_int4(weight, scales, x, zeros=None, bias=None, group_size=None, x_perm=None, **speed_options):
     out = reference.gemv_int4(weight, scales, x.double(), zeros, bias, group_size=group_size, x_perm=x_perm)
     inputs = x if x_perm is None else x[..., x_perm.clamp(0, x.shape[-1] - 1)]
     terms = inputs.double().abs() @ dequantize_int4(weight, scales, zeros, group_size).abs().double().T
@@ -28,7 +34,7 @@ def _magnitude(tensor):
     return bits(tensor) & 0x77 if tensor.element_size() == 1 else tensor.abs()
 
 
-def fp4_gemv(out_dtype=None, constant_weights=False, **tensors):
+def fp4_gemv(out_dtype=None, constant_weights=False, batch_invariant=False, **tensors):
     out = reference.fp4_gemv(**tensors, out_dtype=torch.float64)
     magnitudes = {name: _magnitude(tensor) for name, tensor in tensors.items()}
     terms = reference.fp4_gemv(**magnitudes, out_dtype=torch.float64)
@@ -36,4 +42,4 @@ def fp4_gemv(out_dtype=None, constant_weights=False, **tensors):
     return (Expected("out", out, dtype, FP32_ERROR * terms),)
 
 
-ORACLES = {"gemv_int4": gemv_int4, "fp4_gemv": fp4_gemv}
+ORACLES = {"gemv": gemv, "gemv_int4": gemv_int4, "fp4_gemv": fp4_gemv}

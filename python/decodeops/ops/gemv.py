@@ -1,10 +1,52 @@
-"""Products of a few rows of activations with 4-bit weights."""
+"""Products of activations with 16-bit and 4-bit weights."""
 
 import torch
 from torch import Tensor
 
 from decodeops import reference
 from decodeops.ops._register import register
+
+
+def gemv(
+    weight: Tensor,
+    x: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    constant_weights: bool = False,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """`x @ weight.T + bias` for 16-bit weights. It is tuned for few rows of x, and takes any number.
+
+    Args:
+        weight: fp16 or bf16 [N, K]. K is a multiple of 8.
+        x: [..., K], in the weight's dtype.
+        bias: [N], of any float dtype.
+        out_dtype: x's dtype by default. An output head can ask for fp32 logits.
+        constant_weights: A promise that no kernel still running writes `weight`, which lets it be read
+            before the previous kernel ends.
+        batch_invariant: Gives a row of x the same bits whatever the other rows, and however many they are.
+
+    Returns:
+        [..., N].
+    """
+    return torch.ops.decodeops.gemv.default(
+        weight,
+        x,
+        bias,
+        out_dtype=out_dtype,
+        constant_weights=constant_weights,
+        batch_invariant=batch_invariant,
+    )
+
+
+def _gemv_fake(
+    weight: Tensor, x: Tensor, *args: object, out_dtype: torch.dtype | None = None, **options: object
+) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out_dtype)
+
+
+register("gemv", _gemv_fake, reference.gemv)
 
 
 def gemv_int4(
@@ -17,6 +59,7 @@ def gemv_int4(
     group_size: int | None = None,
     x_perm: Tensor | None = None,
     constant_weights: bool = False,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """`x @ w.T + bias`, where w = (code - zero) * scale. It is tuned for few rows of x, and takes any number.
 
@@ -31,6 +74,7 @@ def gemv_int4(
         x_perm: [K]. The product is taken with `x[..., x_perm]`, as activation-order checkpoints need.
         constant_weights: A promise that no kernel still running writes `weight`, `scales` or `zeros`, which
             lets them be read before the previous kernel ends.
+        batch_invariant: Gives a row of x the same bits whatever the other rows, and however many they are.
 
     Returns:
         [..., N] in x's dtype.
@@ -44,6 +88,7 @@ def gemv_int4(
         group_size=group_size,
         x_perm=x_perm,
         constant_weights=constant_weights,
+        batch_invariant=batch_invariant,
     )
 
 
@@ -64,6 +109,7 @@ def fp4_gemv(
     out_dtype: torch.dtype | None = None,
     *,
     constant_weights: bool = False,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """`alpha * (x @ w.T) + bias` for NVFP4 weights, or for a batch of L weight matrices.
 
@@ -77,12 +123,21 @@ def fp4_gemv(
         out_dtype: x's dtype by default, or fp16 for an FP4 x.
         constant_weights: A promise that no kernel still running writes `weight` or `weight_scales`, which
             lets them be read before the previous kernel ends.
+        batch_invariant: Gives a row of x the same bits whatever the other rows, and however many they are.
 
     Returns:
         [..., N].
     """
     return torch.ops.decodeops.fp4_gemv.default(
-        weight, weight_scales, x, x_scales, alpha, bias, out_dtype, constant_weights=constant_weights
+        weight,
+        weight_scales,
+        x,
+        x_scales,
+        alpha,
+        bias,
+        out_dtype,
+        constant_weights=constant_weights,
+        batch_invariant=batch_invariant,
     )
 
 

@@ -5,7 +5,7 @@ the ops' checks. They work in fp32, or in float64 when the activations (`q`, `v`
 """
 
 from decodeops.reference.attention import append_kv, flash_decode, gqa_paged_decode, merge_state, merge_states
-from decodeops.reference.gemv import fp4_gemv, gemv_int4
+from decodeops.reference.gemv import fp4_gemv, gemv, gemv_int4
 from decodeops.reference.sampling import argmax
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "argmax",
     "flash_decode",
     "fp4_gemv",
+    "gemv",
     "gemv_int4",
     "gqa_paged_decode",
     "merge_state",

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 MAX_LENGTH = 2**30
+MAX_LENGTH_TIMES_REQUESTS = 2**34
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ def _decode(
     sm_scale = head_size**-0.5 if sm_scale is None else sm_scale
     q_indptr = range(tokens + 1) if options.q_indptr is None else options.q_indptr.tolist()
     tree_mask = None if options.tree_mask is None else options.tree_mask.tolist()
+    max_length = min(MAX_LENGTH, MAX_LENGTH_TIMES_REQUESTS // max(len(requests), 1))
 
     out = queries.new_zeros(q.shape)
     lse = queries.new_full((tokens, heads), -math.inf)
@@ -92,7 +94,7 @@ def _decode(
         count = end - first
         # A token stays NaN unless all that leads to its keys is valid.
         out[owned.start : owned.stop] = lse[owned.start : owned.stop] = math.nan
-        if pages is None or not 0 <= length <= min(len(pages) * page_size, MAX_LENGTH):
+        if pages is None or not 0 <= length <= min(len(pages) * page_size, max_length):
             continue
         if count != len(owned) or count > options.max_q_len:
             continue

@@ -54,6 +54,32 @@ def dequantize_nvfp4(
     return (values if alpha is None else values * alpha[..., None]).to(dtype)
 
 
+def _product(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
+    """x @ weight.mT. A BLAS orders its sums by the shapes and by the alignment of each row."""
+    if not batch_invariant or x.dim() == 1 or x.numel() == 0:
+        return x.contiguous() @ weight.mT
+    matrices = weight if weight.dim() == 3 else [weight] * len(x)
+    parts = zip(x, matrices, strict=True)
+    return torch.stack([_product(part.clone(), matrix, batch_invariant) for part, matrix in parts])
+
+
+def gemv(
+    weight: Tensor,
+    x: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    constant_weights: bool = False,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """x @ weight.T + bias."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    out = _product(x.to(dtype), weight.to(dtype).contiguous(), batch_invariant)
+    if bias is not None:
+        out = out + bias
+    return out.to(out_dtype or x.dtype).contiguous()
+
+
 def gemv_int4(
     weight: Tensor,
     scales: Tensor,
@@ -64,13 +90,16 @@ def gemv_int4(
     group_size: int | None = None,
     x_perm: Tensor | None = None,
     constant_weights: bool = False,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """x[..., x_perm] @ w.T + bias."""
     dtype = torch.promote_types(x.dtype, torch.float32)
     if x_perm is not None:
         exists = (x_perm >= 0) & (x_perm < x.shape[-1])
         x = x[..., x_perm * exists].masked_fill(~exists, math.nan)
-    out = x.to(dtype) @ dequantize_int4(weight, scales, zeros, group_size, dtype=dtype).T
+    out = _product(
+        x.to(dtype), dequantize_int4(weight, scales, zeros, group_size, dtype=dtype), batch_invariant
+    )
     if bias is not None:
         out = out + bias
     return out.to(x.dtype).contiguous()
@@ -86,12 +115,13 @@ def fp4_gemv(
     out_dtype: torch.dtype | None = None,
     *,
     constant_weights: bool = False,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """alpha * (x @ w.T) + bias. For an FP4 x, it is `out_dtype` that asks for float64."""
     out_dtype = out_dtype or (x.dtype if x_scales is None else torch.float16)
     dtype = torch.promote_types(out_dtype, torch.float32)
     x = x.to(dtype) if x_scales is None else dequantize_nvfp4(x, x_scales, dtype=dtype)
-    out = x @ dequantize_nvfp4(weight, weight_scales, dtype=dtype).mT
+    out = _product(x, dequantize_nvfp4(weight, weight_scales, dtype=dtype), batch_invariant)
 
     def for_each_row(values: Tensor) -> Tensor:
         """From [L, N], or what broadcasts to it, to what broadcasts to `out`."""
