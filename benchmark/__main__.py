@@ -131,17 +131,13 @@ def _run_suites(suites: Sequence[Suite], workers: dict[str, Worker], run: Run, p
     with tqdm(total=total, unit="case", mininterval=0.1 if sys.stderr.isatty() else 10) as progress:
         for suite in suites:
             progress.set_description(suite.name, refresh=False)
-            result = SuiteResult(suite.name, suite.title, suite.headline)
+            result = SuiteResult(suite.name, suite.title, suite.headline, suite.variant_of)
             for case in suite.cases:
                 measurements = {name: measure(name, case) for name in suite.contenders}
                 result.cases.append(CaseResult(case.name, case.bytes_moved, measurements))
                 progress.update()
             run.suites.append(result)
             run.save(path)  # an interrupted run keeps its finished suites
-
-
-def _as_text(run: Run) -> str:
-    return "\n\n".join((tables.details(run), "### Summary", tables.summary(run), tables.setup(run))) + "\n"
 
 
 def main() -> int:
@@ -164,14 +160,14 @@ def main() -> int:
         for worker in workers.values():
             worker.stop()
 
-    (options.out / "results.md").write_text(_as_text(run))
+    (options.out / "results.md").write_text(tables.page(run))
     if not options.no_chart:
         from benchmark import chart  # matplotlib is slow to import
 
         chart.draw(run, options.out / "speed.png")
     if options.baseline is not None:
         run.fill_from(options.baseline)
-    print(_as_text(run), end="")
+    print(tables.page(run), end="")
     cases = (case for suite in run.suites for case in suite.cases)
     return int(any(is_ours(name) and not m.ok for case in cases for name, m in case.measurements.items()))
 

@@ -14,11 +14,17 @@ class Case(ABC):
     name: str
     from_l2: bool = False  # reuse one input set, as for a tensor that the previous kernel has just written
     host_time: bool = False  # time the eager call on the host, not the kernels
+    spaced: bool = True  # also time it with a small kernel between calls
 
     @property
     @abstractmethod
     def bytes_moved(self) -> int:
         """The memory traffic that no implementation can avoid."""
+
+    @property
+    def flops(self) -> int:
+        """The arithmetic, where there can be enough of it to outlast the traffic."""
+        return 0
 
     @abstractmethod
     def make_inputs(self, generator: torch.Generator) -> Any:
@@ -28,7 +34,7 @@ class Case(ABC):
     def reference(self, inputs: Any) -> Tensor:
         """The expected result, computed in fp32 by plain PyTorch."""
 
-    def error(self, result: Tensor, expected: Tensor) -> float:
+    def error(self, result: Any, expected: Tensor) -> float:
         """The relative error of the worst row, so that one wrong head or request cannot hide."""
         difference = result.reshape(expected.shape).float() - expected
         return (difference.norm(dim=-1) / expected.norm(dim=-1)).max().item()
@@ -43,6 +49,7 @@ class Suite:
     cases: Sequence[Case]
     contenders: Sequence[str]
     headline: bool = False  # shown in the README and the chart
+    variant_of: str | None = None  # the plain suite, whose times this one's are divided by
 
 
 def normal(generator: torch.Generator, *shape: int, dtype: torch.dtype) -> Tensor:

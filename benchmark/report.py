@@ -27,20 +27,22 @@ def main() -> None:
     run = Run.load(path)
 
     chart.draw(run, RESULTS_FOLDER / "speed.png")
+    (RESULTS_FOLDER / "results.md").write_text(tables.page(run))
     _replace_block(
         ROOT / "docs" / "benchmarks.md",
         "results",
         tables.setup(run),
         tables.summary(run),
         "![Speed of each case beside the fastest peer](../benchmark/results/speed.png)",
-        tables.details(run),
+        "[benchmark/results/results.md](../benchmark/results/results.md) has the times of every case.",
     )
     _replace_block(
         ROOT / "README.md",
         "speed",
         f"Geometric means on one {run.device}, against the fastest peer of each case. "
         '"Spaced" puts a small kernel between calls, and the floor only reads the same bytes. '
-        "[docs/benchmarks.md](docs/benchmarks.md) has the method and every case.",
+        "These are a few of the suites. [docs/benchmarks.md](docs/benchmarks.md) has the method and all of "
+        "them, losses too.",
         tables.headline(run),
     )
 

@@ -9,6 +9,8 @@ from pathlib import Path
 RESULTS_FOLDER = Path(__file__).parent / "results"
 FLOOR = "floor"
 OURS = "decodeops"
+CONSTANT = "decodeops-constant"
+INVARIANT = "decodeops-invariant"
 
 
 def is_ours(contender: str) -> bool:
@@ -66,6 +68,7 @@ class SuiteResult:
     name: str
     title: str
     headline: bool
+    variant_of: str | None = None
     cases: list[CaseResult] = field(default_factory=list)
 
     @property
@@ -97,6 +100,13 @@ class Run:
                 case["measurements"] = {name: Measurement(**m) for name, m in case["measurements"].items()}
             suite["cases"] = [CaseResult(**case) for case in suite["cases"]]
         return cls(**run | {"suites": [SuiteResult(**suite) for suite in run["suites"]]})
+
+    def costs(self, suite: SuiteResult, contender: str, spaced: bool = False) -> list[float | None]:
+        """Each case's time over that of our plain call, in the plain suite if this one is a variant."""
+        plain = (other for other in self.suites if other.name == (suite.variant_of or suite.name))
+        plain_times = {case.name: case.time(OURS, spaced) for other in plain for case in other.cases}
+        pairs = ((case.time(contender, spaced), plain_times.get(case.name)) for case in suite.cases)
+        return [time / plain_time if time and plain_time else None for time, plain_time in pairs]
 
     def fill_from(self, earlier: "Run") -> None:
         """Adds the floor and the peers that this run left out."""

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from benchmark.results import OURS, CaseResult, Run, SuiteResult, geometric_mean, is_ours
+from benchmark.results import CONSTANT, INVARIANT, OURS, CaseResult, Run, SuiteResult, geometric_mean
 
 SCRATCH_SUITE = "attention-scaling"
-OPTIONS = {"decodeops-constant": "`constant_weights`", "decodeops-invariant": "`batch_invariant`"}
+OPTIONS = {CONSTANT: "`constant_weights`", INVARIANT: "`batch_invariant`"}
 
 
 def _table(rows: Sequence[dict[str, str]]) -> str:
@@ -41,18 +41,26 @@ def _times(case: CaseResult, contender: str) -> str:
     return f"{measurement.microseconds:.1f}" + ("" if spaced is None else f" / {spaced:.1f}")
 
 
-def _suite_table(suite: SuiteResult) -> str:
-    def row(case: CaseResult) -> dict[str, str]:
+def _suite_table(run: Run, suite: SuiteResult) -> str:
+    def row(case: CaseResult, cost: float | None) -> dict[str, str]:
         cells = {"Case": case.name} | {name: _times(case, name) for name in suite.contenders}
         speedups = (_ratio(case.speedup(OURS, spaced)) for spaced in (False, True))
         cells["Speed-up"] = " / ".join(filter(None, speedups))
         cells["Of floor"] = _percent(case.share_of_floor(OURS))
+        cells["Time over plain"] = _ratio(cost) if suite.variant_of else ""
         if suite.name == SCRATCH_SUITE:
             ours = case.measurements.get(OURS)
             cells["Scratch bytes"] = f"{ours.scratch_bytes:,}" if ours and ours.ok else ""
         return cells
 
-    return _table([row(case) for case in suite.cases])
+    return _table(list(map(row, suite.cases, run.costs(suite, OURS))))
+
+
+def _first_cells(suite: SuiteResult, contender: str, counted: int) -> dict[str, str]:
+    return {
+        "Suite": suite.title + (f", {OPTIONS[contender]}" if contender in OPTIONS else ""),
+        "Cases": str(counted) if counted == len(suite.cases) else f"{counted} of {len(suite.cases)}",
+    }
 
 
 def _summary_row(suite: SuiteResult, contender: str) -> dict[str, str]:
@@ -60,9 +68,7 @@ def _summary_row(suite: SuiteResult, contender: str) -> dict[str, str]:
     spaced = [case.speedup(contender, spaced=True) for case in suite.cases]
     shares = [case.share_of_floor(contender) for case in suite.cases]
     counted = sum(ratio is not None for ratio in speedups) or sum(share is not None for share in shares)
-    return {
-        "Suite": suite.title + (f", {OPTIONS[contender]}" if contender in OPTIONS else ""),
-        "Cases": str(counted) if counted == len(suite.cases) else f"{counted} of {len(suite.cases)}",
+    return _first_cells(suite, contender, counted) | {
         "Speed-up": _ratio(geometric_mean(speedups)),
         "Worst case": _ratio(min(filter(None, speedups), default=None)),
         "Spaced": _ratio(geometric_mean(spaced)),
@@ -71,8 +77,25 @@ def _summary_row(suite: SuiteResult, contender: str) -> dict[str, str]:
     }
 
 
+def _cost_row(run: Run, suite: SuiteResult, contender: str) -> dict[str, str]:
+    costs = list(filter(None, run.costs(suite, contender)))
+    return _first_cells(suite, contender, len(costs)) | {
+        "Time over plain": _ratio(geometric_mean(costs)),
+        "Worst case": _ratio(max(costs, default=None)),
+        "Spaced": _ratio(geometric_mean(run.costs(suite, contender, spaced=True))),
+    }
+
+
 def summary(run: Run) -> str:
-    return _table([_summary_row(s, name) for s in run.suites for name in s.contenders if is_ours(name)])
+    """One table against the peers and the floor, and one of what variants and batch invariance cost."""
+    speeds, costs = [], []
+    for suite in run.suites:
+        for contender in suite.contenders:
+            if contender == INVARIANT or (contender == OURS and suite.variant_of):
+                costs.append(_cost_row(run, suite, contender))
+            elif contender in (OURS, CONSTANT):
+                speeds.append(_summary_row(suite, contender))
+    return "\n\n".join(filter(None, (_table(speeds), _table(costs))))
 
 
 def headline(run: Run) -> str:
@@ -92,11 +115,14 @@ def _absences(suite: SuiteResult) -> str:
     )
 
 
-def details(run: Run) -> str:
-    parts = (part for s in run.suites for part in (f"### {s.title}", _suite_table(s), _absences(s)))
-    return "\n\n".join(filter(None, parts))
-
-
 def setup(run: Run) -> str:
     versions = "; ".join(f"{library} {version}" for library, version in run.versions.items())
     return f"Measured on one {run.device} on {run.date}. Versions: {versions}."
+
+
+def page(run: Run) -> str:
+    """Every case, and then the summary, so that a terminal ends on it."""
+    parts = ["# Every case", 'Microseconds per call, as "back to back / spaced".']
+    for suite in run.suites:
+        parts += [f"## {suite.title}", _suite_table(run, suite), _absences(suite)]
+    return "\n\n".join(filter(None, (*parts, "## Summary", summary(run), setup(run)))) + "\n"

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,18 +16,19 @@ from benchmark.contenders import Call
 from benchmark.results import Measurement
 
 ROTATION_BYTES = 256 * 2**20  # several times any L2 cache
-REPLAYS = 9
+REPLAYS = 5
 REPLAY_MICROSECONDS = 1000  # long enough to hide the cost of launching the graph
 EAGER_CALLS = 100  # few enough that the launch queue never fills
 
 
 def _calls_per_graph(case: Case, input_sets: int) -> int:
-    rough_microseconds = 4 + case.bytes_moved / 4e6
+    rough_microseconds = 4 + max(case.bytes_moved / 4e6, case.flops / 6e8)
     return input_sets * math.ceil(REPLAY_MICROSECONDS / rough_microseconds / input_sets)
 
 
 def _input_sets(case: Case, call: Call) -> list[list[Tensor | None]]:
-    count = 1 if case.from_l2 else math.ceil(ROTATION_BYTES / case.bytes_moved)
+    set_bytes = sum(x.nbytes for x in call.arguments if x is not None)
+    count = 1 if case.from_l2 else math.ceil(ROTATION_BYTES / set_bytes)
     copies = [[None if x is None else x.clone() for x in call.arguments] for _ in range(count - 1)]
     return [list(call.arguments), *copies]
 
@@ -36,12 +38,14 @@ def _standing_in(call: Call) -> Iterator[None]:
     real_values = [tensor.clone() for tensor, _ in call.stand_ins]
     for tensor, stand_in in call.stand_ins:
         tensor.copy_(stand_in)
-    yield
-    for (tensor, _), real in zip(call.stand_ins, real_values, strict=True):
-        tensor.copy_(real)
+    try:
+        yield
+    finally:
+        for (tensor, _), real in zip(call.stand_ins, real_values, strict=True):
+            tensor.copy_(real)
 
 
-def _capture(launch: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+def _capture(launch: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
     """Like torch.cuda.graph, without emptying the allocator's cache, which would dominate the run."""
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
@@ -70,7 +74,7 @@ def _scratch_bytes(call: Call) -> int:
     return scratch
 
 
-def _checked(case: Case, call: Call, result: Tensor, expected: Tensor | None) -> Measurement:
+def _checked(case: Case, call: Call, result: Any, expected: Tensor | None) -> Measurement:
     if expected is None:
         return Measurement("ok", call.setting)
     error = case.error(result, expected)
@@ -84,7 +88,7 @@ def _time_on_device(case: Case, call: Call, expected: Tensor | None) -> Measurem
     calls = _calls_per_graph(case, len(input_sets))
     counter = torch.zeros(1, device=next(x.device for x in call.arguments if x is not None))
 
-    def launch(spaced: bool) -> Tensor:
+    def launch(spaced: bool) -> Any:
         for arguments in itertools.islice(itertools.cycle(input_sets), calls):
             result = call.run(*arguments)
             if spaced:
@@ -95,12 +99,13 @@ def _time_on_device(case: Case, call: Call, expected: Tensor | None) -> Measurem
     counter.add_(1)
     with _standing_in(call):
         back_to_back, result = _capture(lambda: launch(spaced=False))
-        spaced, _ = _capture(lambda: launch(spaced=True))
+        spaced = _capture(lambda: launch(spaced=True))[0] if case.spaced else None
 
     back_to_back.replay()
     measurement = _checked(case, call, result, expected)
     measurement.microseconds = _replay_microseconds(back_to_back) / calls
-    measurement.spaced_microseconds = _replay_microseconds(spaced) / calls
+    if spaced is not None:
+        measurement.spaced_microseconds = _replay_microseconds(spaced) / calls
     measurement.scratch_bytes = scratch
     return measurement
 

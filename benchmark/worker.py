@@ -3,6 +3,7 @@
 Workers are forked, which saves importing torch again, so the parent must never initialise CUDA.
 """
 
+import functools
 import importlib
 import multiprocessing
 import sys
@@ -22,7 +23,7 @@ from benchmark.results import FLOOR, Measurement
 
 DEVICE = "cuda"
 MAX_STARTS = 3
-MAX_CACHED_BYTES = 12 * 2**30  # of GPU memory, kept by a worker while the others have their turn
+MAX_CACHED_BYTES = 8 * 2**30  # of GPU memory, kept by a worker while the others have their turn
 
 
 class Ready(NamedTuple):
@@ -33,6 +34,12 @@ class Ready(NamedTuple):
 def _make_inputs(case: Case) -> Any:
     """Every worker draws the same inputs, which is quicker than sending them."""
     return case.make_inputs(torch.Generator(DEVICE).manual_seed(0))
+
+
+@functools.lru_cache(maxsize=1)
+def _inputs_and_reference(case: Case) -> tuple[Any, torch.Tensor]:
+    inputs = _make_inputs(case)
+    return inputs, case.reference(inputs)
 
 
 def _describe(error: Exception) -> str:
@@ -49,14 +56,22 @@ def _fastest(measurements: list[Measurement]) -> Measurement:
 
 def _measure(adapters: ModuleType, contender: str, case: Case) -> Measurement:
     try:
-        inputs = _make_inputs(case)
-        expected = None if contender == FLOOR else case.reference(inputs)
+        inputs, expected = (None, None) if contender == FLOOR else _inputs_and_reference(case)
         calls = getattr(adapters, CONTENDERS[contender].adapter)(case, inputs)
         return _fastest([timing.measure(case, call, expected) for call in calls])
     except RefusedError as error:
         return Measurement("refused", str(error))
     except Exception as error:
         return Measurement("failed", _describe(error))
+
+
+def _warm_up(adapters: ModuleType, library: str, cases: Sequence[Case]) -> None:
+    """The workers do this side by side. Later, each would load and compile kernels while the others wait."""
+    if hasattr(adapters, "warm_up"):
+        adapters.warm_up(cases, _make_inputs)
+    if library != FLOOR:
+        for case in {type(case): case for case in reversed(cases)}.values():
+            _inputs_and_reference(case)
 
 
 def _serve(connection: Connection, library: str, path: Path | None, cases: Sequence[Case]) -> None:
@@ -70,8 +85,7 @@ def _serve(connection: Connection, library: str, path: Path | None, cases: Seque
         connection.send(Measurement(status, _describe(error)))
         return
     try:
-        if hasattr(adapters, "warm_up"):
-            adapters.warm_up(cases, _make_inputs)
+        _warm_up(adapters, library, cases)
     except Exception:
         traceback.print_exc()  # the cases that this affects will fail on their own
     torch.cuda.synchronize()

@@ -1,5 +1,5 @@
 """The cases of each family of ops."""
 
-from benchmark.cases import attention, gemv, sampling
+from benchmark.cases import attention, conversion, gemv, sampling
 
-SUITES = [*attention.SUITES, *gemv.SUITES, *sampling.SUITES]
+SUITES = [*attention.SUITES, *gemv.SUITES, *conversion.SUITES, *sampling.SUITES]

@@ -167,7 +167,6 @@ SUITES = [
         "Paged attention, bf16, page 1",
         _cases(BATCHES, page_size=1),
         ("floor", "decodeops", "flashinfer", "fa3"),
-        headline=True,
     ),
     Suite(
         "attention-page16",
@@ -199,7 +198,6 @@ SUITES = [
             for batch in ("1x4k", "64x1k", "trace64")
         ],
         PAGED,
-        headline=True,
     ),
     Suite("attention-scaling", "Paged attention, up to a million tokens", _cases(CONTEXTS), PAGED),
     Suite(
@@ -216,6 +214,5 @@ SUITES = [
         "merge_state, bf16",
         [Merge(name="16x32x128 from L2", tokens=16, from_l2=True), Merge(name="4096x32x128", tokens=4096)],
         ("floor", "decodeops", "flashinfer"),
-        headline=True,
     ),
 ]

@@ -1,5 +1,6 @@
-"""Products of 4-bit weights with a few rows of activations."""
+"""Products of 4-bit and 16-bit weights with rows of activations."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,10 +27,55 @@ def _nibbles(packed: Tensor) -> Tensor:
     return torch.stack((pairs & 15, pairs >> 4), dim=-1).flatten(-2).int()
 
 
-def _dequantize_fp4(codes: Tensor, scales: Tensor) -> Tensor:
+def dequantize_int4(weight: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
+    codes = ((_nibbles(weight) ^ 8) - 8).view(*scales.shape, -1)
+    if zeros is not None:
+        codes -= zeros[..., None]
+    return (codes * scales[..., None].float()).flatten(-2)
+
+
+def dequantize_fp4(codes: Tensor, scales: Tensor) -> Tensor:
     magnitudes = torch.tensor(FP4_MAGNITUDES, device=codes.device)
     values = torch.cat((magnitudes, -magnitudes))[_nibbles(codes)]
     return values * scales.float().repeat_interleave(FP4_BLOCK, dim=-1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linear(Case):
+    n: int
+    k: int
+    m: int
+    dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.m * self.n * self.k
+
+    @abstractmethod
+    def matrix(self, inputs: Any) -> Tensor:
+        """The weights' values: fp32 [n, k]."""
+
+    def reference(self, inputs: Any) -> Tensor:
+        return inputs.x.float() @ self.matrix(inputs).T
+
+
+class UnquantizedInputs(NamedTuple):
+    weight: Tensor  # [n, k]
+    x: Tensor  # [m, k]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unquantized(Linear):
+    @property
+    def bytes_moved(self) -> int:
+        return self.n * self.k * self.dtype.itemsize
+
+    def make_inputs(self, generator: torch.Generator) -> UnquantizedInputs:
+        weight = normal(generator, self.n, self.k, dtype=self.dtype) / 32
+        return UnquantizedInputs(weight, normal(generator, self.m, self.k, dtype=self.dtype))
+
+    def matrix(self, inputs: UnquantizedInputs) -> Tensor:
+        return inputs.weight.float()
 
 
 class Int4Inputs(NamedTuple):
@@ -40,11 +86,7 @@ class Int4Inputs(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Int4(Case):
-    n: int
-    k: int
-    m: int
-    dtype: torch.dtype = torch.bfloat16
+class Int4(Linear):
     group_size: int = 128
     has_zeros: bool = False
 
@@ -63,12 +105,8 @@ class Int4(Case):
             zeros=integers(generator, -8, 8, *groups, dtype=torch.int8) if self.has_zeros else None,
         )
 
-    def reference(self, inputs: Int4Inputs) -> Tensor:
-        codes = ((_nibbles(inputs.weight) ^ 8) - 8).view(self.n, -1, self.group_size)
-        if inputs.zeros is not None:
-            codes -= inputs.zeros[..., None]
-        weight = codes * inputs.scales[..., None].float()
-        return inputs.x.float() @ weight.view(self.n, self.k).T
+    def matrix(self, inputs: Int4Inputs) -> Tensor:
+        return dequantize_int4(inputs.weight, inputs.scales, inputs.zeros)
 
 
 class Nvfp4Inputs(NamedTuple):
@@ -79,12 +117,7 @@ class Nvfp4Inputs(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Nvfp4(Case):
-    n: int
-    k: int
-    m: int
-    dtype: torch.dtype = torch.bfloat16
-
+class Nvfp4(Linear):
     @property
     def bytes_moved(self) -> int:
         return self.n * (self.k // 2 + self.k // FP4_BLOCK)
@@ -98,8 +131,8 @@ class Nvfp4(Case):
             alpha=torch.tensor([0.1 / (6 * 448)], device=generator.device),
         )
 
-    def reference(self, inputs: Nvfp4Inputs) -> Tensor:
-        return inputs.alpha * (inputs.x.float() @ _dequantize_fp4(inputs.weight, inputs.scales).T)
+    def matrix(self, inputs: Nvfp4Inputs) -> Tensor:
+        return inputs.alpha * dequantize_fp4(inputs.weight, inputs.scales)
 
 
 class Fp4ByFp4Inputs(NamedTuple):
@@ -127,44 +160,76 @@ class Fp4ByFp4(Case):
         return Fp4ByFp4Inputs(*operand(self.n), *operand(1))
 
     def reference(self, inputs: Fp4ByFp4Inputs) -> Tensor:
-        return _dequantize_fp4(inputs.x, inputs.x_scales) @ _dequantize_fp4(inputs.weight, inputs.scales).mT
+        return dequantize_fp4(inputs.x, inputs.x_scales) @ dequantize_fp4(inputs.weight, inputs.scales).mT
 
 
 SHAPES = ((4864, 896), (4096, 4096), (6144, 4096), (4096, 14336), (28672, 4096), (7168, 16384))
-ROWS = (1, 4, 16)
-INT4_VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
-    "zeros": ("INT4 with zero points", {"has_zeros": True}),
-    "group32": ("INT4, group 32", {"group_size": 32}),
-    "fp16": ("INT4, fp16 x", {"dtype": torch.float16}),
-    "fp32": ("INT4, fp32 x", {"dtype": torch.float32}),
-}
 GPU_MODE_SHAPES = ((7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4))
+ROWS = (1, 4, 16, 64, 128, 256, 512, 2048)
+MAX_MEMORY_BOUND_ROWS = 16  # with 4-bit weights; beyond it the floor says nothing
+MAX_STREAMING_ROWS = 64  # beyond it, calls are too long for their overlap to matter
+MAX_QUANTIZED_PEER_ROWS = 512  # beyond it, the bar is a product with bf16 weights
+INVARIANT_ROWS = (1, 16, 512)
+HEADLINES = ("int4-m1", "int4-m16", "nvfp4-m1")
+INT4_VARIANTS: dict[str, tuple[str, dict[str, Any], tuple[int, ...]]] = {
+    "zeros": ("INT4 with zero points", {"has_zeros": True}, (1, 16)),
+    "fp16": ("INT4, fp16 x", {"dtype": torch.float16}, (1, 16)),
+    "group32": ("INT4, group 32", {"group_size": 32}, (1,)),
+    "fp32": ("INT4, fp32 x", {"dtype": torch.float32}, (1,)),
+}
 
 
-def _cases(kind: type[Int4] | type[Nvfp4], **options: Any) -> list[Case]:
-    return [kind(name=f"{n}x{k}", n=n, k=k, **options) for n, k in SHAPES]
+def _cases(kind: type[Linear], m: int, **options: Any) -> list[Case]:
+    spaced = m <= MAX_STREAMING_ROWS
+    return [kind(name=f"{n}x{k}", n=n, k=k, m=m, spaced=spaced, **options) for n, k in SHAPES]
 
 
-NO_PEER = ("floor", "decodeops", "decodeops-constant")
-PEERS = ("marlin", "humming")
+def _four_bit_suite(kind: type[Linear], label: str, m: int) -> Suite:
+    against_bf16 = m > MAX_QUANTIZED_PEER_ROWS
+    takes_part = {
+        "floor": m <= MAX_MEMORY_BOUND_ROWS,
+        "decodeops": True,
+        "decodeops-constant": m <= MAX_STREAMING_ROWS,
+        "decodeops-invariant": kind is Int4 and m in INVARIANT_ROWS,
+        "marlin": not against_bf16,
+        "humming": not against_bf16,
+        "torch": kind is Int4 and m <= MAX_STREAMING_ROWS,  # it reads the weights again for every 16 rows
+        "cublas": against_bf16,
+    }
+    name = f"{label.lower()}-m{m}"
+    title = f"{label}, M = {m}" + (", against bf16 cuBLAS" if against_bf16 else "")
+    contenders = [contender for contender, included in takes_part.items() if included]
+    return Suite(name, title, _cases(kind, m), contenders, headline=name in HEADLINES)
+
+
 SUITES = [
+    *(_four_bit_suite(Int4, "INT4", m) for m in ROWS),
     *(
-        Suite(f"int4-m{m}", f"INT4, M = {m}", _cases(Int4, m=m), (*NO_PEER, *PEERS, "torch"), headline=True)
-        for m in ROWS
+        Suite(
+            f"int4-{name}-m{m}",
+            f"{title}, M = {m}",
+            _cases(Int4, m, **options),
+            ("decodeops",),
+            variant_of=f"int4-m{m}",
+        )
+        for name, (title, options, rows) in INT4_VARIANTS.items()
+        for m in rows
     ),
-    *(
-        Suite(f"int4-{name}", f"{title}, M = 1", _cases(Int4, m=1, **options), NO_PEER)
-        for name, (title, options) in INT4_VARIANTS.items()
-    ),
-    *(
-        Suite(f"nvfp4-m{m}", f"NVFP4, M = {m}", _cases(Nvfp4, m=m), (*NO_PEER, *PEERS), headline=True)
-        for m in ROWS
-    ),
+    *(_four_bit_suite(Nvfp4, "NVFP4", m) for m in ROWS),
     Suite(
         "fp4xfp4",
         "FP4 x FP4",
         [Fp4ByFp4(name=f"{n}x{k}x{batch}", n=n, k=k, batch=batch) for n, k, batch in GPU_MODE_SHAPES],
-        NO_PEER,
-        headline=True,
+        ("floor", "decodeops", "decodeops-constant"),
+    ),
+    *(
+        Suite(
+            f"bf16-m{m}",
+            f"bf16 weights, M = {m}",
+            _cases(Unquantized, m),
+            ("floor", "decodeops", "decodeops-constant", "cublas"),
+        )
+        for m in ROWS
+        if m <= MAX_STREAMING_ROWS
     ),
 ]

@@ -33,6 +33,5 @@ SUITES = [
         "argmax, fp32",
         [Argmax(name="1x151936 from L2", rows=1, from_l2=True), Argmax(name="64x151936", rows=64)],
         ("floor", "decodeops", "torch"),
-        headline=True,
     )
 ]

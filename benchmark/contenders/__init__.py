@@ -10,14 +10,15 @@ Each library has a module here, which only that library's worker imports. It hol
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 # Relative errors. A rounding to bf16 costs about 0.002, and some peers round many partial sums that way.
-# Rounding attention weights to e4m3 costs about 0.03.
+# Rounding attention weights to e4m3 costs about 0.03, and rounding normal values to NVFP4 0.095.
 TOLERANCE = 0.02
 FP8_MATH_TOLERANCE = 0.1
+FP4_ROUNDING_TOLERANCE = 0.11
 
 
 class RefusedError(Exception):
@@ -26,7 +27,7 @@ class RefusedError(Exception):
 
 @dataclass(frozen=True)
 class Call:
-    run: Callable[..., Tensor]
+    run: Callable[..., Any]
     arguments: Sequence[Tensor | None]  # copied once for each input set; what `run` closes over is shared
     setting: str = ""
     tolerance: float = TOLERANCE
@@ -49,6 +50,7 @@ CONTENDERS = {
     "fa3": Contender("vllm", "fa3"),
     "marlin": Contender("vllm", "marlin"),
     "humming": Contender("humming", "linear"),
+    "cublas": Contender("torch", "cublas"),
     "cudnn": Contender("torch", "cudnn"),
     "sdpa": Contender("torch", "sdpa"),
     "torch": Contender("torch", "builtin"),

@@ -10,9 +10,10 @@ from torch import Tensor
 import decodeops
 from benchmark.case import Case
 from benchmark.cases.attention import Attention, AttentionInputs, Merge
-from benchmark.cases.gemv import Fp4ByFp4, Int4, Nvfp4
+from benchmark.cases.conversion import Dequantize, QuantizeFp4
+from benchmark.cases.gemv import Fp4ByFp4, Int4, Nvfp4, Unquantized
 from benchmark.cases.sampling import Argmax
-from benchmark.contenders import Call, RefusedError
+from benchmark.contenders import FP4_ROUNDING_TOLERANCE, Call, RefusedError
 
 VERSION = decodeops.__version__
 
@@ -53,6 +54,14 @@ def plain(case: Case, inputs: Any, **options: Any) -> Iterator[Call]:
             yield Call(run, (inputs.weight, inputs.scales, inputs.x))
         case Fp4ByFp4():
             yield Call(partial(decodeops.fp4_gemv, **options), inputs)
+        case Unquantized():
+            yield Call(partial(decodeops.gemv, **options), inputs)
+        case Dequantize(layer=Int4()):
+            yield Call(decodeops.dequantize_int4, inputs)
+        case Dequantize(layer=Nvfp4()):
+            yield Call(decodeops.dequantize_fp4, inputs)
+        case QuantizeFp4():
+            yield Call(decodeops.quantize_fp4, (inputs,), tolerance=FP4_ROUNDING_TOLERANCE)
         case Argmax():
             yield Call(decodeops.argmax, (inputs,))
         case _:

@@ -1,4 +1,4 @@
-"""What PyTorch ships: scaled_dot_product_attention, its int4 kernel and argmax."""
+"""What PyTorch ships: scaled_dot_product_attention, cuBLAS, its int4 kernel and argmax."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmark.case import Case
 from benchmark.cases.attention import Attention, AttentionInputs
-from benchmark.cases.gemv import Int4, Int4Inputs
+from benchmark.cases.gemv import Int4, Int4Inputs, Linear
 from benchmark.cases.sampling import Argmax
 from benchmark.contenders import Call, RefusedError
 
@@ -35,6 +35,11 @@ def cudnn(case: Attention, inputs: AttentionInputs) -> Iterator[Call]:
             return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
 
     yield Call(run, _head_major(case, inputs))
+
+
+def cublas(case: Linear, inputs: Any) -> Iterator[Call]:
+    """Quantized weights are converted to x's dtype beforehand."""
+    yield Call(F.linear, (inputs.x, case.matrix(inputs).to(case.dtype)))
 
 
 def _int4(case: Int4, inputs: Int4Inputs) -> Call:
