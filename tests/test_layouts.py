@@ -24,6 +24,9 @@ CASES = TYPICAL + [
         "fp4_gemv-fp4-stack",
         "fp4_gemv-3d-x",
         "fp4_gemv-fp4-3d-x",
+        "dequantize_int4-n33-k544",
+        "dequantize_fp4-n33-k544",
+        "quantize_fp4-3d-x",
         "argmax-3d",
     )
 ]

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cases import attention_inputs, gemv, sampling
+from cases import attention_inputs, gemv, quantize, sampling
 from cases.attention import DTYPES
 from oracles import assert_right
 from support.tensors import FLOATS, Random, assert_same_bits
@@ -119,6 +119,22 @@ def test_gemv_int4(backend, random, parameters):
 )
 def test_fp4_gemv(backend, random, parameters):
     assert_right(backend, "fp4_gemv", gemv.fp4(random, **parameters))
+
+
+@given(
+    randoms, st.integers(1, 70), multiples(32, 800), multiples(32, 512), floats, floats, st.none() | indices
+)
+def test_dequantize_int4(backend, random, n, k, group, dtype, out_dtype, perm):
+    args = quantize.int4(random, n, k=k, group=group, dtype=dtype, zeros=128, perm=perm, out_dtype=out_dtype)
+    assert_right(backend, "dequantize_int4", args)
+
+
+@given(randoms, st.integers(1, 70), multiples(32, 800), floats, st.integers(0, 20))
+def test_quantize_fp4_and_back(backend, random, batch, k, dtype, spread):
+    args = quantize.activations(random, batch, k, dtype, global_scale=(), spread=spread)
+    codes, scales = assert_right(backend, "quantize_fp4", args)
+    back = {"weight": codes, "weight_scales": scales, "alpha": 1 / args["global_scale"], "out_dtype": dtype}
+    assert_right(backend, "dequantize_fp4", back)
 
 
 @given(randoms, st.integers(1, 100) | st.integers(1, 30000), floats)

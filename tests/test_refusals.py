@@ -17,6 +17,7 @@ FREE_DIMENSIONS = {
     ("merge_states", "v"): {3},
     ("gemv", "x"): {0},
     ("gemv_int4", "x"): {0},
+    ("quantize_fp4", "x"): {0},
     ("argmax", "logits"): {0, 1},
 }
 
@@ -164,6 +165,11 @@ REFUSALS = {
     "fp4-x-without-scales": ("fp4_gemv-fp4-m1", "x_scales", {"x_scales": None}),
     "16-bit-alpha": (FP4, "alpha", {"alpha": torch.ones(1, dtype=BF16)}),
     "integer-output": (FP4, "out_dtype", {"out_dtype": torch.int32}),
+    "misaligned-codes": ("dequantize_int4-typical", "weight", {"weight": misaligned}),
+    "int4-to-integers": ("dequantize_int4-typical", "out_dtype", {"out_dtype": torch.int8}),
+    "fp4-to-fp8": ("dequantize_fp4-typical", "out_dtype", {"out_dtype": E4M3}),
+    "quantising-k-of-0": ("quantize_fp4-typical", "x", {"x": zeros(6, 0)}),
+    "16-bit-global-scale": ("quantize_fp4-typical", "global_scale", {"global_scale": to(BF16)}),
     "no-columns": ("argmax-typical", "logits", {"logits": zeros(3, 0)}),
 }
 

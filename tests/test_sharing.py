@@ -12,7 +12,7 @@ from support.registry import run
 from support.tensors import BF16, Copier, Random, assert_same_bits, embedded, storage_bytes
 
 SPLIT = [BY_NAME["gqa_paged_decode-block-one-long"], BY_NAME["argmax-f32-one-long-row"]]
-GEMVS = [
+OTHER_KERNELS = [
     BY_NAME[name]
     for name in (
         "gemv-bf16-m35",
@@ -20,6 +20,7 @@ GEMVS = [
         "gemv_int4-f32-m17-g96-zeros",
         "fp4_gemv-bf16-m1",
         "fp4_gemv-fp4-stack",
+        "dequantize_int4-n33-k544",
     )
 ]
 CONSTANT = [BY_NAME[f"{op}-constant-weights"] for op in gemv.MAKERS]
@@ -52,7 +53,7 @@ def test_two_streams_beside_a_kernel_that_fills_the_gpu(case):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("case", [*TYPICAL, *SPLIT, *GEMVS, *CONSTANT], ids=str)
+@pytest.mark.parametrize("case", [*TYPICAL, *SPLIT, *OTHER_KERNELS, *CONSTANT], ids=str)
 def test_each_argument_may_be_written_by_a_kernel_that_released_us_early(case):
     pytest.importorskip("triton")
     if torch.cuda.get_device_capability() < (9, 0):

@@ -15,6 +15,7 @@ from decodeops.ops.attention import (
     merge_states,
 )
 from decodeops.ops.gemv import fp4_gemv, gemv, gemv_int4
+from decodeops.ops.quantize import dequantize_fp4, dequantize_int4, quantize_fp4
 from decodeops.ops.sampling import argmax
 
 __version__ = "0.1.0"
@@ -22,6 +23,8 @@ __version__ = "0.1.0"
 __all__ = [
     "append_kv",
     "argmax",
+    "dequantize_fp4",
+    "dequantize_int4",
     "flash_decode",
     "flash_decode_out",
     "fp4_gemv",
@@ -32,4 +35,5 @@ __all__ = [
     "merge_state",
     "merge_state_out",
     "merge_states",
+    "quantize_fp4",
 ]

@@ -70,6 +70,8 @@ def _samples() -> dict[str, Arguments]:
     pair = {"v_a": parts[:, 0], "s_a": lses[:, 0], "v_b": parts[:, 1], "s_b": lses[:, 1]}
     new_tokens = {"k": normal(3, 2, 128), "v": normal(3, 2, 128), "slots": torch.tensor([1000, -1, 5])}
     weight, x = normal(520, 1024) / 32, normal(2, 1024)
+    int4 = formats.quantize_int4(weight, symmetric=False)._asdict()
+    fp4 = formats.quantize_nvfp4(weight)._asdict()
     return {
         "flash_decode": dense,
         "flash_decode_out": destinations() | dense,
@@ -80,8 +82,11 @@ def _samples() -> dict[str, Arguments]:
         "merge_states": {"v": parts, "s": lses},
         "append_kv": caches | new_tokens,
         "gemv": {"x": x, "weight": weight},
-        "gemv_int4": {"x": x, **formats.quantize_int4(weight, symmetric=False)._asdict()},
-        "fp4_gemv": {"x": x, **formats.quantize_nvfp4(weight)._asdict()},
+        "gemv_int4": {"x": x, **int4},
+        "fp4_gemv": {"x": x, **fp4},
+        "dequantize_int4": int4,
+        "dequantize_fp4": fp4,
+        "quantize_fp4": {"x": x, "global_scale": torch.tensor(500.0)},
         "argmax": {"logits": normal(2, 151936)},
     }
 
@@ -91,8 +96,8 @@ def _compare(op: str, args: Arguments, device: str) -> None:
     expected = _results(reference, op.removesuffix("_out"), inputs, "cpu")
     actual = _results(decodeops, op, args, device)
     for result, right in zip(actual, expected, strict=True):
-        # Two fp16 ulps of values near 1, which the samples' results are. Ids must be equal.
-        tolerance = 2e-3 if right.is_floating_point() else 0
+        # Two fp16 ulps of values near 1, which the samples' results are. Ids, codes and FP8 must be equal.
+        tolerance = 2e-3 if right.is_floating_point() and right.element_size() > 1 else 0
         torch.testing.assert_close(result.cpu(), right, rtol=tolerance, atol=tolerance)
 
 

@@ -26,7 +26,7 @@ def activations(random, shape, dtype, outlier=None):
     return x.scatter_(-1, columns, random.uniform(columns.shape, -1, 1) * outlier / 2**7).to(dtype)
 
 
-def _outer_shape(batch):
+def outer_shape(batch):
     return (batch,) if isinstance(batch, int) else batch
 
 
@@ -34,7 +34,7 @@ def plain(random, n=40, k=512, batch=1, dtype=BF16, bias=None, outlier=None, **o
     """Arguments of `gemv`. `bias` is a dtype."""
     args = {
         "weight": (random.normal((n, k)) / 16).to(dtype),
-        "x": activations(random, (*_outer_shape(batch), k), dtype, outlier),
+        "x": activations(random, (*outer_shape(batch), k), dtype, outlier),
     }
     if bias:
         args["bias"] = random.normal((n,), bias)
@@ -60,7 +60,7 @@ def int4(
     args = {
         "weight": random.integers((n, k // 2), 0, 256, torch.uint8).view(torch.int32),
         "scales": (random.normal(groups) / 64).to(scale_dtype or dtype),
-        "x": activations(random, (*_outer_shape(batch), k), dtype, outlier),
+        "x": activations(random, (*outer_shape(batch), k), dtype, outlier),
     }
     if k % group:
         args["group_size"] = group
@@ -101,7 +101,7 @@ def fp4(
 ):
     """Arguments of `fp4_gemv`. `matrices` is L, `dtype` is x's and may be FP4, and `alpha` is a shape."""
     stack = () if matrices is None else (matrices,)
-    outer = (*stack, *_outer_shape(batch))
+    outer = (*stack, *outer_shape(batch))
     args = {}
     args["weight"], args["weight_scales"] = _nvfp4(random, (*stack, n), k, every_scale, packed_dtype)
     if dtype == FP4:

@@ -1,9 +1,9 @@
 """What each op must give: its reference's float64 result, and how far each element may lie from it."""
 
-from oracles import attention, gemv, sampling
+from oracles import attention, gemv, quantize, sampling
 from support.registry import run
 
-ORACLES = attention.ORACLES | gemv.ORACLES | sampling.ORACLES
+ORACLES = attention.ORACLES | gemv.ORACLES | quantize.ORACLES | sampling.ORACLES
 
 
 def expectations(op, args):

@@ -3,7 +3,6 @@
 import torch
 
 from decodeops import reference
-from decodeops.formats import dequantize_int4
 from oracles.expected import Expected, roundoff
 from support.tensors import E4M3, F16, F32, bits
 
@@ -20,7 +19,8 @@ def gemv(weight, x, bias=None, out_dtype=None, **speed_options):
 def gemv_int4(weight, scales, x, zeros=None, bias=None, group_size=None, x_perm=None, **speed_options):
     out = reference.gemv_int4(weight, scales, x.double(), zeros, bias, group_size=group_size, x_perm=x_perm)
     inputs = x if x_perm is None else x[..., x_perm.clamp(0, x.shape[-1] - 1)]
-    terms = inputs.double().abs() @ dequantize_int4(weight, scales, zeros, group_size).abs().double().T
+    matrix = reference.dequantize_int4(weight, scales, zeros, group_size=group_size, out_dtype=torch.float64)
+    terms = inputs.double().abs() @ matrix.abs().T
     if bias is not None:
         terms += bias.abs()
     return (Expected("out", out, x.dtype, FP32_ERROR * terms),)

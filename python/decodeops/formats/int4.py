@@ -7,39 +7,49 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from decodeops.formats._checks import K_MULTIPLE, check_weight
+from decodeops.reference.codes import pack_int4
+
+# What the search keeps of a group's range. Above 1 it can still find a grid that fits the values better.
+_RANGE_FRACTIONS = [percent / 100 for percent in range(60, 106)]
+_SLICE_ELEMENTS = 2**22  # Rows are quantised in slices, which bounds the fp32 temporaries
 
 
 class Int4Weight(NamedTuple):
-    """Named as `gemv_int4` names its arguments, and ordered as `dequantize_int4` orders them."""
+    """Named as `gemv_int4` and `dequantize_int4` name their arguments."""
 
     weight: Tensor  # int32 [N, K/8]
     scales: Tensor  # [N, groups]
     zeros: Tensor | None  # int8 [N, groups]
     group_size: int
+    x_perm: Tensor | None = None  # int32 [K]: the input that each packed column meets
 
 
-def pack_int4(codes: Tensor) -> Tensor:
-    """Packs integer codes [N, K], from -8 to 7, into int32 words [N, K/8]."""
-    if codes.is_floating_point() or codes.dim() == 0 or codes.shape[-1] % 8:
-        raise ValueError(
-            f"pack_int4: codes must be integers [N, K] with K a multiple of 8, "
-            f"got {codes.dtype} {list(codes.shape)}"
-        )
-    codes = codes.long()
-    if ((codes < -8) | (codes > 7)).any():
-        raise ValueError(f"pack_int4: codes must be from -8 to 7, got {codes.min()} to {codes.max()}")
-    shifts = torch.arange(0, 32, 4, device=codes.device)
-    return ((codes.unflatten(-1, (-1, 8)) & 0xF) << shifts).sum(dim=-1).to(torch.int32).contiguous()
+class _Grid(NamedTuple):
+    """The 16 values that each group can take. Both fields are fp32 [rows, groups, 1]."""
+
+    scales: Tensor
+    zeros: Tensor
+
+    def nearest_codes(self, groups: Tensor) -> Tensor:
+        return (groups / _nonzero(self.scales)).round_().add_(self.zeros).clamp_(-8, 7)
+
+    def squared_error(self, groups: Tensor, unit: Tensor) -> Tensor:
+        """In multiples of `unit`, so that the squares neither overflow nor vanish."""
+        errors = self.nearest_codes(groups).sub_(self.zeros).mul_(self.scales).sub_(groups)
+        return errors.div_(unit).square_().sum(dim=2, keepdim=True)
 
 
-def quantize_int4(weight: Tensor, group_size: int | None = 128, symmetric: bool = True) -> Int4Weight:
-    """Rounds a finite matrix [N, K] to the nearest INT4 values. The scales take its dtype.
+def quantize_int4(
+    weight: Tensor, group_size: int | None = 128, symmetric: bool = True, *, search: bool = False
+) -> Int4Weight:
+    """Rounds a finite matrix [N, K] to INT4. The scales take its dtype.
 
     Args:
         weight: fp16, bf16 or fp32, with K a multiple of 32.
         group_size: A multiple of 32, or None for one group per row. The last group may be short.
         symmetric: Map a group's largest magnitude to 7, with no zero point. Otherwise map its range,
             widened to hold 0, onto all 16 codes.
+        search: Also try clipped ranges, and give each group the one with the least squared error.
     """
     check_weight("quantize_int4", weight, {2: "[N, K]"})
     inputs = weight.shape[1]
@@ -49,15 +59,46 @@ def quantize_int4(weight: Tensor, group_size: int | None = 128, symmetric: bool 
             f"quantize_int4: group_size must be a positive multiple of {K_MULTIPLE} or None, got {group_size}"
         )
 
-    # Every group's range holds 0, so padding the last one with zeros changes nothing.
-    groups = F.pad(weight.detach().float(), (0, -inputs % group_size)).unflatten(1, (-1, group_size))
-    low, high = groups.amin(dim=2).clamp(max=0), groups.amax(dim=2).clamp(min=0)
-    scales = (torch.maximum(-low, high) / 7 if symmetric else high / 15 - low / 15).to(weight.dtype)
-    steps = scales.float().masked_fill(scales == 0, 1)
-    codes = (groups / steps[..., None]).round()
-    zeros = None
-    if not symmetric:
-        zeros = (-8 - (low / steps).round()).clamp(-8, 7).to(torch.int8)
-        codes += zeros[..., None]
-    codes = codes.clamp(-8, 7).flatten(1)[:, :inputs].to(torch.int8)
-    return Int4Weight(pack_int4(codes), scales, zeros, group_size)
+    words, scales, zeros = [], [], []
+    for rows in weight.detach().split(max(_SLICE_ELEMENTS // inputs, 1)):
+        # Every grid holds 0, so padding the last group with zeros changes nothing.
+        groups = F.pad(rows.float(), (0, -inputs % group_size)).unflatten(1, (-1, group_size))
+        grid = _choose_grid(groups, weight.dtype, symmetric, search)
+        words.append(pack_int4(grid.nearest_codes(groups).flatten(1)[:, :inputs].to(torch.int8)))
+        scales.append(grid.scales[..., 0].to(weight.dtype))
+        zeros.append(grid.zeros[..., 0].to(torch.int8))
+    return Int4Weight(
+        torch.cat(words), torch.cat(scales), None if symmetric else torch.cat(zeros), group_size
+    )
+
+
+def _choose_grid(groups: Tensor, dtype: torch.dtype, symmetric: bool, search: bool) -> _Grid:
+    low, high = groups.amin(dim=2, keepdim=True).clamp(max=0), groups.amax(dim=2, keepdim=True).clamp(min=0)
+    largest = torch.maximum(-low, high)
+
+    def grid_with(step: Tensor, fraction: float = 1) -> _Grid:
+        scales = (fraction * step).to(dtype).float()  # Judged as they will be stored
+        if symmetric:
+            return _Grid(scales, torch.zeros_like(scales))
+        return _Grid(scales, (-8 - (fraction * low / _nonzero(scales)).round()).clamp(-8, 7))
+
+    step = largest / 7 if symmetric else high / 15 - low / 15
+    best = grid_with(step)
+    if not search:
+        return best
+
+    if symmetric:  # A negative scale turns the spare code, -8, towards a positive extreme
+        step = step.where(-low >= high, -step)
+    unit = _nonzero(largest)
+    least_error = best.squared_error(groups, unit)
+    for fraction in _RANGE_FRACTIONS:
+        grid = grid_with(step, fraction)
+        error = grid.squared_error(groups, unit)
+        is_better = error < least_error
+        best = _Grid(grid.scales.where(is_better, best.scales), grid.zeros.where(is_better, best.zeros))
+        least_error = error.where(is_better, least_error)
+    return best
+
+
+def _nonzero(divisors: Tensor) -> Tensor:
+    return divisors.masked_fill(divisors == 0, 1)

@@ -1,0 +1,44 @@
+// Parameters and launchers of the quantize family. Launchers are never called with an empty output.
+// Everywhere K is a multiple of 32, and the rows of packed codes and of floats are 16-byte aligned.
+#pragma once
+
+#include "core/gpu.h"
+#include "core/views.h"
+
+namespace decodeops::quantize {
+
+struct DequantizeInt4Params {
+  int n = 0;
+  int k = 0;
+  int group_size = 0;                // A multiple of 32
+  Strided<const uint8_t, 2> weight;  // Where row [0, n] starts
+  Rows<1> scales;                    // [N, groups]; aligned only to an element
+  Strided<const int8_t, 2> zeros;    // [N, groups]; optional
+  Indices x_perm;                    // [K]: weight column k goes to column x_perm[k]; optional
+  Rows<1> out;                       // [N, K]
+};
+
+struct DequantizeFp4Params {
+  int batches = 1;  // L
+  int n = 0;
+  int k = 0;
+  Strided<const uint8_t, 2> weight;  // Where row [l, n] starts
+  Strided<const uint8_t, 3> scales;  // e4m3 [L, N, K / 16]
+  Strided<const float, 2> alpha;     // [L, N]; optional
+  Rows<2> out;                       // [L, N, K]
+};
+
+struct QuantizeFp4Params {
+  int m = 0;
+  int k = 0;
+  Rows<1> x;                            // [M, K]
+  const float* global_scale = nullptr;  // Optional
+  uint32_t* codes = nullptr;            // Eight to a word, contiguous [M, K / 8]
+  uint8_t* scales = nullptr;            // e4m3, contiguous [M, K / 16]
+};
+
+void dequantize_int4(const DequantizeInt4Params& params, const Gpu& gpu);
+void dequantize_fp4(const DequantizeFp4Params& params, const Gpu& gpu);
+void quantize_fp4(const QuantizeFp4Params& params, const Gpu& gpu);
+
+}  // namespace decodeops::quantize

@@ -1,0 +1,97 @@
+// Schemas, checks and allocation of the quantize family.
+#include "binding/checks.h"
+#include "binding/registry.h"
+#include "binding/to_views.h"
+#include "binding/weights.h"
+#include "quantize/kernels.h"
+
+namespace decodeops::quantize {
+namespace {
+
+using namespace binding;
+
+void dequantize_int4_op(Call& call) {
+  Tensor& scales = call.tensor("scales");
+  const WeightShape shape = check_int4_weight(call);
+  const Type out_type = expect_float_dtype(call, "out_dtype", scales.type());
+  if (!call.runs_kernels()) return call.run_reference();
+
+  const Tensor& out = call.output(0, {shape.n, shape.k}, out_type);
+  if (out.elements() == 0) return;
+  align_rows(scales, 1);
+  DequantizeInt4Params params;
+  params.n = shape.n;
+  params.k = shape.k;
+  params.group_size = shape.group_size;
+  params.weight = row_starts(call.tensor("weight"));
+  params.scales = rows<1>(scales);
+  params.zeros = strided<const int8_t, 2>(call.tensor("zeros"));
+  params.x_perm = indices(call.tensor("x_perm"));
+  params.out = rows<1>(out);
+  dequantize_int4(params, call.gpu());
+}
+
+void dequantize_fp4_op(Call& call) {
+  const Tensor& weight = call.tensor("weight");
+  const Tensor& scales = call.tensor("weight_scales");
+  const WeightShape shape = check_fp4_weight(call);
+  const Type out_type = expect_float_dtype(call, "out_dtype", Type::f32);
+  if (!call.runs_kernels()) return call.run_reference();
+
+  const Tensor& out = call.output(0, weight.shape().with_last(shape.k), out_type);
+  if (out.elements() == 0) return;
+  DequantizeFp4Params params;
+  params.batches = shape.batches;
+  params.n = shape.n;
+  params.k = shape.k;
+  params.weight = row_starts(weight);
+  params.scales = {static_cast<const uint8_t*>(scales.data()),
+                   {broadcast_stride(scales, -3), scales.stride(-2), scales.stride(-1)}};
+  params.alpha = per_row(call.tensor("alpha"));
+  params.out = {out.data(), {broadcast_stride(out, -3), shape.k}, dtype_of(out)};
+  dequantize_fp4(params, call.gpu());
+}
+
+void quantize_fp4_op(Call& call) {
+  constexpr int kStep = kVectorBytes * kFp4PerByte;  // As fp4_gemv asks of K
+  const Tensor& global_scale = call.tensor("global_scale");
+  Tensor& x = call.tensor("x");
+
+  expect_float(x);
+  if (x.rank() == 0 || x.size(-1) == 0 || x.size(-1) > kMaxMatrixSize || x.size(-1) % kStep != 0) {
+    x.label().must_be("of shape [..., K] with K a positive multiple of ", kStep, " up to ", kMaxMatrixSize,
+                      ", got ", x.shape());
+  }
+  QuantizeFp4Params params;
+  params.k = static_cast<int>(x.size(-1));
+  params.m = expect_count(x, "rows", x.shape().without_last().product(), 0, kMaxInt);
+  expect_type(global_scale, {Type::f32});
+  if (global_scale.rank() > 0) expect_shape(global_scale, {1}, "[] or [1]");
+  if (!call.runs_kernels()) return call.run_reference();
+
+  const Tensor& codes = call.output(0, x.shape().with_last(params.k / kFp4PerByte), Type::u8);
+  const Tensor& scales = call.output(1, x.shape().with_last(params.k / kFp4PerScale), Type::e4m3);
+  if (params.m == 0) return;
+  align_rows(x, kVectorBytes);
+  const int64_t row_stride = flatten_rows(x);
+  params.x = {x.data(), {row_stride}, dtype_of(x)};
+  params.global_scale = static_cast<const float*>(global_scale.data());
+  params.codes = static_cast<uint32_t*>(codes.data());
+  params.scales = static_cast<uint8_t*>(scales.data());
+  quantize_fp4(params, call.gpu());
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
+  define<dequantize_int4_op>(
+      m,
+      "dequantize_int4(Tensor weight, Tensor scales, Tensor? zeros=None, *, "
+      "int? group_size=None, Tensor? x_perm=None, ScalarType? out_dtype=None) -> Tensor");
+  define<dequantize_fp4_op>(m,
+                            "dequantize_fp4(Tensor weight, Tensor weight_scales, Tensor? alpha=None, *, "
+                            "ScalarType? out_dtype=None) -> Tensor");
+  define<quantize_fp4_op>(m, "quantize_fp4(Tensor x, Tensor? global_scale=None) -> (Tensor, Tensor)");
+}
+
+}  // namespace decodeops::quantize
