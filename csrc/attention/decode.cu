@@ -118,7 +118,8 @@ __global__ void __launch_bounds__(kMergeWarps* kWarpSize, 6)
     if (blockIdx.x == 0 && blockIdx.y == 0) wait_for_prior_kernels();
     return;
   }
-  const Destination to = destination_of(call, parts.q_begin + q_token, head);
+  const HeadTerms terms(call, call.group.divide(head), head);
+  const Destination to = {parts.q_begin + q_token, head, terms.v_scale, terms.sink};
 
   Partial total;
   for (int first = 0; first < parts.positions(call); first += teams * kLoadsInFlight) {

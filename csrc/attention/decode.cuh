@@ -20,7 +20,9 @@ constexpr int kStewardThreads = kStewardWarps * kWarpSize;
 template <class Cache, int kHeadSize, int kBands>
 class DecodeBlock {
   using Math = Products<Cache, kHeadSize, kBands>;
-  using Staged = Queries<Cache, kHeadSize, kBands>;
+  static constexpr int kRows = kBands * kBandRows;
+  using Staged = Queries<Math, kRows>;
+  using Loader = QueryLoader<Math, kHeadSize, kRows, kStewardThreads>;
   using Result = WarpResult<kHeadSize>;
 
   static constexpr int kTileBytes = kTileKeys * kHeadSize * sizeof(Cache);
@@ -28,14 +30,19 @@ class DecodeBlock {
   // Shared memory holds this, the rings, and the math warps' results. Segments are numbered from the block's
   // start, and each is one phase of `results_full` and `results_free`.
   struct alignas(128) Control {
-    Agenda agenda;
+    Agenda guess, agenda;
+    bool guess_holds;
     Staged queries[2];
     Barrier queries_full[2], results_full, results_free;
   };
 
  public:
   // A warp with 128 accumulators needs all 255 registers, which only a block of eight warps can have.
-  static constexpr int kMaxMathWarps = kHeadSize * kBands <= 256 ? 8 : 4;
+  static constexpr int kMaxMathWarps = kHeadSize * kBands <= 256 && kBands < 4 ? 8 : 4;
+
+  // Where the accumulators allow, a quarter of the registers are left for merge_splits to wait in.
+  static constexpr int kMaxRegisters = kMaxMathWarps == 4 ? 255 : kHeadSize * kBands <= 128 ? 128 : 168;
+  static constexpr int kStageBytes = 2 * kTileBytes;
 
   static constexpr int shared_bytes(int math_warps, int stages, int merge_rows) {
     return sizeof(Control) + math_warps * (stages * 2 * kTileBytes + merge_rows * sizeof(Result));
@@ -45,7 +52,7 @@ class DecodeBlock {
       : call_(call),
         control_(at<Control>(dynamic_shared())),
         kv_head_(blockIdx.x),
-        first_row_(blockIdx.y * Staged::kRows) {}
+        first_row_(blockIdx.y * kRows) {}
 
   __device__ void run() const {
     const int warp = warp_id(), worker = blockIdx.z;
@@ -55,30 +62,59 @@ class DecodeBlock {
       control_.results_full.init(call_.math_warps * kWarpSize);
       control_.results_free.init(kStewardThreads);
     }
-    wait_for_prior_kernels();
-    let_next_kernel_start();  // Only now: merge_splits reads the lengths before its own wait
-
-    if (warp < kStewardWarps) {
-      Line line = warp == 0 ? Line::near_share(call_, worker) : Line();
-      for_each_agenda(
-          [&] {
-            if (warp == 0) control_.agenda.fill(call_, line, worker, first_row_);
-          },
-          [&](int first) { serve(first); });
-    } else {
-      for_each_agenda([] {}, [&](int first) { attend(warp - kStewardWarps, first); });
-    }
+    warp < kStewardWarps ? run_steward(warp == kStewardWarps - 1, worker) : run_math(warp - kStewardWarps);
   }
 
  private:
-  template <class Fill, class Work>
-  __device__ void for_each_agenda(Fill fill, Work work) const {
-    for (int first = 0;;) {
-      fill();
+  // The first agenda is guessed from the lengths as they stand before the kernels ahead have finished.
+  // Loads start on the guess while it is checked, and start again in the rare case that it was wrong.
+  __device__ void wait_for_guess_and_inputs() const {
+    sync_warps();
+    wait_for_prior_kernels();
+    let_next_kernel_start();  // Only now: merge_splits reads the lengths before its own wait
+  }
+
+  __device__ void run_math(int warp) const {
+    wait_for_guess_and_inputs();
+    bool is_guess = true;
+    for (int first = 0;; is_guess = false) {
+      const Agenda& agenda = is_guess ? control_.guess : control_.agenda;
+      if (!attend(agenda, is_guess, warp, first)) continue;
+      if (agenda.is_last) return;
+      first += agenda.count;
       sync_warps();
-      work(first);
-      if (control_.agenda.is_last) return;
-      first += control_.agenda.count;
+      sync_warps();  // Between the two, the next agenda is written
+    }
+  }
+
+  __device__ void run_steward(bool plans, int worker) const {
+    Loader loader(call_, kv_head_, first_row_);
+    Line line;
+#pragma unroll 1
+    for (int is_guess = 1; is_guess >= 0; --is_guess) {
+      if (!is_guess) {
+        wait_for_guess_and_inputs();
+        if (control_.guess.count > 0) loader.fetch(control_.guess.segments[0].request);
+      }
+      if (!plans) continue;
+      line = Line::near_share(call_, worker);
+      (is_guess ? control_.guess : control_.agenda).fill(call_, line, worker, first_row_);
+    }
+    if (plans) {
+      __syncwarp();
+      const bool holds = control_.agenda.equals(control_.guess);
+      if (lane_id() == 0) control_.guess_holds = holds;
+    }
+    loader.load_head_terms();
+    sync_warps();
+
+    const Agenda& agenda = control_.agenda;
+    for (int first = 0, fetched = control_.guess_holds;; fetched = false) {
+      serve(loader, first, fetched);
+      if (agenda.is_last) return;
+      first += agenda.count;
+      sync_warps();
+      if (plans) control_.agenda.fill(call_, line, worker, first_row_);
       sync_warps();
     }
   }
@@ -92,14 +128,22 @@ class DecodeBlock {
 
   // The math warps' side.
 
-  __device__ void attend(int warp, int first) const {
-    const Agenda& agenda = control_.agenda;
+  // Returns false, having only copied, if the agenda was a wrong guess.
+  __device__ bool attend(const Agenda& agenda, bool is_guess, int warp, int first) const {
     const SharedAddress ring = pinned(shared_address(&control_ + 1) + warp * ring_bytes());
     Feeder<Cache, kHeadSize> feeder(call_, agenda, warp, kv_head_);
 #pragma unroll 1
     for (SharedAddress stage = ring; stage < ring + ring_bytes(); stage += 2 * kTileBytes) {
       feeder.copy_keys(stage);
       feeder.copy_values(stage + kTileBytes);
+    }
+
+    if (is_guess) {
+      sync_warps();
+      if (!control_.guess_holds) {
+        wait_for_copies<0>();
+        return false;
+      }
     }
 
     const uint32_t key_offset = pinned(Math::key_offset()),
@@ -139,6 +183,7 @@ class DecodeBlock {
       state.store(results_of(warp), call_.merge_rows);
       control_.results_full.arrive();
     }
+    return true;
   }
 
   __device__ void wait_for_oldest_half() const {
@@ -169,11 +214,12 @@ class DecodeBlock {
 
   // The stewards' side. They keep the queries two segments ahead.
 
-  __device__ void serve(int first) const {
+  __device__ void serve(Loader& loader, int first, bool first_is_fetched) const {
     const Agenda& agenda = control_.agenda;
     for (int i = -2; i < agenda.count; ++i) {
       const int number = first + i;
       Staged& queries = control_.queries[number & 1];
+      if (i + 2 < agenda.count && (i > -2 || !first_is_fetched)) loader.fetch(agenda.segments[i + 2].request);
       if (i >= 0) {
         control_.results_full.wait(number & 1);
         write_results(agenda.segments[i], queries);
@@ -181,8 +227,7 @@ class DecodeBlock {
       }
       if (i + 2 < agenda.count) {
         if (i >= 0) control_.results_free.wait(number & 1);  // The other stewards are done with these queries
-        queries.template stage<kStewardThreads>(call_, agenda.segments[i + 2].request, kv_head_, first_row_,
-                                                threadIdx.x);
+        loader.store(queries, agenda.segments[i + 2].request);
         control_.queries_full[number & 1].arrive();
       }
     }
@@ -190,7 +235,7 @@ class DecodeBlock {
 
   __device__ void write_results(const Segment& segment, const Staged& queries) const {
     constexpr int kThreadsPerRow = kHeadSize / 4;
-    const int rows = min(Staged::kRows, segment.request.q_len * call_.group.value - first_row_);
+    const int rows = min(kRows, segment.request.q_len * call_.group.value - first_row_);
     const int column = threadIdx.x % kThreadsPerRow * 4;
     if (column >= call_.head_size) return;
 #pragma unroll 1
@@ -226,26 +271,19 @@ class DecodeBlock {
   const int kv_head_, first_row_;
 };
 
-// The lengths and then the page table are each a link in the chain of loads that starts the kernel.
-__device__ inline void prefetch_tables(const DecodeCall& call) {
+// The page table is the first link in the chain of loads after the wait.
+__device__ inline void prefetch_page_table(const DecodeCall& call) {
   const int64_t byte = (int64_t{blockIdx.z} * blockDim.x + threadIdx.x) * 64;
-  const auto prefetch = [&](const Indices& indices, int64_t count) {
-    if (indices.data && byte < count * (4 << indices.is_64_bit))
-      prefetch_line(static_cast<const char*>(indices.data) + byte);
-  };
-  prefetch(call.table.lengths, call.requests);
-  prefetch(call.table.indptr, call.requests + 1);
-  prefetch(call.q_indptr, call.requests + 1);
-  prefetch(call.table.pages, call.table.width + (call.requests - 1) * call.table.row_stride);
+  const PageTable& table = call.table;
+  const int64_t entries = table.width + (call.requests - 1) * table.row_stride;
+  if (table.pages.data && byte < entries * (4 << table.pages.is_64_bit))
+    prefetch_line(static_cast<const char*>(table.pages.data) + byte);
 }
 
-// Where the accumulators allow, a quarter of the registers are left for merge_splits to wait in.
 template <class Cache, int kHeadSize, int kBands>
-__global__ void __maxnreg__(kHeadSize* kBands <= 128    ? 128
-                            : kHeadSize * kBands <= 256 ? 168
-                                                        : 255)
+__global__ void __maxnreg__((DecodeBlock<Cache, kHeadSize, kBands>::kMaxRegisters))
     decode_kernel(const __grid_constant__ DecodeCall call) {
-  if (blockIdx.x == 0) prefetch_tables(call);
+  if (blockIdx.x == 0) prefetch_page_table(call);
   DecodeBlock<Cache, kHeadSize, kBands>(call).run();
 }
 
@@ -262,7 +300,8 @@ constexpr int bands_within(int registers) {
 template <class Block>
 void choose_rings(DecodeCall& call, int merge_rows, const Gpu& gpu) {
   for (call.math_warps = Block::kMaxMathWarps; call.math_warps > 0; call.math_warps /= 2) {
-    for (call.stages = tune("STAGES", 2); call.stages > 0; --call.stages) {
+    for (call.stages = tune("STAGES", call.math_warps * Block::kStageBytes < 64 * 1024 ? 2 : 1);
+         call.stages > 0; --call.stages) {
       if (Block::shared_bytes(call.math_warps, call.stages, merge_rows) <= gpu.device.max_shared_bytes)
         return;
     }
@@ -275,7 +314,7 @@ void choose_rings(DecodeCall& call, int merge_rows, const Gpu& gpu) {
 template <class Cache, int kHeadSize, int kBands = 1>
 void launch_decode(DecodeCall& call, const Gpu& gpu) {
   // The number of warps sets the order of the sums, so under batch_invariant the rows must not change it.
-  constexpr int kInvariantBands = bands_within<Cache, kHeadSize>(64);
+  constexpr int kInvariantBands = std::min(2, bands_within<Cache, kHeadSize>(64));
   const int rows = call.group.value * call.max_q_len;
   if constexpr (kBands < bands_within<Cache, kHeadSize>(128)) {
     if (rows > kBands * kBandRows && (kBands < kInvariantBands || !call.batch_invariant)) {

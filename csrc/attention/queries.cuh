@@ -35,66 +35,94 @@ struct PlainTiles {
   __device__ bool contain(int tile) const { return first <= tile && tile < end; }
 };
 
-// The query rows of a KV head run through its group of heads first, then through the request's tokens.
-template <class Cache, int kHeadSize, int kBands>
+template <class Math, int kRows>
 struct Queries {
-  using Math = Products<Cache, kHeadSize, kBands>;
-  static constexpr int kRows = kBands * kBandRows;
-
   RowRules rules[kRows];
   Destination destinations[kRows];
   alignas(16) char rows[kRows][Math::kQueryPitch];
+};
 
-  // By kThreads threads. Rows that the request lacks are zeros.
-  template <int kThreads>
-  __device__ void stage(const DecodeCall& call, const Request& request, int kv_head, int first_row,
-                        int thread) {
-    constexpr int kLanesPerRow = kThreads / kBandRows < 8 ? kThreads / kBandRows : 8;
-    constexpr int kOctets = kHeadSize / 8 / kLanesPerRow;
-#pragma unroll 1
-    for (int row = thread / kLanesPerRow; row < kRows; row += kThreads / kLanesPerRow) {
-      const int q_token = call.group.divide(first_row + row), token = request.q_begin + q_token;
-      const int head = (kv_head - q_token) * call.group.value + first_row + row;
-      const auto octet = [&](int i) { return i * kLanesPerRow + thread % kLanesPerRow; };
-      const bool exists = q_token < request.q_len;
+// Brings one segment's queries after another to shared memory, by kThreads threads. The query rows of a KV
+// head run through its group of heads first, then through the request's tokens. Missing rows are zeros.
+template <class Math, int kHeadSize, int kRows, int kThreads>
+class QueryLoader {
+  static constexpr int kLanesPerRow = 8, kOctets = kHeadSize / 8 / kLanesPerRow;
+  static constexpr int kRowsPerPass = kThreads / kLanesPerRow, kPasses = ceil_div(kRows, kRowsPerPass);
+  using RawOctet = typename Math::RawOctet;
 
-      typename Math::RawOctet raw[kOctets] = {};
-      RowRules row_rules;
-      if (exists) {
-        const auto* source = reinterpret_cast<const typename Math::RawOctet*>(row_at(call.q, token, head));
+ public:
+  __device__ QueryLoader(const DecodeCall& call, int kv_head, int first_row)
+      : call_(call), kv_head_(kv_head) {
 #pragma unroll
-        for (int i = 0; i < kOctets; ++i) {
-          if (8 * octet(i) < call.head_size) raw[i] = source[octet(i)];
-        }
-        row_rules = rules_for(call, request, kv_head, q_token, head);
-        if (thread % kLanesPerRow == 0) destinations[row] = destination_of(call, token, head);
+    for (int pass = 0; pass < kPasses; ++pass) {
+      Row& row = rows_[pass];
+      row.q_token = index(pass) < kRows ? call.group.divide(first_row + index(pass)) : kMaxQueryTokens;
+      row.head = (kv_head - row.q_token) * call.group.value + first_row + index(pass);
+    }
+  }
+
+  // Only starts the loads.
+  __device__ void fetch(const Request& request) {
+#pragma unroll
+    for (Row& row : rows_) {
+      const auto* source =
+          reinterpret_cast<const RawOctet*>(row_at(call_.q, request.q_begin + row.q_token, row.head));
+#pragma unroll
+      for (int i = 0; i < kOctets; ++i) {
+        row.q[i] = {};
+        if (row.q_token < request.q_len && 8 * octet(i) < call_.head_size) row.q[i] = source[octet(i)];
       }
-      if constexpr (Math::kIsFp8) row_rules.scale *= fit_to_fp16<kLanesPerRow>(raw, call.q.dtype);
+    }
+  }
+
+  // A row has the same head in every request.
+  __device__ void load_head_terms() {
 #pragma unroll
-      for (int i = 0; i < kOctets; ++i) Math::store_query(rows[row], octet(i), raw[i]);
-      if (thread % kLanesPerRow == 0) rules[row] = row_rules;
+    for (Row& row : rows_) {
+      if (row.q_token < call_.max_q_len) row.terms = HeadTerms(call_, kv_head_, row.head);
+    }
+  }
+
+  __device__ void store(Queries<Math, kRows>& queries, const Request& request) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (index(pass) >= kRows) return;
+      Row& row = rows_[pass];
+      float scale = call_.sm_scale * kLog2E * row.terms.k_scale;
+      if constexpr (Math::kIsFp8) scale *= fit_to_fp16(row.q, call_.q.dtype);
+#pragma unroll
+      for (int i = 0; i < kOctets; ++i) Math::store_query(queries.rows[index(pass)], octet(i), row.q[i]);
+      if (octet(0) != 0) continue;
+      const uint32_t visible = row.q_token < request.q_len ? visible_keys(request, row.q_token) : 0;
+      queries.rules[index(pass)] = {scale, row.terms.slope, visible,
+                                    request.prefix() + max(__popc(visible), 1) - 1};
+      queries.destinations[index(pass)] = {request.q_begin + row.q_token, row.head, row.terms.v_scale,
+                                           row.terms.sink};
     }
   }
 
  private:
-  __device__ static RowRules rules_for(const DecodeCall& call, const Request& request, int kv_head,
-                                       int q_token, int head) {
-    uint32_t visible = (2u << q_token) - 1;
-    if (call.tree_mask.data) {
-      visible = 0;
+  struct Row {
+    int q_token, head;
+    HeadTerms terms;
+    RawOctet q[kOctets];
+  };
+
+  __device__ static int index(int pass) { return pass * kRowsPerPass + threadIdx.x / kLanesPerRow; }
+  __device__ static int octet(int i) { return i * kLanesPerRow + threadIdx.x % kLanesPerRow; }
+
+  __device__ uint32_t visible_keys(const Request& request, int q_token) const {
+    if (!call_.tree_mask.data) return (2u << q_token) - 1;
+    uint32_t visible = 0;
 #pragma unroll 4
-      for (int j = 0; j < request.q_len; ++j) {
-        visible |= uint32_t{element_at(call.tree_mask, request.q_begin + q_token, j) != 0} << j;
-      }
+    for (int j = 0; j < request.q_len; ++j) {
+      visible |= uint32_t{element_at(call_.tree_mask, request.q_begin + q_token, j) != 0} << j;
     }
-    return {call.sm_scale * kLog2E * load_float(call.k_scale, kv_head, 1),
-            kLog2E * load_float(call.alibi_slopes, head, 0), visible,
-            request.prefix() + max(__popc(visible), 1) - 1};
+    return visible;
   }
 
   // FP8 widens cheaply only to fp16, so q joins it there. A power of two brings the row's largest value to
   // the top of fp16's range, which keeps every bf16 value within 2^-31 of it exact. Returns its inverse.
-  template <int kLanesPerRow, int kOctets>
   __device__ static float fit_to_fp16(uint4 (&q)[kOctets], DType dtype) {
     if (dtype == DType::f16) return 1;
     float largest = 0;
@@ -111,6 +139,10 @@ struct Queries {
     }
     return power_of_two(127 + excess);
   }
+
+  const DecodeCall& call_;
+  const int kv_head_;
+  Row rows_[kPasses];
 };
 
 }  // namespace decodeops::attention

@@ -22,6 +22,7 @@ struct DecodeCall : DecodeParams {
   Divisor group;    // Query heads per KV head
   Divisor workers;  // Blocks that share the keys of one KV head
   int max_length = 0;
+  int segment_cost = tune("COST", 1), min_share = tune("SHARE", 4);
   bool cache_is_aligned = false;
 
   int math_warps = 0;  // A power of two
@@ -45,7 +46,7 @@ struct Request {
   int first_entry;        // In a flat page table
   int index;
   int q_begin, q_len;
-  bool is_broken;  // Its length or page range is impossible. It has no keys, and its result is NaN
+  int is_broken;  // Its length or page range is impossible. It has no keys, and its result is NaN
 
   __device__ int prefix() const { return length - q_len; }
   __device__ int first_tile() const { return unsigned(first_key) / kTileKeys; }

@@ -35,16 +35,27 @@ struct Partial {
   }
 };
 
-// Where a row's result goes, and what its head adds to it. Loaded long before the result exists.
+// What a query head adds to attention. Logits are in base 2.
+struct HeadTerms {
+  float k_scale = 0, slope = 0, v_scale = 0, sink = 0;
+
+  HeadTerms() = default;
+
+  __device__ HeadTerms(const DecodeCall& call, int kv_head, int head) {
+    const PendingFloat loads[] = {
+        {call.k_scale, kv_head}, {call.alibi_slopes, head}, {call.v_scale, kv_head}, {call.sinks, head}};
+    k_scale = loads[0].get(call.k_scale, 1);
+    slope = loads[1].get(call.alibi_slopes, 0) * kLog2E;
+    v_scale = loads[2].get(call.v_scale, 1);
+    sink = __fmul_rn(loads[3].get(call.sinks, 0), kLog2E);
+  }
+};
+
+// Where a row's result goes, and what it needs there.
 struct alignas(16) Destination {
   int token, head;
   float v_scale, sink;
 };
-
-__device__ inline Destination destination_of(const DecodeCall& call, int token, int head) {
-  return {token, head, load_float(call.v_scale, call.group.divide(head), 1),
-          __fmul_rn(load_float(call.sinks, head, -INFINITY), kLog2E)};
-}
 
 __device__ inline void store_result(const DecodeCall& call, int token, int head, int column, float4 values,
                                     float lse) {

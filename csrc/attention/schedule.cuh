@@ -10,8 +10,6 @@
 namespace decodeops::attention {
 
 // Costs are counted in tiles.
-constexpr int kSegmentCost = 2;  // Starting and finishing a request
-constexpr int kMinShare = 4;     // Smaller shares cost more to merge than they save
 
 // Under batch_invariant, chunk c of a request always goes to split c mod fixed_splits, and shares take
 // whole splits. The batch then decides only which block computes a split, and never what it adds up.
@@ -28,9 +26,9 @@ struct Extent {
 
 __device__ inline Extent extent_of(const DecodeCall& call, const Request& request) {
   const int first = request.first_tile(), tiles = max(1, request.end_tile() - first);
-  if (!call.batch_invariant) return {tiles, 1, tiles + kSegmentCost};
+  if (!call.batch_invariant) return {tiles, 1, tiles + call.segment_cost};
   const int parts = min(call.fixed_splits, (first + tiles - 1) / kChunkTiles - first / kChunkTiles + 1);
-  return {tiles, parts, ceil_div(tiles, parts) + kSegmentCost};
+  return {tiles, parts, ceil_div(tiles, parts) + call.segment_cost};
 }
 
 // A lane's request, and its place on the line.
@@ -80,7 +78,7 @@ struct Line {
 
  private:
   __device__ static int share_of(const DecodeCall& call, int end) {
-    return max(call.workers.divide(from_lane(end, kWarpSize - 1) + call.workers.value - 1), kMinShare);
+    return max(call.workers.divide(from_lane(end, kWarpSize - 1) + call.workers.value - 1), call.min_share);
   }
 };
 
@@ -93,6 +91,7 @@ struct alignas(16) Segment {
   int first_warp;  // Rotating this spreads a run of short requests over all the warps' rings
   int slot;        // For the partial result, or kWhole
   Request request;
+  int padding = 0;
 
   static constexpr int kWhole = -1;
 
@@ -115,6 +114,17 @@ struct Agenda {
   Segment segments[kCapacity];
   int count;
   bool is_last;
+
+  // By one warp.
+  __device__ bool equals(const Agenda& other) const {
+    bool same = count == other.count && is_last == other.is_last;
+    if (same && lane_id() < count) {
+      const auto* mine = reinterpret_cast<const int*>(&segments[lane_id()]);
+      const auto* theirs = reinterpret_cast<const int*>(&other.segments[lane_id()]);
+      for (size_t i = 0; i < sizeof(Segment) / sizeof(int); ++i) same &= mine[i] == theirs[i];
+    }
+    return !__any_sync(kAllLanes, !same);
+  }
 
   // By one warp, a lane to a request.
   __device__ void fill(const DecodeCall& call, Line& line, int worker, int first_row) {

@@ -16,6 +16,12 @@ constexpr bool kIsHalf = std::is_same_v<T, half>;
 template <class T>
 using PairOf = std::conditional_t<kIsHalf<T>, half2, __nv_bfloat162>;
 
+// Two copies of 2^exponent.
+template <class T>
+constexpr uint32_t pair_of_powers(int exponent) {
+  return 0x10001u * (kIsHalf<T> ? (15 + exponent) << 10 : (127 + exponent) << 7);
+}
+
 template <class T>
 __device__ inline uint32_t pack(float low, float high) {
   if constexpr (kIsHalf<T>) {
@@ -43,8 +49,8 @@ __device__ inline float2 unpack(uint32_t pair, DType dtype) {
 }
 
 template <class T>
-__device__ inline uint32_t add_pairs(uint32_t a, uint32_t b) {
-  return bits_as<uint32_t>(__hadd2(bits_as<PairOf<T>>(a), bits_as<PairOf<T>>(b)));
+__device__ inline uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  return bits_as<uint32_t>(__hfma2(bits_as<PairOf<T>>(a), bits_as<PairOf<T>>(b), bits_as<PairOf<T>>(c)));
 }
 
 template <class T>

@@ -41,10 +41,11 @@ struct PendingIndex {
   int low = 0;
   int high = 0;
 
+  // From L2, so that a look at an index before it is final leaves no stale line in L1.
   __device__ void fetch(const Indices& source, int64_t i) {
     const int* words = static_cast<const int*>(source.data) + (i << source.is_64_bit);
-    low = words[0];
-    if (source.is_64_bit) high = words[1];
+    low = __ldcg(words);
+    if (source.is_64_bit) high = __ldcg(words + 1);
   }
 
   // An index that is negative or does not fit an int reads as negative, which no caller accepts.
@@ -76,6 +77,26 @@ __device__ inline float load_float(const void* data, int64_t i, DType dtype) {
 __device__ inline float load_float(const Floats& source, int64_t i, float if_absent) {
   return source.data ? load_float(source.data, i * source.stride, source.dtype) : if_absent;
 }
+
+// A float on its way from memory. Two loads into one register would wait for each other.
+struct PendingFloat {
+  uint32_t wide = 0, narrow = 0;
+
+  PendingFloat() = default;
+
+  __device__ PendingFloat(const Floats& source, int64_t i, int64_t offset = 0) {
+    if (!source.data) return;
+    const int64_t index = i * source.stride + offset;
+    if (source.dtype == DType::f32) wide = static_cast<const uint32_t*>(source.data)[index];
+    if (source.dtype != DType::f32) narrow = static_cast<const uint16_t*>(source.data)[index];
+  }
+
+  __device__ float get(const Floats& source, float if_absent) const {
+    return !source.data                 ? if_absent
+           : source.dtype == DType::f32 ? bits_as<float>(wide)
+                                        : unpack(narrow, source.dtype).x;
+  }
+};
 
 __device__ inline void store_float(void* data, int64_t i, DType dtype, float value) {
   if (dtype == DType::f32) {

@@ -22,13 +22,9 @@ __device__ inline SharedAddress shared_address(const void* pointer) {
   return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
 }
 
-__device__ inline uint4 load_shared(SharedAddress address) {
-  uint4 out;
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(out.x), "=r"(out.y), "=r"(out.z), "=r"(out.w)
-               : "r"(address)
-               : "memory");
-  return out;
+template <class T = uint4>
+__device__ inline T load_shared(SharedAddress address) {
+  return *static_cast<const T*>(__cvta_shared_to_generic(address));
 }
 
 // Keeps a value in its register. The compiler would rather derive it from the thread index again in every
@@ -60,16 +56,19 @@ __device__ inline void prefetch_line(const void* global) {
 
 // Asynchronous copies to shared memory.
 
-// Copies kBytes, or if they are not live writes zeros and reads nothing.
+// Copies the first `live_bytes` of 16, and writes zeros for the rest.
+__device__ inline void copy_some_async(SharedAddress to, const void* from, int live_bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(live_bytes)
+               : "memory");
+}
+
+// Copies 8 or 16 bytes, or if they are not live writes zeros and reads nothing.
 template <int kBytes>
 __device__ inline void copy_async(SharedAddress to, const void* from, bool is_live = true) {
-  const int live_bytes = is_live ? kBytes : 0;
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(live_bytes)
-                 : "memory");
+    copy_some_async(to, from, is_live ? 16 : 0);
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(live_bytes),
-                 "n"(kBytes)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(is_live ? 8 : 0)
                  : "memory");
   }
 }

@@ -45,11 +45,11 @@ __device__ inline void wgmma(float (&d)[kBands][4], const uint32_t (&a)[4], uint
 
 #endif
 
-// d = a * b, for kSteps steps of 16 values of k, from b's step `first_step` on. Each warp gives 16 rows of
-// a, and gets those rows of d in bands of 8 columns, both laid out as for mma.sync.
+// Starts d = a * b, for kSteps steps of 16 values of k, from b's step `first_step` on. Each warp gives 16
+// rows of a, and gets those rows of d in bands of 8 columns, both laid out as for mma.sync.
 template <class T, int kBands, int kSteps>
-__device__ inline void warpgroup_multiply(float (&d)[kBands][4], uint32_t (&a)[kSteps][4], SharedAddress b,
-                                          int first_step) {
+__device__ inline void start_product(float (&d)[kBands][4], uint32_t (&a)[kSteps][4], SharedAddress b,
+                                     int first_step) {
   constexpr int kSlabBytes = kBands * 8 * 128;
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   constexpr uint64_t kSlabLayout = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | 1 << 16;
@@ -64,9 +64,7 @@ __device__ inline void warpgroup_multiply(float (&d)[kBands][4], uint32_t (&a)[k
   wgmma<T, false>(d, a[0], descriptor(first_step));
 #pragma unroll
   for (int i = 1; i < kSteps; ++i) wgmma<T, true>(d, a[i], descriptor(first_step + i));
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-#pragma unroll
-  for (int i = 0; i < 4 * kBands; ++i) asm volatile("" : "+f"(d[i / 4][i % 4]));
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 #else
 #pragma unroll
   for (int i = 0; i < 4 * kBands; ++i) d[i / 4][i % 4] = 0;
@@ -81,6 +79,16 @@ __device__ inline void warpgroup_multiply(float (&d)[kBands][4], uint32_t (&a)[k
       mma<T>(d[band + 1], a[i], columns[1], columns[3]);
     }
   }
+#endif
+}
+
+// Until this returns, d holds nothing and b must stay as it is.
+template <int kBands>
+__device__ inline void finish_product([[maybe_unused]] float (&d)[kBands][4]) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#pragma unroll
+  for (int i = 0; i < 4 * kBands; ++i) asm volatile("" : "+f"(d[i / 4][i % 4]));
 #endif
 }
 

@@ -1,7 +1,7 @@
 // How x becomes the B operand, and how a sum becomes an output.
 #pragma once
 
-#include "gemv/formats.cuh"
+#include "gemv/stream.cuh"
 
 namespace decodeops::gemv {
 
@@ -75,20 +75,15 @@ struct alignas(8) Affine {
 // An output column's alpha and bias, on their way from memory.
 struct PendingAffine {
   float alpha = 1;
-  uint32_t bias = 0;
+  PendingFloat bias;
 
   __device__ void fetch(const Problem& p, int batch, int n) {
     if (p.alpha.data) alpha = element_at(p.alpha, batch, n);
-    if (!p.bias.data) return;
-    const int64_t i = batch * p.bias_batch_stride + n * p.bias.stride;
-    bias = p.bias.dtype == DType::f32 ? static_cast<const uint32_t*>(p.bias.data)[i]
-                                      : static_cast<const uint16_t*>(p.bias.data)[i];
+    bias = {p.bias, n, batch * p.bias_batch_stride};
   }
 
-  template <class Format>
-  __device__ Affine get(const Problem& p) const {
-    return {alpha * Format::kOutputScale,
-            p.bias.dtype == DType::f32 ? bits_as<float>(bias) : unpack(bias, p.bias.dtype).x};
+  __device__ Affine get(const Call& call) const {
+    return {alpha * call.output_scale, bias.get(call.bias, 0)};
   }
 };
 

@@ -11,12 +11,12 @@
 //   kInterleaved   an octet is decoded in the pairs 04 15 26 37, rather than 01 23 45 67
 //   kOutputScale   undoes a constant factor that decoding leaves in
 //
-// A unit's scales go from `ScaleCursor::fetch` through PendingScales, while they travel, to Scales.
+// ScaleRows points a lane at its rows of a ScaleWindow, and Scales holds what it reads there for one unit.
 #pragma once
 
 #include "device/memory.cuh"
 #include "device/tile.cuh"
-#include "gemv/kernels.h"
+#include "gemv/scales.cuh"
 
 namespace decodeops::gemv {
 
@@ -24,21 +24,20 @@ constexpr int kUnitRows = 16;
 constexpr int kUnitRowBytes = 128;
 using UnitTile = Swizzled<kUnitRowBytes>;
 
-struct UnitPlace {
-  int batch, row, end_row;  // Rows from `end_row` on are not read
-  int chunk;                // Along K, in units
-};
-
-// Each lane takes 32 neighbouring bytes of its rows.
+// A lane takes two 16-byte runs of its rows: neighbours, or half a row apart.
+template <bool kNeighbours>
 struct WordRuns {
   uint32_t row[2][8];
 
-  __device__ static uint32_t lane_offset() { return UnitTile::offset(quad_id(), 2 * quad_lane()); }
+  __device__ static uint32_t lane_offset() {
+    return UnitTile::offset(quad_id(), (kNeighbours ? 2 : 1) * quad_lane());
+  }
 
   __device__ explicit WordRuns(SharedAddress source) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint4 run = load_shared(UnitTile::skip_rows(UnitTile::skip_chunks(source, i % 2), i / 2 * 8));
+      const uint4 run = load_shared(
+          UnitTile::skip_rows(UnitTile::skip_chunks(source, i % 2 * (kNeighbours ? 1 : 4)), i / 2 * 8));
       uint32_t* words = &row[i / 2][i % 2 * 4];
       words[0] = run.x, words[1] = run.y, words[2] = run.z, words[3] = run.w;
     }
@@ -65,25 +64,20 @@ struct DealtWords {
 template <class T>
 struct Plain {
   using Operand = T;
-  using Words = WordRuns;
+  using Words = WordRuns<false>;
   static constexpr int kInputs = 64, kSpanRounds = 2;
   static constexpr bool kInterleaved = false;
   static constexpr float kOutputScale = 1;
 
-  __device__ static int slot_of(int octet) { return octet % 2 * 4 + octet / 2; }
+  __device__ static int slot_of(int octet) { return octet; }
 
-  struct Params {};
-  struct PendingScales {};
-
-  struct ScaleCursor {
-    __device__ ScaleCursor(const Params&, const UnitPlace&) {}
-    __device__ void prefetch(const Params&, int) const {}
-    __device__ PendingScales fetch(const Params&, int) { return {}; }
-    __device__ void next_rows(const Params&) {}
+  struct ScaleRows {
+    __device__ ScaleRows(const SideArrays&, const ScaleWindow&, int) {}
+    __device__ void next_tile(const SideArrays&) {}
   };
 
   struct Scales {
-    __device__ Scales(const Params&, const PendingScales&) {}
+    __device__ Scales(const SideArrays&, const ScaleRows&, int) {}
   };
 
   struct Span {
@@ -96,91 +90,59 @@ struct Plain {
   };
 };
 
-struct Int4Params : Int4Scales {
-  Divisor group;
-  int scale_bytes;
-};
-
 // Signed nibbles with a scale, and perhaps a zero point, for each group. The operands are the exact
 // integers, and the scale goes on the sum of a span, which is kSpanInputs long and lies within a group.
 template <class T, int kSpanInputs, bool kMayHaveZeros>
 struct Int4 {
   using Operand = T;
   using Words = DealtWords;
-  using Params = Int4Params;
   static constexpr int kInputs = 256, kSpanRounds = kSpanInputs / 32;
   static constexpr bool kInterleaved = true;
-  static constexpr float kOutputScale = 1;
+
+  // With its sign bit flipped a nibble is q + 8. Alone in either half of T's low byte it reads as a subnormal
+  // in proportion to that, and one FMA brings it to (q - zero) / kOutputScale.
+  static constexpr int kLargestExponent = kIsHalf<T> ? 15 : 127;
+  static constexpr float kOutputScale = kIsHalf<T> ? 0x1p9f : 0x1p6f;
+  static constexpr uint32_t kMinusEight = pair_of_powers<T>(kIsHalf<T> ? 3 - 9 : 3 - 6) | 0x80008000;
 
   __device__ static int slot_of(int octet) { return octet; }
 
-  // A quad needs two rows' scales for every span. Its lanes load a quarter each.
-  static constexpr int kLoads = kInputs / kSpanInputs / 2;
-  struct PendingScales {
-    uint32_t bits[kLoads] = {};
-    int zero[kLoads] = {};
+  // A quad needs two rows' scales for every span. Its lanes read a quarter each.
+  static constexpr int kReads = kInputs / kSpanInputs / 2;
+
+  struct ScaleRows {
+    SharedAddress scales, zeros;
+    int first_input;
+
+    __device__ ScaleRows(const SideArrays& sides, const ScaleWindow& window, int first_row) {
+      const int row = first_row + quad_id() + quad_lane() % 2 * 8;
+      scales = pinned(window.scales_of(sides, row));
+      zeros = kMayHaveZeros ? pinned(window.zeros_of(sides, row)) : 0;
+      first_input = pinned(quad_lane() / 2 * kSpanInputs);
+    }
+
+    __device__ void next_tile(const SideArrays& sides) {
+      scales += kUnitRows * sides.scales.pitch();
+      zeros += kUnitRows * sides.zeros.pitch();
+    }
   };
-
-  class ScaleCursor {
-   public:
-    __device__ ScaleCursor(const Params& p, const UnitPlace& place) {
-      const int row = place.row + quad_id() + quad_lane() % 2 * 8;
-      scales_ = static_cast<const char*>(p.scales.data) + row * p.scales.stride[0] * p.scale_bytes;
-      zeros_ = p.zeros.data + row * p.zeros.stride[0];
-      input_ = place.chunk * kInputs + quad_lane() / 2 * kSpanInputs;
-      live_rows_ = place.end_row - row;
-    }
-
-    __device__ void prefetch(const Params& p, int k) const {
-      if (live_rows_ <= 0 || input_ >= k) return;
-      prefetch_line(scales_ + p.group.divide(input_) * p.scale_bytes);
-      if (kMayHaveZeros && p.zeros.data) prefetch_line(zeros_ + p.group.divide(input_));
-    }
-
-    __device__ PendingScales fetch(const Params& p, int k) {
-      PendingScales pending;
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i, input_ += 2 * kSpanInputs) {
-        const bool is_live = live_rows_ > 0 && input_ < k;
-        const uint32_t group = p.group.divide(input_);
-        const char* scale = scales_ + uint64_t{group} * static_cast<uint32_t>(p.scale_bytes);
-        if (is_live && p.scale_bytes == 2) pending.bits[i] = at<uint16_t>(scale);
-        if (is_live && p.scale_bytes == 4) pending.bits[i] = at<uint32_t>(scale);
-        if (kMayHaveZeros && is_live && p.zeros.data) pending.zero[i] = zeros_[group];
-      }
-      return pending;
-    }
-
-    __device__ void next_rows(const Params& p) {
-      scales_ += kUnitRows * p.scales.stride[0] * p.scale_bytes;
-      zeros_ += kUnitRows * p.zeros.stride[0];
-      input_ &= kInputs - 1;
-      live_rows_ -= kUnitRows;
-    }
-
-   private:
-    const char* scales_;
-    const int8_t* zeros_;
-    int input_, live_rows_;
-  };
-
-  // A nibble placed in the lowest bits of kBase reads as kBase + nibble, so one logic instruction and one
-  // addition decode a pair. Flipping the sign bit of q makes the nibble q + 8.
-  static constexpr float kBase = kIsHalf<T> ? 1024 : 128;
-  static constexpr uint32_t kFlipUp = kIsHalf<T> ? 0x64086408 : 0x43084308;  // Gives q + (kBase + 8)
-  // bf16 holds no odd number above 256, so under a positive zero point the addition starts from below.
-  static constexpr uint32_t kFlipDown = kFlipUp ^ 0x800F800F;  // Gives q - (kBase + 7)
 
   struct Scales {
-    float scale[kLoads];
-    uint32_t offset[kLoads];
+    float scale[kReads];
+    uint32_t offset[kReads];
 
-    __device__ Scales(const Params& p, const PendingScales& pending) {
+    __device__ Scales(const SideArrays& sides, const ScaleRows& rows, int chunk) {
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        const float wide = bits_as<float>(pending.bits[i] << (32 - 8 * p.scale_bytes));
-        scale[i] = p.dtype == DType::f16 ? unpack<half>(pending.bits[i]).x : wide;
-        const float addend = (pending.zero[i] > 0 ? kBase + 7 : -kBase - 8) - pending.zero[i];
+      for (int i = 0; i < kReads; ++i) {
+        const int group = sides.group.divide(chunk * kInputs + 2 * i * kSpanInputs + rows.first_input);
+        const SharedAddress entry = rows.scales + group * sides.scales.entry_bytes;
+        const uint32_t word = load_shared<uint32_t>(entry & ~3u) >> entry % 4 * 8;
+        scale[i] = sides.dtype == DType::f16 ? unpack<half>(word).x
+                                             : bits_as<float>(word << (32 - 8 * sides.scales.entry_bytes));
+        const int zero = kMayHaveZeros && (kSpanInputs == 128 || sides.zeros.data)
+                             ? load_shared<int8_t>(rows.zeros + group)
+                             : 0;
+        const float addend = (-8 - zero) / kOutputScale;
         offset[i] = pack<T>(addend, addend);
       }
     }
@@ -191,9 +153,8 @@ struct Int4 {
     __device__ Span(const Scales& scales, int span) {
       for (int row = 0; row < 2; ++row) {
         scale_[row] = from_quad_lane(scales.scale[span / 2], span % 2 * 2 + row);
-        offset_[row] = kMayHaveZeros ? from_quad_lane(scales.offset[span / 2], span % 2 * 2 + row)
-                                     : kFlipUp ^ 0x80008000;
-        flip_[row] = offset_[row] >> 31 ? kFlipUp : kFlipDown;
+        offset_[row] =
+            kMayHaveZeros ? from_quad_lane(scales.offset[span / 2], span % 2 * 2 + row) : kMinusEight;
       }
     }
 
@@ -202,14 +163,16 @@ struct Int4 {
     __device__ void decode(uint32_t (&pairs)[4], const Words& words, int row, int round) const {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        pairs[i] =
-            add_pairs<T>(mask_and_flip(words.row[row][round] >> 4 * i, 0x000F000F, flip_[row]), offset_[row]);
+        const int place = i % 2 * 4;
+        const uint32_t nibbles =
+            mask_and_flip(words.row[row][round] >> i / 2 * 8, 0x000F000F << place, 0x00080008 << place);
+        pairs[i] = fma_pairs<T>(nibbles, pair_of_powers<T>(kLargestExponent - place), offset_[row]);
       }
     }
 
    private:
     float scale_[2];
-    uint32_t flip_[2], offset_[2];
+    uint32_t offset_[2];
   };
 };
 
@@ -238,65 +201,34 @@ __device__ inline void spread_e2m1(uint32_t (&pairs)[4], uint32_t codes) {
 template <class T>
 struct Fp4 {
   using Operand = T;
-  using Words = WordRuns;
-  using Params = Fp4Scales;
+  using Words = WordRuns<true>;
+
   static constexpr int kInputs = 256, kSpanRounds = 4;
   static constexpr bool kInterleaved = true;
   // The scales carry as much of spread_e2m1's factor as fits beside 448.
-  static constexpr uint32_t kScaleBoost =
-      0x10001u * (kIsHalf<T> ? (15 + 7) << 10 : (127 + 118) << 7);  // 2^7, 2^118
+  static constexpr uint32_t kScaleBoost = pair_of_powers<T>(kIsHalf<T> ? 7 : 118);
   static constexpr float kOutputScale = kIsHalf<T> ? 0x1p7f : 0x1p8f;
 
   __device__ static int slot_of(int octet) { return octet % 8 * 4 + octet / 8; }
-  // A lane's 64 inputs have one word of scales in each row.
-  struct PendingScales {
-    uint32_t row[2] = {};
-  };
+  // A lane's 64 inputs have one word of scales in each of its rows.
+  struct ScaleRows {
+    SharedAddress row[2];
 
-  class ScaleCursor {
-   public:
-    __device__ ScaleCursor(const Params& p, const UnitPlace& place)
-        : row_start_(&element_at(p.scales, place.batch, place.row + quad_id())),
-          index_(place.chunk * kInputs / 16 + quad_lane() * 4),
-          live_rows_(place.end_row - place.row - quad_id()) {}
-
-    __device__ void prefetch(const Params& p, int k) const {
-      const int row = quad_lane() % 2 * 8, index = index_ + quad_lane() / 2 * 32;
-      if (row < live_rows_ && index < k / 16) prefetch_line(row_start_ + row * p.scales.stride[1] + index);
+    __device__ ScaleRows(const SideArrays& sides, const ScaleWindow& window, int first_row) {
+      for (int i = 0; i < 2; ++i)
+        row[i] = pinned(window.scales_of(sides, first_row + quad_id() + 8 * i) + 4 * quad_lane());
     }
 
-    __device__ PendingScales fetch(const Params& p, int k) {
-      PendingScales pending;
-      const uint8_t* first = row_start_ + static_cast<uint32_t>(index_);
-      const int left = static_cast<uint32_t>(k) / 16 - index_;
-#pragma unroll
-      for (int i = 0; i < 2; ++i, first += 8 * p.scales.stride[1]) {
-        if (8 * i < live_rows_ && left >= 4) pending.row[i] = at<uint32_t>(first);
-        if (8 * i < live_rows_ && left == 2) pending.row[i] = at<uint16_t>(first);
-      }
-      index_ += kInputs / 16;
-      return pending;
+    __device__ void next_tile(const SideArrays& sides) {
+      for (SharedAddress& address : row) address += kUnitRows * sides.scales.pitch();
     }
-
-    __device__ void next_rows(const Params& p) {
-      row_start_ += kUnitRows * p.scales.stride[1];
-      index_ &= kInputs / 16 - 1;
-      live_rows_ -= kUnitRows;
-    }
-
-   private:
-    const uint8_t* row_start_;
-    int index_, live_rows_;
   };
 
   struct Scales {
-    uint32_t pairs[2][2];  // [span][row], in fp16
+    uint32_t row[2];
 
-    __device__ Scales(const Params&, const PendingScales& pending) {
-      for (int row = 0; row < 2; ++row) {
-        pairs[0][row] = fp8_to_halves<e4m3, 0, 1>(pending.row[row]);
-        pairs[1][row] = fp8_to_halves<e4m3, 2, 3>(pending.row[row]);
-      }
+    __device__ Scales(const SideArrays&, const ScaleRows& rows, int chunk) {
+      for (int i = 0; i < 2; ++i) row[i] = load_shared<uint32_t>(rows.row[i] + chunk * (kInputs / 16));
     }
   };
 
@@ -304,7 +236,8 @@ struct Fp4 {
    public:
     __device__ Span(const Scales& scales, int span) {
       for (int row = 0; row < 2; ++row) {
-        uint32_t two = scales.pairs[span][row];
+        const uint32_t word = scales.row[row];
+        uint32_t two = span == 0 ? fp8_to_halves<e4m3, 0, 1>(word) : fp8_to_halves<e4m3, 2, 3>(word);
         if constexpr (!kIsHalf<T>) two = pack<T>(unpack<half>(two).x, unpack<half>(two).y);
         scales_[row] = bits_as<PairOf<T>>(multiply_pairs<T>(two, kScaleBoost));
       }
@@ -334,12 +267,13 @@ __device__ inline void decode_round(uint32_t (&first)[4], uint32_t (&second)[4],
   second[0] = upper[2], second[1] = lower[2], second[2] = upper[3], second[3] = lower[3];
 }
 
-template <class Span, int kBands>
+template <int kBands>
 __device__ inline void add_span(float (&sums)[kBands][4], const float (&span_sums)[kBands][4],
-                                const Span& span) {
+                                float upper_scale, float lower_scale) {
 #pragma unroll
   for (int i = 0; i < 4 * kBands; ++i) {
-    sums[i / 4][i % 4] = fmaf(span_sums[i / 4][i % 4], span.scale(i % 4 / 2), sums[i / 4][i % 4]);
+    sums[i / 4][i % 4] =
+        fmaf(span_sums[i / 4][i % 4], i % 4 < 2 ? upper_scale : lower_scale, sums[i / 4][i % 4]);
   }
 }
 

@@ -4,22 +4,28 @@ namespace decodeops::gemv {
 namespace {
 
 template <class Operand>
-void launch_int4(const Problem& problem, const Int4Params& format, const Gpu& gpu) {
-  if (format.group_size % 128 != 0 && format.group_size < problem.k) {
-    launch_product<Int4<Operand, 32, true>>(problem, format, gpu);
-  } else if (format.zeros.data) {
-    launch_product<Int4<Operand, 128, true>>(problem, format, gpu);
+void launch_int4(const Problem& problem, const SideArrays& sides, const Gpu& gpu) {
+  if (sides.group.value % 128 != 0 && sides.group.value < problem.k) {
+    launch_product<Int4<Operand, 32, true>>(problem, sides, gpu);
+  } else if (sides.zeros.data) {
+    launch_product<Int4<Operand, 128, true>>(problem, sides, gpu);
   } else {
-    launch_product<Int4<Operand, 128, false>>(problem, format, gpu);
+    launch_product<Int4<Operand, 128, false>>(problem, sides, gpu);
   }
 }
 
 }  // namespace
 
 void gemv_int4(const Problem& problem, const Int4Scales& scales, const Gpu& gpu) {
-  const Int4Params format = {scales, Divisor(scales.group_size), bytes_of(scales.dtype)};
-  problem.x.dtype == DType::f16 ? launch_int4<half>(problem, format, gpu)
-                                : launch_int4<bfloat16>(problem, format, gpu);
+  const int groups = ceil_div(problem.k, scales.group_size);
+  const auto side = [&](const auto& array, int bytes) {
+    return SideArray{
+        reinterpret_cast<const char*>(array.data), 0, array.stride[0] * bytes, bytes, groups * bytes, {}};
+  };
+  const SideArrays sides = {side(scales.scales, bytes_of(scales.dtype)), side(scales.zeros, 1),
+                            Divisor(scales.group_size), scales.dtype};
+  problem.x.dtype == DType::f16 ? launch_int4<half>(problem, sides, gpu)
+                                : launch_int4<bfloat16>(problem, sides, gpu);
 }
 
 }  // namespace decodeops::gemv

@@ -22,20 +22,21 @@ constexpr int kNarrowWarps = TUNE_WARPS;
 constexpr int kNarrowStages = TUNE_STAGES;
 constexpr int kMaxNarrowColumns = 16;
 
-template <class Format>
-struct NarrowCall : Call<Format> {
+struct NarrowCall : Call {
   int columns = 0;  // Of the B operand
   int panel_rows = 0;
   Divisor warp_units;  // The length of a warp's run
   Divisor chunk_divisor, panel_divisor;
-  // Shared memory holds the rings, x, the warps' sums and the rows' affine maps, in this order.
+  // Shared memory holds the rings, x, the scales, the warps' sums and the rows' affine maps, in this order.
   static constexpr int kXOffset = kNarrowWarps * kNarrowStages * kUnitBytes;
-  int x_pitch = 0, sums_offset = 0, affine_offset = 0, shared_bytes = 0;
+  int x_pitch = 0, scales_offset = 0, sums_offset = 0, affine_offset = 0, shared_bytes = 0;
 
-  void lay_out() {
-    x_pitch = this->chunks * Format::kInputs * 2 + 64;  // Two columns that are read together share no bank
-    sums_offset = kXOffset + columns * x_pitch;
-    affine_offset = sums_offset + (kNarrowWarps + ceil_div(panel_rows, kUnitRows)) * columns * kUnitRows * 4;
+  void lay_out(int padded_k) {
+    const int tiles = ceil_div(panel_rows, kUnitRows);
+    x_pitch = padded_k * 2 + 64;  // Two columns that are read together share no bank
+    scales_offset = kXOffset + columns * x_pitch;
+    sums_offset = scales_offset + sides.window_bytes(tiles * kUnitRows);
+    affine_offset = sums_offset + (kNarrowWarps + tiles) * columns * kUnitRows * 4;
     shared_bytes = affine_offset + panel_rows * sizeof(Affine);
   }
 };
@@ -44,10 +45,11 @@ template <class Format, int kBands>
 class NarrowBlock {
   static constexpr int kThreads = kNarrowWarps * kWarpSize;
   static constexpr int kUnitOctets = Format::kInputs / 8;
-  using Stream = WeightStream<Format, kNarrowStages, true>;
+  static constexpr int kLandingOffset = NarrowCall::kXOffset;
+  using Stream = WeightStream<typename Format::Words, kNarrowStages, true>;
 
  public:
-  __device__ explicit NarrowBlock(const NarrowCall<Format>& call)
+  __device__ explicit NarrowBlock(const NarrowCall& call)
       : call_(call),
         batch_(blockIdx.y),
         first_row_(blockIdx.x * call.panel_rows),
@@ -60,32 +62,32 @@ class NarrowBlock {
     Stream stream(call_, {batch_, first_row_ + tile * kUnitRows, first_row_ + rows_, chunk}, units,
                   shared_address(dynamic_shared()) + warp * Stream::kRingBytes);
 
+    const ScaleWindow window = {shared_address(dynamic_shared()) + call_.scales_offset,
+                                round_up(call_.panel_rows, kUnitRows), batch_, first_row_, 0};
+
     // Loads return in order, so x goes ahead of the weights unless they can leave before the wait.
     if (call_.constant_weights) {
+      window.request(call_.sides, rows_, threadIdx.x, kThreads);
       stream.start();
-    } else {
-      stream.prefetch();
     }
     const char* x = row_at(call_.x, batch_, 0) + threadIdx.x * 16;
-    const uint32_t x_offset = pinned(offset_of_octet(threadIdx.x));
+
     wait_for_prior_kernels();
     let_next_kernel_start();
-    if (is_operand_already(call_)) request_x(x, x_offset);
+    if (is_operand_already(call_)) request_x(x);
+    if (!call_.constant_weights) window.request(call_.sides, rows_, threadIdx.x, kThreads);
     commit_copies();
     const bool has_affine = call_.alpha.data || call_.bias.data;
     PendingAffine pending;
     if (has_affine && int(threadIdx.x) < rows_) pending.fetch(call_, batch_, first_row_ + threadIdx.x);
-    if (call_.constant_weights) {
-      wait_for_copies<0>();
-    } else {
-      stream.start();
-      wait_for_copies<kNarrowStages>();
-    }
-    is_operand_already(call_) ? arrange_x(x_offset) : convert_x(x_offset);
-    if (int(threadIdx.x) < rows_) affine(threadIdx.x) = pending.template get<Format>(call_);
+    if (!call_.constant_weights) stream.start();
+    const typename Format::ScaleRows scale_rows(call_.sides, window, tile * kUnitRows);
+    call_.constant_weights ? wait_for_copies<0>() : wait_for_copies<kNarrowStages>();
+    is_operand_already(call_) ? arrange_x() : convert_x();
+    if (int(threadIdx.x) < rows_) affine(threadIdx.x) = pending.get(call_);
     __syncthreads();
 
-    multiply(stream, warp + tile, chunk, units);
+    multiply(stream, scale_rows, warp + tile, chunk, units);
     __syncthreads();
     write_outputs();
   }
@@ -93,7 +95,7 @@ class NarrowBlock {
  private:
   // Of x's first column in shared memory. A thread's octets are kThreads apart, and so are their places.
   __device__ static uint32_t offset_of_octet(uint32_t octet) {
-    return NarrowCall<Format>::kXOffset +
+    return NarrowCall::kXOffset +
            (octet / kUnitOctets * kUnitOctets + Format::slot_of(octet % kUnitOctets)) * 16;
   }
 
@@ -118,22 +120,28 @@ class NarrowBlock {
     }
   }
 
-  __device__ void request_x(const char* x, uint32_t offset) const {
+  // In its own order: a copy that scatters is cut into many small requests, and all blocks want these lines.
+  __device__ void request_x(const char* x) const {
     for_my_octets([&](int m, uint32_t bytes) {
-      copy_async<16>(shared_address(dynamic_shared()) + offset + bytes + m * call_.x_pitch,
-                     x + bytes + m * call_.x.stride[1] * 2, bytes + threadIdx.x * 16 < 2u * call_.k);
+      copy_async<16>(
+          shared_address(dynamic_shared()) + kLandingOffset + threadIdx.x * 16 + bytes + m * call_.x_pitch,
+          x + bytes + m * call_.x.stride[1] * 2, bytes + threadIdx.x * 16 < 2u * call_.k);
     });
   }
 
-  __device__ void arrange_x(uint32_t offset) const {
+  __device__ void arrange_x() const {
+    const uint32_t offset = offset_of_octet(threadIdx.x);
     if constexpr (!Format::kInterleaved) return;
     for_my_octets([&](int m, uint32_t bytes) {
-      uint4& octet = at<uint4>(dynamic_shared() + offset + bytes + m * call_.x_pitch);
-      octet = arrange<Format>(octet);
+      char* slice = dynamic_shared() + bytes + m * call_.x_pitch;
+      const uint4 octet = at<uint4>(slice + kLandingOffset + threadIdx.x * 16);
+      __syncwarp();  // A warp has one unit's octets
+      at<uint4>(slice + offset) = arrange<Format>(octet);
     });
   }
 
-  __device__ void convert_x(uint32_t offset) const {
+  __device__ void convert_x() const {
+    const uint32_t offset = offset_of_octet(threadIdx.x);
     const int terms = terms_of(call_);
     for_my_octets([&](int m, uint32_t bytes) {
       Octet x = load_x(call_, batch_, m, bytes / 16 + threadIdx.x);
@@ -144,7 +152,8 @@ class NarrowBlock {
     });
   }
 
-  __device__ void multiply(Stream& stream, int slot, int chunk, int units) const {
+  __device__ void multiply(Stream& stream, typename Format::ScaleRows scale_rows, int slot, int chunk,
+                           int units) const {
     SharedAddress x[kBands];
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
@@ -154,7 +163,8 @@ class NarrowBlock {
                        quad_lane() * 16);
     }
     float sums[kBands][4] = {};
-    stream.for_each([&](const typename Format::Words& words, const typename Format::Scales& scales) {
+    stream.for_each([&](const typename Format::Words& words) {
+      const typename Format::Scales scales(call_.sides, scale_rows, chunk);
 #pragma unroll
       for (int first = 0; first < kUnitOctets / 4; first += Format::kSpanRounds) {
         const typename Format::Span span(scales, first / Format::kSpanRounds);
@@ -170,11 +180,12 @@ class NarrowBlock {
             mma<typename Format::Operand>(span_sums[band], a[1], b.z, b.w);
           }
         }
-        add_span(sums, span_sums, span);
+        add_span(sums, span_sums, span.scale(0), span.scale(1));
       }
       --units;
       if (++chunk == call_.chunks || units == 0) {
         hand_over(slot++, sums);
+        scale_rows.next_tile(call_.sides);
         chunk = 0;
       }
     });
@@ -212,32 +223,36 @@ class NarrowBlock {
     }
   }
 
-  const NarrowCall<Format>& call_;
+  const NarrowCall& call_;
   const int batch_, first_row_, rows_;
 };
 
 // With one band a block takes half of a multiprocessor's registers, so the next kernel can start beside it.
 template <class Format, int kBands>
 __global__ void __launch_bounds__(kNarrowWarps* kWarpSize, kBands == 1 ? 2 : 1)
-    narrow_kernel(const __grid_constant__ NarrowCall<Format> call) {
+    narrow_kernel(const __grid_constant__ NarrowCall call) {
   NarrowBlock<Format, kBands>(call).run();
 }
 
 // Returns false, and does nothing, if x does not fit.
 template <class Format>
-bool launch_narrow(const Call<Format>& common, const Gpu& gpu) {
+bool launch_narrow(const Call& common, const Gpu& gpu) {
   if (common.m > kMaxNarrowColumns / terms_of(common) || common.k > gpu.device.max_shared_bytes) return false;
-  NarrowCall<Format> call;
-  static_cast<Call<Format>&>(call) = common;
+  NarrowCall call;
+  static_cast<Call&>(call) = common;
   call.columns = common.m * terms_of(common);
   call.chunk_divisor = Divisor(call.chunks);
-  // Whole waves of blocks, and as few as keep a panel's sums small.
-  const int max_panel_rows = std::min(kNarrowWarps * kWarpSize, 4096 / call.columns);
+  // Whole waves of blocks, and as few as keep a panel's scales and sums small.
+  const int padded_k = call.chunks * Format::kInputs;
+  call.sides.size_windows(padded_k);
+  const int row_cost = call.sides.window_bytes(1) + 4 * call.columns;
+  const int max_panel_rows =
+      std::clamp(tune("PANEL", 64) * 1024 / row_cost, kUnitRows, kNarrowWarps * kWarpSize);
   const int wave = std::max(1, tune("OCC", 1) * gpu.device.multiprocessors / call.batches);
   call.panel_rows = std::max(kUnitRows, ceil_div(call.n, round_up(ceil_div(call.n, max_panel_rows), wave)));
   call.warp_units = Divisor(ceil_div(ceil_div(call.panel_rows, kUnitRows) * call.chunks, kNarrowWarps));
   call.panel_divisor = Divisor(call.panel_rows);
-  call.lay_out();
+  call.lay_out(padded_k);
   if (call.shared_bytes > gpu.device.max_shared_bytes) return false;
 
   const LaunchShape shape = {dim3(ceil_div(call.n, call.panel_rows), call.batches), kNarrowWarps * kWarpSize,

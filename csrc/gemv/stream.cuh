@@ -7,47 +7,36 @@ namespace decodeops::gemv {
 
 constexpr int kUnitBytes = kUnitRows * kUnitRowBytes;
 
-template <class Format>
+// The caller's problem, and what the launcher derives from it.
 struct Call : Problem {
-  typename Format::Params format;
+  SideArrays sides;
   int chunks = 0;     // Units along K
   int row_bytes = 0;  // Of the weights
-  int head = 0;
+  float output_scale = 1;
+};
+
+struct UnitPlace {
+  int batch, row, end_row;  // Rows from `end_row` on are not read
+  int chunk;
 };
 
 // Yields `count` units from `first` on: along K and then, if kWraps, down to the next 16 rows.
 //
-// At 4 bits, memory leaves time for about 500 instructions a unit, and decoding takes half of them. So every
+// At 4 bits, memory leaves time for about 300 instructions a unit, and decoding takes most of them. So every
 // address here is worked out once and then only stepped.
-template <class Format, int kStages, bool kWraps>
+template <class Words, int kStages, bool kWraps>
 class WeightStream {
-  using Scales = typename Format::Scales;
-
  public:
   static constexpr int kRingBytes = kStages * kUnitBytes;
 
-  __device__ WeightStream(const Call<Format>& call, const UnitPlace& first, int count, SharedAddress ring)
-      : call_(call), scale_cursor_(call.format, first), left_(count) {
+  __device__ WeightStream(const Call& call, const UnitPlace& first, int count, SharedAddress ring)
+      : call_(call), left_(count) {
     const int row = lane_id() / 8, chunk = lane_id() % 8;
     row_start_ = &element_at(call.weight, first.batch, first.row + row);
     byte_ = first.chunk * kUnitRowBytes + chunk * 16;
     live_rows_ = first.end_row - first.row - row;
     copy_target_ = pinned(ring + UnitTile::offset(row, chunk));
-    read_source_ = pinned(ring + Format::Words::lane_offset());
-  }
-
-  // Asks L2 for the first units, which is safe while earlier kernels still run.
-  __device__ void prefetch() const {
-    scale_cursor_.prefetch(call_.format, call_.k);
-    if (lane_id() % 4 != 0) return;
-#pragma unroll 1
-    for (int byte = byte_; byte < min(byte_ + min(left_, call_.head) * kUnitRowBytes, call_.row_bytes);
-         byte += kUnitRowBytes) {
-#pragma unroll
-      for (int i = 0; i < kUnitRows; i += 4) {
-        if (i < live_rows_) prefetch_line(row_start_ + byte + i * call_.weight.stride[1]);
-      }
-    }
+    read_source_ = pinned(ring + Words::lane_offset());
   }
 
   __device__ void start() {
@@ -55,8 +44,8 @@ class WeightStream {
     for (int stage = 0; stage < kStages; ++stage) request(stage, stage < left_);
   }
 
-  // Calls consume(words, scales) for each unit. A unit moves to registers whole, so that its stage can be
-  // refilled before the arithmetic starts.
+  // Calls consume(words) for each unit. A unit moves to registers whole, so that its stage can be refilled
+  // before the arithmetic starts.
   template <class Consume>
   __device__ void for_each(Consume consume) {
     while (left_ > 0) {
@@ -64,11 +53,10 @@ class WeightStream {
       for (int stage = 0; stage < kStages; ++stage) {
         wait_for_copies<kStages - 1>();
         __syncwarp();
-        const typename Format::Words words(read_source_ + stage * kUnitBytes);
-        const Scales scales(call_.format, pending_[stage]);
+        const Words words(read_source_ + stage * kUnitBytes);
         __syncwarp();
         request(stage, kStages < left_);
-        consume(words, scales);
+        consume(words);
         if (--left_ == 0) return;
       }
     }
@@ -78,32 +66,28 @@ class WeightStream {
   // Commits a group even after the last unit, so that the wait can always be for a fixed number.
   __device__ void request(int stage, bool exists) {
     if (exists) {
-      pending_[stage] = scale_cursor_.fetch(call_.format, call_.k);
-      const uint8_t* from = row_start_ + static_cast<uint32_t>(byte_);
-      const int live_rows = byte_ < call_.row_bytes ? live_rows_ : 0;
+      const uint8_t* from = row_start_ + byte_;
+      const int live_rows = byte_ < static_cast<uint32_t>(call_.row_bytes) ? live_rows_ : 0;
 #pragma unroll
       for (int i = 0; i < kUnitRows; i += 4, from += 4 * call_.weight.stride[1]) {
         copy_async<16>(UnitTile::skip_rows(copy_target_, i) + stage * kUnitBytes, from, i < live_rows);
       }
       byte_ += kUnitRowBytes;
-      if (kWraps && byte_ >= call_.chunks * kUnitRowBytes) {
-        byte_ &= kUnitRowBytes - 1;
+      if (kWraps && byte_ >= static_cast<uint32_t>(call_.chunks * kUnitRowBytes)) {
+        byte_ %= kUnitRowBytes;
         row_start_ += kUnitRows * call_.weight.stride[1];
         live_rows_ -= kUnitRows;
-        scale_cursor_.next_rows(call_.format);
       }
     }
     commit_copies();
   }
 
-  const Call<Format>& call_;
-  typename Format::ScaleCursor scale_cursor_;
+  const Call& call_;
   int left_;
   const uint8_t* row_start_;
-  int byte_;
+  uint32_t byte_;
   int live_rows_;
   SharedAddress copy_target_, read_source_;
-  typename Format::PendingScales pending_[kStages];
 };
 
 }  // namespace decodeops::gemv

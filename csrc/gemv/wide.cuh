@@ -18,39 +18,40 @@ namespace decodeops::gemv {
 #define TUNE_WSTAGES 3
 #endif
 #ifndef TUNE_TWO
-#define TUNE_TWO 8
+#define TUNE_TWO 4
 #endif
+#ifndef TUNE_OVERLAP
+#define TUNE_OVERLAP 1
+#endif
+constexpr int kWindowUnits = 4;  // More than a ring holds, so a window lands before it is needed
 constexpr int kWideWarps = 8;
 constexpr int kWideRows = kWideWarps * kUnitRows;
 constexpr int kMaxSlabStages = 8;
 constexpr int kSmallThreads = 256;
 
-template <class Format>
-struct WideCall : Call<Format> {
+struct WideCall : Call {
   int columns = 0;  // Of the B operand
   int tile_columns = 0, column_tiles = 0;
   int splits = 1, split_chunks = 0;
   int slab_stages = 0;
 
+  int partial_pitch = 0;     // N, rounded up to whole vectors
+  int64_t tile_bytes = 0;    // Of the slabs of one column tile
   char* slabs = nullptr;     // [batch, column tile, slab]
   float* partial = nullptr;  // [batch, split, column, N], unless sums go straight to the output
 
-  __host__ __device__ int64_t tile_bytes() const {
-    return int64_t{this->chunks} * Format::kInputs * 2 * tile_columns;
-  }
   __device__ char* slabs_of(int batch, int tile) const {
-    return slabs + (int64_t{batch} * column_tiles + tile) * tile_bytes();
+    return slabs + (int64_t{batch} * column_tiles + tile) * tile_bytes;
   }
-  __device__ float& partial_at(int batch, int split, int column, int n) const {
-    return partial[((int64_t{batch} * splits + split) * columns + column) * this->n + n];
+  __device__ float* partial_row(int batch, int split, int column) const {
+    return partial + ((int64_t{batch} * splits + split) * columns + column) * partial_pitch;
   }
 };
 
 // The grid is [slice of a row's octets, row of x, batch]. Columns past the last stay unwritten: a column of B
 // reaches no other column of the product.
 template <class Format>
-__global__ void __launch_bounds__(kSmallThreads)
-    write_slabs_kernel(const __grid_constant__ WideCall<Format> call) {
+__global__ void __launch_bounds__(kSmallThreads) write_slabs_kernel(const __grid_constant__ WideCall call) {
   constexpr int kUnitOctets = Format::kInputs / 8;
   const int octet = blockIdx.x * kSmallThreads + threadIdx.x, m = blockIdx.y, batch = blockIdx.z;
   const int slot = octet / kUnitOctets * kUnitOctets + Format::slot_of(octet % kUnitOctets), round = slot / 4;
@@ -74,10 +75,14 @@ __global__ void __launch_bounds__(kSmallThreads)
 
 template <class Format, int kBands>
 class WideBlock {
-  using Stream = WeightStream<Format, kBands <= 8 ? TUNE_WSTAGES : 2, false>;
+  using Stream = WeightStream<typename Format::Words, kBands <= 4 ? TUNE_WSTAGES : 2, false>;
+
+  // With registers to spare, a span is decoded while the one before is still being multiplied.
+  static constexpr bool kOverlaps = kBands > TUNE_TWO&& Format::kInterleaved&& TUNE_OVERLAP;
 
   // A stage of x is 128 inputs, or a unit if that is shorter.
   static constexpr int kStageRounds = std::min(4, Format::kInputs / 32);
+  static constexpr int kSpans = Format::kInputs / 32 / Format::kSpanRounds;
   static constexpr int kStagesPerUnit = Format::kInputs / 32 / kStageRounds;
 
   struct Barriers {
@@ -95,10 +100,13 @@ class WideBlock {
 
  public:
   static constexpr int kStageBytes = kStageRounds * 32 * 2 * kBands * 8;
-  static constexpr int kFixedBytes = kWideWarps * Stream::kRingBytes + sizeof(Barriers);
+  static int shared_bytes(const WideCall& call, int slab_stages) {
+    return slab_stages * kStageBytes + kWideWarps * Stream::kRingBytes + sizeof(Barriers) +
+           2 * call.sides.window_bytes(kWideRows);
+  }
 
   // Column tiles vary fastest, so that blocks that read the same weights run together.
-  __device__ explicit WideBlock(const WideCall<Format>& call)
+  __device__ explicit WideBlock(const WideCall& call)
       : call_(call),
         column_tile_(blockIdx.x % call.column_tiles),
         first_row_(blockIdx.x / call.column_tiles * kWideRows),
@@ -117,6 +125,7 @@ class WideBlock {
   }
 
  private:
+  __device__ int first_chunk() const { return split_ * call_.split_chunks; }
   __device__ char* stage(int index) const { return dynamic_shared() + index * kStageBytes; }
   __device__ char* ring(int warp) const { return stage(call_.slab_stages) + warp * Stream::kRingBytes; }
   __device__ Barriers& barriers() const { return at<Barriers>(ring(kWideWarps)); }
@@ -130,7 +139,7 @@ class WideBlock {
 
   // Refills a stage that this warp left a while ago, so that it seldom has to wait for the others.
   __device__ void refill_behind(Turn now) const {
-    const int lag = call_.slab_stages > 2 ? 2 : 1;
+    const int lag = call_.slab_stages > 4 ? 2 : call_.slab_stages > 2;
     if (now.step < lag) return;
     const bool wraps = now.stage < lag;
     const int stage = now.stage - lag + (wraps ? call_.slab_stages : 0);
@@ -138,45 +147,78 @@ class WideBlock {
     copy_slabs(now.step - lag + call_.slab_stages, stage);
   }
 
+  // Each warp has two windows of scales, and fills one while it reads the other.
+  __device__ ScaleWindow window_of(int warp, int chunk) const {
+    const int index = 2 * warp + (chunk - first_chunk()) / kWindowUnits % 2;
+    return {shared_address(&barriers() + 1) + index * call_.sides.window_bytes(kUnitRows), kUnitRows, batch_,
+            first_row_ + warp * kUnitRows, chunk * Format::kInputs};
+  }
+
+  __device__ void request_window(int warp, int chunk) const {
+    if (chunk >= first_chunk() + chunks_) return;
+    const ScaleWindow window = window_of(warp, chunk);
+    window.request(call_.sides, min(kUnitRows, call_.n - window.first_row), lane_id(), kWarpSize);
+  }
+
   __device__ void multiply(int warp) const {
     const int first_row = first_row_ + warp * kUnitRows;
-    Stream stream(call_, {batch_, first_row, call_.n, split_ * call_.split_chunks}, chunks_,
-                  shared_address(ring(warp)));
+    int chunk = first_chunk();
+    Stream stream(call_, {batch_, first_row, call_.n, chunk}, chunks_, shared_address(ring(warp)));
+    request_window(warp, chunk);
     stream.start();
+    if (warp == 0) {
+      wait_for_prior_kernels();  // The other warps wait for the slabs, and so for this
+      for (int step = 0; step < call_.slab_stages; ++step) copy_slabs(step, step);
+    }
     PendingAffine pending[2];
     for (int half = 0; half < 2; ++half) {
       if (!call_.partial)
         pending[half].fetch(call_, batch_, min(first_row + quad_id() + 8 * half, call_.n - 1));
     }
-    if (warp == 0) {
-      wait_for_prior_kernels();  // The other warps wait for the slabs, and so for this
-      for (int step = 0; step < call_.slab_stages; ++step) copy_slabs(step, step);
-    }
 
     float sums[kBands][4] = {}, span_sums[kBands][4] = {};
     Turn turn;
-    stream.for_each([&](const typename Format::Words& words, const typename Format::Scales& scales) {
+    typename Format::ScaleRows scale_rows(call_.sides, window_of(warp, chunk), 0);
+    stream.for_each([&](const typename Format::Words& words) {
+      if ((chunk - first_chunk()) % kWindowUnits == 0) {
+        scale_rows = {call_.sides, window_of(warp, chunk), 0};
+        request_window(warp, chunk + kWindowUnits);
+      }
+      const typename Format::Scales scales(call_.sides, scale_rows, chunk);
+      uint32_t a[2][2 * Format::kSpanRounds][4];
+      float span_scales[2][2];
+      const auto decode = [&](int index) {
+        const typename Format::Span span(scales, index);
+        span_scales[index % 2][0] = span.scale(0), span_scales[index % 2][1] = span.scale(1);
 #pragma unroll
-      for (int first = 0; first < Format::kInputs / 32; first += Format::kSpanRounds) {
-        const typename Format::Span span(scales, first / Format::kSpanRounds);
-        uint32_t a[2 * Format::kSpanRounds][4];
-#pragma unroll
-        for (int i = 0; i < Format::kSpanRounds; ++i)
-          decode_round(a[2 * i], a[2 * i + 1], span, words, first + i);
-
-        if (first % kStageRounds == 0) {
-          if (warp == 0) refill_behind(turn);
-          barriers().full[turn.stage].wait(turn.parity);
+        for (int i = 0; i < Format::kSpanRounds; ++i) {
+          decode_round(a[index % 2][2 * i], a[index % 2][2 * i + 1], span, words,
+                       index * Format::kSpanRounds + i);
         }
-        warpgroup_multiply<typename Format::Operand>(span_sums, a, shared_address(stage(turn.stage)),
-                                                     first % kStageRounds * 2);
-        if ((first + Format::kSpanRounds) % kStageRounds == 0) {
+      };
+#pragma unroll
+      for (int span = 0; span < kSpans; ++span) {
+        const int round = span * Format::kSpanRounds % kStageRounds;
+        if (span == 0 || !kOverlaps) decode(span);
+        if (round == 0) barriers().full[turn.stage].wait(turn.parity);
+        start_product<typename Format::Operand>(span_sums, a[span % 2], shared_address(stage(turn.stage)),
+                                                2 * round);
+        if (kOverlaps && span + 1 < kSpans) {
+          decode(span + 1);
+#pragma unroll
+          for (int i = 0; i < 8 * Format::kSpanRounds; ++i)
+            a[~span & 1][i / 4][i % 4] = pinned(a[~span & 1][i / 4][i % 4]);
+        }
+        finish_product(span_sums);
+        if (round + Format::kSpanRounds == kStageRounds) {
           __syncwarp();
           if (lane_id() == 0) barriers().free[turn.stage].arrive();
+          if (warp == 0) refill_behind(turn);
           turn.advance(call_.slab_stages);
         }
-        add_span(sums, span_sums, span);
+        add_span(sums, span_sums, span_scales[span % 2][0], span_scales[span % 2][1]);
       }
+      ++chunk;
     });
 #pragma unroll
     for (int half = 0; half < 2; ++half)
@@ -185,7 +227,7 @@ class WideBlock {
 
   __device__ void write_sums(int n, const float (&sums)[kBands][4], int half,
                              const PendingAffine& pending) const {
-    if (n >= call_.n) return;
+    if (n >= call_.partial_pitch || (n >= call_.n && !call_.partial)) return;
     const int first_column = column_tile_ * kBands * 8 + 2 * quad_lane(),
               live_columns = call_.columns - first_column;
     const auto write_all = [&](auto* to, int64_t stride, auto convert) {
@@ -196,14 +238,14 @@ class WideBlock {
       }
     };
     if (call_.partial)
-      return write_all(&call_.partial_at(batch_, split_, first_column, n), call_.n,
+      return write_all(call_.partial_row(batch_, split_, first_column) + n, call_.partial_pitch,
                        [](float sum) { return sum; });
-    const Affine affine = pending.template get<Format>(call_);
+    const Affine affine = pending.get(call_);
     write_all(reinterpret_cast<uint16_t*>(row_at(call_.out, batch_, first_column)) + n, call_.out.stride[1],
               [&](float sum) { return static_cast<uint16_t>(pack(affine(sum), 0, call_.out.dtype)); });
   }
 
-  const WideCall<Format>& call_;
+  const WideCall& call_;
   const int column_tile_, first_row_, split_, batch_, chunks_;
 };
 
@@ -212,34 +254,12 @@ constexpr int kWideBlocksPerMultiprocessor = kBands <= TUNE_TWO ? 2 : 1;
 
 template <class Format, int kBands>
 __global__ void __launch_bounds__(kWideWarps* kWarpSize, kWideBlocksPerMultiprocessor<kBands>)
-    wide_kernel(const __grid_constant__ WideCall<Format> call) {
+    wide_kernel(const __grid_constant__ WideCall call) {
   WideBlock<Format, kBands>(call).run();
 }
 
-// The grid is [slice of N, row of x, batch].
-template <class Format>
-__global__ void __launch_bounds__(kSmallThreads)
-    add_splits_kernel(const __grid_constant__ WideCall<Format> call) {
-  let_next_kernel_start();
-  const int n = min(static_cast<int>(blockIdx.x * kSmallThreads + threadIdx.x), call.n - 1), m = blockIdx.y,
-            batch = blockIdx.z;
-  PendingAffine pending;
-  pending.fetch(call, batch, n);
-  wait_for_prior_kernels();
-  const int terms = terms_of(call);
-  float sum = 0;
-  for (int column = m * terms; column < (m + 1) * terms; ++column) {
-    for (int first = 0; first < call.splits; first += 8) {
-      float parts[8];
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        parts[i] = first + i < call.splits ? call.partial_at(batch, first + i, column, n) : 0;
-      for (const float part : parts) sum += part;
-    }
-  }
-  if (blockIdx.x * kSmallThreads + threadIdx.x == static_cast<uint32_t>(n))
-    store_output(call, batch, m, n, pending.template get<Format>(call)(sum));
-}
+// Adds up the splits of K, and the terms of an fp32 x.
+void add_splits(const WideCall& call, const Gpu& gpu);
 
 // The split of K that finishes soonest, with time counted in the units that one warp works through.
 inline int choose_splits(int64_t tiles, int chunks, int slots) {
@@ -255,21 +275,24 @@ inline int choose_splits(int64_t tiles, int chunks, int slots) {
 }
 
 template <class Format, int kBands = 2>
-void launch_wide(const Call<Format>& common, const Gpu& gpu) {
+void launch_wide(const Call& common, const Gpu& gpu) {
   // Longer inputs go in passes, which bounds the scratch memory.
   const int terms = terms_of(common),
             pass_rows = std::min(common.m, (common.batch_invariant ? 512 : 4096) / terms);
+  WideCall call = {common};
+  call.sides.size_windows(kWindowUnits * Format::kInputs);
   if constexpr (kBands < 16) {
-    if (pass_rows * terms > kBands * 8 && kBands < tune("MAXBANDS", 16))
+    const bool fits = WideBlock<Format, 2 * kBands>::shared_bytes(call, 2) <= gpu.device.max_shared_bytes;
+    if (pass_rows * terms > kBands * 8 && fits && kBands < tune("MAXBANDS", 16))
       return launch_wide<Format, 2 * kBands>(common, gpu);
   }
   using Block = WideBlock<Format, kBands>;
   constexpr int kResident = kWideBlocksPerMultiprocessor<kBands>;
-  WideCall<Format> call;
-  static_cast<Call<Format>&>(call) = common;
 
   call.tile_columns = kBands * 8;
-  const int shared_budget = (gpu.device.max_shared_bytes - 1024) / kResident - Block::kFixedBytes;
+  call.tile_bytes = int64_t{call.chunks} * Format::kInputs * 2 * call.tile_columns;
+  call.partial_pitch = round_up(call.n, 4);
+  const int shared_budget = (gpu.device.max_shared_bytes - 1024) / kResident - Block::shared_bytes(call, 0);
   call.slab_stages = std::clamp(shared_budget / Block::kStageBytes, 2, tune("SLABS", kMaxSlabStages));
 
   // The splits set the order of the sums, so under batch_invariant they are those of a single row.
@@ -285,8 +308,9 @@ void launch_wide(const Call<Format>& common, const Gpu& gpu) {
   call.splits = ceil_div(call.chunks, call.split_chunks);
 
   const bool adds = call.splits > 1 || terms > 1 || call.out.dtype == DType::f32;
-  const int64_t slab_bytes = int64_t{call.batches} * column_tiles * call.tile_bytes();
-  const int64_t partials = adds ? int64_t{call.batches} * call.splits * pass_rows * terms * call.n : 0;
+  const int64_t slab_bytes = int64_t{call.batches} * column_tiles * call.tile_bytes;
+  const int64_t partials =
+      adds ? int64_t{call.batches} * call.splits * pass_rows * terms * call.partial_pitch : 0;
   call.slabs = static_cast<char*>(gpu.scratch(slab_bytes + partials * sizeof(float)));
   if (adds) call.partial = reinterpret_cast<float*>(call.slabs + slab_bytes);
 
@@ -298,16 +322,13 @@ void launch_wide(const Call<Format>& common, const Gpu& gpu) {
     call.columns = call.m * terms;
     call.column_tiles = ceil_div(call.columns, call.tile_columns);
 
-    const auto by_row = [&](int width) {
-      return LaunchShape{dim3(ceil_div(width, kSmallThreads), call.m, call.batches), kSmallThreads};
-    };
-    launch<write_slabs_kernel<Format>>(gpu, by_row(call.chunks * Format::kInputs / 8), call);
-    launch<wide_kernel<Format, kBands>>(
-        gpu,
-        {dim3(row_tiles * call.column_tiles, call.splits, call.batches), kWideWarps * kWarpSize,
-         Block::kFixedBytes + call.slab_stages * Block::kStageBytes},
-        call);
-    if (adds) launch<add_splits_kernel<Format>>(gpu, by_row(call.n), call);
+    const dim3 by_row(ceil_div(call.chunks * Format::kInputs / 8, kSmallThreads), call.m, call.batches);
+    launch<write_slabs_kernel<Format>>(gpu, {by_row, kSmallThreads}, call);
+    launch<wide_kernel<Format, kBands>>(gpu,
+                                        {dim3(row_tiles * call.column_tiles, call.splits, call.batches),
+                                         kWideWarps * kWarpSize, Block::shared_bytes(call, call.slab_stages)},
+                                        call);
+    if (adds) add_splits(call, gpu);
   }
 }
 

@@ -74,6 +74,17 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
   return out;
 }
 
+template <class T>
+T __ldcg(const T* global) {
+  return *global;
+}
+
+// The host headers lack these. Every product and sum that the kernels ask for is exact in fp32.
+template <class Pair>
+Pair __hfma2(Pair a, Pair b, Pair c) {
+  return {std::fma(float(a.x), float(b.x), float(c.x)), std::fma(float(a.y), float(b.y), float(c.y))};
+}
+
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fadd_rn(float a, float b) { return a + b; }

@@ -16,14 +16,20 @@ using SharedAddress = uint32_t;
 inline SharedAddress shared_address(const void* pointer) {
   return static_cast<const char*>(pointer) - dynamic_shared();
 }
-inline uint4 load_shared(SharedAddress address) {
-  return *reinterpret_cast<uint4*>(dynamic_shared() + address);
+template <class T = uint4>
+T load_shared(SharedAddress address) {
+  return *reinterpret_cast<T*>(dynamic_shared() + address);
 }
+
 inline uint32_t pinned(uint32_t value) { return value; }
 
 inline void wait_for_prior_kernels() {}
 inline void let_next_kernel_start() {}
 inline void prefetch_line(const void*) {}
+
+inline void copy_some_async(SharedAddress to, const void* from, int live_bytes) {
+  emulator::start_copy(dynamic_shared() + to, from, 16, live_bytes);
+}
 
 template <int kBytes>
 void copy_async(SharedAddress to, const void* from, bool is_live = true) {

@@ -1,0 +1,92 @@
+// Brings scales and zero points to shared memory, many units' worth at a time.
+//
+// A unit needs only a few bytes from each of 16 rows. Fetched unit by unit they would double the requests
+// to L2, and fetched into registers they would stall the warp, since loads return in order.
+#pragma once
+
+#include "device/memory.cuh"
+#include "gemv/kernels.h"
+
+namespace decodeops::gemv {
+
+// An array with an entry for each group of each weight row.
+struct SideArray {
+  const char* data = nullptr;
+  int64_t batch_stride = 0, row_stride = 0;  // In bytes
+  int entry_bytes = 0;
+  int row_bytes = 0;
+  Divisor pieces;  // Of 16 bytes, in a row of a window
+
+  __host__ __device__ int pitch() const { return data ? 16 * pieces.value : 0; }
+
+  __device__ const char* row_at(int batch, int row) const {
+    return data + batch * batch_stride + row * row_stride;
+  }
+};
+
+struct SideArrays {
+  SideArray scales, zeros;
+  Divisor group;
+  DType dtype = DType::f32;  // Of INT4's scales
+
+  // Makes room for any `inputs` neighbouring inputs, at any alignment. An odd pitch spreads rows over the
+  // banks.
+  void size_windows(int inputs) {
+    for (SideArray* array : {&scales, &zeros}) {
+      const int entries = ceil_div(inputs, group.value) + (inputs % group.value != 0);
+      array->pieces = Divisor(ceil_div(entries * array->entry_bytes + 15, 16) | 1);
+    }
+  }
+
+  __host__ __device__ int window_bytes(int rows) const { return rows * (scales.pitch() + zeros.pitch()); }
+};
+
+// The entries of some rows from `first_input` on. Rows may have any alignment, so each is copied in the
+// aligned pieces that cover it, and keeps its offset within the first. Entries past a row's end are zeros.
+struct ScaleWindow {
+  SharedAddress base;
+  int capacity;  // In rows
+  int batch, first_row, first_input;
+
+  __device__ void request(const SideArrays& sides, int rows, int thread, int threads) const {
+    request(sides.scales, base, sides.group.divide(first_input), rows, thread, threads);
+    request(sides.zeros, zeros_base(sides), sides.group.divide(first_input), rows, thread, threads);
+  }
+
+  // Where group 0 of a row would be. Sixteen rows further on, the offset within a piece is the same.
+  __device__ SharedAddress scales_of(const SideArrays& sides, int row) const {
+    return origin(sides, sides.scales, base, row);
+  }
+  __device__ SharedAddress zeros_of(const SideArrays& sides, int row) const {
+    return origin(sides, sides.zeros, zeros_base(sides), row);
+  }
+
+ private:
+  __device__ SharedAddress zeros_base(const SideArrays& sides) const {
+    return base + capacity * sides.scales.pitch();
+  }
+
+  __device__ SharedAddress origin(const SideArrays& sides, const SideArray& array, SharedAddress first,
+                                  int row) const {
+    const uint32_t skipped = sides.group.divide(first_input) * array.entry_bytes;
+    const auto start =
+        static_cast<uint32_t>(reinterpret_cast<uintptr_t>(array.row_at(batch, first_row + row)));
+    return first + row * array.pitch() + (start + skipped) % 16 - skipped;
+  }
+
+  __device__ void request(const SideArray& array, SharedAddress to, int first_group, int rows, int thread,
+                          int threads) const {
+    if (!array.data) return;
+    const int skipped = first_group * array.entry_bytes;
+    const char* first = array.row_at(batch, first_row) + skipped;
+#pragma unroll 1
+    for (int i = thread; i < rows * array.pieces.value; i += threads) {
+      const uint32_t row = array.pieces.divide(i);
+      const char* start = first + row * array.row_stride;
+      const int byte = 16 * (i - row * array.pieces.value) - reinterpret_cast<uintptr_t>(start) % 16;
+      copy_some_async(to + 16 * i, start + byte, max(0, min(16, array.row_bytes - skipped - byte)));
+    }
+  }
+};
+
+}  // namespace decodeops::gemv
