@@ -1,16 +1,24 @@
 """From a weight matrix, or from a checkpoint's tensors, to the arguments of a GEMV."""
 
+from decodeops.formats.checkpoints import from_checkpoint
+from decodeops.formats.fusion import fuse
 from decodeops.formats.int4 import Int4Weight, quantize_int4
 from decodeops.formats.nvfp4 import Nvfp4Weight, quantize_nvfp4, swizzle_scales, unswizzle_scales
+from decodeops.formats.schemes import Scheme, UnsupportedScheme, read_scheme
 from decodeops.reference.codes import pack_fp4, pack_int4, unpack_fp4, unpack_int4
 
 __all__ = [
     "Int4Weight",
     "Nvfp4Weight",
+    "Scheme",
+    "UnsupportedScheme",
+    "from_checkpoint",
+    "fuse",
     "pack_fp4",
     "pack_int4",
     "quantize_int4",
     "quantize_nvfp4",
+    "read_scheme",
     "swizzle_scales",
     "unpack_fp4",
     "unpack_int4",

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from decodeops.formats._checks import K_MULTIPLE, check_weight
+from decodeops.formats._checks import check_group_size, check_weight
 from decodeops.reference.codes import pack_int4
 
 # What the search keeps of a group's range. Above 1 it can still find a grid that fits the values better.
@@ -53,11 +53,7 @@ def quantize_int4(
     """
     check_weight("quantize_int4", weight, {2: "[N, K]"})
     inputs = weight.shape[1]
-    group_size = inputs if group_size is None else group_size
-    if group_size <= 0 or group_size % K_MULTIPLE:
-        raise ValueError(
-            f"quantize_int4: group_size must be a positive multiple of {K_MULTIPLE} or None, got {group_size}"
-        )
+    group_size = check_group_size("quantize_int4", group_size, inputs)
 
     words, scales, zeros = [], [], []
     for rows in weight.detach().split(max(_SLICE_ELEMENTS // inputs, 1)):

@@ -1,0 +1,176 @@
+"""Converts a layer of a 4-bit checkpoint. Codes and scales are moved, never rounded."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from decodeops.formats._checks import FLOATS, K_MULTIPLE
+from decodeops.formats.int4 import Int4Weight
+from decodeops.formats.nvfp4 import Nvfp4Weight
+from decodeops.formats.schemes import Config, Scheme, UnsupportedScheme, read_scheme
+from decodeops.reference.codes import NVFP4_BLOCK, join_nibbles, split_nibbles
+
+_TOP_BITS = 0x88888888 - 2**32  # Flipping them subtracts 8 from each unsigned nibble of an int32
+_AWQ_NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
+
+
+def from_checkpoint(
+    config: Config, tensors: Mapping[str, Tensor], layer: str = ""
+) -> Int4Weight | Nvfp4Weight | None:
+    """The weight of one linear layer as the GEMVs take it, or None if the checkpoint left it unquantised.
+
+    Args:
+        config: config.json's `quantization_config`, or all of quantize_config.json or hf_quant_config.json.
+        tensors: The layer's own, such as "qweight", or the whole checkpoint's, such as "<layer>.qweight".
+        layer: The layer's full name, such as "model.layers.0.mlp.up_proj".
+
+    Raises:
+        UnsupportedScheme: The GEMVs cannot run this layer. The message names the setting.
+        ValueError: A tensor is missing, or does not fit the config.
+    """
+    stored = _Layer(tensors, layer)
+    if "weight" in stored and stored["weight"].dtype in FLOATS and "weight_scale" not in stored:
+        return None
+    scheme = read_scheme(config, layer)
+    return _CONVERTERS[scheme.layout](stored, scheme)
+
+
+class _Layer:
+    """One layer's tensors, by their own names."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], name: str) -> None:
+        self.tensors = tensors
+        self.prefix = f"{name}." if name else ""
+        is_named_in_full = any(self.prefix + key in tensors for key in ("weight", "qweight", "weight_packed"))
+        self.key_prefix = self.prefix if is_named_in_full else ""
+
+    def __contains__(self, key: str) -> bool:
+        return self.key_prefix + key in self.tensors
+
+    def __getitem__(self, key: str) -> Tensor:
+        if key not in self:
+            raise ValueError(f"{self.prefix}{key} must be among the tensors, got none of that name")
+        return self.tensors[self.key_prefix + key].detach()
+
+    def take(self, key: str, dtypes: tuple[torch.dtype, ...], shape: tuple[int | str, ...]) -> Tensor:
+        """A checked tensor. A size that is given as a name may be anything."""
+        tensor = self[key]
+        sizes = zip(shape, tensor.shape, strict=False)
+        fits = tensor.dim() == len(shape) and all(isinstance(want, str) or want == got for want, got in sizes)
+        if tensor.dtype not in dtypes or not fits:
+            raise ValueError(
+                f"{self.prefix}{key} must be {' or '.join(map(str, dtypes))} [{', '.join(map(str, shape))}], "
+                f"got {tensor.dtype} {list(tensor.shape)}"
+            )
+        return tensor
+
+    def words(self, key: str, *shape: int | str) -> Tensor:
+        return self.take(key, (torch.int32,), shape)
+
+    def group_shape(self, inputs: int, group_size: int | None) -> tuple[int, int]:
+        """The size and the number of a row's groups."""
+        if inputs == 0 or inputs % K_MULTIPLE:
+            raise UnsupportedScheme(
+                f"{self.prefix[:-1] or 'a layer'} with {inputs} inputs is not supported: "
+                f"they must be a positive multiple of {K_MULTIPLE}"
+            )
+        size = min(group_size or inputs, inputs)
+        return size, -(-inputs // size)
+
+    def input_order(self, key: str, scheme: Scheme, inputs: int) -> Tensor | None:
+        """The inputs sorted by their group, or None if they already are."""
+        if key not in self and not scheme.needs_group_index:
+            return None
+        size, _ = self.group_shape(inputs, scheme.group_size)
+        groups, order = self.take(key, (torch.int32, torch.int64), (inputs,)).sort(stable=True)
+        positions = torch.arange(inputs, device=order.device)
+        if (groups != positions // size).any():
+            raise UnsupportedScheme(
+                f"{self.prefix}{key} with groups of unequal sizes, as in a row-parallel shard of an "
+                f"activation-order layer, is not supported: each must have {size} inputs"
+            )
+        return None if torch.equal(order, positions) else order.int()
+
+
+def _int4_weight(
+    words: Tensor, scales: Tensor, zeros: Tensor | None, group_size: int, order: Tensor | None
+) -> Int4Weight:
+    """From unsigned codes [N, K/8], in the order of the inputs, and unsigned zeros [N, groups]."""
+    if order is not None:
+        words = join_nibbles(split_nibbles(words)[:, order]).view(torch.int32)
+    # Symmetric checkpoints store zero points too, all 8. The kernel without them is faster.
+    zeros = None if zeros is None or (zeros == 8).all() else (zeros.to(torch.int8) - 8).contiguous()
+    return Int4Weight((words ^ _TOP_BITS).contiguous(), scales.contiguous(), zeros, group_size, order)
+
+
+def _from_gptq(layer: _Layer, scheme: Scheme) -> Int4Weight:
+    words = layer.words("qweight", "K/8", "N").T
+    outputs, inputs = words.shape[0], 8 * words.shape[1]
+    group_size, groups = layer.group_shape(inputs, scheme.group_size)
+    scales = layer.take("scales", FLOATS, (groups, outputs)).T
+    zero_words = layer.words("qzeros", groups, -(-outputs // 8))
+    if scheme.layout == "gptq":
+        # Version 1 stores zero - 1. Adding to whole words, carries and all, is GPTQModel's own conversion.
+        zero_words = zero_words + 0x11111111
+    zeros = split_nibbles(zero_words)[:, :outputs].T
+    return _int4_weight(words, scales, zeros, group_size, layer.input_order("g_idx", scheme, inputs))
+
+
+def _from_awq(layer: _Layer, scheme: Scheme) -> Int4Weight:
+    def by_output(words: Tensor) -> Tensor:
+        return split_nibbles(words).unflatten(1, (-1, 8))[..., _AWQ_NIBBLE_OF_OUTPUT].flatten(1).T
+
+    codes = by_output(layer.words("qweight", "K", "N/8"))
+    outputs, inputs = codes.shape
+    group_size, groups = layer.group_shape(inputs, scheme.group_size)
+    scales = layer.take("scales", FLOATS, (groups, outputs)).T
+    zeros = by_output(layer.words("qzeros", groups, outputs // 8))
+    return _int4_weight(join_nibbles(codes).view(torch.int32), scales, zeros, group_size, None)
+
+
+def _from_pack_quantized(layer: _Layer, scheme: Scheme) -> Int4Weight:
+    words = layer.words("weight_packed", "N", "K/8")
+    outputs, inputs = words.shape[0], 8 * words.shape[1]
+    if "weight_shape" in layer:  # The last word may be partly padding
+        inputs -= -int(layer["weight_shape"][-1]) % 8
+    group_size, groups = layer.group_shape(inputs, scheme.group_size)
+    scales = layer.take("weight_scale", FLOATS, (outputs, groups))
+    zeros = None
+    if scheme.needs_zeros:
+        zeros = split_nibbles(layer.words("weight_zero_point", -(-outputs // 8), groups).T)[:, :outputs].T
+    return _int4_weight(words, scales, zeros, group_size, layer.input_order("weight_g_idx", scheme, inputs))
+
+
+def _nvfp4_parts(layer: _Layer, codes_key: str, global_scale_key: str) -> tuple[Tensor, Tensor, Tensor]:
+    if "pre_quant_scale" in layer:
+        raise UnsupportedScheme(f"NVFP4 with a {layer.prefix}pre_quant_scale is not supported")
+    codes = layer.take(codes_key, (torch.uint8, torch.float4_e2m1fn_x2), ("N", "K/2")).view(torch.uint8)
+    _, blocks = layer.group_shape(2 * codes.shape[1], NVFP4_BLOCK)
+    scales = layer.take("weight_scale", (torch.float8_e4m3fn,), (len(codes), blocks))
+    global_scale = layer.take(global_scale_key, FLOATS, (1,) if layer[global_scale_key].dim() else ())
+    # A tensor that is mapped from a file need not be aligned as the ops ask.
+    return (
+        codes.clone(memory_format=torch.contiguous_format),
+        scales.contiguous(),
+        global_scale.float().reshape(1),
+    )
+
+
+def _from_nvfp4_pack_quantized(layer: _Layer, scheme: Scheme) -> Nvfp4Weight:
+    codes, scales, divisor = _nvfp4_parts(layer, "weight_packed", "weight_global_scale")
+    return Nvfp4Weight(codes, scales, divisor.reciprocal())
+
+
+def _from_modelopt(layer: _Layer, scheme: Scheme) -> Nvfp4Weight:
+    return Nvfp4Weight(*_nvfp4_parts(layer, "weight", "weight_scale_2"))
+
+
+_CONVERTERS: dict[str, Callable[[_Layer, Scheme], Int4Weight | Nvfp4Weight]] = {
+    "gptq": _from_gptq,
+    "gptq_v2": _from_gptq,
+    "awq": _from_awq,
+    "pack-quantized": _from_pack_quantized,
+    "nvfp4-pack-quantized": _from_nvfp4_pack_quantized,
+    "modelopt": _from_modelopt,
+}

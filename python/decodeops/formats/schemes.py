@@ -1,0 +1,157 @@
+"""Reads from a checkpoint's `quantization_config` how one layer is stored."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from decodeops.formats._checks import K_MULTIPLE
+from decodeops.reference.codes import NVFP4_BLOCK
+
+Config = Mapping[str, Any]
+
+
+class UnsupportedScheme(ValueError):
+    """The checkpoint may be sound, but the GEMVs cannot run it. An engine can fall back on its own kernel."""
+
+
+class Scheme(NamedTuple):
+    layout: Literal["gptq", "gptq_v2", "awq", "pack-quantized", "nvfp4-pack-quantized", "modelopt"]
+    group_size: int | None  # None for one group per row
+    needs_zeros: bool = False  # Whether the layer must have a tensor of zero points
+    needs_group_index: bool = False  # Likewise for the g_idx of activation order
+
+
+def read_scheme(config: Config, layer: str = "") -> Scheme:
+    """How a quantised layer is stored, or `UnsupportedScheme` with the name of what stands in the way.
+
+    Args:
+        config: config.json's `quantization_config`, or all of quantize_config.json or hf_quant_config.json.
+        layer: The layer's full name, for a config that treats layers differently.
+    """
+    method = config.get("quant_method") or (config.get("producer") or {}).get("name")
+    if method is None and "desc_act" in config:  # AutoGPTQ's early files name no method
+        method = "gptq"
+    if method is None:
+        raise ValueError(
+            f"config must be a quantization_config with a quant_method, got the keys {list(config)}"
+        )
+    _require("quantisation", "quant_method", method, *_READERS)
+    return _READERS[_plain(method)](config, layer)
+
+
+def _plain(value: Any) -> Any:
+    """Producers' own config objects hold enums where their files hold strings, in either case."""
+    value = getattr(value, "value", value)
+    return value.lower() if isinstance(value, str) else value
+
+
+def _require(producer: str, key: str, value: Any, *supported: Any) -> None:
+    if _plain(value) not in supported:
+        choices = " or ".join(map(repr, supported))
+        got = getattr(value, "value", value)
+        raise UnsupportedScheme(f"{producer} with {key}={got!r} is not supported: it must be {choices}")
+
+
+def _forbid(producer: str, config: Config, *keys: str) -> None:
+    for key in keys:
+        if config.get(key):
+            raise UnsupportedScheme(f"{producer} with {key}={config[key]!r} is not supported")
+
+
+def _int4_group_size(producer: str, size: Any) -> int | None:
+    if size == -1:
+        return None
+    if not isinstance(size, int) or size <= 0 or size % K_MULTIPLE:
+        raise UnsupportedScheme(
+            f"{producer} with group_size={size!r} is not supported: "
+            f"it must be -1 or a multiple of {K_MULTIPLE}"
+        )
+    return size
+
+
+def _gptqmodel_settings(producer: str, config: Config, layer: str) -> Config:
+    """Applies GPTQModel's overrides, of which the first to match wins, and checks its additions."""
+    overrides = config.get("dynamic") or {}
+    if overrides and not layer:
+        raise ValueError("layer must be given, as the config has dynamic overrides, got no name")
+    matches = (value for key, value in overrides.items() if re.match(re.sub("^[+-]:", "", key), layer))
+    settings = {**config, **next(matches, {})}
+    _require(producer, "bits", settings.get("bits"), 4)
+    _require(producer, "pack_dtype", settings.get("pack_dtype", "int32"), "int32")
+    _forbid(producer, settings, "rotation", "adapter", "activation", "is_marlin_format")
+    return settings
+
+
+def _read_gptq(config: Config, layer: str) -> Scheme:
+    config = _gptqmodel_settings("GPTQ", config, layer)
+    layout = config.get("checkpoint_format") or config.get("format") or "gptq"
+    _require("GPTQ", "checkpoint_format", layout, "gptq", "gptq_v2")
+    group_size = _int4_group_size("GPTQ", config.get("group_size", -1))
+    is_reordered = bool(config.get("desc_act")) and group_size is not None and not config.get("static_groups")
+    return Scheme(_plain(layout), group_size, needs_zeros=True, needs_group_index=is_reordered)
+
+
+def _read_awq(config: Config, layer: str) -> Scheme:
+    config = _gptqmodel_settings("AWQ", config, layer)
+    _require("AWQ", "version", config.get("version") or config.get("format") or "gemm", "gemm")
+    if _plain(config.get("backend")) == "llm-awq":
+        raise UnsupportedScheme("AWQ with backend='llm-awq' is not supported")
+    return Scheme("awq", _int4_group_size("AWQ", config.get("group_size")), needs_zeros=True)
+
+
+def _read_compressed_tensors(config: Config, layer: str) -> Scheme:
+    name = "compressed-tensors"
+    if config.get("transform_config"):
+        raise UnsupportedScheme(f"{name} with a transform_config is not supported")
+    _require(
+        name, "sparsity_config.format", (config.get("sparsity_config") or {}).get("format", "dense"), "dense"
+    )
+    group = _config_group(config, layer)
+    layout = group.get("format") or config.get("format")
+    _require(name, "format", layout, "pack-quantized", "nvfp4-pack-quantized")
+    weights, is_nvfp4 = group.get("weights") or {}, _plain(layout) == "nvfp4-pack-quantized"
+    _require(name, "weights.num_bits", weights.get("num_bits"), 4)
+    _require(name, "weights.type", weights.get("type", "int"), "float" if is_nvfp4 else "int")
+    _forbid(name, group, "output_activations")
+
+    if is_nvfp4:  # Its activations may be FP4 too. Leaving them in 16 bits is only more accurate
+        _require(name, "weights.group_size", weights.get("group_size"), NVFP4_BLOCK)
+        _require(name, "weights.symmetric", weights.get("symmetric", True), True)
+        return Scheme("nvfp4-pack-quantized", NVFP4_BLOCK)
+    _forbid(name, group, "input_activations")
+    _require(name, "weights.strategy", weights.get("strategy"), "group", "channel")
+    group_size = _int4_group_size(name, weights.get("group_size") or -1)
+    is_reordered = _plain(weights.get("actorder")) in (True, "group", "dynamic")
+    return Scheme("pack-quantized", group_size, not weights.get("symmetric", True), is_reordered)
+
+
+def _config_group(config: Config, layer: str) -> Config:
+    """The group that targets a layer: by its exact name, else by a pattern, else as a Linear."""
+    groups = list((config.get("config_groups") or {}).values())
+    if len(groups) == 1:
+        return groups[0]
+    by_target = {target: group for group in groups for target in group["targets"]}
+    patterns = sorted(key for key in by_target if key.startswith("re:") and re.match(key[3:], layer))
+    target = next((key for key in (layer, *patterns, "Linear") if key in by_target), None)
+    if not layer or target is None:
+        raise ValueError(f"layer must be a name that one of config_groups targets, got {layer!r}")
+    return by_target[target]
+
+
+def _read_modelopt(config: Config, layer: str) -> Scheme:
+    settings = config.get("quantization", config)
+    if _plain(settings.get("quant_algo")) == "mixed_precision":
+        if layer not in settings.get("quantized_layers", {}):
+            raise ValueError(f"layer must be one of the config's quantized_layers, got {layer!r}")
+        settings = settings["quantized_layers"][layer]
+    _require("ModelOpt", "quant_algo", settings.get("quant_algo"), "nvfp4", "w4a16_nvfp4")
+    _require("ModelOpt", "group_size", settings.get("group_size", NVFP4_BLOCK), NVFP4_BLOCK)
+    return Scheme("modelopt", NVFP4_BLOCK)
+
+
+_READERS = {
+    "gptq": _read_gptq,
+    "awq": _read_awq,
+    "compressed-tensors": _read_compressed_tensors,
+    "modelopt": _read_modelopt,
+}

@@ -1,0 +1,265 @@
+"""Linear layers that hold 4-bit weights. They are for inference, and have no gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from decodeops.formats import Int4Weight, Nvfp4Weight, quantize_int4, quantize_nvfp4
+from decodeops.formats._checks import FLOATS, K_MULTIPLE, check_group_size
+from decodeops.ops.gemv import fp4_gemv, gemv_int4
+from decodeops.reference.codes import NVFP4_BLOCK
+
+Device = torch.device | str | None
+
+
+class PackedLinear(nn.Module):
+    """What the layers share. Their buffers are the packed weight, and no cast of a model changes them.
+
+    Attributes:
+        batch_invariant: Gives a row the same bits whatever the rest of the batch.
+        constant_weights: Lets compiled and captured graphs read the weight while the previous kernel ends.
+            Clear it if such a graph also writes the buffers, as offloading and weight sharding do.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    bias: nn.Parameter | None
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool, device: Device, dtype: torch.dtype | None
+    ) -> None:
+        super().__init__()
+        if in_features <= 0 or in_features % K_MULTIPLE:
+            raise ValueError(
+                f"{type(self).__name__}: in_features must be a positive multiple of {K_MULTIPLE}, "
+                f"got {in_features}"
+            )
+        self.in_features, self.out_features = in_features, out_features
+        self.batch_invariant, self.constant_weights = False, True
+        # Models look at `weight` for a dtype to cast to, and float checkpoints would be copied into it.
+        self.register_parameter("weight", None)
+        self.register_parameter("bias", None)
+        if bias:
+            self.bias = nn.Parameter(
+                torch.zeros(out_features, device=device, dtype=dtype), requires_grad=False
+            )
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        )
+
+    def _fill(self, bias: Tensor | None, batch_invariant: bool, **buffers: Tensor | None) -> None:
+        """Puts real tensors in the place of the buffers' blanks."""
+        if bias is not None:
+            self.bias = nn.Parameter(bias.detach(), requires_grad=False)
+        for name, tensor in buffers.items():
+            setattr(self, name, tensor)
+        self.batch_invariant = batch_invariant
+        self._settle()
+
+    def _call_options(self) -> dict[str, Any]:
+        # An eager call follows anything at all, such as a hook that has just written the weights. It would
+        # gain little from the promise anyway, since the host rarely keeps ahead of these kernels.
+        in_graph = torch.compiler.is_compiling() or (
+            self.codes.is_cuda and torch.cuda.is_current_stream_capturing()
+        )
+        return {
+            "constant_weights": self.constant_weights and in_graph,
+            "batch_invariant": self.batch_invariant,
+        }
+
+    def _settle(self) -> None:
+        """Follows a write of the buffers with an ordinary kernel, which cannot start until it is complete.
+
+        A GEMV may start early, but not before the kernel that precedes it has started.
+        """
+        if self.codes.is_cuda:
+            self.codes.new_ones(1)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedLinear":
+        buffers = list(self._buffers.values())
+
+        def keep_dtype(tensor: Tensor) -> Tensor:
+            if any(tensor is buffer for buffer in buffers):
+                target = fn(tensor.new_empty(0))
+                if target.dtype != tensor.dtype:
+                    return tensor.to(target.device)
+            return fn(tensor)
+
+        super()._apply(keep_dtype, recurse)
+        self._settle()
+        return self
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        for name, buffer in self.named_buffers():
+            loaded = state_dict.get(prefix + name, buffer)
+            if loaded.dtype != buffer.dtype:  # torch would convert it
+                raise RuntimeError(f"{prefix}{name} must be {buffer.dtype}, got {loaded.dtype}")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self._settle()
+
+
+class Int4Linear(PackedLinear):
+    """`gemv_int4` as a layer. The constructor gives one of zeros, into which a state dict can be loaded."""
+
+    zeros: Tensor | None
+    x_perm: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        group_size: int | None = 128,
+        symmetric: bool = True,
+        activation_order: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.group_size = check_group_size("Int4Linear", group_size, in_features)
+        groups = (out_features, -(-in_features // self.group_size))
+        order = torch.arange(in_features, dtype=torch.int32, device=device)
+        self.register_buffer("codes", order.new_zeros(out_features, in_features // 8))
+        self.register_buffer("scales", torch.zeros(groups, device=device, dtype=dtype))
+        self.register_buffer("zeros", None if symmetric else order.new_zeros(groups, dtype=torch.int8))
+        self.register_buffer("x_perm", order if activation_order else None)
+        self._settle()
+
+    @classmethod
+    def from_packed(
+        cls, packed: Int4Weight, bias: Tensor | None = None, *, batch_invariant: bool = False
+    ) -> "Int4Linear":
+        """A layer that holds the given tensors, such as `formats.from_checkpoint` returns."""
+        outputs, words = packed.weight.shape
+        layer = cls(8 * words, outputs, bias=False, group_size=packed.group_size, device="meta")
+        x_perm = None if packed.x_perm is None else packed.x_perm.int()
+        layer._fill(
+            bias,
+            batch_invariant,
+            codes=packed.weight,
+            scales=packed.scales,
+            zeros=packed.zeros,
+            x_perm=x_perm,
+        )
+        return layer
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nn.Linear,
+        *,
+        group_size: int | None = 128,
+        symmetric: bool = True,
+        search: bool = False,
+        batch_invariant: bool = False,
+    ) -> "Int4Linear":
+        """Quantises with `formats.quantize_int4`. A layer on the meta device gives an empty one."""
+        if linear.weight.is_meta:
+            sizes, dtype = (linear.in_features, linear.out_features), linear.weight.dtype
+            packed = cls(
+                *sizes, group_size=group_size, symmetric=symmetric, device="meta", dtype=dtype
+            ).packed
+        else:
+            packed = quantize_int4(linear.weight, group_size, symmetric, search=search)
+        return cls.from_packed(packed, linear.bias, batch_invariant=batch_invariant)
+
+    @property
+    def packed(self) -> Int4Weight:
+        return Int4Weight(self.codes, self.scales, self.zeros, self.group_size, self.x_perm)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return gemv_int4(
+            self.codes,
+            self.scales,
+            x,
+            self.zeros,
+            self.bias,
+            group_size=self.group_size,
+            x_perm=self.x_perm,
+            **self._call_options(),
+        )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, group_size={self.group_size}, symmetric={self.zeros is None}"
+
+    # With a short last group, the shapes do not tell the group size.
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.group_size, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.group_size = int(state)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        loaded = state_dict.get(prefix + "scales", self.scales)
+        if loaded.dtype in FLOATS:  # They stay as they were saved, whatever the model's dtype
+            self.scales = self.scales.to(loaded.dtype)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class Fp4Linear(PackedLinear):
+    """`fp4_gemv` as a layer, with float activations. The constructor gives one of zeros."""
+
+    alpha: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        alpha = torch.ones(out_features, dtype=torch.float32, device=device)  # Fused matrices need one a row
+        blocks = (out_features, in_features // NVFP4_BLOCK)
+        self.register_buffer("codes", alpha.new_zeros(out_features, in_features // 2, dtype=torch.uint8))
+        self.register_buffer("scales", alpha.new_zeros(blocks, dtype=torch.float8_e4m3fn))
+        self.register_buffer("alpha", alpha)
+        self._settle()
+
+    @classmethod
+    def from_packed(
+        cls, packed: Nvfp4Weight, bias: Tensor | None = None, *, batch_invariant: bool = False
+    ) -> "Fp4Linear":
+        """A layer that holds the given tensors, such as `formats.from_checkpoint` returns."""
+        if packed.weight.dim() != 2:
+            raise ValueError(
+                f"Fp4Linear: packed must be one matrix, got codes of {list(packed.weight.shape)}"
+            )
+        outputs, pairs = packed.weight.shape
+        layer = cls(2 * pairs, outputs, bias=False, device="meta")
+        alpha = packed.alpha.flatten().expand(outputs).contiguous()
+        layer._fill(
+            bias,
+            batch_invariant,
+            codes=packed.weight.view(torch.uint8),
+            scales=packed.weight_scales,
+            alpha=alpha,
+        )
+        return layer
+
+    @classmethod
+    def from_linear(cls, linear: nn.Linear, *, batch_invariant: bool = False) -> "Fp4Linear":
+        """Quantises with `formats.quantize_nvfp4`. A layer on the meta device gives an empty one."""
+        if linear.weight.is_meta:
+            packed = cls(linear.in_features, linear.out_features, device="meta").packed
+        else:
+            packed = quantize_nvfp4(linear.weight)
+        return cls.from_packed(packed, linear.bias, batch_invariant=batch_invariant)
+
+    @property
+    def packed(self) -> Nvfp4Weight:
+        return Nvfp4Weight(self.codes, self.scales, self.alpha)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return fp4_gemv(self.codes, self.scales, x, alpha=self.alpha, bias=self.bias, **self._call_options())

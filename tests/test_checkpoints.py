@@ -1,0 +1,236 @@
+"""`from_checkpoint` and `fuse`, on tensors whose bits are written out here. See also test_producers.py."""
+
+import pytest
+import torch
+
+from decodeops import formats
+from support.tensors import BF16, E4M3, F16, Random, assert_same_bits, embedded
+from support.weights import dequantize
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+
+
+def words(shape, value):
+    return torch.full(shape, value).to(torch.int32)
+
+
+def gptq_layer(inputs=64, code=0x88888888, zero=0x77777777):
+    groups = -(-inputs // 32)
+    return {
+        "qweight": words((inputs // 8, 8), code),
+        "qzeros": words((groups, 1), zero),
+        "scales": torch.ones(groups, 8, dtype=F16),
+    }
+
+
+def modelopt_layer():
+    return {
+        "weight": torch.full((8, 32), 0xF1, dtype=torch.uint8),
+        "weight_scale": torch.full((8, 4), 2.0).to(E4M3),
+        "weight_scale_2": torch.tensor(0.25),
+    }
+
+
+def group(layout="pack-quantized", targets=("Linear",), activations=None, **changes):
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32} | changes
+    return {"format": layout, "targets": list(targets), "weights": weights, "input_activations": activations}
+
+
+def compressed(*groups, **settings):
+    return {"quant_method": "compressed-tensors", "config_groups": dict(enumerate(groups)), **settings}
+
+
+@pytest.mark.parametrize(("version", "stored"), [("gptq", 0x77777777), ("gptq_v2", 0x88888888)])
+def test_gptq_codes_at_their_zero_point_give_zero(backend, version, stored):
+    packed = formats.from_checkpoint(GPTQ | {"checkpoint_format": version}, gptq_layer(zero=stored))
+    assert packed.zeros is None
+    assert backend.gemv_int4(x=torch.ones(64), **packed._asdict()).eq(0).all()
+
+
+def test_a_gptq_zero_point_of_0_borrows_from_its_neighbour():
+    stored = 0x76543210 - 0x11111111
+    packed = formats.from_checkpoint(GPTQ, gptq_layer(code=0, zero=stored))
+    assert dequantize(packed)[:, 0].tolist() == [0, -1, -2, -3, -4, -5, -6, -7]
+
+
+def test_awq_interleaves_its_outputs(backend):
+    layer = {"qweight": words((32, 1), 0x75316420), "qzeros": words((1, 1), 0x10), "scales": torch.ones(1, 8)}
+    matrix = backend.dequantize_int4(**formats.from_checkpoint(AWQ, layer)._asdict())
+    assert matrix.T.tolist() == [[0, 1, 2 - 1, 3, 4, 5, 6, 7]] * 32
+
+
+def test_compressed_tensors_with_activation_order():
+    """Its current releases no longer write this, but checkpoints hold it."""
+    scales, g_idx = torch.tensor([[1.0, 100.0]]), (Random().permutation(64) // 32).int()
+    layer = {"weight_packed": words((1, 8), 0xFEDCBA98), "weight_scale": scales, "weight_g_idx": g_idx}
+    packed = formats.from_checkpoint(compressed(group(actorder="group")), layer)
+    assert torch.equal(dequantize(packed), torch.arange(64) % 8 * scales[:, g_idx])
+
+
+def test_global_scales_multiply_or_divide():
+    layer = modelopt_layer()
+    assert dequantize(formats.from_checkpoint(MODELOPT, layer))[0, :2].tolist() == [0.25, -3]
+    layer["weight_packed"], layer["weight_global_scale"] = layer.pop("weight"), layer.pop("weight_scale_2")
+    config = compressed(group("nvfp4-pack-quantized", type="float", group_size=16))
+    assert dequantize(formats.from_checkpoint(config, layer))[0, :2].tolist() == [4, -48]
+
+
+def test_tensors_need_not_be_aligned(backend):
+    layer = {key: embedded(tensor, aligned=False) for key, tensor in modelopt_layer().items()}
+    out = backend.fp4_gemv(x=torch.ones(64), **formats.from_checkpoint(MODELOPT, layer)._asdict())
+    assert out.tolist() == [32 * (0.25 - 3)] * 8
+
+
+def test_tensors_go_by_their_full_names_or_their_own():
+    layer = gptq_layer(code=0x12345678)
+    model = {f"mlp.up.{key}": tensor for key, tensor in layer.items()} | {"head.weight": torch.ones(8, 64)}
+    assert_same_bits(
+        formats.from_checkpoint(GPTQ, model, "mlp.up"), formats.from_checkpoint(GPTQ, layer, "mlp.up")
+    )
+    assert formats.from_checkpoint(GPTQ, model, "head") is None
+    with pytest.raises(ValueError, match=r"mlp\.down\.qweight must be among the tensors"):
+        formats.from_checkpoint(GPTQ, model, "mlp.down")
+
+
+def test_the_producers_own_files_serve_as_configs():
+    assert formats.read_scheme({"bits": 4, "group_size": -1, "desc_act": True})[:2] == ("gptq", None)
+    config = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4", "group_size": 16}}
+    assert formats.read_scheme(config).layout == "modelopt"
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        GPTQ | {"dynamic": {r"+:.*\.up": {"group_size": 64}, r"-:head": {}, r".*\.": {"bits": 8}}},
+        compressed(group(num_bits=8), group(targets=["re:.*up"], group_size=64)),
+        compressed(group(targets=["re:mlp"], num_bits=8), group(targets=["mlp.up"], group_size=64)),
+        MODELOPT
+        | {
+            "quant_algo": "MIXED_PRECISION",
+            "quantized_layers": {"mlp.up": {"quant_algo": "NVFP4"}, "mlp.down": {"quant_algo": "FP8"}},
+        },
+    ],
+    ids=["gptq", "pattern-over-class", "name-over-pattern", "modelopt"],
+)
+def test_each_layer_has_its_own_scheme(config):
+    assert formats.read_scheme(config, "mlp.up").group_size == (16 if "quant_algo" in config else 64)
+    with pytest.raises(formats.UnsupportedScheme, match="8"):
+        formats.read_scheme(config, "mlp.down")
+    with pytest.raises(ValueError, match="layer must be"):
+        formats.read_scheme(config)
+
+
+UNSUPPORTED = {
+    "quant_method='bitsandbytes'": {"quant_method": "bitsandbytes"},
+    "bits=3": GPTQ | {"bits": 3},
+    "group_size=16": GPTQ | {"group_size": 16},
+    "checkpoint_format='marlin'": GPTQ | {"checkpoint_format": "marlin"},
+    "is_marlin_format": GPTQ | {"is_marlin_format": True},
+    "pack_dtype='int16'": GPTQ | {"pack_dtype": "int16"},
+    "rotation='hadamard'": GPTQ | {"rotation": "hadamard"},
+    "adapter": GPTQ | {"adapter": {"name": "lora"}},
+    "version='gemv'": AWQ | {"version": "gemv"},
+    "backend='llm-awq'": AWQ | {"backend": "llm-awq"},
+    "format='mxfp4-pack-quantized'": compressed(group("mxfp4-pack-quantized")),
+    "format='marlin-24'": compressed(group(None), format="marlin-24"),
+    "num_bits=8": compressed(group(num_bits=8)),
+    "strategy='block'": compressed(group(strategy="block")),
+    "input_activations": compressed(group(activations={"num_bits": 8})),
+    "transform_config": compressed(group(), transform_config={"config_groups": {"u": {}}}),
+    "sparse-24-bitmask": compressed(group(), sparsity_config={"format": "sparse-24-bitmask"}),
+    "weights.group_size=32": compressed(group("nvfp4-pack-quantized", type="float")),
+    "quant_algo='NVFP4_AWQ'": MODELOPT | {"quant_algo": "NVFP4_AWQ"},
+    "ModelOpt with group_size=32": MODELOPT | {"group_size": 32},
+}
+
+
+@pytest.mark.parametrize(("name", "config"), UNSUPPORTED.items(), ids=UNSUPPORTED)
+def test_an_unsupported_scheme_is_refused_by_name(name, config):
+    with pytest.raises(formats.UnsupportedScheme, match=name):
+        formats.from_checkpoint(config, gptq_layer())
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "layer"),
+    [
+        ("40 inputs", GPTQ, gptq_layer(inputs=40)),
+        (
+            "61 inputs",
+            compressed(group()),
+            {"weight_packed": words((1, 8), 0), "weight_shape": torch.tensor([1, 61])},
+        ),
+        ("unequal sizes", GPTQ, gptq_layer() | {"g_idx": (torch.arange(64) % 3 == 0).int()}),
+        ("pre_quant_scale", MODELOPT, modelopt_layer() | {"pre_quant_scale": torch.ones(64)}),
+        ("FP8", MODELOPT | {"quant_algo": "FP8"}, {"weight": torch.ones(8, 64).to(E4M3)}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unsupported_layer_is_refused_by_name(name, config, layer):
+    with pytest.raises(formats.UnsupportedScheme, match=name):
+        formats.from_checkpoint(config, layer)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "layer"),
+    [
+        ("config", {"architectures": ["LlamaForCausalLM"]}, gptq_layer()),
+        ("scales", GPTQ | {"group_size": 64}, gptq_layer()),
+        ("scales", AWQ, gptq_layer(inputs=256)),
+        ("g_idx", GPTQ | {"desc_act": True}, gptq_layer()),
+        ("qzeros", GPTQ, gptq_layer() | {"qzeros": torch.zeros(2, 1)}),
+        (
+            "weight_zero_point",
+            compressed(group(symmetric=False)),
+            {"weight_packed": words((1, 8), 0), "weight_scale": torch.ones(1, 2)},
+        ),
+        ("weight_scale", MODELOPT, modelopt_layer() | {"weight_scale": torch.zeros(128, 4).to(E4M3)}),
+        ("weight_scale_2", MODELOPT, modelopt_layer() | {"weight_scale_2": torch.ones(3)}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_tensors_that_do_not_fit_the_config_are_refused(name, config, layer):
+    with pytest.raises(ValueError, match=rf"^{name} must be .+, got ") as error:
+        formats.from_checkpoint(config, layer)
+    assert not isinstance(error.value, formats.UnsupportedScheme)
+
+
+@pytest.mark.parametrize("stack", [(), (3,)], ids=["matrix", "stack"])
+def test_fusing_nvfp4_keeps_each_global_scale(backend, stack):
+    random = Random()
+    parts = [
+        formats.quantize_nvfp4(size * random.normal((*stack, n, 64)))
+        for n, size in [(24, 1), (8, 0.003), (8, 70)]
+    ]
+    fused = formats.fuse([formats.fuse(parts[:2]), parts[2]])
+    expected = torch.cat([dequantize(part) for part in parts], dim=-2)
+    assert_same_bits(dequantize(fused), expected)
+    assert torch.equal(
+        backend.fp4_gemv(x=torch.eye(64).expand(*stack, -1, -1), **fused._asdict()), expected.mT
+    )
+
+
+def test_fusing_int4_mixes_symmetries_and_dtypes():
+    random = Random()
+    order = random.permutation(96).int()
+    parts = [
+        formats.quantize_int4(random.normal((n, 96), dtype), 64, symmetric)._replace(x_perm=order.clone())
+        for n, dtype, symmetric in [(24, F16, True), (8, BF16, False)]
+    ]
+    assert_same_bits(dequantize(formats.fuse(parts)), torch.cat([dequantize(part) for part in parts]))
+    assert formats.fuse(parts[:1] * 2).zeros is None
+
+
+def test_parts_that_cannot_share_a_gemv_are_refused():
+    weight = torch.ones(8, 64)
+    first = formats.quantize_int4(weight, 32)
+    for reason, parts in {
+        "all Int4Weight": [first, formats.quantize_nvfp4(weight)],
+        r"got \[\]": [],
+        "only in N": [first, formats.quantize_int4(weight[:, :32], 32)],
+        "group_size": [first, formats.quantize_int4(weight, 64)],
+        "x_perm": [first, first._replace(x_perm=torch.arange(64).flip(0))],
+    }.items():
+        with pytest.raises(ValueError, match=reason):
+            formats.fuse(parts)
