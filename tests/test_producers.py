@@ -60,7 +60,7 @@ def test_compressed_tensors_nvfp4(backend, tmp_path, name):
     config, tensors, matrix = compress_layer(Random().normal((20, 96), BF16), tmp_path, **preset(name))
     packed = formats.from_checkpoint(config, tensors, "up")
     # It restores in bf16, whose rounding is far finer than the step between two codes.
-    restored = backend.dequantize_fp4(**packed._asdict())
+    restored = backend.dequantize_fp4(**packed._asdict(), out_dtype=F32)
     torch.testing.assert_close(restored, matrix.float(), rtol=torch.finfo(BF16).eps, atol=0)
     assert_product_matches(backend, packed, matrix)
 
@@ -147,7 +147,7 @@ def test_modelopt(backend):
     for config in (own_file, convert_hf_quant_config_format(own_file)):
         packed = formats.from_checkpoint(config, tensors)
         # It multiplies the two scales first, and so rounds once more.
-        restored = backend.dequantize_fp4(**packed._asdict())
+        restored = backend.dequantize_fp4(**packed._asdict(), out_dtype=F32)
         torch.testing.assert_close(restored, matrix, rtol=2 * torch.finfo(F32).eps, atol=0)
         assert_product_matches(backend, packed, matrix)
     assert torch.equal(dequantize(formats.quantize_nvfp4(weight)), restored)

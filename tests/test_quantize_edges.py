@@ -41,7 +41,7 @@ def test_int4_gives_the_matrix_that_the_gemv_multiplies_by(backend, perm):
 
 
 def test_fp4_gives_the_matrix_that_the_gemv_multiplies_by(backend):
-    args = quantize.fp4(Random(), k=96, alpha=(40,))
+    args = quantize.fp4(Random(), k=96, alpha=(40,), out_dtype=F32)
     assert torch.equal(backend.dequantize_fp4(**args), backend.fp4_gemv(**args, x=torch.eye(96)).T)
 
 

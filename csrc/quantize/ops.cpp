@@ -35,7 +35,7 @@ void dequantize_fp4_op(Call& call) {
   const Tensor& weight = call.tensor("weight");
   const Tensor& scales = call.tensor("weight_scales");
   const WeightShape shape = check_fp4_weight(call);
-  const Type out_type = expect_float_dtype(call, "out_dtype", Type::f32);
+  const Type out_type = expect_float_dtype(call, "out_dtype", Type::bf16);
   if (!call.runs_kernels()) return call.run_reference();
 
   const Tensor& out = call.output(0, weight.shape().with_last(shape.k), out_type);

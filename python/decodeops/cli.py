@@ -85,7 +85,7 @@ def _samples() -> dict[str, Arguments]:
         "gemv_int4": {"x": x, **int4},
         "fp4_gemv": {"x": x, **fp4},
         "dequantize_int4": int4,
-        "dequantize_fp4": fp4,
+        "dequantize_fp4": {**fp4, "out_dtype": torch.float16},
         "quantize_fp4": {"x": x, "global_scale": torch.tensor(500.0)},
         "argmax": {"logits": normal(2, 151936)},
     }

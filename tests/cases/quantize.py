@@ -71,7 +71,7 @@ def fp4_cases():
         yield case(name, every_scale=True, alpha=alpha, out_dtype=out_dtype)
     for shape in [(), (1,), (40,), (1, 1), (1, 40), (3, 1), (3, 40)]:
         name = "alpha" + "x".join(map(str, shape))
-        yield case(f"stack-{name}", matrices=3, k=96, alpha=shape)
+        yield case(f"stack-{name}", matrices=3, k=96, alpha=shape, out_dtype=F32)
         if shape[:1] != (3,):
             yield case(name, k=96, alpha=shape)
     yield case("float4-dtype", packed_dtype=gemv.FP4)

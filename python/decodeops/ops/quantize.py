@@ -57,7 +57,7 @@ def dequantize_fp4(
         weight: uint8 or float4_e2m1fn_x2, [N, K/2] or [L, N, K/2]. K is a multiple of 32.
         weight_scales: float8_e4m3fn, [N, K/16] or [L, N, K/16], not swizzled.
         alpha: fp32, broadcast to [L, N].
-        out_dtype: fp32 by default.
+        out_dtype: bf16 by default, which holds value * scale exactly.
 
     Returns:
         [N, K] or [L, N, K]: value * scale * alpha, computed in fp32.
@@ -66,7 +66,7 @@ def dequantize_fp4(
 
 
 def _dequantize_fp4_fake(weight: Tensor, *args: object, out_dtype: torch.dtype | None = None) -> Tensor:
-    return weight.new_empty((*weight.shape[:-1], 2 * weight.shape[-1]), dtype=out_dtype or torch.float32)
+    return weight.new_empty((*weight.shape[:-1], 2 * weight.shape[-1]), dtype=out_dtype or torch.bfloat16)
 
 
 register("dequantize_fp4", _dequantize_fp4_fake, reference.dequantize_fp4)

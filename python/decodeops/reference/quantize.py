@@ -43,7 +43,7 @@ def dequantize_fp4(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The matrix [N, K], or matrices [L, N, K], of value * block scale * alpha."""
-    out_dtype = out_dtype or torch.float32
+    out_dtype = out_dtype or torch.bfloat16
     block_scales = weight_scales.to(torch.promote_types(out_dtype, torch.float32))
     values = unpack_fp4(weight) * block_scales.repeat_interleave(NVFP4_BLOCK, dim=-1)
     if alpha is not None:
