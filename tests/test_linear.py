@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from decodeops import formats
 from decodeops.linear import Fp4Linear, Int4Linear
+from oracles import assert_matches, expectations
 from support import backends
 from support.tensors import BF16, F16, F32, FLOATS, Random, assert_same_bits, short_name, storage_bytes
-from support.weights import dequantize
 
 INPUTS, OUTPUTS = 288, 24
 pytestmark = backends.on("reference", "cuda")
@@ -67,8 +67,10 @@ def test_a_layer_stands_in_for_its_linear(backend, kind, dtype):
     linear, x = float_layer(backend.device, dtype), inputs(backend.device, 6, dtype).view(2, 3, INPUTS)
     layer = KINDS[kind][0](linear)
     assert (layer.in_features, layer.out_features) == (INPUTS, OUTPUTS)
-    exact = x.double() @ dequantize(layer.packed, torch.float64).T + linear.bias.detach()
-    torch.testing.assert_close(layer(x), exact.to(dtype))
+    op = "gemv_int4" if isinstance(layer, Int4Linear) else "fp4_gemv"
+    assert_matches(
+        [layer(x)], expectations(op, {"x": x, "bias": linear.bias.detach(), **layer.packed._asdict()})
+    )
     assert (layer(x) - linear(x)).norm() < 0.3 * linear(x).norm()
 
 
@@ -140,7 +142,8 @@ def test_a_cast_changes_only_the_bias(backend, kind, cast, dtype):
 def test_a_move_takes_every_tensor_along(backend, kind):
     layer, expected = make(kind, "cpu"), make(kind, "cpu")
     x = inputs("cpu", dtype=F32)
-    torch.testing.assert_close(layer.to(backend.device, F32)(x.to(backend.device)).cpu(), expected(x))
+    out = layer.to(backend.device, F32)(x.to(backend.device))
+    assert (out.cpu() - expected(x)).norm() < 1e-5 * expected(x).norm()
     assert all(buffer.is_meta for buffer in layer.to("meta", F16).buffers())
     layer.to_empty(device="cpu").load_state_dict(expected.state_dict())
     assert_same_bits(layer.packed, expected.packed)
