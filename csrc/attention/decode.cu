@@ -15,6 +15,8 @@ namespace {
 constexpr int kMergeWarps = 4;
 constexpr int kLoadsInFlight = 8;
 
+__device__ const Partial kEmptyPart;
+
 // A warp merges a slice of one output row. Its lanes take four columns each, and where the slice is narrow
 // they form teams that take turns at the parts.
 struct MergeSplitsCall : DecodeCall {
@@ -46,7 +48,6 @@ struct Parts {
 // The parts of the candidate request, or of the request that the candidate worker starts and hands on.
 __device__ Parts find_parts(const MergeSplitsCall& call, int candidate) {
   if (call.batch_invariant) {
-    if (candidate >= call.requests) return {};
     const Request request = load_request(call, candidate);
     return {request.q_begin, request.q_len, extent_of(call, request).parts,
             request.first_tile() / kChunkTiles % call.fixed_splits};
@@ -66,39 +67,10 @@ __device__ Parts find_parts(const MergeSplitsCall& call, int candidate) {
   return {};
 }
 
-// Tokens outside every request are empty, and those of a request with a bad token range are NaN.
-__device__ void write_unowned_tokens(const DecodeCall& call, int first, int step, int head, int column) {
-  const auto boundary = [&](int request) { return load_wide_index(call.q_indptr, request); };
-  for (int token = first; token < call.tokens; token += step) {
-    float value = 0, lse = -INFINITY;
-    if (boundary(0) <= token && token < boundary(call.requests)) {
-      int low = 0;
-      for (int high = call.requests; high - low > 1;) {
-        const int middle = (low + high) / 2;
-        (boundary(middle) <= token ? low : high) = middle;
-      }
-      if (owns_valid_tokens(call, load_index(call.q_indptr, low), load_index(call.q_indptr, low + 1)))
-        continue;
-      value = lse = NAN;
-    }
-    store_result(call, token, head, column, {value, value, value, value}, lse);
-  }
-}
-
-// Whether the requests' token ranges are all valid and cover q. They nearly always do.
-__device__ bool all_tokens_are_owned(const DecodeCall& call) {
-  bool owned = call.requests > 0;
-  for (int i = lane_id(); i < call.requests; i += kWarpSize) {
-    const PendingIndex begin = fetch_index(call.q_indptr, i), end = fetch_index(call.q_indptr, i + 1);
-    owned &= owns_valid_tokens(call, begin.get(), end.get()) && (i > 0 || begin.get() == 0) &&
-             (i + 1 < call.requests || end.get() == call.tokens);
-  }
-  return !__any_sync(kAllLanes, !owned);
-}
-
-__global__ void __launch_bounds__(kMergeWarps* kWarpSize, 6)
+__global__ void __launch_bounds__(kMergeWarps* kWarpSize, 4)
     merge_splits_kernel(const __grid_constant__ MergeSplitsCall call) {
   let_next_kernel_start();
+  warm_parameters(call);
   const int candidate = call.blocks_per_candidate.divide(blockIdx.x), q_token = blockIdx.y;
   const int item = (blockIdx.x - candidate * call.blocks_per_candidate.value) * kMergeWarps + warp_id();
   const int head = call.slices.divide(item), team_size = 1 << call.team_size_log2;
@@ -108,37 +80,42 @@ __global__ void __launch_bounds__(kMergeWarps* kWarpSize, 6)
   if (head >= call.q_heads) return;
 
   // The attention kernel lets this one start only after its own wait, so all inputs are final already.
-  if (call.q_indptr.data && !all_tokens_are_owned(call) && writes) {
-    const int candidates = call.blocks_per_candidate.divide(gridDim.x);
-    write_unowned_tokens(call, q_token * candidates + candidate, gridDim.y * candidates, head, column);
-  }
+  const PendingFloat v_scale(call.v_scale, call.group.divide(head)), sink(call.sinks, head);
   const Parts parts = find_parts(call, candidate);
   if (parts.count <= 1 || q_token >= parts.q_len) {
     // Somebody must wait, or the next kernel could see this one finish before the attention kernel.
     if (blockIdx.x == 0 && blockIdx.y == 0) wait_for_prior_kernels();
     return;
   }
-  const HeadTerms terms(call, call.group.divide(head), head);
-  const Destination to = {parts.q_begin + q_token, head, terms.v_scale, terms.sink};
+  const Destination to = {{call, parts.q_begin + q_token, head},
+                          v_scale.get(call.v_scale, 1),
+                          __fmul_rn(sink.get(call.sinks, 0), kLog2E),
+                          0};
 
   Partial total;
+
+#pragma unroll 1
   for (int first = 0; first < parts.positions(call); first += teams * kLoadsInFlight) {
-    int rows[kLoadsInFlight];
+    // Addresses first, so that only the loads are left for after the wait.
+    const Softmax* softmaxes[kLoadsInFlight];
+    const float4* values[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
       const int slot = parts.slot(call, candidate, first + i * teams + team);
-      rows[i] = pinned(slot < 0 || column >= call.head_size ? -1 : call.partial_row(slot, q_token, head));
+      const uint64_t row = static_cast<uint32_t>(call.partial_row(slot, q_token, head));
+      const bool exists = slot >= 0 && column < call.head_size;
+      softmaxes[i] = pinned(exists ? call.partial_softmax + row : &kEmptyPart.softmax);
+      values[i] = pinned(
+          exists ? &at<float4>(call.partial_values + row * static_cast<uint32_t>(call.head_size) + column)
+                 : &kEmptyPart.values);
     }
     if (first == 0) wait_for_prior_kernels();
     Partial loaded[kLoadsInFlight];
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      if (rows[i] < 0) continue;
-      loaded[i] = {call.partial_softmax[rows[i]],
-                   at<float4>(call.partial_values + column + int64_t{rows[i]} * call.head_size)};
-    }
+    for (int i = 0; i < kLoadsInFlight; ++i) loaded[i] = {*softmaxes[i], *values[i]};
     total.add(loaded);
   }
+#pragma unroll 1
   for (int distance = team_size; distance < kWarpSize; distance *= 2) {
     const auto across = [&](float value) { return __shfl_xor_sync(kAllLanes, value, distance); };
     const float4 v = total.values;
@@ -146,7 +123,7 @@ __global__ void __launch_bounds__(kMergeWarps* kWarpSize, 6)
                               {across(v.x), across(v.y), across(v.z), across(v.w)}}};
     total.add(other);
   }
-  if (writes) finish_result(call, to, column, total);
+  if (writes) to.finish(call, column, total);
 }
 
 void launch_merge_splits(const DecodeCall& decode, const Gpu& gpu) {
@@ -154,9 +131,7 @@ void launch_merge_splits(const DecodeCall& decode, const Gpu& gpu) {
   static_cast<DecodeCall&>(call) = decode;
   const int workers = call.workers.value;
   call.by_request = call.batch_invariant || call.requests <= std::min(workers, kWarpSize);
-  const int candidates = call.batch_invariant && call.slots_per_request == 1
-                             ? 1
-                             : std::max(1, call.by_request ? call.requests : workers - 1);
+  const int candidates = call.by_request ? call.requests : workers - 1;
 
   // Enough teams to load all parts at once, as long as every warp can wait beside the attention kernel.
   const int most_parts = call.batch_invariant ? call.fixed_splits : workers;
@@ -178,7 +153,11 @@ void launch_merge_splits(const DecodeCall& decode, const Gpu& gpu) {
 }  // namespace
 
 void plan_splits(DecodeCall& call, int blocks_per_worker, const Gpu& gpu) {
-  call.workers = Divisor(std::max(1, gpu.device.multiprocessors / blocks_per_worker));
+  // Memory is saturated with a few workers fewer. If that lets each take whole requests of a batch of equal
+  // lengths, nothing is left to merge.
+  const int most = std::max(1, gpu.device.multiprocessors / blocks_per_worker);
+  const int whole = call.requests / ceil_div(std::max(call.requests, 1), most);
+  call.workers = Divisor(16 * whole >= 15 * most && call.requests % whole == 0 ? whole : most);
   int64_t slots = call.workers.value > 1 ? 2 * call.workers.value : 0;
   if (call.batch_invariant) {
     const int64_t longest = std::min<int64_t>(call.table.width, kMaxLength) * call.table.page_size;
@@ -213,7 +192,8 @@ void decode(const DecodeParams& params, const Gpu& gpu) {
     default: launch_decode<float>(call, gpu);
   }
   if (tune("NOMERGE", 0)) return;
-  launch_merge_splits(call, gpu);
+  if (call.requests > 0 && (call.batch_invariant ? call.slots_per_request : call.workers.value) > 1)
+    launch_merge_splits(call, gpu);
 }
 
 }  // namespace decodeops::attention

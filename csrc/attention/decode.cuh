@@ -9,12 +9,14 @@
 
 #include "attention/feeder.cuh"
 #include "attention/queries.cuh"
+#include "attention/unowned.cuh"
 #include "attention/warp_state.cuh"
 #include "device/launch.cuh"
 
 namespace decodeops::attention {
 
 constexpr int kStewardWarps = 4;
+constexpr int kLoaderWarps = 2;  // The stewards that load queries
 constexpr int kStewardThreads = kStewardWarps * kWarpSize;
 
 template <class Cache, int kHeadSize, int kBands>
@@ -22,7 +24,7 @@ class DecodeBlock {
   using Math = Products<Cache, kHeadSize, kBands>;
   static constexpr int kRows = kBands * kBandRows;
   using Staged = Queries<Math, kRows>;
-  using Loader = QueryLoader<Math, kHeadSize, kRows, kStewardThreads>;
+  using Loader = QueryLoader<Math, kHeadSize, kRows, kLoaderWarps * kWarpSize>;
   using Result = WarpResult<kHeadSize>;
 
   static constexpr int kTileBytes = kTileKeys * kHeadSize * sizeof(Cache);
@@ -33,7 +35,7 @@ class DecodeBlock {
     Agenda guess, agenda;
     bool guess_holds;
     Staged queries[2];
-    Barrier queries_full[2], results_full, results_free;
+    Barrier guess_checked, queries_full[2], results_full, results_free;
   };
 
  public:
@@ -57,66 +59,73 @@ class DecodeBlock {
   __device__ void run() const {
     const int warp = warp_id(), worker = blockIdx.z;
     if (threadIdx.x == kWarpSize) {
-      control_.queries_full[0].init(kStewardThreads);
-      control_.queries_full[1].init(kStewardThreads);
+      control_.queries_full[0].init(kLoaderWarps * kWarpSize);
+      control_.queries_full[1].init(kLoaderWarps * kWarpSize);
+      control_.guess_checked.init(kWarpSize);
       control_.results_full.init(call_.math_warps * kWarpSize);
       control_.results_free.init(kStewardThreads);
     }
-    warp < kStewardWarps ? run_steward(warp == kStewardWarps - 1, worker) : run_math(warp - kStewardWarps);
+    warp < kStewardWarps ? run_steward(warp, worker) : run_math(warp - kStewardWarps);
   }
 
  private:
-  // The first agenda is guessed from the lengths as they stand before the kernels ahead have finished.
-  // Loads start on the guess while it is checked, and start again in the rare case that it was wrong.
-  __device__ void wait_for_guess_and_inputs() const {
-    sync_warps();
+  // The first agenda is a guess, from the lengths as they stand while earlier kernels still run. Work starts
+  // on it as soon as they end, and a steward checks it meanwhile. A wrong guess writes nothing, and is
+  // followed by the true agenda.
+  __device__ void wait_for_inputs() const {
     wait_for_prior_kernels();
     let_next_kernel_start();  // Only now: merge_splits reads the lengths before its own wait
   }
 
-  __device__ void run_math(int warp) const {
-    wait_for_guess_and_inputs();
-    bool is_guess = true;
-    for (int first = 0;; is_guess = false) {
-      const Agenda& agenda = is_guess ? control_.guess : control_.agenda;
-      if (!attend(agenda, is_guess, warp, first)) continue;
-      if (agenda.is_last) return;
-      first += agenda.count;
+  __device__ bool holds(const Agenda& agenda) const {
+    control_.guess_checked.wait(0);
+    return &agenda != &control_.guess || control_.guess_holds;
+  }
+
+  template <class Work, class Refill>
+  __device__ void for_each_agenda(Work work, Refill refill) const {
+    const Agenda* agenda = &control_.guess;
+    for (int first = 0;; agenda = &control_.agenda) {
+      work(*agenda, first);
+      const bool is_done = holds(*agenda);
+      if (is_done && agenda->is_last) return;
+      first += agenda->count;
       sync_warps();
-      sync_warps();  // Between the two, the next agenda is written
+      if (is_done) refill();
+      sync_warps();
     }
   }
 
-  __device__ void run_steward(bool plans, int worker) const {
-    Loader loader(call_, kv_head_, first_row_);
+  __device__ void run_math(int warp) const {
+    warm_parameters(call_);
+    sync_warps();
+    for_each_agenda([&](const Agenda& agenda, int first) { attend(agenda, first, warp); }, [] {});
+  }
+
+  __device__ void run_steward(int warp, int worker) const {
+    const bool plans = warp == kStewardWarps - 1;
     Line line;
 #pragma unroll 1
     for (int is_guess = 1; is_guess >= 0; --is_guess) {
       if (!is_guess) {
-        wait_for_guess_and_inputs();
-        if (control_.guess.count > 0) loader.fetch(control_.guess.segments[0].request);
+        sync_warps();
+        wait_for_inputs();
       }
       if (!plans) continue;
       line = Line::near_share(call_, worker);
       (is_guess ? control_.guess : control_.agenda).fill(call_, line, worker, first_row_);
     }
+    if (warp == kLoaderWarps && first_row_ == 0) write_unowned_tokens(call_, worker, kv_head_);
     if (plans) {
       __syncwarp();
-      const bool holds = control_.agenda.equals(control_.guess);
-      if (lane_id() == 0) control_.guess_holds = holds;
+      const bool same = control_.agenda.equals(control_.guess);
+      if (lane_id() == 0) control_.guess_holds = same;
+      control_.guess_checked.arrive();
     }
-    loader.load_head_terms();
-    sync_warps();
-
-    const Agenda& agenda = control_.agenda;
-    for (int first = 0, fetched = control_.guess_holds;; fetched = false) {
-      serve(loader, first, fetched);
-      if (agenda.is_last) return;
-      first += agenda.count;
-      sync_warps();
-      if (plans) control_.agenda.fill(call_, line, worker, first_row_);
-      sync_warps();
-    }
+    for_each_agenda([&](const Agenda& agenda, int first) { serve(agenda, first, warp < kLoaderWarps); },
+                    [&] {
+                      if (plans) control_.agenda.fill(call_, line, worker, first_row_);
+                    });
   }
 
   __device__ int ring_bytes() const { return call_.stages * 2 * kTileBytes; }
@@ -128,26 +137,19 @@ class DecodeBlock {
 
   // The math warps' side.
 
-  // Returns false, having only copied, if the agenda was a wrong guess.
-  __device__ bool attend(const Agenda& agenda, bool is_guess, int warp, int first) const {
+  __device__ void attend(const Agenda& agenda, int first, int warp) const {
     const SharedAddress ring = pinned(shared_address(&control_ + 1) + warp * ring_bytes());
     Feeder<Cache, kHeadSize> feeder(call_, agenda, warp, kv_head_);
+    const uint32_t key_offset = pinned(Math::key_offset()),
+                   value_offset = pinned(Math::value_offset() + kTileBytes);
+    if (&agenda == &control_.guess) wait_for_inputs();
+    feeder.fetch_page();
 #pragma unroll 1
     for (SharedAddress stage = ring; stage < ring + ring_bytes(); stage += 2 * kTileBytes) {
       feeder.copy_keys(stage);
       feeder.copy_values(stage + kTileBytes);
     }
 
-    if (is_guess) {
-      sync_warps();
-      if (!control_.guess_holds) {
-        wait_for_copies<0>();
-        return false;
-      }
-    }
-
-    const uint32_t key_offset = pinned(Math::key_offset()),
-                   value_offset = pinned(Math::value_offset() + kTileBytes);
     SharedAddress stage = ring;
     const uint32_t stage_toggle = ring ^ (ring + ring_bytes() - 2 * kTileBytes);
     for (int number = first; number < first + agenda.count; ++number) {
@@ -183,7 +185,6 @@ class DecodeBlock {
       state.store(results_of(warp), call_.merge_rows);
       control_.results_full.arrive();
     }
-    return true;
   }
 
   __device__ void wait_for_oldest_half() const {
@@ -214,19 +215,23 @@ class DecodeBlock {
 
   // The stewards' side. They keep the queries two segments ahead.
 
-  __device__ void serve(Loader& loader, int first, bool first_is_fetched) const {
-    const Agenda& agenda = control_.agenda;
+  __device__ void serve(const Agenda& agenda, int first, bool loads) const {
+    Loader loader(call_, kv_head_, first_row_);
     for (int i = -2; i < agenda.count; ++i) {
       const int number = first + i;
+      const bool loads_ahead = loads && i + 2 < agenda.count;
       Staged& queries = control_.queries[number & 1];
-      if (i + 2 < agenda.count && (i > -2 || !first_is_fetched)) loader.fetch(agenda.segments[i + 2].request);
+      if (loads_ahead) loader.fetch(agenda.segments[i + 2].request);
+      if (loads_ahead && i == -2) loader.load_head_terms();
       if (i >= 0) {
+        const bool writes = holds(agenda);
         control_.results_full.wait(number & 1);
-        write_results(agenda.segments[i], queries);
+        if (writes) write_results(agenda.segments[i], queries);
         control_.results_free.arrive();
+        if (loads_ahead)
+          control_.results_free.wait(number & 1);  // The other stewards are done with these queries
       }
-      if (i + 2 < agenda.count) {
-        if (i >= 0) control_.results_free.wait(number & 1);  // The other stewards are done with these queries
+      if (loads_ahead) {
         loader.store(queries, agenda.segments[i + 2].request);
         control_.queries_full[number & 1].arrive();
       }
@@ -244,9 +249,9 @@ class DecodeBlock {
       if (segment.request.is_broken) total.softmax.sum = NAN;
       const Destination& to = queries.destinations[row];
       if (segment.slot == Segment::kWhole) {
-        finish_result(call_, to, column, total);
+        to.finish(call_, column, total);
       } else {
-        const int64_t partial = call_.partial_row(segment.slot, to.token - segment.request.q_begin, to.head);
+        const int64_t partial = call_.partial_row(segment.slot, 0, 0) + to.partial_index;
         at<float4>(&call_.partial_values[partial * call_.head_size + column]) = total.values;
         if (column == 0) call_.partial_softmax[partial] = total.softmax;
       }
@@ -271,19 +276,9 @@ class DecodeBlock {
   const int kv_head_, first_row_;
 };
 
-// The page table is the first link in the chain of loads after the wait.
-__device__ inline void prefetch_page_table(const DecodeCall& call) {
-  const int64_t byte = (int64_t{blockIdx.z} * blockDim.x + threadIdx.x) * 64;
-  const PageTable& table = call.table;
-  const int64_t entries = table.width + (call.requests - 1) * table.row_stride;
-  if (table.pages.data && byte < entries * (4 << table.pages.is_64_bit))
-    prefetch_line(static_cast<const char*>(table.pages.data) + byte);
-}
-
 template <class Cache, int kHeadSize, int kBands>
 __global__ void __maxnreg__((DecodeBlock<Cache, kHeadSize, kBands>::kMaxRegisters))
     decode_kernel(const __grid_constant__ DecodeCall call) {
-  if (blockIdx.x == 0) prefetch_page_table(call);
   DecodeBlock<Cache, kHeadSize, kBands>(call).run();
 }
 

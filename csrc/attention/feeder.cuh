@@ -36,7 +36,13 @@ class Feeder {
     first_row_ = pinned(lane_id() / kLanesPerRow);
     first_byte_ = pinned(lane_id() % kLanesPerRow * 16);
     target_ = pinned(Tile::offset(lane_id() / kLanesPerRow, lane_id() % kLanesPerRow));
-    look_up_next_tile();
+    move_to_next_tile();
+    if (next_entry_.data) prefetch_line(next_entry_.data);
+  }
+
+  // Must follow the constructor, which reads nothing that an earlier kernel may still write.
+  __device__ void fetch_page() {
+    if (next_entry_.data) next_page_.fetch(next_entry_, 0);
   }
 
   // Starts on the next tile. Each copy commits a group even when the tiles have run out, so that the
@@ -45,7 +51,8 @@ class Feeder {
     has_tile_ = segments_left_ >= 0;
     if (has_tile_) {
       row_ = next_row();
-      look_up_next_tile();  // Loads return in order, so this one must go ahead of the copies
+      move_to_next_tile();
+      fetch_page();  // Loads return in order, so this one must go ahead of the copies
       copy_rows(keys, 0);
     }
     commit_copies();
@@ -57,8 +64,9 @@ class Feeder {
   }
 
  private:
-  __device__ void look_up_next_tile() {
+  __device__ void move_to_next_tile() {
     const PageTable& table = call_.table;
+    next_entry_ = {nullptr, table.pages.is_64_bit};
     while (tile_ >= end_tile_) {
       if (--segments_left_ < 0) return;
       const Segment& segment = *segment_++;
@@ -72,7 +80,7 @@ class Feeder {
     tile_ = tile_after(call_, tile_);
     next_is_read_ = key >= first_key_ && key < length_;
     next_offset_ = key - entry * call_.page_size.value;
-    if (next_is_read_ && table.pages.data) next_page_.fetch(entries_, entry);
+    if (next_is_read_ && table.pages.data) next_entry_ = skip_indices(entries_, entry);
   }
 
   __device__ uint64_t next_row() const {
@@ -113,7 +121,7 @@ class Feeder {
   int segments_left_;
   const int warp_;
   int tile_ = 0, end_tile_ = 0, first_key_ = 0, length_ = 0;
-  Indices entries_;
+  Indices entries_, next_entry_;
 
   PendingIndex next_page_;
   uint32_t next_offset_ = 0;

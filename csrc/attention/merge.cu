@@ -8,100 +8,117 @@
 namespace decodeops::attention {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kMaxThreads = 256;
 
 struct MergeCall : MergeParams {
   int threads_per_row_log2 = 0;
+  int pieces = 0;  // In a row
   Divisor heads_divisor;
 };
 
-// kVector: rows are whole, aligned octets. Otherwise a thread moves one element at a time.
-template <bool kVector>
-struct Columns {
-  static constexpr int kWidth = kVector ? 8 : 1;
+// What a thread moves at once: kWidth neighbouring elements.
+template <class T, int kWidth>
+struct alignas(kWidth * sizeof(T)) Piece {
+  T elements[kWidth];
 
-  __device__ static Octet load(const void* row, int i, DType dtype) {
-    return kVector ? load_octet(row, i, dtype) : Octet{{load_float(row, i, dtype)}};
-  }
-
-  __device__ static void store(void* row, int i, DType dtype, const Octet& x) {
-    kVector ? store_octet(row, i, dtype, x) : store_float(row, i, dtype, x[0]);
+  // As plain bits, or the compiler would convert each part as it lands, before asking for the next.
+  __device__ static Piece load(const T* first) {
+    return bits_as<Piece>(at<std::conditional_t<kWidth == 1, T, uint4>>(first));
   }
 };
 
-// Takes the parts two at a time, and loads values and LSEs together, so merge_state is one trip to memory.
-template <bool kVector>
-__global__ void __launch_bounds__(kThreads) merge_states_kernel(const __grid_constant__ MergeCall call) {
-  using Io = Columns<kVector>;
-  const int threads_per_row = 1 << call.threads_per_row_log2,
-            first_column = threadIdx.x & (threads_per_row - 1);
-  const int64_t row = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> call.threads_per_row_log2;
-  const int64_t token =
-      row <= INT32_MAX ? call.heads_divisor.divide(static_cast<int>(row)) : row / call.heads;
-  const int head = static_cast<int>(row - token * call.heads);
-  const bool is_live = token < call.tokens;
-  const DType dtype = call.out.v.dtype;
+// Parts come two at a time, their values along with their LSEs, so merge_state is one trip to memory.
+// Everything that is not data is worked out before the wait.
+template <class T, int kWidth>
+__global__ void __launch_bounds__(kMaxThreads) merge_states_kernel(const __grid_constant__ MergeCall call) {
+  using Values = Piece<T, kWidth>;
+  const uint32_t threads_per_row = 1u << call.threads_per_row_log2,
+                 first_piece = threadIdx.x & (threads_per_row - 1);
+  const uint32_t row =
+      blockIdx.x * (blockDim.x >> call.threads_per_row_log2) + (threadIdx.x >> call.threads_per_row_log2);
+  const uint32_t token = call.heads_divisor.divide(row), head = row - token * call.heads;
+  const bool is_live = row < static_cast<uint32_t>(call.tokens * call.heads);
+  const auto values_of = [&](const State& state) {
+    return static_cast<T*>(state.v.data) + token * state.v.stride[0] + head * state.v.stride[1];
+  };
+  const T* const v_rows[] = {pinned(values_of(call.first)), pinned(values_of(call.second))};
+  const float* const s_rows[] = {pinned(&element_at(call.first.s, token, head)),
+                                 pinned(&element_at(call.second.s, token, head))};
+  T* const out = pinned(values_of(call.out));
+  float* const out_lse = pinned(&element_at(call.out.s, token, head));
   const float to_base2 = call.lse_base2 ? 1 : kLog2E;
   wait_for_prior_kernels();
   let_next_kernel_start();
 
   float lse = 0;
-  const int columns = call.head_size / Io::kWidth;
-  for (int column = first_column; is_live && column < max(columns, 1); column += threads_per_row) {
-    float max = -FLT_MAX, sum = 0;
-    Octet total;
-    for (int first = 0; first < call.parts; first += 2) {
-      float s[2] = {-INFINITY, -INFINITY};
-      Octet v[2];
+#pragma unroll 1
+  for (int piece = first_piece; is_live && piece < call.pieces; piece += threads_per_row) {
+    float max = -FLT_MAX, sum = 0, total[kWidth] = {};
+    int64_t v_offset = piece * kWidth, s_offset = 0;
+#pragma unroll 1
+    for (int left = call.parts; left > 0;
+         left -= 2, v_offset += 2 * call.v_part_stride, s_offset += 2 * call.s_part_stride) {
+      const Values v[] = {Values::load(v_rows[0] + v_offset),
+                          Values::load((left > 1 ? v_rows[1] : v_rows[0]) + v_offset)};
+      float s[] = {s_rows[0][s_offset], left > 1 ? s_rows[1][s_offset] : -INFINITY};
+      for (float& part : s) part = part == INFINITY ? -INFINITY : part;
+      const float new_max = fmaxf(max, fmaxf(s[0], s[1])), kept = fast_exp2((max - new_max) * to_base2);
+      max = new_max;
+      sum *= kept;
+      for (float& value : total) value *= kept;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const int64_t part = first + i;
-        if (part == call.parts) break;
-        const State& state = i == 1 && call.second.s.data ? call.second : call.first;
-        s[i] = (&element_at(state.s, token, head))[part * call.s_part_stride];
-        if (column == columns) continue;
-        v[i] = Io::load(row_at(state.v, token, head) + part * call.v_part_stride * bytes_of(dtype), column,
-                        dtype);
-      }
+        if (s[i] == -INFINITY) continue;  // Empty, whatever its values hold
+        const float weight = fast_exp2((s[i] - max) * to_base2);
+        sum += weight;
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        if (fabsf(s[i]) == INFINITY) continue;  // Empty, whatever its values hold
-        const float new_max = fmaxf(max, s[i]);
-        const float kept = fast_exp2((max - new_max) * to_base2),
-                    weight = fast_exp2((s[i] - new_max) * to_base2);
-        max = new_max;
-        sum = fmaf(sum, kept, weight);
-#pragma unroll
-        for (int j = 0; j < Io::kWidth; ++j) total[j] = fmaf(total[j], kept, v[i][j] * weight);
+        for (int j = 0; j < kWidth; ++j)
+          total[j] = fmaf(static_cast<float>(v[i].elements[j]), weight, total[j]);
       }
     }
-    const float factor = sum == 0 ? 0 : __frcp_rn(sum);
+    const float factor = sum == 0 ? 0 : __fdividef(1, sum);
+    Values merged;
 #pragma unroll
-    for (int j = 0; j < Io::kWidth; ++j) total[j] *= factor;
-    if (column < columns) Io::store(row_at(call.out.v, token, head), column, dtype, total);
-    lse = fmaf(log2f(sum), call.lse_base2 ? 1 : kLn2, max);
+    for (int j = 0; j < kWidth; ++j) merged.elements[j] = static_cast<T>(total[j] * factor);
+    at<Values>(out + piece * kWidth) = merged;
+    lse = fmaf(__log2f(sum), call.lse_base2 ? 1 : kLn2, max);
   }
 
   __syncwarp();  // In place, the row's other threads must have read the old LSE
-  if (is_live && first_column == 0 && call.out.s.data) element_at(call.out.s, token, head) = lse;
+  if (is_live && first_piece == 0 && call.out.s.data) *out_lse = lse;
+}
+
+template <class T, int kWidth = 16 / sizeof(T)>
+void launch_merge(MergeCall& call, const Gpu& gpu) {
+  if constexpr (kWidth > 1) {
+    const bool has_vectors = call.head_size % kWidth == 0 && is_aligned(call.first.v) &&
+                             is_aligned(call.second.v) && is_aligned(call.out.v);
+    if (!has_vectors) return launch_merge<T, 1>(call, gpu);
+  }
+  call.pieces = call.head_size / kWidth;
+  while ((1 << call.threads_per_row_log2) < std::min(call.pieces, 32)) ++call.threads_per_row_log2;
+  const int64_t all_threads = call.tokens * call.heads << call.threads_per_row_log2;
+  const int threads =
+      all_threads > kMaxThreads * gpu.device.multiprocessors ? tune("MT", 128) : tune("MS", 128);
+  launch<merge_states_kernel<T, kWidth>>(
+      gpu, {dim3(static_cast<uint32_t>(ceil_div<int64_t>(all_threads, threads))), threads}, call);
 }
 
 }  // namespace
 
 void merge_states(const MergeParams& params, const Gpu& gpu) {
-  const bool vector = params.head_size % 8 == 0 && is_aligned(params.first.v) &&
-                      is_aligned(params.second.v) && is_aligned(params.out.v) &&
-                      params.v_part_stride * bytes_of(params.out.v.dtype) % 16 == 0;
-  MergeCall call;
-  static_cast<MergeParams&>(call) = params;
-  call.heads_divisor = Divisor(params.heads);
-  const int columns = vector ? params.head_size / 8 : params.head_size;
-  while ((1 << call.threads_per_row_log2) < std::min(columns, 32)) ++call.threads_per_row_log2;
-
-  const int64_t threads = params.tokens * params.heads << call.threads_per_row_log2;
-  const LaunchShape shape = {dim3(static_cast<uint32_t>(ceil_div<int64_t>(threads, kThreads))), kThreads};
-  vector ? launch<merge_states_kernel<true>>(gpu, shape, call)
-         : launch<merge_states_kernel<false>>(gpu, shape, call);
+  MergeCall call = {params, 0, 0, Divisor(params.heads)};
+  if (!call.second.v.data) {
+    call.second = call.first;
+    call.second.v.data =
+        static_cast<char*>(call.first.v.data) + call.v_part_stride * bytes_of(call.first.v.dtype);
+    call.second.s.data += call.s_part_stride;
+  }
+  switch (call.out.v.dtype) {
+    case DType::f16: return launch_merge<half>(call, gpu);
+    case DType::bf16: return launch_merge<bfloat16>(call, gpu);
+    default: return launch_merge<float>(call, gpu);
+  }
 }
 
 }  // namespace decodeops::attention

@@ -47,7 +47,9 @@ struct Products {
   }
 
   __device__ static void score(SharedAddress keys, SharedAddress queries, float (&scores)[kBands][4]) {
-    float chains[2][kBands][4] = {};  // Two, so that an MMA need not wait for the one before
+    // Few bands take two chains of sums each, so that an MMA need not wait for the one before.
+    constexpr int kLast = kBands < 4 ? 1 : 0;
+    float chains[kLast + 1][kBands][4] = {};
 #pragma unroll
     for (int block = 0; block < kBlocks; block += 2) {
       uint32_t k[2][4];
@@ -65,12 +67,12 @@ struct Products {
         uint32_t q[4];
         load_matrices(q, queries + band * kBandRows * kQueryPitch + block * 32);
         mma<Operand>(chains[0][band], k[0], q[0], q[1]);
-        mma<Operand>(chains[1][band], k[1], q[2], q[3]);
+        mma<Operand>(chains[kLast][band], k[1], q[2], q[3]);
       }
     }
 #pragma unroll
     for (int i = 0; i < 4 * kBands; ++i)
-      scores[i / 4][i % 4] = chains[0][i / 4][i % 4] + chains[1][i / 4][i % 4];
+      scores[i / 4][i % 4] = chains[0][i / 4][i % 4] + (kLast ? chains[kLast][i / 4][i % 4] : 0);
   }
 
   __device__ static void accumulate(SharedAddress values, const float (&weights)[kBands][4],

@@ -96,8 +96,10 @@ class QueryLoader {
       const uint32_t visible = row.q_token < request.q_len ? visible_keys(request, row.q_token) : 0;
       queries.rules[index(pass)] = {scale, row.terms.slope, visible,
                                     request.prefix() + max(__popc(visible), 1) - 1};
-      queries.destinations[index(pass)] = {request.q_begin + row.q_token, row.head, row.terms.v_scale,
-                                           row.terms.sink};
+      queries.destinations[index(pass)] = {{call_, request.q_begin + row.q_token, row.head},
+                                           row.terms.v_scale,
+                                           row.terms.sink,
+                                           call_.partial_row(0, row.q_token, row.head)};
     }
   }
 

@@ -22,7 +22,7 @@ struct DecodeCall : DecodeParams {
   Divisor group;    // Query heads per KV head
   Divisor workers;  // Blocks that share the keys of one KV head
   int max_length = 0;
-  int segment_cost = tune("COST", 1), min_share = tune("SHARE", 4);
+  int segment_cost = tune("COST", 3), min_share = tune("SHARE", 4);
   bool cache_is_aligned = false;
 
   int math_warps = 0;  // A power of two
@@ -57,34 +57,48 @@ __device__ inline bool owns_valid_tokens(const DecodeCall& call, int q_begin, in
   return 0 <= q_begin && q_begin <= q_end && q_end <= call.tokens && q_end - q_begin <= call.max_q_len;
 }
 
+struct PendingRequest {
+  PendingIndex length, entries[2], tokens[2];
+
+  __device__ void fetch(const DecodeCall& call, int index) {
+    length = fetch_index(call.table.lengths, index);
+    for (int i = 0; i < 2; ++i) {
+      entries[i] = fetch_index(call.table.indptr, index + i);
+      tokens[i] = fetch_index(call.q_indptr, index + i);
+    }
+  }
+
+  __device__ Request get(const DecodeCall& call, int index) const {
+    const PageTable& table = call.table;
+    Request request = {0, 0, 0, index, index, 1, false};
+    if (call.q_indptr.data) {
+      const int begin = tokens[0].get(), end = tokens[1].get();
+      request.q_begin = begin;
+      request.q_len = owns_valid_tokens(call, begin, end) ? end - begin : 0;
+    }
+
+    int64_t pages = table.width;
+    if (table.indptr.data) {
+      const int begin = entries[0].get(), end = entries[1].get();
+      request.is_broken = begin < 0 || end < begin || end > table.width;
+      request.first_entry = begin;
+      pages = int64_t{end} - begin;
+    }
+    const int64_t capacity = pages * table.page_size;
+    const int64_t keys = table.lengths.data ? length.get() : capacity;
+    request.is_broken |= keys < 0 || keys > capacity || keys > call.max_length;
+    if (!request.is_broken && request.q_len > 0) {
+      request.length = static_cast<int>(keys);
+      request.first_key = max(0, request.prefix() + 1 - call.window);
+    }
+    return request;
+  }
+};
+
 __device__ inline Request load_request(const DecodeCall& call, int index) {
-  const PageTable& table = call.table;
-  const PendingIndex length = fetch_index(table.lengths, index);
-  const PendingIndex entries[] = {fetch_index(table.indptr, index), fetch_index(table.indptr, index + 1)};
-  const PendingIndex tokens[] = {fetch_index(call.q_indptr, index), fetch_index(call.q_indptr, index + 1)};
-
-  Request request = {0, 0, 0, index, index, 1, false};
-  if (call.q_indptr.data) {
-    const int begin = tokens[0].get(), end = tokens[1].get();
-    request.q_begin = begin;
-    request.q_len = owns_valid_tokens(call, begin, end) ? end - begin : 0;
-  }
-
-  int64_t pages = table.width;
-  if (table.indptr.data) {
-    const int begin = entries[0].get(), end = entries[1].get();
-    request.is_broken = begin < 0 || end < begin || end > table.width;
-    request.first_entry = begin;
-    pages = int64_t{end} - begin;
-  }
-  const int64_t capacity = pages * table.page_size;
-  const int64_t keys = table.lengths.data ? length.get() : capacity;
-  request.is_broken |= keys < 0 || keys > capacity || keys > call.max_length;
-  if (!request.is_broken && request.q_len > 0) {
-    request.length = static_cast<int>(keys);
-    request.first_key = max(0, request.prefix() + 1 - call.window);
-  }
-  return request;
+  PendingRequest pending;
+  pending.fetch(call, index);
+  return pending.get(call, index);
 }
 
 }  // namespace decodeops::attention

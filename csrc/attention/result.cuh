@@ -51,34 +51,42 @@ struct HeadTerms {
   }
 };
 
-// Where a row's result goes, and what it needs there.
-struct alignas(16) Destination {
-  int token, head;
-  float v_scale, sink;
+// Where a row's result goes.
+struct alignas(16) ResultRow {
+  char* values;
+  float* lse;
+
+  ResultRow() = default;
+
+  __device__ ResultRow(const DecodeCall& call, int token, int head)
+      : values(row_at(call.out, token, head)), lse(&element_at(call.lse, token, head)) {}
+
+  __device__ void store(const DecodeCall& call, int column, float4 v, float log_sum) const {
+    if (call.out.dtype == DType::f32) {
+      at<float4>(values + 4 * column) = v;
+    } else {
+      at<uint2>(values + 2 * column) = {pack(v.x, v.y, call.out.dtype), pack(v.z, v.w, call.out.dtype)};
+    }
+    if (column == 0 && call.lse.data) *lse = log_sum;
+  }
 };
 
-__device__ inline void store_result(const DecodeCall& call, int token, int head, int column, float4 values,
-                                    float lse) {
-  char* row = row_at(call.out, token, head);
-  if (call.out.dtype == DType::f32) {
-    at<float4>(row + 4 * column) = values;
-  } else {
-    at<uint2>(row + 2 * column) = {pack(values.x, values.y, call.out.dtype),
-                                   pack(values.z, values.w, call.out.dtype)};
-  }
-  if (column == 0 && call.lse.data) element_at(call.lse, token, head) = lse;
-}
+// All that finishing a row needs. It is worked out long before the result exists.
+struct Destination {
+  ResultRow row;
+  float v_scale, sink;
+  int partial_index;  // Within a slot of partial results
 
-__device__ inline void finish_result(const DecodeCall& call, const Destination& to, int column,
-                                     Partial result) {
-  if (call.sinks.data) {
-    const Partial sink[] = {{{to.sink, 1}}};
-    result.add(sink);
+  __device__ void finish(const DecodeCall& call, int column, Partial result) const {
+    if (call.sinks.data) {
+      const Partial sink_part[] = {{{sink, 1}}};
+      result.add(sink_part);
+    }
+    const Softmax softmax = result.softmax;
+    result.scale_values(softmax.sum == 0 ? 0 : __fdividef(v_scale, softmax.sum));
+    const float lse = __fadd_rn(softmax.max, __log2f(softmax.sum));
+    row.store(call, column, result.values, call.lse_base2 ? lse : lse * kLn2);
   }
-  const Softmax softmax = result.softmax;
-  result.scale_values(softmax.sum == 0 ? 0 : __fdividef(to.v_scale, softmax.sum));
-  const float lse = __fadd_rn(softmax.max, __log2f(softmax.sum));
-  store_result(call, to.token, to.head, column, result.values, call.lse_base2 ? lse : lse * kLn2);
-}
+};
 
 }  // namespace decodeops::attention

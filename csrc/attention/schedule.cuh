@@ -47,12 +47,22 @@ struct Line {
 
   // Starts at, or a little before, a worker's share.
   __device__ static Line near_share(const DecodeCall& call, int worker) {
+    constexpr int kInFlight = 4;
     if (call.requests <= kWarpSize) return {};
     const int per_lane = ceil_div(call.requests, kWarpSize);
     int cost = 0;
+    const int last = min(call.requests, (lane_id() + 1) * per_lane) - 1;
 #pragma unroll 1
-    for (int i = lane_id() * per_lane; i < min(call.requests, (lane_id() + 1) * per_lane); ++i) {
-      cost += extent_of(call, load_request(call, i)).cost();
+    for (int first = lane_id() * per_lane; first <= last; first += kInFlight) {
+      PendingRequest pending[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i <= last) pending[i].fetch(call, first + i);
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i <= last) cost += extent_of(call, pending[i].get(call, first + i)).cost();
+      }
     }
     const int end = inclusive_sum(cost), share = share_of(call, end);
     const int lane = __popc(__ballot_sync(kAllLanes, end <= worker * share));
@@ -78,7 +88,9 @@ struct Line {
 
  private:
   __device__ static int share_of(const DecodeCall& call, int end) {
-    return max(call.workers.divide(from_lane(end, kWarpSize - 1) + call.workers.value - 1), call.min_share);
+    // Nothing follows the last request, so its cost of finishing need not be shared out.
+    const int total = max(0, from_lane(end, kWarpSize - 1) - (call.batch_invariant ? 0 : call.segment_cost));
+    return max(call.workers.divide(total + call.workers.value - 1), call.min_share);
   }
 };
 
@@ -88,7 +100,7 @@ __device__ inline int worker_slot(int worker, bool starts_request) { return 2 * 
 // The tiles of one request that one block attends to.
 struct alignas(16) Segment {
   int first_tile, end_tile;
-  int first_warp;  // Rotating this spreads a run of short requests over all the warps' rings
+  int first_warp;  // The turns run on from the segment before, so all warps get as many tiles
   int slot;        // For the partial result, or kWhole
   Request request;
   int padding = 0;
@@ -154,8 +166,8 @@ struct Agenda {
       const int slot = begin == 0 && end >= extent.tiles ? Segment::kWhole : worker_slot(worker, begin == 0);
       const int origin = request.first_tile();
       if (has_segment) {
-        segments[listed - 1] = {origin + begin, min(origin + end, request.end_tile()), mine.start + begin,
-                                slot, request};
+        segments[listed - 1] = {origin + begin, min(origin + end, request.end_tile()),
+                                mine.start + begin - call.segment_cost * request.index, slot, request};
       }
     }
     line.pass(mine, requests);

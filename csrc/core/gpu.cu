@@ -41,6 +41,22 @@ int attribute(cudaDeviceAttr which, int index) {
        " pip install --force-reinstall --no-deps .");
 }
 
+int clusters_at_once(int size, const DeviceFacts& facts) {
+  if (size == 1) return facts.multiprocessors;
+  if (!facts.dependent_launch) return 0;
+  cudaLaunchAttribute shape = {};
+  shape.id = cudaLaunchAttributeClusterDimension;
+  shape.val.clusterDim = {static_cast<unsigned>(size), 1, 1};
+  const cudaLaunchConfig_t config = {dim3(size), dim3(1), static_cast<size_t>(facts.max_shared_bytes),
+                                     nullptr,    &shape,  1};
+  int clusters = 0;
+  check(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, facts.max_shared_bytes),
+        facts.index);
+  check(cudaOccupancyMaxActiveClusters(&clusters, probe, &config), facts.index);
+  if (getenv("SHOW")) printf("clusters %d: %d\n", size, clusters);
+  return clusters;
+}
+
 DeviceFacts look_up(int index) {
   cudaFuncAttributes code{};
   const cudaError_t status = cudaFuncGetAttributes(&code, probe);
@@ -55,6 +71,7 @@ DeviceFacts look_up(int index) {
   facts.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, index);
   facts.max_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
   facts.dependent_launch = code.ptxVersion >= kHopper;
+  for (int size = 1; size <= kMaxClusterSize; ++size) facts.clusters[size] = clusters_at_once(size, facts);
   return facts;
 }
 

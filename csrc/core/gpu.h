@@ -6,6 +6,8 @@
 
 namespace decodeops {
 
+constexpr int kMaxClusterSize = 8;
+
 struct DeviceFacts {
   int index = 0;
   int multiprocessors = 0;
@@ -13,6 +15,8 @@ struct DeviceFacts {
   // Whether the code that runs on this device was built for Hopper or later. An sm_80 build that the
   // driver recompiles for Hopper has no `griddepcontrol.wait`, so the device's own version cannot tell.
   bool dependent_launch = false;
+  // For each size, how many clusters run at once with a multiprocessor to each block; 0 where there are none.
+  int clusters[kMaxClusterSize + 1] = {};
 };
 
 // Looked up once per device, which must be the current one. Throws if the library has no code for it.

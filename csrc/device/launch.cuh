@@ -8,6 +8,7 @@
 #include <string>
 
 #include "core/gpu.h"
+#include "device/tune.h"
 
 namespace decodeops {
 
@@ -15,6 +16,7 @@ struct LaunchShape {
   dim3 grid;
   int threads = 0;
   int shared_bytes = 0;
+  int cluster_size = 1;  // Along y
 };
 
 inline void check_launch(cudaError_t status) {
@@ -33,22 +35,25 @@ void launch(const Gpu& gpu, const LaunchShape& shape, const Params& params) {
                                       gpu.device.max_shared_bytes));
     // A multiprocessor must drain to change its split of L1 and shared memory. With one split for all
     // our kernels, each can start beside the one before.
+
     check_launch(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                       cudaSharedmemCarveoutMaxShared));
     configured_devices |= device_bit;
   }
 
-  cudaLaunchAttribute start_early = {};
-  start_early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  start_early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {1, static_cast<unsigned>(shape.cluster_size), 1};
 
   cudaLaunchConfig_t config = {};
   config.gridDim = shape.grid;
   config.blockDim = dim3(shape.threads);
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = static_cast<cudaStream_t>(gpu.stream);
-  config.attrs = &start_early;
-  config.numAttrs = gpu.device.dependent_launch ? 1 : 0;
+  config.attrs = attributes;
+  config.numAttrs = shape.cluster_size > 1 ? 2 : gpu.device.dependent_launch ? 1 : 0;
   check_launch(cudaLaunchKernelEx(&config, kKernel, params));
 }
 

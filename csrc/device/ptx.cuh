@@ -34,6 +34,23 @@ __device__ inline uint32_t pinned(uint32_t value) {
   return value;
 }
 
+template <class T>
+__device__ inline T* pinned(T* global) {
+  asm volatile("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
+// Touches every cache line of a kernel's parameters, whose first use would otherwise stall for a trip to L2.
+template <class Params>
+__device__ inline void warm_parameters(const Params& params) {
+  uint32_t mixed = 0;
+#pragma unroll
+  for (size_t word = 0; word < sizeof(Params) / 4; word += 16)
+    mixed ^= reinterpret_cast<const uint32_t*>(&params)[word];
+  if (mixed == 1) __nanosleep(0);  // A use that the compiler cannot drop
+}
+
 // Dependent launch: a kernel may start while the one before it still runs.
 
 // Returns once the kernels before this one have finished and their writes are visible.
@@ -52,6 +69,28 @@ __device__ inline void let_next_kernel_start() {
 // L2 is where writes become visible, so a prefetch can never make a later read stale.
 __device__ inline void prefetch_line(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// Clusters: blocks that run at the same time and can read each other's shared memory. Launchers ask for
+// none before Hopper.
+
+__device__ inline void sync_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline float4 load_from_block([[maybe_unused]] SharedAddress address, [[maybe_unused]] int block) {
+  float4 out = {};
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{ .reg .b32 at; mapa.shared::cluster.u32 at, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, "
+      "[at]; }"
+      : "=f"(out.x), "=f"(out.y), "=f"(out.z), "=f"(out.w)
+      : "r"(address), "r"(block)
+      : "memory");
+#endif
+  return out;
 }
 
 // Asynchronous copies to shared memory.

@@ -1,14 +1,10 @@
-// How x becomes the B operand, and how a sum becomes an output.
+// How x becomes the B operand.
 #pragma once
 
-#include "gemv/stream.cuh"
+#include "gemv/call.cuh"
+#include "gemv/formats.cuh"
 
 namespace decodeops::gemv {
-
-// An fp32 row takes three columns of B: three bf16 terms add up to any fp32 value exactly.
-__host__ __device__ inline int terms_of(const Problem& problem) {
-  return problem.x.dtype == DType::f32 ? 3 : 1;
-}
 
 // Whether octets of x need only be put in order.
 __device__ inline bool is_operand_already(const Problem& problem) {
@@ -64,31 +60,6 @@ __device__ inline uint4 take_term(Octet& x) {
     }
   }
   return arrange<Format>(pack_octet(term, kHalf ? DType::f16 : DType::bf16));
-}
-
-struct alignas(8) Affine {
-  float scale, bias;
-
-  __device__ float operator()(float sum) const { return fmaf(sum, scale, bias); }
-};
-
-// An output column's alpha and bias, on their way from memory.
-struct PendingAffine {
-  float alpha = 1;
-  PendingFloat bias;
-
-  __device__ void fetch(const Problem& p, int batch, int n) {
-    if (p.alpha.data) alpha = element_at(p.alpha, batch, n);
-    bias = {p.bias, n, batch * p.bias_batch_stride};
-  }
-
-  __device__ Affine get(const Call& call) const {
-    return {alpha * call.output_scale, bias.get(call.bias, 0)};
-  }
-};
-
-__device__ inline void store_output(const Problem& p, int batch, int m, int n, float value) {
-  store_float(row_at(p.out, batch, m), n, p.out.dtype, value);
 }
 
 }  // namespace decodeops::gemv

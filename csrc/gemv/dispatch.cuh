@@ -8,11 +8,19 @@ namespace decodeops::gemv {
 
 template <class Format>
 void launch_product(const Problem& problem, const SideArrays& sides, const Gpu& gpu) {
-  const int row_bytes = problem.k / 8 * (8 * kUnitRowBytes / Format::kInputs);
-  const Call call = {problem, sides, ceil_div(problem.k, Format::kInputs), row_bytes, Format::kOutputScale};
+  Call call;
+  static_cast<Problem&>(call) = problem;
+  call.sides = sides;
+  call.chunks = ceil_div(problem.k, Format::kInputs);
+  call.row_bytes = problem.k / 8 * (8 * kUnitRowBytes / Format::kInputs);
+  call.output_scale = Format::kOutputScale;
+  call.out_rows = problem.m;
+  call.terms = problem.x.dtype == DType::f32 ? 3 : 1;
   // The wide kernel adds in one order for every number of rows.
-  if (problem.batch_invariant || tune("WIDE", 0) || !launch_narrow<Format>(call, gpu))
-    launch_wide<Format>(call, gpu);
+  const auto narrow = problem.batch_invariant || tune("WIDE", 0)
+                          ? std::nullopt
+                          : plan_narrow(call, Format::kInputs, gpu.device);
+  narrow ? launch_narrow<Format>(*narrow, gpu) : launch_wide<Format>(call, gpu);
 }
 
 }  // namespace decodeops::gemv

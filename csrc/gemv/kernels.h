@@ -26,7 +26,7 @@ struct Problem {
   Strided<const float, 2> alpha;  // [L, N]; optional
   Floats bias;                    // [N]; optional
   int64_t bias_batch_stride = 0;
-  Rows<2> out;  // [L, M, N]
+  Rows<2> out;  // [L, M, N]; contiguous and 16-byte aligned
 };
 
 struct Int4Scales {

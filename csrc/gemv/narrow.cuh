@@ -1,104 +1,149 @@
-// The kernel for few rows of x: one launch, with all of x in each block's shared memory.
+// The kernel for few rows of x, which each block keeps whole in shared memory.
 //
 // A block takes a panel of weight rows. Its warps take equal runs of the panel's units, and never wait for
-// one another until they add up their sums at the end.
+// one another until they add up their sums at the end. Where x is too large for that, blocks split K.
 #pragma once
 
 #include <algorithm>
+#include <optional>
 
 #include "device/launch.cuh"
 #include "gemv/activations.cuh"
+#include "gemv/output.cuh"
 #include "gemv/stream.cuh"
 
 namespace decodeops::gemv {
 
-#ifndef TUNE_STAGES
-#define TUNE_STAGES 2
-#endif
-#ifndef TUNE_WARPS
-#define TUNE_WARPS 16
-#endif
-constexpr int kNarrowWarps = TUNE_WARPS;
-constexpr int kNarrowStages = TUNE_STAGES;
+constexpr int kNarrowWarps = 16;
+constexpr int kNarrowThreads = kNarrowWarps * kWarpSize;
+constexpr int kNarrowStages = 2;
 constexpr int kMaxNarrowColumns = 16;
 
 struct NarrowCall : Call {
   int columns = 0;  // Of the B operand
   int panel_rows = 0;
-  Divisor warp_units;  // The length of a warp's run
-  Divisor chunk_divisor, panel_divisor;
+
+  int x_rows_log2 = 0;  // Warps load this many rows of x side by side
+  Divisor warp_units;   // The length of a warp's run
+  Divisor chunk_divisor;
+  Divisor panel_quads;  // Groups of four rows
+
   // Shared memory holds the rings, x, the scales, the warps' sums and the rows' affine maps, in this order.
   static constexpr int kXOffset = kNarrowWarps * kNarrowStages * kUnitBytes;
-  int x_pitch = 0, scales_offset = 0, sums_offset = 0, affine_offset = 0, shared_bytes = 0;
-
-  void lay_out(int padded_k) {
-    const int tiles = ceil_div(panel_rows, kUnitRows);
-    x_pitch = padded_k * 2 + 64;  // Two columns that are read together share no bank
-    scales_offset = kXOffset + columns * x_pitch;
-    sums_offset = scales_offset + sides.window_bytes(tiles * kUnitRows);
-    affine_offset = sums_offset + (kNarrowWarps + tiles) * columns * kUnitRows * 4;
-    shared_bytes = affine_offset + panel_rows * sizeof(Affine);
-  }
+  int x_bytes = 0, x_pitch = 0, scales_offset = 0, sums_offset = 0, affine_offset = 0, shared_bytes = 0;
 };
 
+// Brings a block's part of x to shared memory. A warp takes 32 octets of one row at a time.
+template <class Format>
+class XLoader {
+  static constexpr int kSliceBytes = kWarpSize * 16;
+
+ public:
+  __device__ XLoader(const NarrowCall& call, int batch, int first_input, int warp)
+      : call_(call),
+        batch_(batch),
+        m_(warp & ((1 << call.x_rows_log2) - 1)),
+        first_input_(first_input),
+        first_byte_(m_ < call.m ? (warp >> call.x_rows_log2) * kSliceBytes + lane_id() * 16 : call.x_bytes),
+        step_((kNarrowWarps >> call.x_rows_log2) * kSliceBytes) {}
+
+  // In its own order: a copy that scatters is cut into many small requests, and all blocks want these lines.
+  __device__ void request() const {
+    if (!is_operand_already(call_)) return;
+    const char* from = row_at(call_.x, batch_, m_) + 2 * first_input_ + first_byte_;
+    const SharedAddress to = shared_address(column(m_));
+    const int live_bytes = 2 * (call_.k - first_input_);
+#pragma unroll 1
+    for (int byte = first_byte_; byte < call_.x_bytes; byte += step_, from += step_)
+      copy_async<16>(to + byte, from, byte < live_bytes);
+  }
+
+  // After the copies have landed.
+  __device__ void arrange_for_format() const {
+    constexpr int kUnitOctets = Format::kInputs / 8;
+    const int move = 16 * (Format::slot_of(lane_id() % kUnitOctets) - lane_id() % kUnitOctets);
+    if (is_operand_already(call_)) {
+#pragma unroll 1
+      for (int byte = first_byte_; Format::kInterleaved && byte < call_.x_bytes; byte += step_) {
+        char* octet = column(m_) + byte;
+        const uint4 arranged = arrange<Format>(at<uint4>(octet));
+        __syncwarp();
+        at<uint4>(octet + move) = arranged;
+      }
+    } else {
+#pragma unroll 1
+      for (int byte = first_byte_; byte < call_.x_bytes; byte += step_) {
+        Octet x = load_x(call_, batch_, m_, first_input_ / 8 + byte / 16);
+#pragma unroll 1
+        for (int term = 0; term < call_.terms; ++term)
+          at<uint4>(column(m_ * call_.terms + term) + byte + move) = take_term<Format>(x);
+      }
+    }
+  }
+
+ private:
+  __device__ char* column(int index) const {
+    return dynamic_shared() + NarrowCall::kXOffset + index * call_.x_pitch;
+  }
+
+  const NarrowCall& call_;
+  const int batch_, m_, first_input_, first_byte_, step_;
+};
+
+// The grid is [panel, split, batch].
 template <class Format, int kBands>
 class NarrowBlock {
-  static constexpr int kThreads = kNarrowWarps * kWarpSize;
-  static constexpr int kUnitOctets = Format::kInputs / 8;
-  static constexpr int kLandingOffset = NarrowCall::kXOffset;
   using Stream = WeightStream<typename Format::Words, kNarrowStages, true>;
+  using ScaleRows = typename Format::ScaleRows;
 
  public:
   __device__ explicit NarrowBlock(const NarrowCall& call)
       : call_(call),
-        batch_(blockIdx.y),
+        batch_(blockIdx.z),
+        first_chunk_(blockIdx.y * call.split_chunks),
         first_row_(blockIdx.x * call.panel_rows),
         rows_(min(call.panel_rows, call.n - first_row_)) {}
 
   __device__ void run() const {
-    const int warp = warp_id(), first_unit = warp * call_.warp_units.value;
-    const int tile = call_.chunk_divisor.divide(first_unit), chunk = first_unit - tile * call_.chunks;
-    const int units = min(call_.warp_units.value, ceil_div(rows_, kUnitRows) * call_.chunks - first_unit);
-    Stream stream(call_, {batch_, first_row_ + tile * kUnitRows, first_row_ + rows_, chunk}, units,
+    const int warp = warp_id(), thread = threadIdx.x, first_unit = warp * call_.warp_units.value;
+    const int tile = call_.chunk_divisor.divide(first_unit), chunk = first_unit - tile * call_.split_chunks;
+    const int units =
+        min(call_.warp_units.value, ceil_div(rows_, kUnitRows) * call_.split_chunks - first_unit);
+    Stream stream(call_, {batch_, first_row_ + tile * kUnitRows, first_row_ + rows_, first_chunk_ + chunk},
+                  units, first_chunk_ + call_.split_chunks,
                   shared_address(dynamic_shared()) + warp * Stream::kRingBytes);
-
     const ScaleWindow window = {shared_address(dynamic_shared()) + call_.scales_offset,
-                                round_up(call_.panel_rows, kUnitRows), batch_, first_row_, 0};
+                                round_up(call_.panel_rows, kUnitRows), batch_, first_row_,
+                                first_chunk_ * Format::kInputs};
+    const XLoader<Format> x(call_, batch_, first_chunk_ * Format::kInputs, warp);
 
-    // Loads return in order, so x goes ahead of the weights unless they can leave before the wait.
+    // Loads return in order, so x goes ahead of all weights but those that can leave before the wait. The
+    // second stage is always kept back, so that memory has work while x is on its way.
     if (call_.constant_weights) {
-      window.request(call_.sides, rows_, threadIdx.x, kThreads);
-      stream.start();
+      window.request(call_.sides, rows_, thread, kNarrowThreads);
+      stream.start(0, 1);
     }
-    const char* x = row_at(call_.x, batch_, 0) + threadIdx.x * 16;
-
     wait_for_prior_kernels();
     let_next_kernel_start();
-    if (is_operand_already(call_)) request_x(x);
-    if (!call_.constant_weights) window.request(call_.sides, rows_, threadIdx.x, kThreads);
+    x.request();
+    if (!call_.constant_weights) window.request(call_.sides, rows_, thread, kNarrowThreads);
     commit_copies();
-    const bool has_affine = call_.alpha.data || call_.bias.data;
     PendingAffine pending;
-    if (has_affine && int(threadIdx.x) < rows_) pending.fetch(call_, batch_, first_row_ + threadIdx.x);
-    if (!call_.constant_weights) stream.start();
-    const typename Format::ScaleRows scale_rows(call_.sides, window, tile * kUnitRows);
-    call_.constant_weights ? wait_for_copies<0>() : wait_for_copies<kNarrowStages>();
-    is_operand_already(call_) ? arrange_x() : convert_x();
-    if (int(threadIdx.x) < rows_) affine(threadIdx.x) = pending.get(call_);
+    if (thread < rows_) pending.fetch(call_, batch_, first_row_ + thread);
+    stream.start(call_.constant_weights, kNarrowStages);
+    const ScaleRows scale_rows(call_.sides, window, tile * kUnitRows);
+    call_.constant_weights ? wait_for_copies<kNarrowStages - 1>() : wait_for_copies<kNarrowStages>();
+    x.arrange_for_format();
+    if (thread < rows_) affine(thread) = pending.get(call_);
     __syncthreads();
 
-    multiply(stream, scale_rows, warp + tile, chunk, units);
-    __syncthreads();
+    multiply(stream, scale_rows, warp + tile, chunk);
+    sync_splits(call_);
     write_outputs();
+    if (call_.splits > 1) sync_cluster();  // Shared memory must outlast its readers
   }
 
  private:
-  // Of x's first column in shared memory. A thread's octets are kThreads apart, and so are their places.
-  __device__ static uint32_t offset_of_octet(uint32_t octet) {
-    return NarrowCall::kXOffset +
-           (octet / kUnitOctets * kUnitOctets + Format::slot_of(octet % kUnitOctets)) * 16;
-  }
-
   // Warps and row tiles both advance along the panel, so their sum numbers the pairs that meet.
   __device__ float* sums_at(int warp_plus_tile, int column) const {
     return reinterpret_cast<float*>(dynamic_shared() + call_.sums_offset) +
@@ -109,64 +154,20 @@ class NarrowBlock {
     return at<Affine>(dynamic_shared() + call_.affine_offset + row * sizeof(Affine));
   }
 
-  // Calls visit(m, bytes) for this thread's octets of x, `bytes` past the first one of their row.
-  template <class Visit>
-  __device__ void for_my_octets(Visit visit) const {
-#pragma unroll 1
-    for (uint32_t bytes = 0; bytes + threadIdx.x * 16 < call_.chunks * kUnitOctets * 16u;
-         bytes += kThreads * 16) {
-#pragma unroll 1
-      for (int m = 0; m < call_.m; ++m) visit(m, bytes);
-    }
-  }
-
-  // In its own order: a copy that scatters is cut into many small requests, and all blocks want these lines.
-  __device__ void request_x(const char* x) const {
-    for_my_octets([&](int m, uint32_t bytes) {
-      copy_async<16>(
-          shared_address(dynamic_shared()) + kLandingOffset + threadIdx.x * 16 + bytes + m * call_.x_pitch,
-          x + bytes + m * call_.x.stride[1] * 2, bytes + threadIdx.x * 16 < 2u * call_.k);
-    });
-  }
-
-  __device__ void arrange_x() const {
-    const uint32_t offset = offset_of_octet(threadIdx.x);
-    if constexpr (!Format::kInterleaved) return;
-    for_my_octets([&](int m, uint32_t bytes) {
-      char* slice = dynamic_shared() + bytes + m * call_.x_pitch;
-      const uint4 octet = at<uint4>(slice + kLandingOffset + threadIdx.x * 16);
-      __syncwarp();  // A warp has one unit's octets
-      at<uint4>(slice + offset) = arrange<Format>(octet);
-    });
-  }
-
-  __device__ void convert_x() const {
-    const uint32_t offset = offset_of_octet(threadIdx.x);
-    const int terms = terms_of(call_);
-    for_my_octets([&](int m, uint32_t bytes) {
-      Octet x = load_x(call_, batch_, m, bytes / 16 + threadIdx.x);
-#pragma unroll 1
-      for (int column = m * terms; column < (m + 1) * terms; ++column) {
-        at<uint4>(dynamic_shared() + offset + bytes + column * call_.x_pitch) = take_term<Format>(x);
-      }
-    });
-  }
-
-  __device__ void multiply(Stream& stream, typename Format::ScaleRows scale_rows, int slot, int chunk,
-                           int units) const {
+  __device__ void multiply(Stream& stream, ScaleRows scale_rows, int slot, int chunk) const {
     SharedAddress x[kBands];
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       // Spare columns repeat the last one, which shared memory broadcasts for free.
       const int column = min(8 * band + quad_id(), call_.columns - 1);
-      x[band] = pinned(shared_address(dynamic_shared()) + offset_of_octet(0) + column * call_.x_pitch +
+      x[band] = pinned(shared_address(dynamic_shared()) + NarrowCall::kXOffset + column * call_.x_pitch +
                        quad_lane() * 16);
     }
     float sums[kBands][4] = {};
     stream.for_each([&](const typename Format::Words& words) {
-      const typename Format::Scales scales(call_.sides, scale_rows, chunk);
+      const typename Format::Scales scales(call_.sides, scale_rows, first_chunk_ + chunk);
 #pragma unroll
-      for (int first = 0; first < kUnitOctets / 4; first += Format::kSpanRounds) {
+      for (int first = 0; first < Format::kInputs / 32; first += Format::kSpanRounds) {
         const typename Format::Span span(scales, first / Format::kSpanRounds);
         float span_sums[kBands][4] = {};
 #pragma unroll
@@ -175,15 +176,14 @@ class NarrowBlock {
           decode_round(a[0], a[1], span, words, round);
 #pragma unroll
           for (int band = 0; band < kBands; ++band) {
-            const uint4 b = load_shared(x[band] + chunk * kUnitOctets * 16 + round * 64);
+            const uint4 b = load_shared(x[band] + chunk * Format::kInputs * 2 + round * 64);
             mma<typename Format::Operand>(span_sums[band], a[0], b.x, b.y);
             mma<typename Format::Operand>(span_sums[band], a[1], b.z, b.w);
           }
         }
         add_span(sums, span_sums, span.scale(0), span.scale(1));
       }
-      --units;
-      if (++chunk == call_.chunks || units == 0) {
+      if (++chunk == call_.split_chunks || stream.is_at_last()) {
         hand_over(slot++, sums);
         scale_rows.next_tile(call_.sides);
         chunk = 0;
@@ -192,74 +192,56 @@ class NarrowBlock {
   }
 
   __device__ void hand_over(int slot, float (&sums)[kBands][4]) const {
+    float* mine = sums_at(slot, 2 * quad_lane()) + quad_id();
 #pragma unroll
     for (int i = 0; i < 4 * kBands; ++i) {
-      const int column = i / 4 * 8 + 2 * quad_lane() + i % 2;
-      if (column < call_.columns) sums_at(slot, column)[quad_id() + i % 4 / 2 * 8] = sums[i / 4][i % 4];
+      const int column = i / 4 * 8 + i % 2;
+      if (2 * quad_lane() + column < call_.columns)
+        mine[column * kUnitRows + i % 4 / 2 * 8] = sums[i / 4][i % 4];
       sums[i / 4][i % 4] = 0;
     }
   }
 
+  // The blocks that share K take turns at the rows of x.
   __device__ void write_outputs() const {
-    const int terms = terms_of(call_);
 #pragma unroll 1
-    for (int i = threadIdx.x; i < call_.m * call_.panel_rows; i += kThreads) {
-      const int m = call_.panel_divisor.divide(i);
-      const uint32_t row = i - m * call_.panel_rows, tile = row / kUnitRows;
-      if (int(row) >= rows_) continue;
-      const int first_warp = call_.warp_units.divide(tile * call_.chunks);
-      const int last_warp = call_.warp_units.divide((tile + 1) * call_.chunks - 1);
-      float sum = 0;
+    for (int i = threadIdx.x;; i += kNarrowThreads) {
+      const int turn = call_.panel_quads.divide(i), m = turn * call_.splits + blockIdx.y;
+      const uint32_t row = 4 * (i - turn * call_.panel_quads.value), tile = row / kUnitRows;
+      if (m >= call_.m) return;
+      if (static_cast<int>(row) >= rows_) continue;
+      const int first_warp = call_.warp_units.divide(tile * call_.split_chunks);
+      const int last_warp = call_.warp_units.divide((tile + 1) * call_.split_chunks - 1);
+      FourSums sums;
 #pragma unroll 1
-      for (int column = m * terms; column < (m + 1) * terms; ++column) {
-#pragma unroll 1
-        for (int warp = first_warp; warp <= last_warp; warp += 8) {
-#pragma unroll
-          for (int j = 0; j < 8; ++j)
-            sum += warp + j <= last_warp ? sums_at(warp + j + tile, column)[row % kUnitRows] : 0;
-        }
+      for (int column = m * call_.terms; column < (m + 1) * call_.terms; ++column) {
+        sums.gather(call_, shared_address(sums_at(first_warp + tile, column) + row % kUnitRows),
+                    last_warp - first_warp + 1, call_.columns * kUnitRows * sizeof(float));
       }
-      store_output(call_, batch_, m, first_row_ + row, affine(row)(sum));
+      sums.store(call_, batch_, m, first_row_ + row, rows_ - row, at<FourAffines>(&affine(row)));
     }
   }
 
   const NarrowCall& call_;
-  const int batch_, first_row_, rows_;
+  const int batch_, first_chunk_, first_row_, rows_;
 };
 
 // With one band a block takes half of a multiprocessor's registers, so the next kernel can start beside it.
 template <class Format, int kBands>
-__global__ void __launch_bounds__(kNarrowWarps* kWarpSize, kBands == 1 ? 2 : 1)
+__global__ void __launch_bounds__(kNarrowThreads, kBands == 1 ? 2 : 1)
     narrow_kernel(const __grid_constant__ NarrowCall call) {
   NarrowBlock<Format, kBands>(call).run();
 }
 
-// Returns false, and does nothing, if x does not fit.
-template <class Format>
-bool launch_narrow(const Call& common, const Gpu& gpu) {
-  if (common.m > kMaxNarrowColumns / terms_of(common) || common.k > gpu.device.max_shared_bytes) return false;
-  NarrowCall call;
-  static_cast<Call&>(call) = common;
-  call.columns = common.m * terms_of(common);
-  call.chunk_divisor = Divisor(call.chunks);
-  // Whole waves of blocks, and as few as keep a panel's scales and sums small.
-  const int padded_k = call.chunks * Format::kInputs;
-  call.sides.size_windows(padded_k);
-  const int row_cost = call.sides.window_bytes(1) + 4 * call.columns;
-  const int max_panel_rows =
-      std::clamp(tune("PANEL", 64) * 1024 / row_cost, kUnitRows, kNarrowWarps * kWarpSize);
-  const int wave = std::max(1, tune("OCC", 1) * gpu.device.multiprocessors / call.batches);
-  call.panel_rows = std::max(kUnitRows, ceil_div(call.n, round_up(ceil_div(call.n, max_panel_rows), wave)));
-  call.warp_units = Divisor(ceil_div(ceil_div(call.panel_rows, kUnitRows) * call.chunks, kNarrowWarps));
-  call.panel_divisor = Divisor(call.panel_rows);
-  call.lay_out(padded_k);
-  if (call.shared_bytes > gpu.device.max_shared_bytes) return false;
+// The panels and splits that should finish soonest, or nothing if x does not fit.
+std::optional<NarrowCall> plan_narrow(const Call& call, int unit_inputs, const DeviceFacts& device);
 
-  const LaunchShape shape = {dim3(ceil_div(call.n, call.panel_rows), call.batches), kNarrowWarps * kWarpSize,
-                             call.shared_bytes};
+template <class Format>
+void launch_narrow(const NarrowCall& call, const Gpu& gpu) {
+  const LaunchShape shape = {dim3(ceil_div(call.n, call.panel_rows), call.splits, call.batches),
+                             kNarrowThreads, call.shared_bytes, call.splits};
   call.columns <= 8 ? launch<narrow_kernel<Format, 1>>(gpu, shape, call)
                     : launch<narrow_kernel<Format, 2>>(gpu, shape, call);
-  return true;
 }
 
 }  // namespace decodeops::gemv

@@ -1,26 +1,20 @@
 // One warp's stream of weights, from memory through a ring in shared memory to registers.
 #pragma once
 
+#include "gemv/call.cuh"
 #include "gemv/formats.cuh"
 
 namespace decodeops::gemv {
 
 constexpr int kUnitBytes = kUnitRows * kUnitRowBytes;
 
-// The caller's problem, and what the launcher derives from it.
-struct Call : Problem {
-  SideArrays sides;
-  int chunks = 0;     // Units along K
-  int row_bytes = 0;  // Of the weights
-  float output_scale = 1;
-};
-
 struct UnitPlace {
   int batch, row, end_row;  // Rows from `end_row` on are not read
   int chunk;
 };
 
-// Yields `count` units from `first` on: along K and then, if kWraps, down to the next 16 rows.
+// Yields `count` units from `first` on: along K and then, if kWraps, from `end_chunk` down to the next 16
+// rows.
 //
 // At 4 bits, memory leaves time for about 300 instructions a unit, and decoding takes most of them. So every
 // address here is worked out once and then only stepped.
@@ -29,8 +23,9 @@ class WeightStream {
  public:
   static constexpr int kRingBytes = kStages * kUnitBytes;
 
-  __device__ WeightStream(const Call& call, const UnitPlace& first, int count, SharedAddress ring)
-      : call_(call), left_(count) {
+  __device__ WeightStream(const Call& call, const UnitPlace& first, int count, int end_chunk,
+                          SharedAddress ring)
+      : call_(call), left_(count), end_byte_(end_chunk * kUnitRowBytes) {
     const int row = lane_id() / 8, chunk = lane_id() % 8;
     row_start_ = &element_at(call.weight, first.batch, first.row + row);
     byte_ = first.chunk * kUnitRowBytes + chunk * 16;
@@ -39,10 +34,14 @@ class WeightStream {
     read_source_ = pinned(ring + Words::lane_offset());
   }
 
-  __device__ void start() {
+  __device__ void start(int first_stage = 0, int end_stage = kStages) {
 #pragma unroll
-    for (int stage = 0; stage < kStages; ++stage) request(stage, stage < left_);
+    for (int stage = 0; stage < kStages; ++stage) {
+      if (first_stage <= stage && stage < end_stage) request(stage, stage < left_);
+    }
   }
+
+  __device__ bool is_at_last() const { return left_ == 1; }
 
   // Calls consume(words) for each unit. A unit moves to registers whole, so that its stage can be refilled
   // before the arithmetic starts.
@@ -73,8 +72,8 @@ class WeightStream {
         copy_async<16>(UnitTile::skip_rows(copy_target_, i) + stage * kUnitBytes, from, i < live_rows);
       }
       byte_ += kUnitRowBytes;
-      if (kWraps && byte_ >= static_cast<uint32_t>(call_.chunks * kUnitRowBytes)) {
-        byte_ %= kUnitRowBytes;
+      if (kWraps && byte_ >= end_byte_) {
+        byte_ -= call_.split_chunks * kUnitRowBytes;
         row_start_ += kUnitRows * call_.weight.stride[1];
         live_rows_ -= kUnitRows;
       }
@@ -84,6 +83,7 @@ class WeightStream {
 
   const Call& call_;
   int left_;
+  const uint32_t end_byte_;
   const uint8_t* row_start_;
   uint32_t byte_;
   int live_rows_;

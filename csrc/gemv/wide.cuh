@@ -2,7 +2,7 @@
 //
 // A first kernel writes x out as slabs of B operands. In the second, a block multiplies 128 weight rows by up
 // to 128 columns over a range of K: each of eight warps streams its own 16 rows, and they share the slabs.
-// Where K is split to fill the GPU, a third kernel adds up the splits.
+// Where there are too few such blocks to fill the GPU, a cluster of them shares K.
 #pragma once
 
 #include <algorithm>
@@ -10,84 +10,87 @@
 #include "device/launch.cuh"
 #include "device/warpgroup.cuh"
 #include "gemv/activations.cuh"
+#include "gemv/output.cuh"
 #include "gemv/stream.cuh"
 
 namespace decodeops::gemv {
 
-#ifndef TUNE_WSTAGES
-#define TUNE_WSTAGES 3
-#endif
-#ifndef TUNE_TWO
-#define TUNE_TWO 4
-#endif
-#ifndef TUNE_OVERLAP
-#define TUNE_OVERLAP 1
-#endif
-constexpr int kWindowUnits = 4;  // More than a ring holds, so a window lands before it is needed
 constexpr int kWideWarps = 8;
 constexpr int kWideRows = kWideWarps * kUnitRows;
+constexpr int kWindowUnits = 4;  // More than a ring holds, so a window of scales lands before it is needed
 constexpr int kMaxSlabStages = 8;
-constexpr int kSmallThreads = 256;
+constexpr int kSumsPitch = kWideRows + 4;  // Off the banks of the column before
+constexpr int kSlabThreads = 256;
+
+constexpr int wide_blocks_per_multiprocessor(int bands) { return bands <= 8 ? 2 : 1; }
+constexpr int wide_ring_stages(int bands) { return bands <= 4 ? 3 : 2; }
 
 struct WideCall : Call {
-  int columns = 0;  // Of the B operand
-  int tile_columns = 0, column_tiles = 0;
-  int splits = 1, split_chunks = 0;
+  int bands = 0;      // Of 8 columns, in a column tile
+  int tile_rows = 0;  // Of x, in a column tile
+  int column_tiles = 0;
+  int first_m = 0;  // Of this pass
   int slab_stages = 0;
-
-  int partial_pitch = 0;     // N, rounded up to whole vectors
-  int64_t tile_bytes = 0;    // Of the slabs of one column tile
-  char* slabs = nullptr;     // [batch, column tile, slab]
-  float* partial = nullptr;  // [batch, split, column, N], unless sums go straight to the output
+  int64_t tile_bytes = 0;  // Of the slabs of one column tile
+  char* slabs = nullptr;   // [batch, column tile, slab]
 
   __device__ char* slabs_of(int batch, int tile) const {
     return slabs + (int64_t{batch} * column_tiles + tile) * tile_bytes;
   }
-  __device__ float* partial_row(int batch, int split, int column) const {
-    return partial + ((int64_t{batch} * splits + split) * columns + column) * partial_pitch;
-  }
 };
+
+struct WideBarriers {
+  Barrier full[kMaxSlabStages], free[kMaxSlabStages];
+};
+
+// A stage of x is 128 inputs, or a unit if that is shorter.
+template <class Format>
+constexpr int kStageInputs = std::min(128, Format::kInputs);
+
+// Shared memory holds the stages of x, the rings, the barriers and the windows of scales, in this order.
+// At the end the sums take their place.
+template <class Format>
+int wide_shared_bytes(const WideCall& call) {
+  const int streaming = call.slab_stages * kStageInputs<Format> * 2 * 8 * call.bands +
+                        kWideWarps * wide_ring_stages(call.bands) * kUnitBytes + sizeof(WideBarriers) +
+                        2 * call.sides.window_bytes(kWideRows);
+  return std::max<int>(streaming, 8 * call.bands * kSumsPitch * sizeof(float));
+}
 
 // The grid is [slice of a row's octets, row of x, batch]. Columns past the last stay unwritten: a column of B
 // reaches no other column of the product.
 template <class Format>
-__global__ void __launch_bounds__(kSmallThreads) write_slabs_kernel(const __grid_constant__ WideCall call) {
+__global__ void __launch_bounds__(kSlabThreads) write_slabs_kernel(const __grid_constant__ WideCall call) {
   constexpr int kUnitOctets = Format::kInputs / 8;
-  const int octet = blockIdx.x * kSmallThreads + threadIdx.x, m = blockIdx.y, batch = blockIdx.z;
+  const int octet = blockIdx.x * kSlabThreads + threadIdx.x, m = blockIdx.y, batch = blockIdx.z;
   const int slot = octet / kUnitOctets * kUnitOctets + Format::slot_of(octet % kUnitOctets), round = slot / 4;
   wait_for_prior_kernels();
   let_next_kernel_start();  // Only now: wide_kernel reads the weights before its own wait
   if (octet >= call.chunks * kUnitOctets) return;
 
-  Octet x = load_x(call, batch, m, octet);
-  const int terms = terms_of(call);
-  for (int column = m * terms; column < (m + 1) * terms; ++column) {
-    char* slab =
-        call.slabs_of(batch, column / call.tile_columns) + int64_t{round / 2} * call.tile_columns * 128;
+  Octet x = load_x(call, batch, call.first_m + m, octet);
+  char* slab = call.slabs_of(batch, m / call.tile_rows) + int64_t{round / 2} * 8 * call.bands * 128;
+  const int first_column = m % call.tile_rows * call.terms;
+  for (int column = first_column; column < first_column + call.terms; ++column) {
     const uint4 term = take_term<Format>(x);
     const uint32_t pairs[] = {term.x, term.y, term.z, term.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      at<uint32_t>(slab + Slab::offset(column % call.tile_columns, round % 2 * 4 + i) + slot % 4 * 4) =
-          pairs[i];
+      at<uint32_t>(slab + Slab::offset(column, round % 2 * 4 + i) + slot % 4 * 4) = pairs[i];
   }
 }
 
 template <class Format, int kBands>
 class WideBlock {
-  using Stream = WeightStream<typename Format::Words, kBands <= 4 ? TUNE_WSTAGES : 2, false>;
+  using Stream = WeightStream<typename Format::Words, wide_ring_stages(kBands), false>;
 
   // With registers to spare, a span is decoded while the one before is still being multiplied.
-  static constexpr bool kOverlaps = kBands > TUNE_TWO&& Format::kInterleaved&& TUNE_OVERLAP;
+  static constexpr bool kOverlaps = wide_blocks_per_multiprocessor(kBands) == 1;
 
-  // A stage of x is 128 inputs, or a unit if that is shorter.
-  static constexpr int kStageRounds = std::min(4, Format::kInputs / 32);
+  static constexpr int kStageRounds = kStageInputs<Format> / 32;
+  static constexpr int kStageBytes = kStageInputs<Format> * 2 * 8 * kBands;
   static constexpr int kSpans = Format::kInputs / 32 / Format::kSpanRounds;
   static constexpr int kStagesPerUnit = Format::kInputs / 32 / kStageRounds;
-
-  struct Barriers {
-    Barrier full[kMaxSlabStages], free[kMaxSlabStages];
-  };
 
   struct Turn {
     int step = 0, stage = 0, parity = 0;
@@ -99,12 +102,6 @@ class WideBlock {
   };
 
  public:
-  static constexpr int kStageBytes = kStageRounds * 32 * 2 * kBands * 8;
-  static int shared_bytes(const WideCall& call, int slab_stages) {
-    return slab_stages * kStageBytes + kWideWarps * Stream::kRingBytes + sizeof(Barriers) +
-           2 * call.sides.window_bytes(kWideRows);
-  }
-
   // Column tiles vary fastest, so that blocks that read the same weights run together.
   __device__ explicit WideBlock(const WideCall& call)
       : call_(call),
@@ -128,7 +125,7 @@ class WideBlock {
   __device__ int first_chunk() const { return split_ * call_.split_chunks; }
   __device__ char* stage(int index) const { return dynamic_shared() + index * kStageBytes; }
   __device__ char* ring(int warp) const { return stage(call_.slab_stages) + warp * Stream::kRingBytes; }
-  __device__ Barriers& barriers() const { return at<Barriers>(ring(kWideWarps)); }
+  __device__ WideBarriers& barriers() const { return at<WideBarriers>(ring(kWideWarps)); }
 
   __device__ void copy_slabs(int step, int into) const {
     if (step >= chunks_ * kStagesPerUnit) return;
@@ -163,21 +160,16 @@ class WideBlock {
   __device__ void multiply(int warp) const {
     const int first_row = first_row_ + warp * kUnitRows;
     int chunk = first_chunk();
-    Stream stream(call_, {batch_, first_row, call_.n, chunk}, chunks_, shared_address(ring(warp)));
+    Stream stream(call_, {batch_, first_row, call_.n, chunk}, chunks_, 0, shared_address(ring(warp)));
     request_window(warp, chunk);
     stream.start();
     if (warp == 0) {
       wait_for_prior_kernels();  // The other warps wait for the slabs, and so for this
       for (int step = 0; step < call_.slab_stages; ++step) copy_slabs(step, step);
     }
-    PendingAffine pending[2];
-    for (int half = 0; half < 2; ++half) {
-      if (!call_.partial)
-        pending[half].fetch(call_, batch_, min(first_row + quad_id() + 8 * half, call_.n - 1));
-    }
-
     float sums[kBands][4] = {}, span_sums[kBands][4] = {};
     Turn turn;
+
     typename Format::ScaleRows scale_rows(call_.sides, window_of(warp, chunk), 0);
     stream.for_each([&](const typename Format::Words& words) {
       if ((chunk - first_chunk()) % kWindowUnits == 0) {
@@ -220,115 +212,72 @@ class WideBlock {
       }
       ++chunk;
     });
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      write_sums(first_row + quad_id() + 8 * half, sums, half, pending[half]);
+    write_outputs(sums, warp);
   }
 
-  __device__ void write_sums(int n, const float (&sums)[kBands][4], int half,
-                             const PendingAffine& pending) const {
-    if (n >= call_.partial_pitch || (n >= call_.n && !call_.partial)) return;
-    const int first_column = column_tile_ * kBands * 8 + 2 * quad_lane(),
-              live_columns = call_.columns - first_column;
-    const auto write_all = [&](auto* to, int64_t stride, auto convert) {
+  // The sums pass through shared memory, which turns them so that a lane has four neighbouring outputs, and
+  // opens them to the rest of the cluster. Its warps take turns at the rows of x.
+  __device__ void write_outputs(const float (&sums)[kBands][4], int warp) const {
+    const int n = first_row_ + 4 * lane_id();
+    PendingAffine pending[4];
 #pragma unroll
-      for (int band = 0; band < kBands; ++band, to += 8 * stride) {
-        if (8 * band < live_columns) to[0] = convert(sums[band][2 * half]);
-        if (8 * band + 1 < live_columns) to[stride] = convert(sums[band][2 * half + 1]);
-      }
-    };
-    if (call_.partial)
-      return write_all(call_.partial_row(batch_, split_, first_column) + n, call_.partial_pitch,
-                       [](float sum) { return sum; });
-    const Affine affine = pending.get(call_);
-    write_all(reinterpret_cast<uint16_t*>(row_at(call_.out, batch_, first_column)) + n, call_.out.stride[1],
-              [&](float sum) { return static_cast<uint16_t>(pack(affine(sum), 0, call_.out.dtype)); });
+    for (int i = 0; i < 4; ++i) pending[i].fetch(call_, batch_, min(n + i, call_.n - 1));
+
+    __syncthreads();
+    float* columns = reinterpret_cast<float*>(dynamic_shared());
+    float* mine = columns + 2 * quad_lane() * kSumsPitch + warp * kUnitRows + quad_id();
+#pragma unroll
+    for (int i = 0; i < 4 * kBands; ++i)
+      mine[(i / 4 * 8 + i % 2) * kSumsPitch + i % 4 / 2 * 8] = sums[i / 4][i % 4];
+    const FourAffines affine = {pending[0].get(call_), pending[1].get(call_), pending[2].get(call_),
+                                pending[3].get(call_)};
+    sync_splits(call_);
+
+    const int first_m = column_tile_ * call_.tile_rows, rows = min(call_.tile_rows, call_.m - first_m);
+#pragma unroll 1
+    for (int m = split_ * kWideWarps + warp; m < rows; m += call_.splits * kWideWarps) {
+      FourSums four;
+      four.gather(call_, shared_address(columns + m * call_.terms * kSumsPitch + 4 * lane_id()), call_.terms,
+                  kSumsPitch * sizeof(float));
+      four.store(call_, batch_, call_.first_m + first_m + m, n, call_.n - n, affine);
+    }
+    if (call_.splits > 1) sync_cluster();  // Shared memory must outlast its readers
   }
 
   const WideCall& call_;
   const int column_tile_, first_row_, split_, batch_, chunks_;
 };
 
-template <int kBands>
-constexpr int kWideBlocksPerMultiprocessor = kBands <= TUNE_TWO ? 2 : 1;
-
 template <class Format, int kBands>
-__global__ void __launch_bounds__(kWideWarps* kWarpSize, kWideBlocksPerMultiprocessor<kBands>)
+__global__ void __launch_bounds__(kWideWarps* kWarpSize, wide_blocks_per_multiprocessor(kBands))
     wide_kernel(const __grid_constant__ WideCall call) {
   WideBlock<Format, kBands>(call).run();
 }
 
-// Adds up the splits of K, and the terms of an fp32 x.
-void add_splits(const WideCall& call, const Gpu& gpu);
+// The tiles and splits that should finish soonest. Its `m` is the number of rows in one pass.
+WideCall plan_wide(const Call& call, int unit_inputs, int (*shared_bytes)(const WideCall&),
+                   const DeviceFacts& device);
 
-// The split of K that finishes soonest, with time counted in the units that one warp works through.
-inline int choose_splits(int64_t tiles, int chunks, int slots) {
-  constexpr int kBlockCost = 2, kAddCost = 2;
-  int best = 1;
-  int64_t best_cost = INT64_MAX;
-  for (int splits = 1; splits <= std::min(chunks, 16); ++splits) {
-    const int64_t waves = ceil_div<int64_t>(tiles * splits, slots);
-    const int64_t cost = waves * (ceil_div(chunks, splits) + kBlockCost) + (splits > 1 ? kAddCost : 0);
-    if (cost < best_cost) best = splits, best_cost = cost;
-  }
-  return best;
-}
+template <class Format>
+void launch_wide(const Call& whole, const Gpu& gpu) {
+  WideCall call = plan_wide(whole, Format::kInputs, wide_shared_bytes<Format>, gpu.device);
+  call.slabs = static_cast<char*>(gpu.scratch(int64_t{call.batches} * call.column_tiles * call.tile_bytes));
+  for (int left = whole.m; left > 0; left -= call.m) {
+    call.first_m = whole.m - left;
+    call.m = std::min(call.m, left);
+    call.column_tiles = ceil_div(call.m, call.tile_rows);
 
-template <class Format, int kBands = 2>
-void launch_wide(const Call& common, const Gpu& gpu) {
-  // Longer inputs go in passes, which bounds the scratch memory.
-  const int terms = terms_of(common),
-            pass_rows = std::min(common.m, (common.batch_invariant ? 512 : 4096) / terms);
-  WideCall call = {common};
-  call.sides.size_windows(kWindowUnits * Format::kInputs);
-  if constexpr (kBands < 16) {
-    const bool fits = WideBlock<Format, 2 * kBands>::shared_bytes(call, 2) <= gpu.device.max_shared_bytes;
-    if (pass_rows * terms > kBands * 8 && fits && kBands < tune("MAXBANDS", 16))
-      return launch_wide<Format, 2 * kBands>(common, gpu);
-  }
-  using Block = WideBlock<Format, kBands>;
-  constexpr int kResident = kWideBlocksPerMultiprocessor<kBands>;
-
-  call.tile_columns = kBands * 8;
-  call.tile_bytes = int64_t{call.chunks} * Format::kInputs * 2 * call.tile_columns;
-  call.partial_pitch = round_up(call.n, 4);
-  const int shared_budget = (gpu.device.max_shared_bytes - 1024) / kResident - Block::shared_bytes(call, 0);
-  call.slab_stages = std::clamp(shared_budget / Block::kStageBytes, 2, tune("SLABS", kMaxSlabStages));
-
-  // The splits set the order of the sums, so under batch_invariant they are those of a single row.
-  const int row_tiles = ceil_div(call.n, kWideRows),
-            column_tiles = ceil_div(pass_rows * terms, call.tile_columns);
-  const int64_t tiles = int64_t{call.batches} * row_tiles;
-  const int multiprocessors = gpu.device.multiprocessors;
-  const int splits =
-      call.batch_invariant
-          ? choose_splits(tiles, call.chunks, multiprocessors * kWideBlocksPerMultiprocessor<2>)
-          : choose_splits(tiles * column_tiles, call.chunks, multiprocessors * kResident);
-  call.split_chunks = ceil_div(call.chunks, tune("SPLITS", splits));
-  call.splits = ceil_div(call.chunks, call.split_chunks);
-
-  const bool adds = call.splits > 1 || terms > 1 || call.out.dtype == DType::f32;
-  const int64_t slab_bytes = int64_t{call.batches} * column_tiles * call.tile_bytes;
-  const int64_t partials =
-      adds ? int64_t{call.batches} * call.splits * pass_rows * terms * call.partial_pitch : 0;
-  call.slabs = static_cast<char*>(gpu.scratch(slab_bytes + partials * sizeof(float)));
-  if (adds) call.partial = reinterpret_cast<float*>(call.slabs + slab_bytes);
-
-  for (int64_t first = 0; first < common.m; first += pass_rows) {
-    call.m = static_cast<int>(std::min<int64_t>(pass_rows, common.m - first));
-    call.x.data = row_at(common.x, 0, first);
-    call.out.data = row_at(common.out, 0, first);
-    if (call.x_scales.data) call.x_scales.data = &element_at(common.x_scales, 0, first, 0);
-    call.columns = call.m * terms;
-    call.column_tiles = ceil_div(call.columns, call.tile_columns);
-
-    const dim3 by_row(ceil_div(call.chunks * Format::kInputs / 8, kSmallThreads), call.m, call.batches);
-    launch<write_slabs_kernel<Format>>(gpu, {by_row, kSmallThreads}, call);
-    launch<wide_kernel<Format, kBands>>(gpu,
-                                        {dim3(row_tiles * call.column_tiles, call.splits, call.batches),
-                                         kWideWarps * kWarpSize, Block::shared_bytes(call, call.slab_stages)},
-                                        call);
-    if (adds) add_splits(call, gpu);
+    const dim3 by_row(ceil_div(call.chunks * Format::kInputs / 8, kSlabThreads), call.m, call.batches);
+    launch<write_slabs_kernel<Format>>(gpu, {by_row, kSlabThreads}, call);
+    const LaunchShape shape = {
+        dim3(ceil_div(call.n, kWideRows) * call.column_tiles, call.splits, call.batches),
+        kWideWarps * kWarpSize, wide_shared_bytes<Format>(call), call.splits};
+    switch (call.bands) {
+      case 2: launch<wide_kernel<Format, 2>>(gpu, shape, call); break;
+      case 4: launch<wide_kernel<Format, 4>>(gpu, shape, call); break;
+      case 8: launch<wide_kernel<Format, 8>>(gpu, shape, call); break;
+      default: launch<wide_kernel<Format, 16>>(gpu, shape, call);
+    }
   }
 }
 

@@ -42,11 +42,13 @@ __global__ void __launch_bounds__(kMaxThreads) argmax_kernel(const __grid_consta
   const int vectors = (call.columns - head) / kWidth, tail = head + vectors * kWidth;
   const uint4* body = reinterpret_cast<const uint4*>(row + head * bytes_of(kDType));
   const int thread = blockIdx.y * blockDim.x + threadIdx.x, threads = gridDim.y * blockDim.x;
-  if (thread < vectors && thread % 4 == 0) prefetch_line(body + thread);
+
   wait_for_prior_kernels();
   let_next_kernel_start();
 
-  Candidate best = 0;
+  // A thread meets its logits in order, so a strict comparison keeps the first of equals, and the first NaN.
+  float best_logit = -INFINITY;
+  int best_index = thread < vectors ? head + thread * kWidth : 0;
   for (int first = thread; first < vectors; first += kLoadsInFlight * threads) {
     uint4 loaded[kLoadsInFlight];
 #pragma unroll
@@ -61,10 +63,13 @@ __global__ void __launch_bounds__(kMaxThreads) argmax_kernel(const __grid_consta
                                                     bits_as<float>(bits.z), bits_as<float>(bits.w)}}
                                            : unpack_octet(bits, kDType);
 #pragma unroll
-      for (int j = 0; j < kWidth; ++j)
-        best = max(best, candidate(x[j], head + (first + i * threads) * kWidth + j));
+      for (int j = 0; j < kWidth; ++j) {
+        if (!(x[j] <= best_logit) && best_logit == best_logit)
+          best_logit = x[j], best_index = head + (first + i * threads) * kWidth + j;
+      }
     }
   }
+  Candidate best = candidate(best_logit, best_index);
   if (thread < head + call.columns - tail) {
     const int index = thread < head ? thread : tail + (thread - head);
     best = max(best, candidate(load_float(row, index, kDType), index));
@@ -103,7 +108,7 @@ void argmax(const ArgmaxParams& params, const Gpu& gpu) {
   static_cast<ArgmaxParams&>(call) = params;
   // A second launch costs about as much as two rounds of loads.
   if (vectors > 2 * kLoadsInFlight * threads) {
-    call.slices = std::clamp(tune("SLICES", 2) * gpu.device.multiprocessors / params.rows, 1,
+    call.slices = std::clamp(tune("SLICES", 4) * gpu.device.multiprocessors / params.rows, 1,
                              std::min(kWarpSize, vectors / threads));
   }
   if (call.slices > 1) {

@@ -11,6 +11,7 @@ Context enter(binding::Device) {
   Context context;
   context.device.multiprocessors = 12;
   context.device.max_shared_bytes = 227 * 1024;
+  for (int size = 1; size <= kMaxClusterSize; ++size) context.device.clusters[size] = 12 / size;
   return context;
 }
 

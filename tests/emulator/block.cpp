@@ -3,6 +3,7 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstring>
 #include <deque>
 #include <memory>
@@ -14,8 +15,10 @@ namespace emulator {
 namespace {
 
 constexpr int kMaxThreads = 1024;
+constexpr int kMaxBlocks = 8;  // In a cluster
 constexpr int kStackBytes = 128 * 1024;
 constexpr int kSharedCapacity = 256 * 1024;
+constexpr int kGuardBytes = 1024;
 constexpr char kPoison = '\xFF';
 
 struct Copy {
@@ -43,14 +46,21 @@ struct Warp {
   Contribution lanes[2][32];  // A lane may be one exchange ahead of the others
 };
 
-Fiber fibers[kMaxThreads];
-Warp warps[kMaxThreads / 32];
-Meeting block_meeting;
+struct Block {
+  alignas(1024) char shared[kSharedCapacity];
+  Fiber fibers[kMaxThreads];
+  Warp warps[kMaxThreads / 32];
+  Meeting meeting;
+};
+
+Block blocks[kMaxBlocks];
+unsigned cluster_size;
+Meeting cluster_meeting;
 jmp_buf scheduler;
 const std::function<void()>* current_kernel;
-alignas(1024) char shared[kSharedCapacity];
 
-Fiber& self() { return fibers[threadIdx.x]; }
+Block& block() { return blocks[blockIdx.y % cluster_size]; }
+Fiber& self() { return block().fibers[threadIdx.x]; }
 
 void switch_to(jmp_buf from, jmp_buf to) {
   if (!_setjmp(from)) _longjmp(to, 1);
@@ -92,55 +102,69 @@ bool run_warp(unsigned warp) {
   return ran;
 }
 
-// Each warp runs as far ahead of the others as it can, which exposes missing barriers.
-void run_block() {
+void reset_block(int shared_bytes) {
   for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
-    if (!self().stack) create_fiber();
+    if (!self().stack || !self().is_done) create_fiber();
     self().is_done = false;
     self().awaited = nullptr;
     self().copies.clear();
   }
-  block_meeting = {};
-  for (Warp& warp : warps) warp.meeting = {};
-  for (bool ran = true; ran;) {
-    ran = false;
-    for (unsigned warp = 0; warp < blockDim.x / 32; ++warp) {
-      while (run_warp(warp)) ran = true;
-    }
-  }
-  for (unsigned thread = 0; thread < blockDim.x; ++thread) {
-    if (fibers[thread].is_done) continue;
-    for (Fiber& fiber : fibers) fiber.stack.reset();
+  block().meeting = {};
+  for (Warp& warp : block().warps) warp.meeting = {};
+  std::memset(block().shared, kPoison, shared_bytes + kGuardBytes);
+}
+
+void check_block(int shared_bytes) {
+  if (!std::all_of(block().fibers, block().fibers + blockDim.x,
+                   [](const Fiber& fiber) { return fiber.is_done; })) {
     throw std::runtime_error("emulator: the threads of a block deadlocked");
   }
+  const char* guard = block().shared + shared_bytes;
+  if (std::count(guard, guard + kGuardBytes, kPoison) != kGuardBytes) {
+    throw std::runtime_error("emulator: a write past the end of shared memory");
+  }
+}
+
+// Each warp runs as far ahead of the others as it can, which exposes missing barriers.
+void run_cluster(unsigned first_y, int shared_bytes) {
+  const auto for_each_block = [&](auto visit) {
+    for (blockIdx.y = first_y; blockIdx.y < first_y + cluster_size; ++blockIdx.y) visit();
+  };
+  cluster_meeting = {};
+  for_each_block([&] { reset_block(shared_bytes); });
+  for (bool ran = true; ran;) {
+    ran = false;
+    for_each_block([&] {
+      for (unsigned warp = 0; warp < blockDim.x / 32; ++warp) {
+        while (run_warp(warp)) ran = true;
+      }
+    });
+  }
+  for_each_block([&] { check_block(shared_bytes); });
 }
 
 }  // namespace
 
-void run_grid(dim3 grid, int threads, int shared_bytes, const std::function<void()>& kernel) {
+void run_grid(dim3 grid, int cluster_blocks, int threads, int shared_bytes,
+              const std::function<void()>& kernel) {
   static std::mutex one_at_a_time;
   const std::lock_guard lock(one_at_a_time);
   gridDim = grid;
   blockDim = dim3(threads);
+  cluster_size = cluster_blocks;
   current_kernel = &kernel;
   for (blockIdx.z = 0; blockIdx.z < grid.z; ++blockIdx.z) {
-    for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y) {
-      for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) {
-        constexpr int kGuardBytes = 1024;
-        std::memset(shared, kPoison, shared_bytes + kGuardBytes);
-        run_block();
-        for (int i = shared_bytes; i < shared_bytes + kGuardBytes; ++i) {
-          if (shared[i] != kPoison)
-            throw std::runtime_error("emulator: a write past the end of shared memory");
-        }
-      }
+    for (unsigned y = 0; y < grid.y; y += cluster_size) {
+      for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) run_cluster(y, shared_bytes);
     }
   }
 }
 
-char* shared_memory() { return shared; }
+char* shared_memory() { return block().shared; }
+char* shared_memory_of(int cluster_block) { return blocks[cluster_block].shared; }
 
-void sync_block() { meet(block_meeting, blockDim.x); }
+void sync_block() { meet(block().meeting, blockDim.x); }
+void sync_cluster() { meet(cluster_meeting, cluster_size * blockDim.x); }
 
 void wait_until(const std::function<bool()>& condition) {
   if (condition()) return;
@@ -150,7 +174,7 @@ void wait_until(const std::function<bool()>& condition) {
 }
 
 const Contribution* exchange(const Contribution& mine) {
-  Warp& warp = warps[threadIdx.x / 32];
+  Warp& warp = block().warps[threadIdx.x / 32];
   Contribution* lanes = warp.lanes[warp.meeting.round % 2];
   lanes[threadIdx.x % 32] = mine;
   meet(warp.meeting, 32);

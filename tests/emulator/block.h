@@ -12,10 +12,13 @@ inline dim3 blockDim, gridDim;
 namespace emulator {
 
 // Throws if the threads of a block deadlock.
-void run_grid(dim3 grid, int threads, int shared_bytes, const std::function<void()>& kernel);
+void run_grid(dim3 grid, int cluster_blocks, int threads, int shared_bytes,
+              const std::function<void()>& kernel);
 
 char* shared_memory();  // Starts out as NaN in every format
+char* shared_memory_of(int cluster_block);
 void sync_block();
+void sync_cluster();
 
 // Lets other threads run until the condition holds.
 void wait_until(const std::function<bool()>& condition);

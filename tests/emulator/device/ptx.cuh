@@ -8,6 +8,7 @@
 namespace decodeops {
 
 using emulator::commit_copies;
+using emulator::sync_cluster;
 
 inline char* dynamic_shared() { return emulator::shared_memory(); }
 
@@ -21,7 +22,17 @@ T load_shared(SharedAddress address) {
   return *reinterpret_cast<T*>(dynamic_shared() + address);
 }
 
-inline uint32_t pinned(uint32_t value) { return value; }
+template <class T>
+T pinned(T value) {
+  return value;
+}
+
+inline float4 load_from_block(SharedAddress address, int block) {
+  return *reinterpret_cast<float4*>(emulator::shared_memory_of(block) + address);
+}
+
+template <class Params>
+void warm_parameters(const Params&) {}
 
 inline void wait_for_prior_kernels() {}
 inline void let_next_kernel_start() {}

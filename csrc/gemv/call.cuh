@@ -1,0 +1,28 @@
+// What the GEMV kernels know of a call.
+#pragma once
+
+#include "gemv/scales.cuh"
+
+namespace decodeops::gemv {
+
+// The caller's problem, and what the launcher derives from it.
+struct Call : Problem {
+  SideArrays sides;
+  int chunks = 0;     // Units along K
+  int row_bytes = 0;  // Of the weights
+  float output_scale = 1;
+
+  // An fp32 row takes three columns of the B operand: three bf16 terms add up to any fp32 value exactly.
+  int terms = 1;
+  int out_rows = 0;  // All of M, where `m` is the rows of one pass
+
+  // The blocks of a cluster share K, and add up their sums through each other's shared memory.
+  int splits = 1, split_chunks = 0;
+
+  void split_k(int ways) {
+    split_chunks = ceil_div(chunks, ways);
+    splits = ceil_div(chunks, split_chunks);
+  }
+};
+
+}  // namespace decodeops::gemv
