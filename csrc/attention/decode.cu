@@ -70,19 +70,25 @@ __device__ Parts find_parts(const MergeSplitsCall& call, int candidate) {
 __global__ void __launch_bounds__(kMergeWarps* kWarpSize, 4)
     merge_splits_kernel(const __grid_constant__ MergeSplitsCall call) {
   let_next_kernel_start();
-  warm_parameters(call);
   const int candidate = call.blocks_per_candidate.divide(blockIdx.x), q_token = blockIdx.y;
   const int item = (blockIdx.x - candidate * call.blocks_per_candidate.value) * kMergeWarps + warp_id();
   const int head = call.slices.divide(item), team_size = 1 << call.team_size_log2;
   const int team = lane_id() >> call.team_size_log2, teams = kWarpSize >> call.team_size_log2;
   const int column = 4 * ((item - head * call.slices.value) * team_size + lane_id() % team_size);
   const bool writes = team == 0 && column < call.head_size;
-  if (head >= call.q_heads) return;
 
   // The attention kernel lets this one start only after its own wait, so all inputs are final already.
-  const PendingFloat v_scale(call.v_scale, call.group.divide(head)), sink(call.sinks, head);
-  const Parts parts = find_parts(call, candidate);
-  if (parts.count <= 1 || q_token >= parts.q_len) {
+  const int known_head = min(head, call.q_heads - 1);
+  const PendingFloat v_scale(call.v_scale, call.group.divide(known_head)), sink(call.sinks, known_head);
+  if (threadIdx.x < kWarpSize) {
+    const Parts found = find_parts(call, candidate);
+    if (threadIdx.x == 0) at<Parts>(dynamic_shared()) = found;
+  } else {
+    warm_parameters(call);
+  }
+  __syncthreads();
+  const Parts parts = at<Parts>(dynamic_shared());
+  if (parts.count <= 1 || q_token >= parts.q_len || head >= call.q_heads) {
     // Somebody must wait, or the next kernel could see this one finish before the attention kernel.
     if (blockIdx.x == 0 && blockIdx.y == 0) wait_for_prior_kernels();
     return;
@@ -145,9 +151,10 @@ void launch_merge_splits(const DecodeCall& decode, const Gpu& gpu) {
   }
   call.slices = Divisor(slices(call.team_size_log2));
   call.blocks_per_candidate = Divisor(ceil_div(call.q_heads * call.slices.value, kMergeWarps));
-  launch<merge_splits_kernel>(
-      gpu, {dim3(candidates * call.blocks_per_candidate.value, call.max_q_len), kMergeWarps * kWarpSize},
-      call);
+  launch<merge_splits_kernel>(gpu,
+                              {dim3(candidates * call.blocks_per_candidate.value, call.max_q_len),
+                               kMergeWarps * kWarpSize, sizeof(Parts)},
+                              call);
 }
 
 }  // namespace

@@ -16,7 +16,7 @@
 namespace decodeops::attention {
 
 constexpr int kStewardWarps = 4;
-constexpr int kLoaderWarps = 2;  // The stewards that load queries
+constexpr int kLoaderWarps = 2;  // The stewards that load queries: one for each of two buffers
 constexpr int kStewardThreads = kStewardWarps * kWarpSize;
 
 template <class Cache, int kHeadSize, int kBands>
@@ -24,7 +24,7 @@ class DecodeBlock {
   using Math = Products<Cache, kHeadSize, kBands>;
   static constexpr int kRows = kBands * kBandRows;
   using Staged = Queries<Math, kRows>;
-  using Loader = QueryLoader<Math, kHeadSize, kRows, kLoaderWarps * kWarpSize>;
+  using Loader = QueryLoader<Math, kHeadSize, kRows>;
   using Result = WarpResult<kHeadSize>;
 
   static constexpr int kTileBytes = kTileKeys * kHeadSize * sizeof(Cache);
@@ -59,8 +59,8 @@ class DecodeBlock {
   __device__ void run() const {
     const int warp = warp_id(), worker = blockIdx.z;
     if (threadIdx.x == kWarpSize) {
-      control_.queries_full[0].init(kLoaderWarps * kWarpSize);
-      control_.queries_full[1].init(kLoaderWarps * kWarpSize);
+      control_.queries_full[0].init(kWarpSize);
+      control_.queries_full[1].init(kWarpSize);
       control_.guess_checked.init(kWarpSize);
       control_.results_full.init(call_.math_warps * kWarpSize);
       control_.results_free.init(kStewardThreads);
@@ -107,10 +107,8 @@ class DecodeBlock {
     Line line;
 #pragma unroll 1
     for (int is_guess = 1; is_guess >= 0; --is_guess) {
-      if (!is_guess) {
-        sync_warps();
-        wait_for_inputs();
-      }
+      if (!is_guess) sync_warps();
+      if (!is_guess && warp >= kLoaderWarps) wait_for_inputs();
       if (!plans) continue;
       line = Line::near_share(call_, worker);
       (is_guess ? control_.guess : control_.agenda).fill(call_, line, worker, first_row_);
@@ -122,7 +120,7 @@ class DecodeBlock {
       if (lane_id() == 0) control_.guess_holds = same;
       control_.guess_checked.arrive();
     }
-    for_each_agenda([&](const Agenda& agenda, int first) { serve(agenda, first, warp < kLoaderWarps); },
+    for_each_agenda([&](const Agenda& agenda, int first) { serve(agenda, first, warp); },
                     [&] {
                       if (plans) control_.agenda.fill(call_, line, worker, first_row_);
                     });
@@ -215,14 +213,15 @@ class DecodeBlock {
 
   // The stewards' side. They keep the queries two segments ahead.
 
-  __device__ void serve(const Agenda& agenda, int first, bool loads) const {
+  __device__ void serve(const Agenda& agenda, int first, int warp) const {
     Loader loader(call_, kv_head_, first_row_);
+    if (&agenda == &control_.guess && warp < kLoaderWarps) wait_for_inputs();
     for (int i = -2; i < agenda.count; ++i) {
       const int number = first + i;
-      const bool loads_ahead = loads && i + 2 < agenda.count;
+      const bool loads_ahead = warp == (number & 1) && i + 2 < agenda.count;
       Staged& queries = control_.queries[number & 1];
       if (loads_ahead) loader.fetch(agenda.segments[i + 2].request);
-      if (loads_ahead && i == -2) loader.load_head_terms();
+      if (loads_ahead && i < 0) loader.load_head_terms();
       if (i >= 0) {
         const bool writes = holds(agenda);
         control_.results_full.wait(number & 1);
@@ -240,10 +239,11 @@ class DecodeBlock {
 
   __device__ void write_results(const Segment& segment, const Staged& queries) const {
     constexpr int kThreadsPerRow = kHeadSize / 4;
+    [[maybe_unused]] constexpr int kRowsAtOnce = kBands > 1 ? 2 : 1;
     const int rows = min(kRows, segment.request.q_len * call_.group.value - first_row_);
     const int column = threadIdx.x % kThreadsPerRow * 4;
     if (column >= call_.head_size) return;
-#pragma unroll 1
+#pragma unroll kRowsAtOnce
     for (int row = threadIdx.x / kThreadsPerRow; row < rows; row += kStewardThreads / kThreadsPerRow) {
       Partial total = sum_of_warps(row, column);
       if (segment.request.is_broken) total.softmax.sum = NAN;

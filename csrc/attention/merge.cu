@@ -8,7 +8,7 @@
 namespace decodeops::attention {
 namespace {
 
-constexpr int kMaxThreads = 256;
+constexpr int kMaxThreads = 512;
 
 struct MergeCall : MergeParams {
   int threads_per_row_log2 = 0;
@@ -18,20 +18,31 @@ struct MergeCall : MergeParams {
 
 // What a thread moves at once: kWidth neighbouring elements.
 template <class T, int kWidth>
-struct alignas(kWidth * sizeof(T)) Piece {
-  T elements[kWidth];
+struct Piece {
+  using Bits = std::conditional_t<kWidth == 1, T, uint4>;
+  static constexpr DType kDType = kIsHalf<T> ? DType::f16 : DType::bf16;
 
-  // As plain bits, or the compiler would convert each part as it lands, before asking for the next.
-  __device__ static Piece load(const T* first) {
-    return bits_as<Piece>(at<std::conditional_t<kWidth == 1, T, uint4>>(first));
+  __device__ static Octet widen(Bits bits) {
+    if constexpr (kWidth == 1) return {{static_cast<float>(bits)}};
+    if constexpr (kWidth == 4)
+      return {
+          {bits_as<float>(bits.x), bits_as<float>(bits.y), bits_as<float>(bits.z), bits_as<float>(bits.w)}};
+    if constexpr (kWidth == 8) return unpack_octet(bits, kDType);
+  }
+
+  __device__ static Bits narrow(const Octet& x) {
+    if constexpr (kWidth == 1) return static_cast<T>(x[0]);
+    if constexpr (kWidth == 4) return bits_as<uint4>(float4{x[0], x[1], x[2], x[3]});
+    if constexpr (kWidth == 8) return pack_octet(x, kDType);
   }
 };
 
 // Parts come two at a time, their values along with their LSEs, so merge_state is one trip to memory.
-// Everything that is not data is worked out before the wait.
-template <class T, int kWidth>
+
+template <class T, int kWidth, bool kIsPair>
 __global__ void __launch_bounds__(kMaxThreads) merge_states_kernel(const __grid_constant__ MergeCall call) {
   using Values = Piece<T, kWidth>;
+  using Bits = typename Values::Bits;
   const uint32_t threads_per_row = 1u << call.threads_per_row_log2,
                  first_piece = threadIdx.x & (threads_per_row - 1);
   const uint32_t row =
@@ -41,11 +52,11 @@ __global__ void __launch_bounds__(kMaxThreads) merge_states_kernel(const __grid_
   const auto values_of = [&](const State& state) {
     return static_cast<T*>(state.v.data) + token * state.v.stride[0] + head * state.v.stride[1];
   };
-  const T* const v_rows[] = {pinned(values_of(call.first)), pinned(values_of(call.second))};
-  const float* const s_rows[] = {pinned(&element_at(call.first.s, token, head)),
-                                 pinned(&element_at(call.second.s, token, head))};
-  T* const out = pinned(values_of(call.out));
-  float* const out_lse = pinned(&element_at(call.out.s, token, head));
+  const T* const v_rows[] = {values_of(call.first), values_of(call.second)};
+  const float* const s_rows[] = {&element_at(call.first.s, token, head),
+                                 &element_at(call.second.s, token, head)};
+  T* const out = values_of(call.out);
+  float* const out_lse = &element_at(call.out.s, token, head);
   const float to_base2 = call.lse_base2 ? 1 : kLog2E;
   wait_for_prior_kernels();
   let_next_kernel_start();
@@ -55,32 +66,32 @@ __global__ void __launch_bounds__(kMaxThreads) merge_states_kernel(const __grid_
   for (int piece = first_piece; is_live && piece < call.pieces; piece += threads_per_row) {
     float max = -FLT_MAX, sum = 0, total[kWidth] = {};
     int64_t v_offset = piece * kWidth, s_offset = 0;
-#pragma unroll 1
-    for (int left = call.parts; left > 0;
+    for (int left = kIsPair ? 2 : call.parts; left > 0;
          left -= 2, v_offset += 2 * call.v_part_stride, s_offset += 2 * call.s_part_stride) {
-      const Values v[] = {Values::load(v_rows[0] + v_offset),
-                          Values::load((left > 1 ? v_rows[1] : v_rows[0]) + v_offset)};
+      const Bits v[] = {at<Bits>(v_rows[0] + v_offset),
+                        at<Bits>((left > 1 ? v_rows[1] : v_rows[0]) + v_offset)};
       float s[] = {s_rows[0][s_offset], left > 1 ? s_rows[1][s_offset] : -INFINITY};
       for (float& part : s) part = part == INFINITY ? -INFINITY : part;
       const float new_max = fmaxf(max, fmaxf(s[0], s[1])), kept = fast_exp2((max - new_max) * to_base2);
       max = new_max;
-      sum *= kept;
-      for (float& value : total) value *= kept;
+      if (!kIsPair) {
+        sum *= kept;
+        for (float& value : total) value *= kept;
+      }
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        if (s[i] == -INFINITY) continue;  // Empty, whatever its values hold
+        const Octet values = Values::widen(s[i] == -INFINITY ? Bits() : v[i]);  // Empty, whatever it holds
         const float weight = fast_exp2((s[i] - max) * to_base2);
         sum += weight;
 #pragma unroll
-        for (int j = 0; j < kWidth; ++j)
-          total[j] = fmaf(static_cast<float>(v[i].elements[j]), weight, total[j]);
+        for (int j = 0; j < kWidth; ++j) total[j] = fmaf(values[j], weight, total[j]);
       }
     }
     const float factor = sum == 0 ? 0 : __fdividef(1, sum);
-    Values merged;
+    Octet merged;
 #pragma unroll
-    for (int j = 0; j < kWidth; ++j) merged.elements[j] = static_cast<T>(total[j] * factor);
-    at<Values>(out + piece * kWidth) = merged;
+    for (int j = 0; j < kWidth; ++j) merged[j] = total[j] * factor;
+    at<Bits>(out + piece * kWidth) = Values::narrow(merged);
     lse = fmaf(__log2f(sum), call.lse_base2 ? 1 : kLn2, max);
   }
 
@@ -100,8 +111,9 @@ void launch_merge(MergeCall& call, const Gpu& gpu) {
   const int64_t all_threads = call.tokens * call.heads << call.threads_per_row_log2;
   const int threads =
       all_threads > kMaxThreads * gpu.device.multiprocessors ? tune("MT", 128) : tune("MS", 128);
-  launch<merge_states_kernel<T, kWidth>>(
-      gpu, {dim3(static_cast<uint32_t>(ceil_div<int64_t>(all_threads, threads))), threads}, call);
+  const LaunchShape shape = {dim3(static_cast<uint32_t>(ceil_div<int64_t>(all_threads, threads))), threads};
+  call.parts == 2 ? launch<merge_states_kernel<T, kWidth, true>>(gpu, shape, call)
+                  : launch<merge_states_kernel<T, kWidth, false>>(gpu, shape, call);
 }
 
 }  // namespace

@@ -42,12 +42,12 @@ struct Queries {
   alignas(16) char rows[kRows][Math::kQueryPitch];
 };
 
-// Brings one segment's queries after another to shared memory, by kThreads threads. The query rows of a KV
+// Brings one segment's queries after another to shared memory, by one warp. The query rows of a KV
 // head run through its group of heads first, then through the request's tokens. Missing rows are zeros.
-template <class Math, int kHeadSize, int kRows, int kThreads>
+template <class Math, int kHeadSize, int kRows>
 class QueryLoader {
-  static constexpr int kLanesPerRow = 8, kOctets = kHeadSize / 8 / kLanesPerRow;
-  static constexpr int kRowsPerPass = kThreads / kLanesPerRow, kPasses = ceil_div(kRows, kRowsPerPass);
+  static constexpr int kLanesPerRow = 4, kOctets = kHeadSize / 8 / kLanesPerRow;
+  static constexpr int kRowsPerPass = kWarpSize / kLanesPerRow, kPasses = kRows / kRowsPerPass;
   using RawOctet = typename Math::RawOctet;
 
  public:
@@ -56,8 +56,9 @@ class QueryLoader {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       Row& row = rows_[pass];
-      row.q_token = index(pass) < kRows ? call.group.divide(first_row + index(pass)) : kMaxQueryTokens;
+      row.q_token = call.group.divide(first_row + index(pass));
       row.head = (kv_head - row.q_token) * call.group.value + first_row + index(pass);
+      row.origin = pinned(row_at(call.q, row.q_token, row.head));
     }
   }
 
@@ -65,8 +66,8 @@ class QueryLoader {
   __device__ void fetch(const Request& request) {
 #pragma unroll
     for (Row& row : rows_) {
-      const auto* source =
-          reinterpret_cast<const RawOctet*>(row_at(call_.q, request.q_begin + row.q_token, row.head));
+      const auto* source = reinterpret_cast<const RawOctet*>(
+          row.origin + request.q_begin * call_.q.stride[0] * (sizeof(RawOctet) / 8));
 #pragma unroll
       for (int i = 0; i < kOctets; ++i) {
         row.q[i] = {};
@@ -86,7 +87,6 @@ class QueryLoader {
   __device__ void store(Queries<Math, kRows>& queries, const Request& request) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      if (index(pass) >= kRows) return;
       Row& row = rows_[pass];
       float scale = call_.sm_scale * kLog2E * row.terms.k_scale;
       if constexpr (Math::kIsFp8) scale *= fit_to_fp16(row.q, call_.q.dtype);
@@ -106,12 +106,13 @@ class QueryLoader {
  private:
   struct Row {
     int q_token, head;
+    const char* origin;  // In a request that starts at token 0
     HeadTerms terms;
     RawOctet q[kOctets];
   };
 
-  __device__ static int index(int pass) { return pass * kRowsPerPass + threadIdx.x / kLanesPerRow; }
-  __device__ static int octet(int i) { return i * kLanesPerRow + threadIdx.x % kLanesPerRow; }
+  __device__ static int index(int pass) { return pass * kRowsPerPass + lane_id() / kLanesPerRow; }
+  __device__ static int octet(int i) { return i * kLanesPerRow + lane_id() % kLanesPerRow; }
 
   __device__ uint32_t visible_keys(const Request& request, int q_token) const {
     if (!call_.tree_mask.data) return (2u << q_token) - 1;

@@ -80,6 +80,24 @@ __device__ inline void sync_cluster() {
 #endif
 }
 
+// Without making writes visible, and so without waiting for stores to global memory.
+__device__ inline void meet_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void store_to_block([[maybe_unused]] SharedAddress address, [[maybe_unused]] int block,
+                                      [[maybe_unused]] float4 x) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; st.shared::cluster.v4.f32 [at], {%2, %3, %4, "
+      "%5}; }" ::"r"(address),
+      "r"(block), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
+      : "memory");
+#endif
+}
+
 __device__ inline float4 load_from_block([[maybe_unused]] SharedAddress address, [[maybe_unused]] int block) {
   float4 out = {};
 #if __CUDA_ARCH__ >= 900

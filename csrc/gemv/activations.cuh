@@ -11,19 +11,36 @@ __device__ inline bool is_operand_already(const Problem& problem) {
   return bytes_of(problem.x.dtype) == 2 && !problem.x_perm.data;
 }
 
+template <class Format>
+constexpr bool kTakesFp4 = std::is_same_v<Format, Fp4<half>>;
+
+// Eight values of an FP4 x, on their way from memory. They are exact in fp16.
+struct Fp4Octet {
+  uint32_t codes = 0, scale = 0;
+
+  __device__ void fetch(const Problem& p, int batch, int m, int octet) {
+    codes = scale = 0;
+    if (8 * octet >= p.k) return;
+    codes = at<uint32_t>(row_at(p.x, batch, m) + 4 * octet);
+    scale = element_at(p.x_scales, batch, m, octet / 2);
+  }
+
+  __device__ uint4 arranged() const {
+    uint32_t pairs[4];
+    spread_e2m1<half>(pairs, codes);
+    const uint32_t scales = fp8_to_halves<e4m3, 0, 1>(scale * 0x101);
+    for (uint32_t& pair : pairs)
+      pair = multiply_pairs<half>(multiply_pairs<half>(pair, pair_of_powers<half>(14)), scales);
+    return {pairs[0], pairs[1], pairs[2], pairs[3]};
+  }
+};
+
+// Of a floating-point x.
 __device__ inline Octet load_x(const Problem& p, int batch, int m, int octet) {
   Octet x;
   if (8 * octet >= p.k) return x;
   const char* row = row_at(p.x, batch, m);
-  if (p.x.dtype == DType::e2m1x2) {
-    uint32_t pairs[4];
-    spread_e2m1<half>(pairs, at<uint32_t>(row + 4 * octet));
-    const float scale =
-        0x1p14f * unpack<half>(fp8_to_halves<e4m3, 0, 1>(element_at(p.x_scales, batch, m, octet / 2))).x;
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      x[i] = scale * unpack<half>(pairs[i]).x, x[i + 4] = scale * unpack<half>(pairs[i]).y;
-  } else if (p.x_perm.data) {
+  if (p.x_perm.data) {
     PendingIndex sources[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) sources[i] = fetch_index(p.x_perm, 8 * octet + i);

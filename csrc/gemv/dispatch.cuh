@@ -17,9 +17,11 @@ void launch_product(const Problem& problem, const SideArrays& sides, const Gpu& 
   call.out_rows = problem.m;
   call.terms = problem.x.dtype == DType::f32 ? 3 : 1;
   // The wide kernel adds in one order for every number of rows.
-  const auto narrow = problem.batch_invariant || tune("WIDE", 0)
-                          ? std::nullopt
-                          : plan_narrow(call, Format::kInputs, gpu.device);
+  const auto narrow =
+      problem.batch_invariant || tune("WIDE", 0)
+          ? std::nullopt
+          : plan_narrow(call, Format::kInputs,
+                        narrow_stages<Format>(problem.m * int64_t{call.terms} > 8 ? 2 : 1), gpu.device);
   narrow ? launch_narrow<Format>(*narrow, gpu) : launch_wide<Format>(call, gpu);
 }
 

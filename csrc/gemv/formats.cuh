@@ -66,7 +66,7 @@ struct Plain {
   using Operand = T;
   using Words = WordRuns<false>;
   static constexpr int kInputs = 64, kSpanRounds = 2;
-  static constexpr bool kInterleaved = false;
+  static constexpr bool kInterleaved = false, kIsFp4 = false;
   static constexpr float kOutputScale = 1;
 
   __device__ static int slot_of(int octet) { return octet; }
@@ -97,7 +97,7 @@ struct Int4 {
   using Operand = T;
   using Words = DealtWords;
   static constexpr int kInputs = 256, kSpanRounds = kSpanInputs / 32;
-  static constexpr bool kInterleaved = true;
+  static constexpr bool kInterleaved = true, kIsFp4 = false;
 
   // With its sign bit flipped a nibble is q + 8. Alone in either half of T's low byte it reads as a subnormal
   // in proportion to that, and one FMA brings it to (q - zero) / kOutputScale.
@@ -204,7 +204,7 @@ struct Fp4 {
   using Words = WordRuns<true>;
 
   static constexpr int kInputs = 256, kSpanRounds = 4;
-  static constexpr bool kInterleaved = true;
+  static constexpr bool kInterleaved = true, kIsFp4 = true;
   // The scales carry as much of spread_e2m1's factor as fits beside 448.
   static constexpr uint32_t kScaleBoost = pair_of_powers<T>(kIsHalf<T> ? 7 : 118);
   static constexpr float kOutputScale = kIsHalf<T> ? 0x1p7f : 0x1p8f;

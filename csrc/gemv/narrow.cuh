@@ -16,8 +16,14 @@ namespace decodeops::gemv {
 
 constexpr int kNarrowWarps = 16;
 constexpr int kNarrowThreads = kNarrowWarps * kWarpSize;
-constexpr int kNarrowStages = 2;
+
 constexpr int kMaxNarrowColumns = 16;
+
+// Two bands of FP4 are bound by arithmetic, and their scales need the room more than the rings do.
+template <class Format>
+constexpr int narrow_stages(int bands) {
+  return bands > 1 && Format::kIsFp4 ? 1 : 2;
+}
 
 struct NarrowCall : Call {
   int columns = 0;  // Of the B operand
@@ -25,12 +31,13 @@ struct NarrowCall : Call {
 
   int x_rows_log2 = 0;  // Warps load this many rows of x side by side
   Divisor warp_units;   // The length of a warp's run
-  Divisor chunk_divisor;
+  Divisor chunk_divisor, split_divisor;
   Divisor panel_quads;  // Groups of four rows
 
   // Shared memory holds the rings, x, the scales, the warps' sums and the rows' affine maps, in this order.
-  static constexpr int kXOffset = kNarrowWarps * kNarrowStages * kUnitBytes;
-  int x_bytes = 0, x_pitch = 0, scales_offset = 0, sums_offset = 0, affine_offset = 0, shared_bytes = 0;
+
+  int x_offset = 0, x_bytes = 0, x_pitch = 0, scales_offset = 0, sums_offset = 0, affine_offset = 0,
+      shared_bytes = 0;
 };
 
 // Brings a block's part of x to shared memory. A warp takes 32 octets of one row at a time.
@@ -48,7 +55,8 @@ class XLoader {
         step_((kNarrowWarps >> call.x_rows_log2) * kSliceBytes) {}
 
   // In its own order: a copy that scatters is cut into many small requests, and all blocks want these lines.
-  __device__ void request() const {
+  __device__ void request() {
+    if (is_fp4()) return fetch_fp4(first_byte_);
     if (!is_operand_already(call_)) return;
     const char* from = row_at(call_.x, batch_, m_) + 2 * first_input_ + first_byte_;
     const SharedAddress to = shared_address(column(m_));
@@ -59,10 +67,18 @@ class XLoader {
   }
 
   // After the copies have landed.
-  __device__ void arrange_for_format() const {
+  __device__ void arrange_for_format() {
     constexpr int kUnitOctets = Format::kInputs / 8;
     const int move = 16 * (Format::slot_of(lane_id() % kUnitOctets) - lane_id() % kUnitOctets);
-    if (is_operand_already(call_)) {
+    if (is_fp4()) {
+#pragma unroll 1
+      for (int byte = first_byte_; byte < call_.x_bytes; fetch_fp4(byte)) {
+#pragma unroll
+        for (int i = 0; i < kFp4InFlight; ++i, byte += step_) {
+          if (byte < call_.x_bytes) at<uint4>(column(m_) + byte + move) = fp4_[i].arranged();
+        }
+      }
+    } else if (is_operand_already(call_)) {
 #pragma unroll 1
       for (int byte = first_byte_; Format::kInterleaved && byte < call_.x_bytes; byte += step_) {
         char* octet = column(m_) + byte;
@@ -82,18 +98,31 @@ class XLoader {
   }
 
  private:
+  static constexpr int kFp4InFlight = 4;
+
+  __device__ bool is_fp4() const { return kTakesFp4<Format> && call_.x.dtype == DType::e2m1x2; }
+
+  __device__ void fetch_fp4(int byte) {
+#pragma unroll
+    for (int i = 0; i < kFp4InFlight; ++i, byte += step_) {
+      if (byte < call_.x_bytes) fp4_[i].fetch(call_, batch_, m_, first_input_ / 8 + byte / 16);
+    }
+  }
+
   __device__ char* column(int index) const {
-    return dynamic_shared() + NarrowCall::kXOffset + index * call_.x_pitch;
+    return dynamic_shared() + call_.x_offset + index * call_.x_pitch;
   }
 
   const NarrowCall& call_;
   const int batch_, m_, first_input_, first_byte_, step_;
+  Fp4Octet fp4_[kFp4InFlight];
 };
 
 // The grid is [panel, split, batch].
 template <class Format, int kBands>
 class NarrowBlock {
-  using Stream = WeightStream<typename Format::Words, kNarrowStages, true>;
+  static constexpr int kStages = narrow_stages<Format>(kBands);
+  using Stream = WeightStream<typename Format::Words, kStages, true>;
   using ScaleRows = typename Format::ScaleRows;
 
  public:
@@ -115,7 +144,7 @@ class NarrowBlock {
     const ScaleWindow window = {shared_address(dynamic_shared()) + call_.scales_offset,
                                 round_up(call_.panel_rows, kUnitRows), batch_, first_row_,
                                 first_chunk_ * Format::kInputs};
-    const XLoader<Format> x(call_, batch_, first_chunk_ * Format::kInputs, warp);
+    XLoader<Format> x(call_, batch_, first_chunk_ * Format::kInputs, warp);
 
     // Loads return in order, so x goes ahead of all weights but those that can leave before the wait. The
     // second stage is always kept back, so that memory has work while x is on its way.
@@ -130,17 +159,16 @@ class NarrowBlock {
     commit_copies();
     PendingAffine pending;
     if (thread < rows_) pending.fetch(call_, batch_, first_row_ + thread);
-    stream.start(call_.constant_weights, kNarrowStages);
+    stream.start(call_.constant_weights, kStages);
     const ScaleRows scale_rows(call_.sides, window, tile * kUnitRows);
-    call_.constant_weights ? wait_for_copies<kNarrowStages - 1>() : wait_for_copies<kNarrowStages>();
+    call_.constant_weights ? wait_for_copies<kStages - 1>() : wait_for_copies<kStages>();
     x.arrange_for_format();
     if (thread < rows_) affine(thread) = pending.get(call_);
     __syncthreads();
 
     multiply(stream, scale_rows, warp + tile, chunk);
-    sync_splits(call_);
     write_outputs();
-    if (call_.splits > 1) sync_cluster();  // Shared memory must outlast its readers
+    if (call_.splits > 1) meet_cluster();  // Shared memory must outlast its readers
   }
 
  private:
@@ -160,7 +188,7 @@ class NarrowBlock {
     for (int band = 0; band < kBands; ++band) {
       // Spare columns repeat the last one, which shared memory broadcasts for free.
       const int column = min(8 * band + quad_id(), call_.columns - 1);
-      x[band] = pinned(shared_address(dynamic_shared()) + NarrowCall::kXOffset + column * call_.x_pitch +
+      x[band] = pinned(shared_address(dynamic_shared()) + call_.x_offset + column * call_.x_pitch +
                        quad_lane() * 16);
     }
     float sums[kBands][4] = {};
@@ -202,23 +230,69 @@ class NarrowBlock {
     }
   }
 
+  // Four neighbouring outputs, and where their parts are.
+  struct Outputs {
+    int live = 0;  // How many exist; negative once the block has no more
+    SharedAddress parts = 0;
+    int warps = 0;
+    int64_t index = 0;
+    Affine affine[4] = {};
+  };
+
   // The blocks that share K take turns at the rows of x.
+  __device__ Outputs find_outputs(int number) const {
+    const int turn = call_.panel_quads.divide(number), m = turn * call_.splits + blockIdx.y;
+    const uint32_t row = 4 * (number - turn * call_.panel_quads.value), tile = row / kUnitRows;
+    if (m >= call_.m) return {-1};
+    const int first_warp = call_.warp_units.divide(tile * call_.split_chunks);
+    return {max(0, rows_ - static_cast<int>(row)),
+            shared_address(sums_at(first_warp + tile, m * call_.terms) + row % kUnitRows),
+            call_.warp_units.divide((tile + 1) * call_.split_chunks - 1) - first_warp + 1,
+            output_index(call_, batch_, m, first_row_ + row),
+            {affine(row), affine(row + 1), affine(row + 2), affine(row + 3)}};
+  }
+
   __device__ void write_outputs() const {
+    // Most warps have time to spare before the barrier.
+    Outputs outputs = find_outputs(threadIdx.x);
+    call_.splits == 1 ? __syncthreads() : sync_cluster();
 #pragma unroll 1
-    for (int i = threadIdx.x;; i += kNarrowThreads) {
-      const int turn = call_.panel_quads.divide(i), m = turn * call_.splits + blockIdx.y;
-      const uint32_t row = 4 * (i - turn * call_.panel_quads.value), tile = row / kUnitRows;
-      if (m >= call_.m) return;
-      if (static_cast<int>(row) >= rows_) continue;
-      const int first_warp = call_.warp_units.divide(tile * call_.split_chunks);
-      const int last_warp = call_.warp_units.divide((tile + 1) * call_.split_chunks - 1);
-      FourSums sums;
+    for (int next = threadIdx.x + kNarrowThreads; outputs.live >= 0; next += kNarrowThreads) {
+      if (outputs.live > 0) store(outputs, add_parts(outputs));
+      outputs = find_outputs(next);
+    }
+  }
+
+  __device__ float4 add_parts(const Outputs& outputs) const {
+    constexpr int kColumnBytes = kUnitRows * sizeof(float);
+    const int pitch = call_.columns * kColumnBytes;
+    float4 sum = {};
 #pragma unroll 1
-      for (int column = m * call_.terms; column < (m + 1) * call_.terms; ++column) {
-        sums.gather(call_, shared_address(sums_at(first_warp + tile, column) + row % kUnitRows),
-                    last_warp - first_warp + 1, call_.columns * kUnitRows * sizeof(float));
+    for (SharedAddress first = outputs.parts; first < outputs.parts + call_.terms * kColumnBytes;
+         first += kColumnBytes) {
+      if (call_.splits == 1) {
+        add_each<4>(sum, outputs.warps, [&](int warp) { return load_shared<float4>(first + warp * pitch); });
+      } else {
+        add_each<8>(sum, outputs.warps * call_.splits, [&](int i) {
+          const int warp = call_.split_divisor.divide(i);
+          return load_from_block(first + warp * pitch, i - warp * call_.splits);
+        });
       }
-      sums.store(call_, batch_, m, first_row_ + row, rows_ - row, at<FourAffines>(&affine(row)));
+    }
+    return sum;
+  }
+
+  __device__ void store(const Outputs& to, float4 sum) const {
+    const float out[] = {to.affine[0](sum.x), to.affine[1](sum.y), to.affine[2](sum.z), to.affine[3](sum.w)};
+    const DType dtype = call_.out.dtype;
+    if (to.live >= 4 && to.index % 4 == 0 && dtype != DType::f32) {
+      at<uint2>(static_cast<uint16_t*>(call_.out.data) + to.index) = {pack(out[0], out[1], dtype),
+                                                                      pack(out[2], out[3], dtype)};
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (i < to.live) store_float(call_.out.data, to.index + i, dtype, out[i]);
+      }
     }
   }
 
@@ -234,7 +308,8 @@ __global__ void __launch_bounds__(kNarrowThreads, kBands == 1 ? 2 : 1)
 }
 
 // The panels and splits that should finish soonest, or nothing if x does not fit.
-std::optional<NarrowCall> plan_narrow(const Call& call, int unit_inputs, const DeviceFacts& device);
+std::optional<NarrowCall> plan_narrow(const Call& call, int unit_inputs, int stages,
+                                      const DeviceFacts& device);
 
 template <class Format>
 void launch_narrow(const NarrowCall& call, const Gpu& gpu) {

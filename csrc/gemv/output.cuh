@@ -1,4 +1,4 @@
-// How sums become outputs.
+// How a sum becomes an output.
 #pragma once
 
 #include "gemv/call.cuh"
@@ -26,56 +26,26 @@ struct PendingAffine {
   }
 };
 
-struct alignas(16) FourAffines {
-  Affine of[4];
-};
+__device__ inline int64_t output_index(const Call& call, int batch, int m, int n) {
+  return (int64_t{batch} * call.out_rows + m) * call.n + n;
+}
 
-// Four neighbouring outputs of one row of x.
-struct FourSums {
-  float4 sums = {0, 0, 0, 0};
+__device__ inline float4 operator+(float4 a, float4 b) {
+  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
 
-  // Adds `count` vectors, `pitch` bytes apart, from the shared memory of each block that shares K.
-  __device__ void gather(const Call& call, SharedAddress first, int count, int pitch) {
-    if (call.splits == 1)
-      return add_each(count, [&](int i) { return load_shared<float4>(first + i * pitch); });
+// Adds load(0) to load(count - 1) in order, with kAtOnce of them in flight.
+template <int kAtOnce, class Load>
+__device__ inline void add_each(float4& sum, int count, Load load) {
 #pragma unroll 1
-    for (; count > 0; --count, first += pitch)
-      add_each(call.splits, [&](int block) { return load_from_block(first, block); });
-  }
-
-  __device__ void store(const Call& call, int batch, int m, int n, int live,
-                        const FourAffines& affine) const {
-    const float out[] = {affine.of[0](sums.x), affine.of[1](sums.y), affine.of[2](sums.z),
-                         affine.of[3](sums.w)};
-    const int64_t first = (int64_t{batch} * call.out_rows + m) * call.n + n;
-    if (live >= 4 && first % 4 == 0 && call.out.dtype != DType::f32) {
-      at<uint2>(static_cast<uint16_t*>(call.out.data) + first) = {pack(out[0], out[1], call.out.dtype),
-                                                                  pack(out[2], out[3], call.out.dtype)};
-    } else {
+  for (int first = 0; first < count; first += kAtOnce) {
+    float4 parts[kAtOnce] = {};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (i < live) store_float(call.out.data, first + i, call.out.dtype, out[i]);
-      }
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i < count) parts[i] = load(first + i);
     }
+    for (const float4& part : parts) sum = sum + part;
   }
-
- private:
-  template <class Load>
-  __device__ void add_each(int count, Load load) {
-#pragma unroll 1
-    for (int first = 0; first < count; first += 4) {
-      float4 parts[4] = {};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (first + i < count) parts[i] = load(first + i);
-      }
-      for (const float4& part : parts)
-        sums = {sums.x + part.x, sums.y + part.y, sums.z + part.z, sums.w + part.w};
-    }
-  }
-};
-
-// A barrier for all the blocks that share K.
-__device__ inline void sync_splits(const Call& call) { call.splits == 1 ? __syncthreads() : sync_cluster(); }
+}
 
 }  // namespace decodeops::gemv

@@ -11,13 +11,13 @@ int most_splits(const Call& call, const DeviceFacts& device) {
   return splits;
 }
 
-float cost_of_cluster(const Call& call) { return call.splits > 1 ? tune("ADDC", 8) * 0.1f : 0; }
+float cost_of_cluster(const Call& call) { return call.splits > 1 ? tune("ADDC", 12) * 0.1f : 0; }
 
 void lay_out(NarrowCall& call, int unit_inputs) {
   const int tiles = ceil_div(call.panel_rows, kUnitRows);
   call.x_bytes = 2 * call.split_chunks * unit_inputs;
   call.x_pitch = call.x_bytes + 64;  // Two columns that are read together share no bank
-  call.scales_offset = NarrowCall::kXOffset + call.columns * call.x_pitch;
+  call.scales_offset = call.x_offset + call.columns * call.x_pitch;
   call.sums_offset = call.scales_offset + call.sides.window_bytes(tiles * kUnitRows);
   call.affine_offset = call.sums_offset + (kNarrowWarps + tiles) * call.columns * kUnitRows * sizeof(float);
   call.shared_bytes = call.affine_offset + tiles * kUnitRows * sizeof(Affine);
@@ -36,18 +36,21 @@ int choose_panels(NarrowCall& call, int unit_inputs, const DeviceFacts& device) 
   const int clusters = device.clusters[call.splits];
   const int64_t waves = ceil_div<int64_t>(int64_t{ceil_div(call.n, most_rows)} * call.batches, clusters);
   call.panel_rows = std::max<int>(kUnitRows, ceil_div<int64_t>(call.n, waves * clusters / call.batches));
-  if (call.m > 2) call.panel_rows = round_up(call.panel_rows, 4);  // For whole vectors of outputs
+  if (call.m > tune("ROUND", 0))
+    call.panel_rows = round_up(call.panel_rows, 4);  // For whole vectors of outputs
   lay_out(call, unit_inputs);
   return static_cast<int>(std::min<int64_t>(waves, INT32_MAX));
 }
 
 }  // namespace
 
-std::optional<NarrowCall> plan_narrow(const Call& common, int unit_inputs, const DeviceFacts& device) {
+std::optional<NarrowCall> plan_narrow(const Call& common, int unit_inputs, int stages,
+                                      const DeviceFacts& device) {
   if (common.m > kMaxNarrowColumns / common.terms) return {};
   NarrowCall call = {};
   static_cast<Call&>(call) = common;
   call.columns = call.m * call.terms;
+  call.x_offset = kNarrowWarps * stages * kUnitBytes;
   const auto units_per_warp = [](const NarrowCall& c) {
     return ceil_div(ceil_div(c.panel_rows, kUnitRows) * c.split_chunks, kNarrowWarps);
   };
@@ -59,7 +62,7 @@ std::optional<NarrowCall> plan_narrow(const Call& common, int unit_inputs, const
     call.split_k(splits);
     const int waves = choose_panels(call, unit_inputs, device);
     if (waves == 0) continue;
-    const float x_cost = call.columns * call.x_bytes / (tune("XC", 40) * 1e3f);
+    const float x_cost = call.columns * call.x_bytes / (tune("XC", 30) * 1e3f);
     const float cost =
         waves * (2 + x_cost + units_per_warp(call) * (call.columns > 8 ? 1.3f : 1) + cost_of_cluster(call));
     if (cost < best_cost) best = call, best_cost = cost;
@@ -68,6 +71,7 @@ std::optional<NarrowCall> plan_narrow(const Call& common, int unit_inputs, const
   if (!best) return {};
 
   best->warp_units = Divisor(units_per_warp(*best));
+  best->split_divisor = Divisor(best->splits);
   best->chunk_divisor = Divisor(best->split_chunks);
   best->panel_quads = Divisor(ceil_div(best->panel_rows, 4));
   while ((1 << best->x_rows_log2) < best->m) ++best->x_rows_log2;
@@ -88,7 +92,7 @@ WideCall plan_wide(const Call& common, int unit_inputs, int (*shared_bytes)(cons
   const auto consider = [&](int bands, int splits) {
     call.bands = bands;
     call.split_k(splits);
-    call.tile_rows = 8 * bands / call.terms;
+    call.tile_rows = 8 * bands / columns_per_row(call);
     call.column_tiles = ceil_div(call.m, call.tile_rows);
     if (bands > 2 && shared_bytes(call) > device.max_shared_bytes) return;
     const auto in_turn = static_cast<float>(ceil_div<int64_t>(
@@ -108,9 +112,9 @@ WideCall plan_wide(const Call& common, int unit_inputs, int (*shared_bytes)(cons
     best_cost = INFINITY;
   }
   if (tune("SPLITS", 0)) fewest = most = tune("SPLITS", 0);
-  call.m =
-      std::min(common.m, 4096 / call.terms);  // Longer inputs go in passes, which bounds the scratch memory
-  for (int bands = 2; bands <= 16 && (bands == 2 || 4 * bands / call.terms < call.m); bands *= 2) {
+  call.m = std::min(
+      common.m, 4096 / columns_per_row(call));  // Longer inputs go in passes, which bounds the scratch memory
+  for (int bands = 2; bands <= 16 && (bands == 2 || 4 * bands / columns_per_row(call) < call.m); bands *= 2) {
     if (tune("BANDS", bands) != bands) continue;
     for (int splits = fewest; splits <= most; ++splits) consider(bands, splits);
   }

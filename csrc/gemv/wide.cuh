@@ -19,7 +19,7 @@ constexpr int kWideWarps = 8;
 constexpr int kWideRows = kWideWarps * kUnitRows;
 constexpr int kWindowUnits = 4;  // More than a ring holds, so a window of scales lands before it is needed
 constexpr int kMaxSlabStages = 8;
-constexpr int kSumsPitch = kWideRows + 4;  // Off the banks of the column before
+constexpr int kBandBytes = 8 * kWideRows * sizeof(float);  // Of sums
 constexpr int kSlabThreads = 256;
 
 constexpr int wide_blocks_per_multiprocessor(int bands) { return bands <= 8 ? 2 : 1; }
@@ -39,6 +39,9 @@ struct WideCall : Call {
   }
 };
 
+// Three terms get four columns, so that a row of x stays within two lanes.
+__host__ __device__ inline int columns_per_row(const Call& call) { return call.terms == 1 ? 1 : 4; }
+
 struct WideBarriers {
   Barrier full[kMaxSlabStages], free[kMaxSlabStages];
 };
@@ -54,7 +57,7 @@ int wide_shared_bytes(const WideCall& call) {
   const int streaming = call.slab_stages * kStageInputs<Format> * 2 * 8 * call.bands +
                         kWideWarps * wide_ring_stages(call.bands) * kUnitBytes + sizeof(WideBarriers) +
                         2 * call.sides.window_bytes(kWideRows);
-  return std::max<int>(streaming, 8 * call.bands * kSumsPitch * sizeof(float));
+  return std::max<int>(streaming, round_up(call.bands, call.splits) * kBandBytes);
 }
 
 // The grid is [slice of a row's octets, row of x, batch]. Columns past the last stay unwritten: a column of B
@@ -68,16 +71,21 @@ __global__ void __launch_bounds__(kSlabThreads) write_slabs_kernel(const __grid_
   let_next_kernel_start();  // Only now: wide_kernel reads the weights before its own wait
   if (octet >= call.chunks * kUnitOctets) return;
 
-  Octet x = load_x(call, batch, call.first_m + m, octet);
   char* slab = call.slabs_of(batch, m / call.tile_rows) + int64_t{round / 2} * 8 * call.bands * 128;
-  const int first_column = m % call.tile_rows * call.terms;
-  for (int column = first_column; column < first_column + call.terms; ++column) {
-    const uint4 term = take_term<Format>(x);
-    const uint32_t pairs[] = {term.x, term.y, term.z, term.w};
+  const auto write = [&](int term, uint4 arranged) {
+    const uint32_t pairs[] = {arranged.x, arranged.y, arranged.z, arranged.w};
+    const int column = m % call.tile_rows * columns_per_row(call) + term;
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       at<uint32_t>(slab + Slab::offset(column, round % 2 * 4 + i) + slot % 4 * 4) = pairs[i];
+  };
+  if (kTakesFp4<Format> && call.x.dtype == DType::e2m1x2) {
+    Fp4Octet x;
+    x.fetch(call, batch, call.first_m + m, octet);
+    return write(0, x.arranged());
   }
+  Octet x = load_x(call, batch, call.first_m + m, octet);
+  for (int term = 0; term < call.terms; ++term) write(term, take_term<Format>(x));
 }
 
 template <class Format, int kBands>
@@ -215,33 +223,66 @@ class WideBlock {
     write_outputs(sums, warp);
   }
 
-  // The sums pass through shared memory, which turns them so that a lane has four neighbouring outputs, and
-  // opens them to the rest of the cluster. Its warps take turns at the rows of x.
+  // Band b goes to block b mod splits of the cluster. There, each thread adds up and writes what the threads
+  // of its own number held.
   __device__ void write_outputs(const float (&sums)[kBands][4], int warp) const {
-    const int n = first_row_ + 4 * lane_id();
-    PendingAffine pending[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) pending[i].fetch(call_, batch_, min(n + i, call_.n - 1));
+    const int n = first_row_ + warp * kUnitRows + quad_id();
+    PendingAffine pending[2];
+    for (int half = 0; half < 2; ++half) pending[half].fetch(call_, batch_, min(n + 8 * half, call_.n - 1));
 
-    __syncthreads();
-    float* columns = reinterpret_cast<float*>(dynamic_shared());
-    float* mine = columns + 2 * quad_lane() * kSumsPitch + warp * kUnitRows + quad_id();
+    char* const mine = dynamic_shared() + threadIdx.x * sizeof(float4);  // [band / splits, split]
+    const auto band_sums = [&](int band) {
+      return float4{sums[band][0], sums[band][1], sums[band][2], sums[band][3]};
+    };
+    if (call_.splits == 1) {
+      __syncthreads();
 #pragma unroll
-    for (int i = 0; i < 4 * kBands; ++i)
-      mine[(i / 4 * 8 + i % 2) * kSumsPitch + i % 4 / 2 * 8] = sums[i / 4][i % 4];
-    const FourAffines affine = {pending[0].get(call_), pending[1].get(call_), pending[2].get(call_),
-                                pending[3].get(call_)};
-    sync_splits(call_);
-
-    const int first_m = column_tile_ * call_.tile_rows, rows = min(call_.tile_rows, call_.m - first_m);
-#pragma unroll 1
-    for (int m = split_ * kWideWarps + warp; m < rows; m += call_.splits * kWideWarps) {
-      FourSums four;
-      four.gather(call_, shared_address(columns + m * call_.terms * kSumsPitch + 4 * lane_id()), call_.terms,
-                  kSumsPitch * sizeof(float));
-      four.store(call_, batch_, call_.first_m + first_m + m, n, call_.n - n, affine);
+      for (int band = 0; band < kBands; ++band) at<float4>(mine + band * kBandBytes) = band_sums(band);
+    } else {
+      meet_cluster();
+#pragma unroll
+      for (int band = 0, owner = 0; band < kBands;
+           ++band, owner = owner + 1 == call_.splits ? 0 : owner + 1) {
+        store_to_block(shared_address(mine) + (band - owner + split_) * kBandBytes, owner, band_sums(band));
+      }
+      sync_cluster();
     }
-    if (call_.splits > 1) sync_cluster();  // Shared memory must outlast its readers
+
+    const Affine affine[] = {pending[0].get(call_), pending[1].get(call_)};
+    const bool is_live[] = {n < call_.n, n + 8 < call_.n};
+    const int first_m = column_tile_ * call_.tile_rows, rows = call_.m - first_m;
+    const int64_t origin = output_index(call_, batch_, call_.first_m + first_m, n);
+    const auto for_my_bands = [&](auto write) {
+#pragma unroll 2
+      for (int band = split_; band < kBands; band += call_.splits) {
+        const char* parts = mine + (band - split_) * kBandBytes;
+        float4 sum = at<float4>(parts);
+        add_each<4>(sum, call_.splits - 1, [&](int i) { return at<float4>(parts + (i + 1) * kBandBytes); });
+        write(8 * band + 2 * quad_lane(), sum);
+      }
+    };
+    const auto write_row = [&](auto* out, int m, float upper, float lower) {
+      out += origin + int64_t{m} * call_.n;
+      if (m < rows && is_live[0]) out[0] = affine[0](upper);
+      if (m < rows && is_live[1]) out[8] = affine[1](lower);
+    };
+    const auto write_as = [&](auto* out) {
+      if (call_.terms == 1) {
+        return for_my_bands(
+            [&](int m, float4 sum) { write_row(out, m, sum.x, sum.z), write_row(out, m + 1, sum.y, sum.w); });
+      }
+      for_my_bands([&](int column, float4 sum) {
+        const bool has_two = column % 4 == 0;
+        const float upper = sum_lanes<1, 2>(has_two ? sum.x + sum.y : sum.x),
+                    lower = sum_lanes<1, 2>(has_two ? sum.z + sum.w : sum.z);
+        if (has_two) write_row(out, column / 4, upper, lower);
+      });
+    };
+    switch (call_.out.dtype) {
+      case DType::f16: return write_as(static_cast<half*>(call_.out.data));
+      case DType::bf16: return write_as(static_cast<bfloat16*>(call_.out.data));
+      default: return write_as(static_cast<float*>(call_.out.data));
+    }
   }
 
   const WideCall& call_;

@@ -27,6 +27,12 @@ T pinned(T value) {
   return value;
 }
 
+inline void meet_cluster() { sync_cluster(); }
+
+inline void store_to_block(SharedAddress address, int block, float4 x) {
+  *reinterpret_cast<float4*>(emulator::shared_memory_of(block) + address) = x;
+}
+
 inline float4 load_from_block(SharedAddress address, int block) {
   return *reinterpret_cast<float4*>(emulator::shared_memory_of(block) + address);
 }
