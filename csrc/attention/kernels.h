@@ -1,6 +1,7 @@
 // Parameters and launchers of the attention family. Launchers are never called with an empty output.
 #pragma once
 
+#include "core/cache_write.h"
 #include "core/gpu.h"
 #include "core/views.h"
 
@@ -75,18 +76,6 @@ struct MergeParams {
 // Serves both merge_state and merge_states.
 void merge_states(const MergeParams& params, const Gpu& gpu);
 
-struct AppendParams {
-  Rows<2> k, v;              // [tokens, kv_heads, head_size]; rows 16-byte aligned
-  Rows<3> k_cache, v_cache;  // As DecodeParams' caches
-  Indices slots;             // [tokens]: page * page_size + position in the page
-  Floats k_scale, v_scale;   // [kv_heads]
-  int64_t tokens = 0;
-  int page_count = 0;
-  int page_size = 0;
-  int kv_heads = 0;
-  int head_size = 0;
-};
-
-void append_kv(const AppendParams& params, const Gpu& gpu);
+void append_kv(const CacheWrite& write, const Gpu& gpu);
 
 }  // namespace decodeops::attention

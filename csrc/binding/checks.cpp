@@ -30,6 +30,14 @@ Type expect_float_dtype(const Call& call, std::string_view name, Type otherwise)
   return type;
 }
 
+float expect_non_negative(const Call& call, std::string_view name) {
+  const double value = *call.real(name);
+  if (!(value >= 0 && value <= std::numeric_limits<float>::max())) {
+    call.label(name).must_be("finite and not negative, got ", value);
+  }
+  return static_cast<float>(value);
+}
+
 void expect_rank(const Tensor& tensor, int rank, const char* layout) {
   if (tensor && tensor.rank() != rank) tensor.label().must_be("of shape ", layout, ", got ", tensor.shape());
 }

@@ -21,6 +21,9 @@ void expect_type_of(const Tensor& tensor, const Tensor& model);
 // Checks an optional dtype argument, and returns it or the default.
 Type expect_float_dtype(const Call& call, std::string_view name, Type otherwise);
 
+// Checks a number that must be finite and not negative, and returns it as the float that kernels take.
+float expect_non_negative(const Call& call, std::string_view name);
+
 void expect_rank(const Tensor& tensor, int rank, const char* layout);
 void expect_shape(const Tensor& tensor, Dims shape, const char* layout);
 

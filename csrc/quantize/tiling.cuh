@@ -2,8 +2,7 @@
 // several loads in flight, and a warp takes 32 neighbouring octets: 128 bytes of codes.
 #pragma once
 
-#include <type_traits>
-
+#include "core/dispatch.h"
 #include "device/launch.cuh"
 #include "device/memory.cuh"
 #include "device/warp.cuh"
@@ -45,13 +44,5 @@ class Tiling {
   int rows_, octets_;
   Divisor across_;
 };
-
-// Makes an input's dtype a constant. Behind a branch on it, each load would wait for the one before.
-template <class Launch>
-void with_float_type(DType dtype, Launch launch) {
-  if (dtype == DType::f32) return launch(std::integral_constant<DType, DType::f32>());
-  if (dtype == DType::f16) return launch(std::integral_constant<DType, DType::f16>());
-  launch(std::integral_constant<DType, DType::bf16>());
-}
 
 }  // namespace decodeops::quantize

@@ -4,6 +4,7 @@ Importing the package registers `torch.ops.decodeops.*`. The functions here are 
 """
 
 from decodeops import _library  # noqa: F401  Defines the ops, so it comes first
+from decodeops.ops.activation import gelu_and_mul, silu_and_mul
 from decodeops.ops.attention import (
     append_kv,
     flash_decode,
@@ -15,8 +16,11 @@ from decodeops.ops.attention import (
     merge_states,
 )
 from decodeops.ops.gemv import fp4_gemv, gemv, gemv_int4
+from decodeops.ops.norm import fused_add_rmsnorm, rmsnorm
 from decodeops.ops.quantize import dequantize_fp4, dequantize_int4, quantize_fp4
+from decodeops.ops.rope import rope, rope_append_kv
 from decodeops.ops.sampling import argmax
+from decodeops.ops.speculative import find_candidate_draft
 
 __version__ = "0.1.0"
 
@@ -25,9 +29,12 @@ __all__ = [
     "argmax",
     "dequantize_fp4",
     "dequantize_int4",
+    "find_candidate_draft",
     "flash_decode",
     "flash_decode_out",
     "fp4_gemv",
+    "fused_add_rmsnorm",
+    "gelu_and_mul",
     "gemv",
     "gemv_int4",
     "gqa_paged_decode",
@@ -36,4 +43,8 @@ __all__ = [
     "merge_state_out",
     "merge_states",
     "quantize_fp4",
+    "rmsnorm",
+    "rope",
+    "rope_append_kv",
+    "silu_and_mul",
 ]

@@ -2,15 +2,10 @@
 
 import argparse
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch import Tensor
 
-import decodeops
-from decodeops import _library, formats, reference
-
-Arguments = dict[str, Any]
+from decodeops.check import check
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,89 +18,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     if device == "cuda" and not torch.cuda.is_available():
         check_parser.error(f"torch {torch.__version__} sees no CUDA GPU")
     return 0 if check(device) else 1
-
-
-def check(device: str) -> bool:
-    """Prints a line for each op, and returns whether all of them matched."""
-    facts = {"decodeops": decodeops.__version__, "torch": torch.__version__, **_library.build_info()}
-    for name, fact in {**facts, "device": _describe(device)}.items():
-        print(f"{name:22}{fact}")
-    print()
-
-    passed = True
-    for op, args in _samples().items():
-        try:
-            _compare(op, args, device)
-            print(f"{op:22}ok")
-        except (AssertionError, RuntimeError) as error:
-            print(f"{op:22}FAILED: {error}")
-            passed = False
-    return passed
-
-
-def _describe(device: str) -> str:
-    if device == "cpu":
-        return "CPU, where the ops use their references: the kernels were not run"
-    gpu = torch.cuda.get_device_properties(device)
-    return f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.multi_processor_count} multiprocessors"
-
-
-def _samples() -> dict[str, Arguments]:
-    """CPU arguments for each op. The sequences and the logits are long enough to be split among blocks."""
-    generator = torch.Generator().manual_seed(0)
-
-    def normal(*shape: int, dtype: torch.dtype = torch.float16) -> Tensor:
-        return torch.randn(shape, generator=generator).to(dtype)
-
-    def destinations() -> Arguments:
-        return {"out": torch.zeros_like(q), "lse": torch.zeros(q.shape[:2])}
-
-    q, k, v = normal(3, 8, 128), normal(3, 1024, 2, 128), normal(3, 1024, 2, 128)
-    lengths = torch.tensor([1000, 17, 0])
-    caches = {"k_cache": k.view(-1, 16, 2, 128), "v_cache": v.view(-1, 16, 2, 128)}
-    table = torch.randperm(192, generator=generator).view(3, 64)
-    dense = {"q": q, "k": k, "v": v, "seq_lens": lengths}
-    paged = {"q": q, **caches, "kv_indptr": None, "kv_indices": table, "seq_lens": lengths}
-    parts, lses = normal(3, 4, 8, 128), normal(3, 4, 8, dtype=torch.float32)
-    pair = {"v_a": parts[:, 0], "s_a": lses[:, 0], "v_b": parts[:, 1], "s_b": lses[:, 1]}
-    new_tokens = {"k": normal(3, 2, 128), "v": normal(3, 2, 128), "slots": torch.tensor([1000, -1, 5])}
-    weight, x = normal(520, 1024) / 32, normal(2, 1024)
-    int4 = formats.quantize_int4(weight, symmetric=False)._asdict()
-    fp4 = formats.quantize_nvfp4(weight)._asdict()
-    return {
-        "flash_decode": dense,
-        "flash_decode_out": destinations() | dense,
-        "gqa_paged_decode": paged,
-        "gqa_paged_decode_out": destinations() | paged,
-        "merge_state": pair,
-        "merge_state_out": destinations() | pair,
-        "merge_states": {"v": parts, "s": lses},
-        "append_kv": caches | new_tokens,
-        "gemv": {"x": x, "weight": weight},
-        "gemv_int4": {"x": x, **int4},
-        "fp4_gemv": {"x": x, **fp4},
-        "dequantize_int4": int4,
-        "dequantize_fp4": {**fp4, "out_dtype": torch.float16},
-        "quantize_fp4": {"x": x, "global_scale": torch.tensor(500.0)},
-        "argmax": {"logits": normal(2, 151936)},
-    }
-
-
-def _compare(op: str, args: Arguments, device: str) -> None:
-    inputs = {name: value for name, value in args.items() if name not in ("out", "lse")}
-    expected = _results(reference, op.removesuffix("_out"), inputs, "cpu")
-    actual = _results(decodeops, op, args, device)
-    for result, right in zip(actual, expected, strict=True):
-        # Two fp16 ulps of values near 1, which the samples' results are. Ids, codes and FP8 must be equal.
-        tolerance = 2e-3 if right.is_floating_point() and right.element_size() > 1 else 0
-        torch.testing.assert_close(result.cpu(), right, rtol=tolerance, atol=tolerance)
-
-
-def _results(module: object, op: str, args: Arguments, device: str) -> list[Tensor]:
-    """What the op returns, or else writes to, when it is run on copies of the arguments."""
-    args = {name: a.to(device, copy=True) if isinstance(a, Tensor) else a for name, a in args.items()}
-    returned = getattr(module, op)(**args)
-    if returned is None:
-        schema = getattr(torch.ops.decodeops, op).default._schema
-        return [args[argument.name] for argument in schema.arguments if argument.is_write]
-    return [returned] if isinstance(returned, Tensor) else list(returned)

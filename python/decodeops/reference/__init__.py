@@ -4,22 +4,33 @@ These functions compute the ops' results for CPU tensors. Called directly, they 
 the ops' checks. They work in fp32, or in float64 when the activations (`q`, `v` or `x`) are float64.
 """
 
+from decodeops.reference.activation import gelu_and_mul, silu_and_mul
 from decodeops.reference.attention import append_kv, flash_decode, gqa_paged_decode, merge_state, merge_states
 from decodeops.reference.gemv import fp4_gemv, gemv, gemv_int4
+from decodeops.reference.norm import fused_add_rmsnorm, rmsnorm
 from decodeops.reference.quantize import dequantize_fp4, dequantize_int4, quantize_fp4
+from decodeops.reference.rope import rope, rope_append_kv
 from decodeops.reference.sampling import argmax
+from decodeops.reference.speculative import find_candidate_draft
 
 __all__ = [
     "append_kv",
     "argmax",
     "dequantize_fp4",
     "dequantize_int4",
+    "find_candidate_draft",
     "flash_decode",
     "fp4_gemv",
+    "fused_add_rmsnorm",
+    "gelu_and_mul",
     "gemv",
     "gemv_int4",
     "gqa_paged_decode",
     "merge_state",
     "merge_states",
     "quantize_fp4",
+    "rmsnorm",
+    "rope",
+    "rope_append_kv",
+    "silu_and_mul",
 ]

@@ -1,0 +1,66 @@
+"""Rotary position embedding, alone and with the cache write."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from decodeops.reference.attention import append_kv
+from decodeops.reference.norm import rmsnorm
+
+
+def _turned(
+    heads: Tensor,
+    cos_sin: Tensor,
+    positions: Tensor,
+    interleaved: bool,
+    norm: Tensor | None = None,
+    eps: float = 0.0,
+) -> Tensor:
+    """A normalised and rotated copy, not yet rounded."""
+    x = heads.to(torch.promote_types(heads.dtype, torch.float32), copy=True)
+    if norm is not None:
+        x = rmsnorm(x, norm, eps)
+
+    max_positions, width = cos_sin.shape
+    positions = positions.long()
+    exists = (positions >= 0) & (positions < max_positions)
+    angles = x.new_full((len(positions), width), math.nan)
+    angles[exists] = cos_sin[positions[exists]].to(x.dtype)
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+
+    rotary = x[..., :width]
+    a, b = (rotary[..., 0::2], rotary[..., 1::2]) if interleaved else rotary.chunk(2, dim=-1)
+    a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+    return x
+
+
+def rope(
+    q: Tensor, k: Tensor | None, cos_sin: Tensor, positions: Tensor, *, interleaved: bool = False
+) -> None:
+    """Turns pair i, elements (i, i + R/2) or if interleaved (2i, 2i + 1), by the position's angle i."""
+    for heads in (q,) if k is None else (q, k):
+        heads.copy_(_turned(heads, cos_sin, positions, interleaved))
+
+
+def rope_append_kv(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos_sin: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    *,
+    interleaved: bool = False,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 1e-6,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> None:
+    """`rmsnorm` of each head, `rope` and `append_kv`, with no rounding between them."""
+    keys = _turned(k, cos_sin, positions, interleaved, k_norm, eps)
+    append_kv(k_cache, v_cache, keys, v, slots, k_scale=k_scale, v_scale=v_scale)
+    q.copy_(_turned(q, cos_sin, positions, interleaved, q_norm, eps))
