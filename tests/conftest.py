@@ -24,6 +24,9 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU")
     config.addinivalue_line("markers", "sanitize: small GPU cases that between them launch every kernel")
+    # Products of many rows go to torch, which by default may keep partial sums in 16 bits.
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 

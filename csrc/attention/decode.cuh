@@ -5,13 +5,10 @@
 // everything else beside them: they list the segments, load the next queries, and add up finished results.
 #pragma once
 
-#include <algorithm>
-
 #include "attention/feeder.cuh"
 #include "attention/queries.cuh"
 #include "attention/unowned.cuh"
 #include "attention/warp_state.cuh"
-#include "device/launch.cuh"
 
 namespace decodeops::attention {
 
@@ -43,7 +40,9 @@ class DecodeBlock {
   static constexpr int kMaxMathWarps = kHeadSize * kBands <= 256 && kBands < 4 ? 8 : 4;
 
   // Where the accumulators allow, a quarter of the registers are left for merge_splits to wait in.
-  static constexpr int kMaxRegisters = kMaxMathWarps == 4 ? 255 : kHeadSize * kBands <= 128 ? 128 : 168;
+  static constexpr int kMaxRegisters = kMaxMathWarps == 4                             ? 255
+                                       : kHeadSize <= 128 && kBands == 1 && kIsHopper ? 128
+                                                                                      : 168;
   static constexpr int kStageBytes = 2 * kTileBytes;
 
   static constexpr int shared_bytes(int math_warps, int stages, int merge_rows) {
@@ -280,69 +279,6 @@ template <class Cache, int kHeadSize, int kBands>
 __global__ void __maxnreg__((DecodeBlock<Cache, kHeadSize, kBands>::kMaxRegisters))
     decode_kernel(const __grid_constant__ DecodeCall call) {
   DecodeBlock<Cache, kHeadSize, kBands>(call).run();
-}
-
-// Fills in how the keys are shared out, and allocates the partial results.
-void plan_splits(DecodeCall& call, int blocks_per_worker, const Gpu& gpu);
-
-// The most bands whose accumulators fit in so many registers.
-template <class Cache, int kHeadSize>
-constexpr int bands_within(int registers) {
-  return std::is_same_v<Cache, float> ? 1 : std::clamp(4 * registers / kHeadSize, 1, 4);
-}
-
-// The most warps, and then the deepest rings, that shared memory holds.
-template <class Block>
-void choose_rings(DecodeCall& call, int merge_rows, const Gpu& gpu) {
-  for (call.math_warps = Block::kMaxMathWarps; call.math_warps > 0; call.math_warps /= 2) {
-    for (call.stages = tune("STAGES", call.math_warps * Block::kStageBytes < 64 * 1024 ? 2 : 1);
-         call.stages > 0; --call.stages) {
-      if (Block::shared_bytes(call.math_warps, call.stages, merge_rows) <= gpu.device.max_shared_bytes)
-        return;
-    }
-  }
-  throw std::runtime_error(
-      "decodeops: this GPU has too little shared memory for fp32 attention with head size " +
-      std::to_string(call.head_size) + "; the limit is 256");
-}
-
-template <class Cache, int kHeadSize, int kBands = 1>
-void launch_decode(DecodeCall& call, const Gpu& gpu) {
-  // The number of warps sets the order of the sums, so under batch_invariant the rows must not change it.
-  constexpr int kInvariantBands = std::min(2, bands_within<Cache, kHeadSize>(64));
-  const int rows = call.group.value * call.max_q_len;
-  if constexpr (kBands < bands_within<Cache, kHeadSize>(128)) {
-    if (rows > kBands * kBandRows && (kBands < kInvariantBands || !call.batch_invariant)) {
-      return launch_decode<Cache, kHeadSize, 2 * kBands>(call, gpu);
-    }
-  }
-  using Block = DecodeBlock<Cache, kHeadSize, kBands>;
-  call.merge_rows = std::min(rows, kBands * kBandRows);
-  if (call.batch_invariant) {
-    choose_rings<DecodeBlock<Cache, kHeadSize, kInvariantBands>>(call, kInvariantBands * kBandRows, gpu);
-  } else {
-    choose_rings<Block>(call, call.merge_rows, gpu);
-  }
-
-  const int row_groups = ceil_div(rows, kBands * kBandRows);
-  plan_splits(call, call.kv_heads * row_groups, gpu);
-  // Memory serves every multiprocessor at the same rate, so two blocks on one would finish late. Asking for
-  // more than half of its shared memory rules that out.
-  const int shared_bytes = std::max(Block::shared_bytes(call.math_warps, call.stages, call.merge_rows),
-                                    gpu.device.max_shared_bytes / 2 + 1024);
-  // Heads vary fastest, so blocks that run together read neighbouring bytes of the cache.
-  const dim3 grid(call.kv_heads, row_groups, call.workers.value);
-  launch<decode_kernel<Cache, kHeadSize, kBands>>(
-      gpu, {grid, kStewardThreads + call.math_warps * kWarpSize, shared_bytes}, call);
-}
-
-// Each cache dtype is instantiated in a file of its own, so that they compile in parallel.
-template <class Cache>
-void launch_decode(DecodeCall& call, const Gpu& gpu) {
-  if (call.head_size <= 64) return launch_decode<Cache, 64>(call, gpu);
-  if (call.head_size <= 128) return launch_decode<Cache, 128>(call, gpu);
-  if (call.head_size <= 256) return launch_decode<Cache, 256>(call, gpu);
-  return launch_decode<Cache, 512>(call, gpu);
 }
 
 }  // namespace decodeops::attention

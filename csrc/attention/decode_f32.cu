@@ -1,4 +1,4 @@
-#include "attention/decode.cuh"
+#include "attention/decode_launch.cuh"
 
 namespace decodeops::attention {
 

@@ -107,8 +107,9 @@ class Feeder {
 #pragma unroll
       for (int i = 0; i < Tile::kChunks / kLanesPerRow * (16 / kPieceBytes); ++i) {
         const int byte = i * kPieceBytes / 16 * 128 + i * kPieceBytes % 16;
-        copy_async<kPieceBytes>(to + byte, from + byte,
-                                int(first_byte_) < call_.head_size * int{sizeof(Cache)} - byte);
+        (kPieceBytes == 16 ? stream_async
+                           : copy_async<8>)(to + byte, from + byte,
+                                            int(first_byte_) < call_.head_size * int{sizeof(Cache)} - byte);
       }
     }
   }

@@ -8,7 +8,7 @@
 namespace decodeops::attention {
 namespace {
 
-constexpr int kMaxThreads = 512;
+constexpr int kThreads = 128;
 
 struct MergeCall : MergeParams {
   int threads_per_row_log2 = 0;
@@ -20,33 +20,32 @@ struct MergeCall : MergeParams {
 template <class T, int kWidth>
 struct Piece {
   using Bits = std::conditional_t<kWidth == 1, T, uint4>;
-  static constexpr DType kDType = kIsHalf<T> ? DType::f16 : DType::bf16;
 
   __device__ static Octet widen(Bits bits) {
     if constexpr (kWidth == 1) return {{static_cast<float>(bits)}};
     if constexpr (kWidth == 4)
       return {
           {bits_as<float>(bits.x), bits_as<float>(bits.y), bits_as<float>(bits.z), bits_as<float>(bits.w)}};
-    if constexpr (kWidth == 8) return unpack_octet(bits, kDType);
+    if constexpr (kWidth == 8) return unpack_octet(bits, kIsHalf<T> ? DType::f16 : DType::bf16);
   }
 
   __device__ static Bits narrow(const Octet& x) {
     if constexpr (kWidth == 1) return static_cast<T>(x[0]);
     if constexpr (kWidth == 4) return bits_as<uint4>(float4{x[0], x[1], x[2], x[3]});
-    if constexpr (kWidth == 8) return pack_octet(x, kDType);
+    if constexpr (kWidth == 8) return pack_octet(x, kIsHalf<T> ? DType::f16 : DType::bf16);
   }
 };
 
 // Parts come two at a time, their values along with their LSEs, so merge_state is one trip to memory.
 
 template <class T, int kWidth, bool kIsPair>
-__global__ void __launch_bounds__(kMaxThreads) merge_states_kernel(const __grid_constant__ MergeCall call) {
+__global__ void __launch_bounds__(kThreads) merge_states_kernel(const __grid_constant__ MergeCall call) {
   using Values = Piece<T, kWidth>;
   using Bits = typename Values::Bits;
   const uint32_t threads_per_row = 1u << call.threads_per_row_log2,
                  first_piece = threadIdx.x & (threads_per_row - 1);
   const uint32_t row =
-      blockIdx.x * (blockDim.x >> call.threads_per_row_log2) + (threadIdx.x >> call.threads_per_row_log2);
+      blockIdx.x * (kThreads >> call.threads_per_row_log2) + (threadIdx.x >> call.threads_per_row_log2);
   const uint32_t token = call.heads_divisor.divide(row), head = row - token * call.heads;
   const bool is_live = row < static_cast<uint32_t>(call.tokens * call.heads);
   const auto values_of = [&](const State& state) {
@@ -109,9 +108,7 @@ void launch_merge(MergeCall& call, const Gpu& gpu) {
   call.pieces = call.head_size / kWidth;
   while ((1 << call.threads_per_row_log2) < std::min(call.pieces, 32)) ++call.threads_per_row_log2;
   const int64_t all_threads = call.tokens * call.heads << call.threads_per_row_log2;
-  const int threads =
-      all_threads > kMaxThreads * gpu.device.multiprocessors ? tune("MT", 128) : tune("MS", 128);
-  const LaunchShape shape = {dim3(static_cast<uint32_t>(ceil_div<int64_t>(all_threads, threads))), threads};
+  const LaunchShape shape = {dim3(static_cast<uint32_t>(ceil_div<int64_t>(all_threads, kThreads))), kThreads};
   call.parts == 2 ? launch<merge_states_kernel<T, kWidth, true>>(gpu, shape, call)
                   : launch<merge_states_kernel<T, kWidth, false>>(gpu, shape, call);
 }

@@ -22,7 +22,6 @@ struct DecodeCall : DecodeParams {
   Divisor group;    // Query heads per KV head
   Divisor workers;  // Blocks that share the keys of one KV head
   int max_length = 0;
-  int segment_cost = tune("COST", 3), min_share = tune("SHARE", 4);
   bool cache_is_aligned = false;
 
   int math_warps = 0;  // A power of two

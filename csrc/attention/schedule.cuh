@@ -10,6 +10,8 @@
 namespace decodeops::attention {
 
 // Costs are counted in tiles.
+constexpr int kSegmentCost = 2;  // Finishing a request and starting the next
+constexpr int kMinShare = 4;     // Smaller shares cost more to merge than they save
 
 // Under batch_invariant, chunk c of a request always goes to split c mod fixed_splits, and shares take
 // whole splits. The batch then decides only which block computes a split, and never what it adds up.
@@ -26,9 +28,9 @@ struct Extent {
 
 __device__ inline Extent extent_of(const DecodeCall& call, const Request& request) {
   const int first = request.first_tile(), tiles = max(1, request.end_tile() - first);
-  if (!call.batch_invariant) return {tiles, 1, tiles + call.segment_cost};
+  if (!call.batch_invariant) return {tiles, 1, tiles + kSegmentCost};
   const int parts = min(call.fixed_splits, (first + tiles - 1) / kChunkTiles - first / kChunkTiles + 1);
-  return {tiles, parts, ceil_div(tiles, parts) + call.segment_cost};
+  return {tiles, parts, ceil_div(tiles, parts) + kSegmentCost};
 }
 
 // A lane's request, and its place on the line.
@@ -89,8 +91,8 @@ struct Line {
  private:
   __device__ static int share_of(const DecodeCall& call, int end) {
     // Nothing follows the last request, so its cost of finishing need not be shared out.
-    const int total = max(0, from_lane(end, kWarpSize - 1) - (call.batch_invariant ? 0 : call.segment_cost));
-    return max(call.workers.divide(total + call.workers.value - 1), call.min_share);
+    const int total = max(0, from_lane(end, kWarpSize - 1) - (call.batch_invariant ? 0 : kSegmentCost));
+    return max(call.workers.divide(total + call.workers.value - 1), kMinShare);
   }
 };
 
@@ -167,7 +169,7 @@ struct Agenda {
       const int origin = request.first_tile();
       if (has_segment) {
         segments[listed - 1] = {origin + begin, min(origin + end, request.end_tile()),
-                                mine.start + begin - call.segment_cost * request.index, slot, request};
+                                mine.start + begin - kSegmentCost * request.index, slot, request};
       }
     }
     line.pass(mine, requests);

@@ -158,6 +158,13 @@ void Tensor::copy_from(const Tensor& source) const {
   TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(handle_.get(), source.handle_.get(), /*non_blocking=*/0));
 }
 
+Tensor Tensor::view(Dims shape, Dims strides) const {
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(
+      aoti_torch__reinterpret_tensor(handle_.get(), shape.size(), shape.data(), strides.data(), 0, &handle));
+  return {handle, label_};
+}
+
 AtenTensorHandle Tensor::new_handle() const {
   AtenTensorHandle handle = nullptr;
   TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(handle_.get(), &handle));

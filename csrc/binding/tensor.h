@@ -110,6 +110,9 @@ class Tensor {
   Tensor aligned_copy() const;
   void copy_from(const Tensor& source) const;
 
+  // The same memory, from the same first element on.
+  Tensor view(Dims shape, Dims strides) const;
+
   AtenTensorHandle new_handle() const;
   AtenTensorHandle release() { return handle_.release(); }
 

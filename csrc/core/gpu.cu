@@ -53,7 +53,7 @@ int clusters_at_once(int size, const DeviceFacts& facts) {
   check(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, facts.max_shared_bytes),
         facts.index);
   check(cudaOccupancyMaxActiveClusters(&clusters, probe, &config), facts.index);
-  if (getenv("SHOW")) printf("clusters %d: %d\n", size, clusters);
+
   return clusters;
 }
 

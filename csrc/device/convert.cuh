@@ -72,6 +72,26 @@ __device__ inline uint32_t fp8_to_halves(uint32_t word) {
   }
 }
 
+// Eight e2m1 codes as the pairs 04 15 26 37. A code's three magnitude bits, moved to where T's exponent
+// meets its mantissa, give its value times 2^-14 in fp16 and 2^-126 in bf16, subnormals included.
+// Two codes at a time first get their signs at the right distance from their magnitudes.
+template <class T>
+__device__ inline void spread_e2m1(uint32_t (&pairs)[4], uint32_t codes) {
+  if constexpr (kIsHalf<T>) {
+    constexpr uint32_t kKeep = 0x8E008E00;
+    const uint32_t even = select_bits(0x07070707, codes, codes << 3),
+                   odd = select_bits(0x80808080, codes, codes >> 3);
+    pairs[0] = even << 9 & kKeep, pairs[1] = odd << 8 & kKeep, pairs[2] = even << 1 & kKeep,
+    pairs[3] = odd & kKeep;
+  } else {
+    constexpr uint32_t kKeep = 0x81C081C0;
+    const uint32_t low = select_bits(0x00770077, codes, codes << 6),
+                   high = select_bits(0x88008800, codes, codes >> 6);
+    pairs[0] = low << 6 & kKeep, pairs[1] = low << 2 & kKeep, pairs[2] = high << 4 & kKeep,
+    pairs[3] = high & kKeep;
+  }
+}
+
 // Rounds to nearest and saturates.
 __device__ inline uint32_t pack_fp8(float low, float high, DType dtype) {
   return dtype == DType::e4m3 ? __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3)

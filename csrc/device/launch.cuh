@@ -8,7 +8,6 @@
 #include <string>
 
 #include "core/gpu.h"
-#include "device/tune.h"
 
 namespace decodeops {
 
@@ -33,11 +32,12 @@ void launch(const Gpu& gpu, const LaunchShape& shape, const Params& params) {
   if (!(configured_devices & device_bit)) {
     check_launch(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                       gpu.device.max_shared_bytes));
-    // A multiprocessor must drain to change its split of L1 and shared memory. With one split for all
-    // our kernels, each can start beside the one before.
-
-    check_launch(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                      cudaSharedmemCarveoutMaxShared));
+    // A multiprocessor must drain to change its split of L1 and shared memory, so our large kernels agree on
+    // one and can start beside each other. The small ones need L1 for their loads in flight.
+    if (shape.shared_bytes > 1024) {
+      check_launch(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                        cudaSharedmemCarveoutMaxShared));
+    }
     configured_devices |= device_bit;
   }
 

@@ -6,7 +6,6 @@
 #include <cstring>
 
 #include "device/ptx.cuh"
-#include "device/tune.h"
 
 namespace decodeops {
 

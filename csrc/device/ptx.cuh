@@ -10,6 +10,13 @@
 
 namespace decodeops {
 
+// Whether this is being compiled for the one architecture that register limits are tuned on.
+#if __CUDA_ARCH__ == 900
+constexpr bool kIsHopper = true;
+#else
+constexpr bool kIsHopper = false;
+#endif
+
 __device__ inline char* dynamic_shared() {
   extern __shared__ __align__(1024) char bytes[];
   return bytes;
@@ -116,6 +123,15 @@ __device__ inline float4 load_from_block([[maybe_unused]] SharedAddress address,
 // Copies the first `live_bytes` of 16, and writes zeros for the rest.
 __device__ inline void copy_some_async(SharedAddress to, const void* from, int live_bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(live_bytes)
+               : "memory");
+}
+
+// For 16 bytes that are read only once, and so should be the first to leave L2.
+__device__ inline void stream_async(SharedAddress to, const void* from, bool is_live) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+               "r"(is_live ? 16 : 0), "l"(policy)
                : "memory");
 }
 

@@ -19,9 +19,10 @@ struct Call : Problem {
   // The blocks of a cluster share K, and add up their sums through each other's shared memory.
   int splits = 1, split_chunks = 0;
 
-  void split_k(int ways) {
-    split_chunks = ceil_div(chunks, ways);
-    splits = ceil_div(chunks, split_chunks);
+  int most_splits(const DeviceFacts& device) const {
+    int most = chunks < kMaxClusterSize ? chunks : kMaxClusterSize;
+    while (device.clusters[most] == 0) --most;
+    return most;
   }
 };
 

@@ -18,7 +18,7 @@ void launch_product(const Problem& problem, const SideArrays& sides, const Gpu& 
   call.terms = problem.x.dtype == DType::f32 ? 3 : 1;
   // The wide kernel adds in one order for every number of rows.
   const auto narrow =
-      problem.batch_invariant || tune("WIDE", 0)
+      problem.batch_invariant
           ? std::nullopt
           : plan_narrow(call, Format::kInputs,
                         narrow_stages<Format>(problem.m * int64_t{call.terms} > 8 ? 2 : 1), gpu.device);

@@ -72,6 +72,7 @@ struct Plain {
   __device__ static int slot_of(int octet) { return octet; }
 
   struct ScaleRows {
+    ScaleRows() = default;
     __device__ ScaleRows(const SideArrays&, const ScaleWindow&, int) {}
     __device__ void next_tile(const SideArrays&) {}
   };
@@ -111,9 +112,10 @@ struct Int4 {
   static constexpr int kReads = kInputs / kSpanInputs / 2;
 
   struct ScaleRows {
-    SharedAddress scales, zeros;
-    int first_input;
+    SharedAddress scales = 0, zeros = 0;
+    int first_input = 0;
 
+    ScaleRows() = default;
     __device__ ScaleRows(const SideArrays& sides, const ScaleWindow& window, int first_row) {
       const int row = first_row + quad_id() + quad_lane() % 2 * 8;
       scales = pinned(window.scales_of(sides, row));
@@ -122,8 +124,8 @@ struct Int4 {
     }
 
     __device__ void next_tile(const SideArrays& sides) {
-      scales += kUnitRows * sides.scales.pitch();
-      zeros += kUnitRows * sides.zeros.pitch();
+      scales += kUnitRows * sides.scales.pitch;
+      zeros += kUnitRows * sides.zeros.pitch;
     }
   };
 
@@ -176,26 +178,6 @@ struct Int4 {
   };
 };
 
-// Eight e2m1 codes as four interleaved pairs. A code's three magnitude bits, moved to where T's exponent
-// meets its mantissa, give its value times 2^-14 in fp16 and 2^-126 in bf16, subnormals included.
-// Two codes at a time first get their signs at the right distance from their magnitudes.
-template <class T>
-__device__ inline void spread_e2m1(uint32_t (&pairs)[4], uint32_t codes) {
-  if constexpr (kIsHalf<T>) {
-    constexpr uint32_t kKeep = 0x8E008E00;
-    const uint32_t even = select_bits(0x07070707, codes, codes << 3),
-                   odd = select_bits(0x80808080, codes, codes >> 3);
-    pairs[0] = even << 9 & kKeep, pairs[1] = odd << 8 & kKeep, pairs[2] = even << 1 & kKeep,
-    pairs[3] = odd & kKeep;
-  } else {
-    constexpr uint32_t kKeep = 0x81C081C0;
-    const uint32_t low = select_bits(0x00770077, codes, codes << 6),
-                   high = select_bits(0x88008800, codes, codes >> 6);
-    pairs[0] = low << 6 & kKeep, pairs[1] = low << 2 & kKeep, pairs[2] = high << 4 & kKeep,
-    pairs[3] = high & kKeep;
-  }
-}
-
 // e2m1 codes with an e4m3 scale for every 16. Their product has at most 6 significant bits, so the scale
 // can go on the operand and lose nothing.
 template <class T>
@@ -210,25 +192,24 @@ struct Fp4 {
   static constexpr float kOutputScale = kIsHalf<T> ? 0x1p7f : 0x1p8f;
 
   __device__ static int slot_of(int octet) { return octet % 8 * 4 + octet / 8; }
-  // A lane's 64 inputs have one word of scales in each of its rows.
+  // A lane's 64 inputs have one word of scales in each of its rows. Rows are aligned to words, so two that
+  // are 8 apart start alike within a piece.
   struct ScaleRows {
-    SharedAddress row[2];
+    SharedAddress upper = 0;
 
-    __device__ ScaleRows(const SideArrays& sides, const ScaleWindow& window, int first_row) {
-      for (int i = 0; i < 2; ++i)
-        row[i] = pinned(window.scales_of(sides, first_row + quad_id() + 8 * i) + 4 * quad_lane());
-    }
+    ScaleRows() = default;
+    __device__ ScaleRows(const SideArrays& sides, const ScaleWindow& window, int first_row)
+        : upper(pinned(window.scales_of(sides, first_row + quad_id()) + 4 * quad_lane())) {}
 
-    __device__ void next_tile(const SideArrays& sides) {
-      for (SharedAddress& address : row) address += kUnitRows * sides.scales.pitch();
-    }
+    __device__ void next_tile(const SideArrays& sides) { upper += kUnitRows * sides.scales.pitch; }
   };
 
   struct Scales {
     uint32_t row[2];
 
-    __device__ Scales(const SideArrays&, const ScaleRows& rows, int chunk) {
-      for (int i = 0; i < 2; ++i) row[i] = load_shared<uint32_t>(rows.row[i] + chunk * (kInputs / 16));
+    __device__ Scales(const SideArrays& sides, const ScaleRows& rows, int chunk) {
+      for (int i = 0; i < 2; ++i)
+        row[i] = load_shared<uint32_t>(rows.upper + 8 * i * sides.scales.pitch + chunk * (kInputs / 16));
     }
   };
 

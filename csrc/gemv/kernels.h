@@ -6,8 +6,6 @@
 
 namespace decodeops::gemv {
 
-constexpr int kMaxFeatures = 1 << 24;  // Bounds N and K
-
 // out[l, m, n] = alpha[l, n] * sum over k of x[l, m, k] * w[l, n, k] + bias[l, n]
 struct Problem {
   int batches = 1;  // L

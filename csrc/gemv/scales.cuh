@@ -16,8 +16,7 @@ struct SideArray {
   int entry_bytes = 0;
   int row_bytes = 0;
   Divisor pieces;  // Of 16 bytes, in a row of a window
-
-  __host__ __device__ int pitch() const { return data ? 16 * pieces.value : 0; }
+  int pitch = 0;
 
   __device__ const char* row_at(int batch, int row) const {
     return data + batch * batch_stride + row * row_stride;
@@ -35,10 +34,11 @@ struct SideArrays {
     for (SideArray* array : {&scales, &zeros}) {
       const int entries = ceil_div(inputs, group.value) + (inputs % group.value != 0);
       array->pieces = Divisor(ceil_div(entries * array->entry_bytes + 15, 16) | 1);
+      array->pitch = array->data ? 16 * array->pieces.value : 0;
     }
   }
 
-  __host__ __device__ int window_bytes(int rows) const { return rows * (scales.pitch() + zeros.pitch()); }
+  __host__ __device__ int window_bytes(int rows) const { return rows * (scales.pitch + zeros.pitch); }
 };
 
 // The entries of some rows from `first_input` on. Rows may have any alignment, so each is copied in the
@@ -63,7 +63,7 @@ struct ScaleWindow {
 
  private:
   __device__ SharedAddress zeros_base(const SideArrays& sides) const {
-    return base + capacity * sides.scales.pitch();
+    return base + capacity * sides.scales.pitch;
   }
 
   __device__ SharedAddress origin(const SideArrays& sides, const SideArray& array, SharedAddress first,
@@ -71,7 +71,7 @@ struct ScaleWindow {
     const uint32_t skipped = sides.group.divide(first_input) * array.entry_bytes;
     const auto start =
         static_cast<uint32_t>(reinterpret_cast<uintptr_t>(array.row_at(batch, first_row + row)));
-    return first + row * array.pitch() + (start + skipped) % 16 - skipped;
+    return first + row * array.pitch + (start + skipped) % 16 - skipped;
   }
 
   __device__ void request(const SideArray& array, SharedAddress to, int first_group, int rows, int thread,

@@ -69,7 +69,7 @@ class WeightStream {
       const int live_rows = byte_ < static_cast<uint32_t>(call_.row_bytes) ? live_rows_ : 0;
 #pragma unroll
       for (int i = 0; i < kUnitRows; i += 4, from += 4 * call_.weight.stride[1]) {
-        copy_async<16>(UnitTile::skip_rows(copy_target_, i) + stage * kUnitBytes, from, i < live_rows);
+        stream_async(UnitTile::skip_rows(copy_target_, i) + stage * kUnitBytes, from, i < live_rows);
       }
       byte_ += kUnitRowBytes;
       if (kWraps && byte_ >= end_byte_) {

@@ -14,13 +14,13 @@ struct Tiled : Params {
 
 __device__ inline float from_e4m3(uint32_t byte) { return unpack<half>(fp8_to_halves<e4m3, 0, 1>(byte)).x; }
 
-// A code's three low bits, placed where an fp16's exponent meets its mantissa, give its value times 2^-14.
 __device__ inline Octet decode(uint32_t codes, float scale) {
+  uint32_t pairs[4];
+  spread_e2m1<half>(pairs, codes);
   Octet values;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const uint32_t two = codes >> 4 * i;
-    const float2 pair = unpack<half>((two & 0x00070007) << 9 | (two & 0x00080008) << 12);
+    const float2 pair = unpack<half>(pairs[i]);
     values[i] = pair.x * (0x1p14f * scale);
     values[i + 4] = pair.y * (0x1p14f * scale);
   }

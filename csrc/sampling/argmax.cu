@@ -10,6 +10,7 @@ namespace decodeops::sampling {
 namespace {
 
 constexpr int kMaxThreads = 512;
+constexpr int kBlocksPerMultiprocessor = 4;
 constexpr int kLoadsInFlight = 4;
 
 // A logit above the complement of its index. The largest candidate is then torch.argmax's answer: NaN
@@ -108,7 +109,7 @@ void argmax(const ArgmaxParams& params, const Gpu& gpu) {
   static_cast<ArgmaxParams&>(call) = params;
   // A second launch costs about as much as two rounds of loads.
   if (vectors > 2 * kLoadsInFlight * threads) {
-    call.slices = std::clamp(tune("SLICES", 4) * gpu.device.multiprocessors / params.rows, 1,
+    call.slices = std::clamp(kBlocksPerMultiprocessor * gpu.device.multiprocessors / params.rows, 1,
                              std::min(kWarpSize, vectors / threads));
   }
   if (call.slices > 1) {

@@ -141,9 +141,9 @@ def plain_cases():
     for dtype in HALVES:
         name = short_name(dtype)
         for batch in ROWS:
-            yield case(
-                f"{name}-m{batch}", dtype=dtype, batch=batch, k=584, sanitize=batch in ROWS_OF_EACH_KERNEL
-            )
+            # An fp32 bias keeps more than 16 rows on our own kernels.
+            shape = {"batch": batch, "k": 584, "bias": F32 if batch > 16 else None}
+            yield case(f"{name}-m{batch}", dtype=dtype, sanitize=batch in ROWS_OF_EACH_KERNEL, **shape)
         for n, k in [(1, 8), (15, 24), (17, 56), (16, 64), (136, 72), (600, 136), (129, 120), (7, 2088)]:
             yield case(f"{name}-n{n}-k{k}", n=n, k=k, dtype=dtype, batch=next(rows))
             yield case(
@@ -156,7 +156,8 @@ def plain_cases():
         yield case(f"{name}-outlier", n=64, k=1024, batch=4, dtype=dtype, outlier=2**20, out_dtype=F32)
         yield case(f"{name}-long-k", n=20, k=LONG_K + 8, batch=16, dtype=dtype, sanitize=True)
         yield case(f"{name}-long-k-one-row", n=3, k=120072, dtype=dtype)
-        yield case(f"{name}-several-passes", n=3, k=8, batch=4100, dtype=dtype)
+        yield case(f"{name}-several-passes", n=3, k=8, batch=4100, dtype=dtype, batch_invariant=True)
+        yield case(f"{name}-many-rows", batch=(3, 7), dtype=dtype, bias=dtype)
     yield case("vector", batch=())
     yield case("3d-x", batch=(2, 3))
     yield case("constant-weights", n=200, k=1024, constant_weights=True, sanitize=True)
@@ -203,7 +204,8 @@ def int4_cases():
             shape = {"n": 40, "k": LONG_K, "batch": 16, "group": group}
             yield case(f"{name}-long-k-g{group}", bias=dtype, sanitize=dtype != F32, **shape, **common)
         yield case(f"{name}-many-outputs", n=700, k=544, batch=20, **common)
-        yield case(f"{name}-several-passes", n=3, k=32, batch=4100, **common)
+        yield case(f"{name}-several-passes", n=3, k=32, batch=4100, batch_invariant=True, **common)
+        yield case(f"{name}-many-rows", k=160, group=64, batch=(5, 77), bias=dtype, **common)
         yield case(f"{name}-long-k-perm", n=20, k=9120, batch=19, group=96, perm=torch.int32, **common)
         yield case(f"{name}-long-k-one-row", n=17, k=120064, group=120064, **common)
     for dtype, (group, zeros) in product(FLOATS, INT4_VARIANTS):
@@ -224,7 +226,7 @@ def int4_cases():
         yield case(f"{n}x{k}-m{batch}", n=n, k=k, batch=batch, large=True)
     yield case("4096x4096-f16-zeros", n=4096, k=4096, batch=3, dtype=F16, zeros=8, group=64, large=True)
     yield case("7168x16384-f32", n=7168, k=16384, batch=2, dtype=F32, constant_weights=True, large=True)
-    yield case("many-rows", n=16, k=32, group=32, batch=16 * 65536 + 3, large=True)
+    yield case("a-million-rows", n=16, k=32, group=32, batch=16 * 65536 + 3, bias=F32, large=True)
 
 
 def fp4_cases():
@@ -250,6 +252,7 @@ def fp4_cases():
         yield from tile_cases(case, name, dtype, alpha=(), bias=BF16)
         yield case(f"{name}-long-k", k=LONG_K, batch=16, dtype=dtype, alpha=(), bias=F32, sanitize=True)
         yield case(f"{name}-several-passes", n=3, k=32, matrices=2, batch=4100, dtype=dtype)
+        yield case(f"{name}-many-rows", k=96, batch=(5, 77), dtype=dtype, alpha=(40,))
         yield case(f"{name}-long-k-one-row", n=17, k=120064, dtype=dtype, out_dtype=F32)
         yield case(f"{name}-stack", matrices=3, batch=18, k=288, dtype=dtype, alpha=(3, 40), sanitize=True)
     for dtype, batch, power in product(FLOATS, (1, 4, 16, 20), (10, 20)):

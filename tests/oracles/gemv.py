@@ -1,4 +1,7 @@
-"""Error bounds of the GEMV family. Products are exact, so whatever x's dtype, only fp32 sums add error."""
+"""Error bounds of the GEMV family. Products are exact, so whatever x's dtype, only fp32 sums add error.
+
+With many rows, 4-bit weights may first be rounded to x's dtype. The bound then grows by just that rounding.
+"""
 
 import torch
 
@@ -8,6 +11,14 @@ from support.tensors import E4M3, F16, F32, bits
 
 # Relative to the sum of the terms' magnitudes. One column of 16384 is 32 times as much.
 FP32_ERROR = 32 * roundoff(F32)
+MOST_EXACT_ROWS = 384
+
+
+def _rounding_of_weights(x, matrix):
+    if x.element_size() != 2 or x.shape[:-1].numel() <= MOST_EXACT_ROWS:
+        return 0
+    rounding = matrix.float().to(x.dtype).double() - matrix
+    return x.double().abs() @ rounding.abs().T
 
 
 def gemv(weight, x, bias=None, out_dtype=None, **speed_options):
@@ -16,14 +27,15 @@ def gemv(weight, x, bias=None, out_dtype=None, **speed_options):
     return (Expected("out", out, out_dtype or x.dtype, FP32_ERROR * terms),)
 
 
-def gemv_int4(weight, scales, x, zeros=None, bias=None, group_size=None, x_perm=None, **speed_options):
+def gemv_int4(weight, scales, x, zeros=None, bias=None, group_size=None, x_perm=None, **options):
     out = reference.gemv_int4(weight, scales, x.double(), zeros, bias, group_size=group_size, x_perm=x_perm)
     inputs = x if x_perm is None else x[..., x_perm.clamp(0, x.shape[-1] - 1)]
     matrix = reference.dequantize_int4(weight, scales, zeros, group_size=group_size, out_dtype=torch.float64)
     terms = inputs.double().abs() @ matrix.abs().T
     if bias is not None:
         terms += bias.abs()
-    return (Expected("out", out, x.dtype, FP32_ERROR * terms),)
+    rounding = 0 if options.get("batch_invariant") or x_perm is not None else _rounding_of_weights(x, matrix)
+    return (Expected("out", out, x.dtype, FP32_ERROR * terms + rounding),)
 
 
 def _magnitude(tensor):
@@ -39,7 +51,13 @@ def fp4_gemv(out_dtype=None, constant_weights=False, batch_invariant=False, **te
     magnitudes = {name: _magnitude(tensor) for name, tensor in tensors.items()}
     terms = reference.fp4_gemv(**magnitudes, out_dtype=torch.float64)
     dtype = out_dtype or (tensors["x"].dtype if tensors.get("x_scales") is None else F16)
-    return (Expected("out", out, dtype, FP32_ERROR * terms),)
+    weights = (tensors["weight"], tensors["weight_scales"], tensors.get("alpha"))
+    rounding = 0
+    if not batch_invariant and weights[0].dim() == 2:
+        rounding = _rounding_of_weights(
+            tensors["x"], reference.dequantize_fp4(*weights, out_dtype=torch.float64)
+        )
+    return (Expected("out", out, dtype, FP32_ERROR * terms + rounding),)
 
 
 ORACLES = {"gemv": gemv, "gemv_int4": gemv_int4, "fp4_gemv": fp4_gemv}

@@ -7,6 +7,8 @@
 
 namespace decodeops {
 
+constexpr bool kIsHopper = false;
+
 using emulator::commit_copies;
 using emulator::sync_cluster;
 
@@ -51,6 +53,10 @@ inline void copy_some_async(SharedAddress to, const void* from, int live_bytes) 
 template <int kBytes>
 void copy_async(SharedAddress to, const void* from, bool is_live = true) {
   emulator::start_copy(dynamic_shared() + to, from, kBytes, is_live ? kBytes : 0);
+}
+
+inline void stream_async(SharedAddress to, const void* from, bool is_live) {
+  copy_async<16>(to, from, is_live);
 }
 
 template <int kPending>

@@ -1,0 +1,24 @@
+// With many rows of x a product is bound by arithmetic, where torch's matrix product is the faster, even
+// after paying to dequantise the weights.
+#pragma once
+
+#include "binding/call.h"
+#include "gemv/kernels.h"
+
+namespace decodeops::gemv {
+
+constexpr int kMost16BitRows = 16;
+constexpr int kMost4BitRows = 384;
+
+// Whether the call has more than `most_rows`, and asks for nothing that torch's product lacks.
+bool suits_torch(binding::Call& call, const Problem& problem, int most_rows);
+
+// The call's weights, in x's dtype.
+binding::Tensor dequantized_int4(binding::Call& call);
+binding::Tensor dequantized_fp4(binding::Call& call);
+
+// Takes x and the bias from the call.
+void multiply_by_torch(binding::Call& call, const Problem& problem, const binding::Tensor& weight,
+                       const binding::Tensor& out);
+
+}  // namespace decodeops::gemv

@@ -1,0 +1,123 @@
+// The wide kernel's x: written out once as slabs of B operands, then copied to each block a stage at a time.
+#pragma once
+
+#include <algorithm>
+
+#include "device/warpgroup.cuh"
+#include "gemv/activations.cuh"
+
+namespace decodeops::gemv {
+
+constexpr int kSlabThreads = 256;
+constexpr int kMaxSlabStages = 8;
+
+struct SlabCall : Call {
+  int first_m = 0;    // Of this pass
+  int bands = 0;      // Of 8 columns, in a column tile
+  int tile_rows = 0;  // Of x, in a column tile
+  int column_tiles = 0;
+  int slab_stages = 0;
+  int64_t tile_bytes = 0;  // Of the slabs of one column tile
+  char* slabs = nullptr;   // [batch, column tile, slab]
+
+  // Three terms get four columns, so that a row of x stays within two lanes.
+  __host__ __device__ int columns_per_row() const { return terms == 1 ? 1 : 4; }
+
+  __device__ char* slabs_of(int batch, int tile) const {
+    return slabs + (int64_t{batch} * column_tiles + tile) * tile_bytes;
+  }
+};
+
+// The grid is [slice of a row's octets, row of x, batch]. Columns past the last stay unwritten: a column of B
+// reaches no other column of the product.
+template <class Format>
+__global__ void __launch_bounds__(kSlabThreads) write_slabs_kernel(const __grid_constant__ SlabCall call) {
+  constexpr int kUnitOctets = Format::kInputs / 8;
+  const int octet = blockIdx.x * kSlabThreads + threadIdx.x, m = blockIdx.y, batch = blockIdx.z;
+  const int slot = octet / kUnitOctets * kUnitOctets + Format::slot_of(octet % kUnitOctets), round = slot / 4;
+  wait_for_prior_kernels();
+  let_next_kernel_start();  // Only now: wide_kernel reads the weights before its own wait
+  if (octet >= call.chunks * kUnitOctets) return;
+
+  char* slab = call.slabs_of(batch, m / call.tile_rows) + int64_t{round / 2} * 8 * call.bands * 128;
+  const auto write = [&](int term, uint4 arranged) {
+    const uint32_t pairs[] = {arranged.x, arranged.y, arranged.z, arranged.w};
+    const int column = m % call.tile_rows * call.columns_per_row() + term;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      at<uint32_t>(slab + Slab::offset(column, round % 2 * 4 + i) + slot % 4 * 4) = pairs[i];
+  };
+  if (kTakesFp4<Format> && call.x.dtype == DType::e2m1x2) {
+    Fp4Octet x;
+    x.fetch(call, batch, call.first_m + m, octet);
+    return write(0, x.arranged());
+  }
+  Octet x = load_x(call, batch, call.first_m + m, octet);
+  for (int term = 0; term < call.terms; ++term) write(term, take_term<Format>(x));
+}
+
+// A stage is 128 inputs, or a unit if that is shorter.
+template <class Format>
+constexpr int kStageInputs = std::min(128, Format::kInputs);
+
+struct SlabBarriers {
+  Barrier full[kMaxSlabStages], free[kMaxSlabStages];
+
+  __device__ void init(int stage, int readers) {
+    full[stage].init(kWarpSize);
+    free[stage].init(readers);
+  }
+};
+
+// A ring of stages that several warps read. One of them, the leader, also refills it.
+template <int kStageBytes>
+class SlabRing {
+ public:
+  __device__ SlabRing(char* stages, int stage_count, SlabBarriers& barriers, const char* source, int steps,
+                      bool leads)
+      : stages_(stages),
+        barriers_(barriers),
+        source_(source),
+        stage_count_(stage_count),
+        steps_(leads ? steps : 0) {}
+
+  __device__ void start() {
+    if (steps_ <= 0) return;
+    wait_for_prior_kernels();  // The other warps wait for the slabs, and so for this
+    for (int stage = 0; stage < min(stage_count_, steps_); ++stage) copy_next(stage);
+  }
+
+  __device__ void acquire() const { barriers_.full[stage_].wait(parity_); }
+  __device__ SharedAddress stage() const { return shared_address(stages_) + stage_ * kStageBytes; }
+
+  __device__ void release() {
+    __syncwarp();
+    if (lane_id() == 0) barriers_.free[stage_].arrive();
+    if (copied_ < steps_) refill_behind();
+    if (++stage_ == stage_count_) stage_ = 0, parity_ ^= 1;
+  }
+
+ private:
+  __device__ void copy_next(int stage) {
+    copy_block_async(stages_ + stage * kStageBytes, source_ + int64_t{copied_++} * kStageBytes, kStageBytes,
+                     barriers_.full[stage]);
+  }
+
+  // A deep ring refills the stage before this one, so that the leader seldom has to wait for the others.
+  __device__ void refill_behind() {
+    const int lag = stage_count_ > 2;
+    const bool wraps = stage_ < lag;
+    if (wraps && copied_ == stage_count_ && parity_ == 0) return;  // There is none before the first
+    const int stage = wraps ? stage_count_ - 1 : stage_ - lag;
+    barriers_.free[stage].wait(parity_ ^ wraps);
+    copy_next(stage);
+  }
+
+  char* const stages_;
+  SlabBarriers& barriers_;
+  const char* const source_;
+  const int stage_count_, steps_;
+  int stage_ = 0, parity_ = 0, copied_ = 0;
+};
+
+}  // namespace decodeops::gemv
