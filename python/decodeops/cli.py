@@ -1,20 +1,95 @@
 """The `decodeops` command."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 import torch
 
+from decodeops import models
 from decodeops.check import check
+from decodeops.models.generation import check_room
+from decodeops.models.projections import QUANTIZERS
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    args.device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error(f"torch {torch.__version__} sees no CUDA GPU")
+    if args.command == "check":
+        return 0 if check(args.device) else 1
+
+    try:
+        _generate(args)
+    except KeyboardInterrupt:
+        print()
+        return 130
+    except ModuleNotFoundError as error:
+        return _fail(f"{error}: pip install 'decodeops[generate]'")
+    except (OSError, ValueError, torch.OutOfMemoryError) as error:
+        return _fail(str(error))
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="decodeops", description="CUDA kernels for LLM decoding.")
     commands = parser.add_subparsers(dest="command", required=True)
-    summary = "print the build and the device, and run each op against its reference"
-    check_parser = commands.add_parser("check", help=summary, description=summary)
-    check_parser.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
-    device = parser.parse_args(argv).device or ("cuda" if torch.cuda.is_available() else "cpu")
-    if device == "cuda" and not torch.cuda.is_available():
-        check_parser.error(f"torch {torch.__version__} sees no CUDA GPU")
-    return 0 if check(device) else 1
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
+        return subparser
+
+    command("check", "print the build and the device, and run each op against its reference")
+    option = command("generate", "stream a Qwen or Llama model's greedy answer to a prompt").add_argument
+    option("prompt")
+    option("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)")
+    option("--max-new-tokens", type=int, default=256, metavar="N", help="default: %(default)s")
+    option("--quantize", choices=QUANTIZERS, help="round the blocks' matrices to 4 bits while loading")
+    option("--speculate", action="store_true", help="draft tokens by looking them up in the text so far")
+    option("--batch-invariant", action="store_true", help="keep --speculate from changing any token")
+    option("--dtype", choices=["bfloat16", "float16"], help="default: the checkpoint's")
+    return parser
+
+
+def _generate(args: argparse.Namespace) -> None:
+    """The text goes to stdout, and all else to stderr."""
+    checkpoint = models.Checkpoint(args.model)
+    tokenizer = checkpoint.tokenizer()
+    prompt = models.encode_prompt(tokenizer, args.prompt)
+    speculation = models.Speculation() if args.speculate else None
+    model = models.load(
+        checkpoint,
+        max_length=check_room(len(prompt), args.max_new_tokens, speculation, checkpoint.config.max_positions),
+        device=args.device,
+        dtype=args.dtype and getattr(torch, args.dtype),
+        quantize=args.quantize,
+        batch_invariant=args.batch_invariant,
+        progress=True,
+    )
+
+    ends = {*model.config.end_tokens, tokenizer.eos_token_id}
+    generation = models.Generation(
+        model, [prompt], args.max_new_tokens, end_tokens=ends, speculation=speculation
+    )
+    for text in models.stream_text(
+        tokenizer, (token for (new,) in generation for token in new if token not in ends)
+    ):
+        print(text, end="", flush=True)
+    print(flush=True)
+
+    report = f"{len(generation.tokens[0])} tokens"
+    if generation.steps:
+        report += f", {generation.tokens_per_second:.1f} tokens/s"
+    if speculation:
+        report += "; {} of {} drafted tokens accepted".format(*generation.draft_counts())
+    print(report, file=sys.stderr)
+
+
+def _fail(message: str) -> int:
+    print("decodeops generate:", *message.split(), file=sys.stderr)
+    return 1

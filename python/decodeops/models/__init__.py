@@ -1,0 +1,21 @@
+"""A small decoder for Qwen and Llama models, built from the ops, and greedy generation with it."""
+
+from decodeops.models.checkpoint import Checkpoint, load
+from decodeops.models.config import ModelConfig, UnsupportedModel
+from decodeops.models.decoder import Decoder, DecoderBlock
+from decodeops.models.generation import Generation, Speculation, generate
+from decodeops.models.text import encode_prompt, stream_text
+
+__all__ = [
+    "Checkpoint",
+    "Decoder",
+    "DecoderBlock",
+    "Generation",
+    "ModelConfig",
+    "Speculation",
+    "UnsupportedModel",
+    "encode_prompt",
+    "generate",
+    "load",
+    "stream_text",
+]

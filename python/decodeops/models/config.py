@@ -1,0 +1,164 @@
+"""What the decoder needs to know of a model, and how a Hugging Face config.json says it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from decodeops.models.rotary import Rotary
+
+Settings = Mapping[str, Any]
+
+_ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+_ROPE_SETTINGS = {
+    "default": set(),
+    "linear": {"factor"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
+    "yarn": {"factor", "beta_slow", "beta_fast", "attention_factor"},
+}
+_SHARED_ROPE_SETTINGS = {"rope_type", "type", "rope_theta", "original_max_position_embeddings"}
+_SIZE_MULTIPLE = 8  # The ops read rows in 16-byte pieces
+_MAX_HEAD_SIZE = 512
+
+
+class UnsupportedModel(ValueError):
+    """The model may be sound, but the decoder would not compute what it defines."""
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    max_positions: int = 32768
+    norm_eps: float = 1e-6
+    rotary: Rotary = field(default_factory=Rotary)
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    tied_embeddings: bool = False
+    end_tokens: tuple[int, ...] = ()
+    quantization: Settings | None = None  # A 4-bit checkpoint's `quantization_config`
+
+    @classmethod
+    def from_json(cls, settings: Settings) -> "ModelConfig":
+        """From the contents of config.json. `UnsupportedModel` names a setting that stands in the way."""
+        family = settings.get("model_type")
+        _require("model_type", family, *_ARCHITECTURES)
+        _refuse_variants(settings, _ARCHITECTURES[str(family)])
+
+        hidden_size, heads = _size(settings, "hidden_size"), _count(settings, "num_attention_heads")
+        kv_heads = _count(settings, "num_key_value_heads", heads)
+        if heads % kv_heads:
+            raise ValueError(f"config: num_key_value_heads must divide the {heads} heads, got {kv_heads}")
+        head_size = _size(settings, "head_dim", 128 if family == "qwen3" else hidden_size // heads)
+        if head_size > _MAX_HEAD_SIZE:
+            raise UnsupportedModel(f"head_dim={head_size} is not supported: the limit is {_MAX_HEAD_SIZE}")
+
+        max_positions = _count(settings, "max_position_embeddings", 2048 if family == "llama" else 32768)
+        rotary = _read_rotary(settings, max_positions)
+        if rotary.scaling == "yarn":  # Qwen's instructions turn it on without raising the limit
+            max_positions = max(max_positions, int(rotary.factor * rotary.original_positions))
+        attention_bias = family != "qwen2" and bool(settings.get("attention_bias"))
+        return cls(
+            vocab_size=_count(settings, "vocab_size"),
+            hidden_size=hidden_size,
+            intermediate_size=_size(settings, "intermediate_size"),
+            layers=_count(settings, "num_hidden_layers"),
+            heads=heads,
+            kv_heads=kv_heads,
+            head_size=head_size,
+            max_positions=max_positions,
+            norm_eps=_number(settings, "rms_norm_eps", 1e-6),
+            rotary=rotary,
+            qkv_bias=attention_bias or family == "qwen2",
+            output_bias=attention_bias,
+            mlp_bias=family == "llama" and bool(settings.get("mlp_bias")),
+            qk_norm=family == "qwen3",
+            tied_embeddings=bool(settings.get("tie_word_embeddings")),
+            end_tokens=read_end_tokens(settings),
+            quantization=_section(settings, "quantization_config") or None,
+        )
+
+
+def read_end_tokens(settings: Settings) -> tuple[int, ...]:
+    stated = settings.get("eos_token_id")
+    tokens = [] if stated is None else stated if isinstance(stated, list) else [stated]
+    if not all(isinstance(token, int) for token in tokens):
+        raise ValueError(f"config: eos_token_id must be an integer or a list of them, got {stated!r}")
+    return tuple(tokens)
+
+
+def _refuse_variants(settings: Settings, architecture: str) -> None:
+    _require("architectures", settings.get("architectures") or [architecture], [architecture])
+    _require("hidden_act", settings.get("hidden_act", "silu"), "silu", "swish")
+    _require("partial_rotary_factor", settings.get("partial_rotary_factor") or 1, 1)
+    _require("rope_interleaved", settings.get("rope_interleaved", False), False)
+    if "AutoModelForCausalLM" in _section(settings, "auto_map"):
+        raise UnsupportedModel("auto_map is not supported: the model is defined by code of its own")
+    for layer_type in settings.get("layer_types") or []:
+        _require("layer_types", layer_type, "full_attention")
+    _require("use_sliding_window", bool(settings.get("use_sliding_window")), False)
+
+
+def _read_rotary(settings: Settings, max_positions: int) -> Rotary:
+    # transformers 5 writes rope_parameters, and older releases rope_scaling beside rope_theta.
+    rope = dict(_section(settings, "rope_scaling") or _section(settings, "rope_parameters"))
+    scaling = rope.get("rope_type") or rope.get("type") or "default"
+    _require("rope_type", scaling, *_ROPE_SETTINGS)
+    _require("partial_rotary_factor", rope.pop("partial_rotary_factor", None) or 1, 1)
+    for key in sorted(rope.keys() - _SHARED_ROPE_SETTINGS - _ROPE_SETTINGS[scaling]):
+        raise UnsupportedModel(f"rope_type={scaling!r} with {key}={rope[key]!r} is not supported")
+
+    theta = _number(rope, "rope_theta", _number(settings, "rope_theta", 10000))
+    if scaling == "default":
+        return Rotary(theta)
+    factor = _number(rope, "factor")
+    if scaling == "linear":
+        return Rotary(theta, "linear", factor)
+    original = _count(rope, "original_max_position_embeddings", max_positions)
+    if scaling == "llama3":
+        turns = _number(rope, "low_freq_factor"), _number(rope, "high_freq_factor")
+        return Rotary(theta, "llama3", factor, original, turns)
+    turns = _number(rope, "beta_slow", 1), _number(rope, "beta_fast", 32)
+    amplitude = _number(rope, "attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    return Rotary(theta, "yarn", factor, original, turns, amplitude)
+
+
+def _require(key: str, value: Any, *supported: Any) -> None:
+    if value not in supported:
+        choices = " or ".join(map(repr, supported))
+        raise UnsupportedModel(f"{key}={value!r} is not supported: it must be {choices}")
+
+
+def _section(settings: Settings, key: str) -> Settings:
+    section = settings.get(key) or {}
+    if not isinstance(section, Mapping):
+        raise ValueError(f"config: {key} must be an object, got {section!r}")
+    return section
+
+
+def _number(settings: Settings, key: str, default: float | None = None) -> float:
+    value = default if settings.get(key) is None else settings[key]
+    if not isinstance(value, (int, float)) or not 0 < value < math.inf:
+        raise ValueError(f"config: {key} must be a positive number, got {value!r}")
+    return float(value)
+
+
+def _count(settings: Settings, key: str, default: int | None = None) -> int:
+    value = default if settings.get(key) is None else settings[key]
+    if not isinstance(value, int) or value <= 0:
+        raise ValueError(f"config: {key} must be a positive integer, got {value!r}")
+    return value
+
+
+def _size(settings: Settings, key: str, default: int | None = None) -> int:
+    size = _count(settings, key, default)
+    if size % _SIZE_MULTIPLE:
+        raise UnsupportedModel(f"{key}={size} is not supported: it must be a multiple of {_SIZE_MULTIPLE}")
+    return size

@@ -1,0 +1,271 @@
+"""The transformer of Qwen2, Qwen3 and Llama."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import decodeops
+from decodeops.models import layout
+from decodeops.models.cache import Placement, attend
+from decodeops.models.config import ModelConfig
+from decodeops.models.projections import FloatLinear, Loader, Quantizer, choose_quantizer
+
+DTYPES = (torch.bfloat16, torch.float16)
+
+
+class DecoderBlock(nn.Module):
+    """Attention and a gated MLP, each after an RMSNorm, with a KV cache of `batch_size` rows.
+
+    Args:
+        config: The model's sizes.
+        batch_size: Rows of the cache.
+        max_length: Tokens that each row can hold.
+        device: Of the weights and the cache.
+        dtype: bf16 or fp16, of the activations, the cache and unquantised weights.
+        batch_invariant: Gives a token the same bits whatever else a pass of up to 32 tokens a row holds.
+        cos_sin: A rotary table to share with other blocks.
+
+    Attributes:
+        length: The tokens that `forward` has put in each row of the cache.
+    """
+
+    cos_sin: Tensor
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        batch_size: int = 1,
+        max_length: int = 2048,
+        *,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.bfloat16,
+        batch_invariant: bool = False,
+        cos_sin: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        check_cache_size(config, batch_size, max_length)
+        if dtype not in DTYPES:
+            raise ValueError(f"dtype must be bfloat16 or float16, got {dtype}")
+        self.config, self.batch_invariant = config, batch_invariant
+        self.batch_size, self.max_length, self.length = batch_size, max_length, 0
+        self.is_loaded = False
+        shape = (batch_size, max_length, config.kv_heads, config.head_size)
+        self.k_cache = nn.Buffer(torch.empty(shape, device=device, dtype=dtype), persistent=False)
+        self.v_cache = nn.Buffer(torch.empty_like(self.k_cache), persistent=False)
+        if cos_sin is None:
+            cos_sin = config.rotary.table(max_length, config.head_size).to(device)
+        self.register_buffer("cos_sin", cos_sin, persistent=False)
+
+    def load_weights(
+        self, tensors: layout.Tensors, prefix: str = "", *, quantize: str | Quantizer | None = None
+    ) -> None:
+        """Copies the block's weights, and empties its cache. If it raises, the block is as it was.
+
+        Args:
+            tensors: By their Hugging Face names, such as "<prefix>self_attn.q_proj.weight". They are floats,
+                or 4-bit as `config.quantization` describes.
+            prefix: Such as "model.layers.0.".
+            quantize: "int4", "nvfp4", or a function such as `formats.quantize_int4`, for float weights.
+        """
+        config, device, dtype = self.config, self.k_cache.device, self.k_cache.dtype
+        quantizer = choose_quantizer(quantize, config.quantization)
+        layout.check_tensors(layout.block_shapes(config, prefix), tensors, config.quantization, prefix)
+        load = Loader(tensors, prefix, device, dtype, config.quantization, quantizer, self.batch_invariant)
+        self.qkv, self.out, self.gate_up, self.down = (
+            load.linear("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", bias=config.qkv_bias),
+            load.linear("self_attn.o_proj", bias=config.output_bias),
+            load.linear("mlp.gate_proj", "mlp.up_proj", bias=config.mlp_bias),
+            load.linear("mlp.down_proj", bias=config.mlp_bias),
+        )
+        self.attention_norm = nn.Buffer(load.tensor("input_layernorm.weight"))
+        self.mlp_norm = nn.Buffer(load.tensor("post_attention_layernorm.weight"))
+        self.q_norm = nn.Buffer(load.tensor("self_attn.q_norm.weight")) if config.qk_norm else None
+        self.k_norm = nn.Buffer(load.tensor("self_attn.k_norm.weight")) if config.qk_norm else None
+        self.is_loaded, self.length = True, 0
+
+    def step(self, x: Tensor, residual: Tensor | None, at: Placement) -> tuple[Tensor, Tensor]:
+        """Every kernel of the block. It reads nothing on the host, so a CUDA graph can hold it.
+
+        The hidden states [T, hidden], given and returned, are x + residual: the next norm adds them for free.
+        Both inputs are overwritten.
+        """
+        config, eps = self.config, self.config.norm_eps
+        x, residual = _add_and_norm(x, residual, self.attention_norm, eps)
+        heads = self.qkv(x).unflatten(1, (-1, config.head_size))
+        q, k, v = heads.split([config.heads, config.kv_heads, config.kv_heads], dim=1)
+        caches = self.k_cache, self.v_cache
+        decodeops.rope_append_kv(
+            q,
+            *caches,
+            k,
+            v,
+            self.cos_sin,
+            at.positions,
+            at.slots,
+            q_norm=self.q_norm,
+            k_norm=self.k_norm,
+            eps=eps,
+        )
+        x = self.out(attend(q, *caches, at, self.batch_invariant).flatten(1))
+
+        x, residual = _add_and_norm(x, residual, self.mlp_norm, eps)
+        return self.down(decodeops.silu_and_mul(self.gate_up(x))), residual
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        """Appends one or more tokens to each row: [batch_size, tokens, hidden] in, and the same out."""
+        cache, hidden_size = self.k_cache, self.config.hidden_size
+        if hidden_states.dim() != 3 or hidden_states.shape[::2] != (self.batch_size, hidden_size):
+            raise ValueError(
+                f"hidden_states must be [{self.batch_size}, tokens, {hidden_size}], "
+                f"got {list(hidden_states.shape)}"
+            )
+        if (hidden_states.dtype, hidden_states.device) != (cache.dtype, cache.device):
+            raise ValueError(
+                f"hidden_states must be {cache.dtype} on {cache.device}, "
+                f"got {hidden_states.dtype} on {hidden_states.device}"
+            )
+        at = self.place(hidden_states.shape[1])
+        x, residual = self.step(hidden_states.detach().flatten(0, 1).clone(), None, at)
+        self.length += at.width
+        return (x + residual).view(hidden_states.shape)
+
+    def place(self, tokens: int) -> Placement:
+        """Where each row's next tokens go, if they fit."""
+        if not self.is_loaded:
+            raise RuntimeError("there are no weights yet: call load_weights first")
+        if tokens < 1:
+            raise ValueError("a pass needs at least one token, got none")
+        if self.length + tokens > self.max_length:
+            raise ValueError(
+                f"the KV cache would overflow: it holds {self.length} of {self.max_length} tokens, "
+                f"and {tokens} more came"
+            )
+        return Placement.span(
+            range(self.batch_size), self.length, tokens, self.max_length, self.k_cache.device
+        )
+
+    def rollback_kv_cache(self, n: int) -> None:
+        """Forgets the last n tokens of each row."""
+        if not isinstance(n, int) or not 0 <= n <= self.length:
+            raise ValueError(f"cannot roll back {n!r} tokens: the KV cache holds {self.length}")
+        self.length -= n
+
+
+class Decoder(nn.Module):
+    """The embedding, the blocks and the output head. Its arguments are `DecoderBlock`'s."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        batch_size: int = 1,
+        max_length: int = 2048,
+        *,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.bfloat16,
+        batch_invariant: bool = False,
+    ) -> None:
+        super().__init__()
+        self.config, self.batch_size, self.max_length = config, batch_size, max_length
+        options: dict[str, Any] = {"device": device, "dtype": dtype, "batch_invariant": batch_invariant}
+        first = DecoderBlock(config, batch_size, max_length, **options)
+        self.blocks = [first] + [
+            DecoderBlock(config, batch_size, max_length, **options, cos_sin=first.cos_sin)
+            for _ in range(config.layers - 1)
+        ]
+        self.layers = nn.ModuleList(self.blocks)  # Registers them. The plain list keeps their type
+        self.is_loaded = False
+        self.cache_epoch = 0  # Lets a generation notice that something else has used the cache
+
+    @property
+    def device(self) -> torch.device:
+        return self.blocks[0].k_cache.device
+
+    @property
+    def length(self) -> int:
+        """The tokens that `forward` has put in each row of the cache."""
+        return self.blocks[0].length
+
+    def load_weights(
+        self,
+        tensors: layout.Tensors,
+        *,
+        quantize: str | Quantizer | None = None,
+        progress: Callable[[list[DecoderBlock]], Iterable[DecoderBlock]] = iter,
+    ) -> None:
+        """`DecoderBlock.load_weights` for a whole model. `quantize` leaves the embedding and the head."""
+        config, first = self.config, self.blocks[0]
+        layout.check_model(config, tensors)
+        packed_head, head = layout.is_packed(tensors, layout.HEAD), tensors.get(f"{layout.HEAD}.weight")
+        is_tied = config.tied_embeddings and not packed_head
+        if is_tied and head is not None and not head.equal(tensors[layout.EMBEDDING]):
+            raise ValueError("the config has tie_word_embeddings, but the head differs from the embedding")
+
+        self.is_loaded = False
+        self.clear_kv_cache()
+        for index, block in enumerate(progress(self.blocks)):
+            block.load_weights(tensors, layout.block_prefix(index), quantize=quantize)
+        dtype, invariant = first.k_cache.dtype, first.batch_invariant
+        load = Loader(tensors, "", self.device, dtype, config.quantization, None, invariant)
+        self.embedding = nn.Buffer(load.tensor(layout.EMBEDDING))
+        self.norm = nn.Buffer(load.tensor(layout.FINAL_NORM))
+        if packed_head:
+            self.head = load.linear(layout.HEAD)
+        else:  # Logits rounded to 16 bits would often tie
+            weight = self.embedding if is_tied else load.tensor(f"{layout.HEAD}.weight")
+            self.head = FloatLinear(weight, None, invariant, out_dtype=torch.float32)
+        self.is_loaded = True
+
+    def step(self, tokens: Tensor, at: Placement) -> Tensor:
+        """From token ids [T] to what the head takes, [T, hidden]. A CUDA graph can hold it."""
+        x, residual = F.embedding(tokens, self.embedding), None
+        for block in self.blocks:
+            x, residual = block.step(x, residual, at)
+        return _add_and_norm(x, residual, self.norm, self.config.norm_eps)[0]
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Appends token ids [batch_size, tokens], and returns fp32 logits [batch_size, tokens, vocab]."""
+        if tokens.dim() != 2 or len(tokens) != self.batch_size:
+            raise ValueError(f"tokens must be [{self.batch_size}, tokens], got {list(tokens.shape)}")
+        self.check_tokens(tokens.flatten().tolist())
+        at = self.blocks[0].place(tokens.shape[1])
+        self.cache_epoch += 1
+        logits = self.head(self.step(tokens.flatten().to(self.device, torch.int64), at))
+        for block in self.blocks:
+            block.length += at.width
+        return logits.float().unflatten(0, tokens.shape)
+
+    def check_tokens(self, tokens: Iterable[int]) -> None:
+        """Raises unless the model can run them. A bad id would end the process's use of the GPU."""
+        if not self.is_loaded:
+            raise RuntimeError("there are no weights yet: call load_weights first")
+        for token in tokens:
+            if not isinstance(token, int) or not 0 <= token < self.config.vocab_size:
+                raise ValueError(f"token ids must be from 0 to {self.config.vocab_size - 1}, got {token!r}")
+
+    def rollback_kv_cache(self, n: int) -> None:
+        """Forgets the last n tokens of each row."""
+        for block in self.blocks:
+            block.rollback_kv_cache(n)
+
+    def clear_kv_cache(self) -> None:
+        for block in self.blocks:
+            block.length = 0
+        self.cache_epoch += 1
+
+
+def check_cache_size(config: ModelConfig, batch_size: int, max_length: int) -> None:
+    if batch_size < 1:
+        raise ValueError(f"batch_size must be at least 1, got {batch_size}")
+    if not 1 <= max_length <= config.max_positions:
+        raise ValueError(f"max_length must be from 1 to the model's {config.max_positions}, got {max_length}")
+
+
+def _add_and_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The norm of x + residual, and that sum."""
+    if residual is None:
+        return decodeops.rmsnorm(x, weight, eps), x
+    decodeops.fused_add_rmsnorm(x, residual, weight, eps)
+    return x, residual

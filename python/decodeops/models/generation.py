@@ -1,0 +1,235 @@
+"""Greedy generation for a batch of prompts. A step keeps all its state on the device, so a graph holds it."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import decodeops
+from decodeops.models.cache import MAX_DECODE_WIDTH, Placement
+from decodeops.models.decoder import Decoder
+
+PREFILL_CHUNK = 1024  # Bounds the activations of a long prompt
+STEPS_PER_READ = 16  # On a GPU. More would hide the host better, but run further past an end token
+
+Prompts = Sequence[Sequence[int]]
+
+
+class Speculation(NamedTuple):
+    """Prompt lookup: drafts the `max_draft` tokens that last followed a row's latest `ngram` tokens."""
+
+    ngram: int = 3
+    max_draft: int = 5
+
+
+class _Batch:
+    """The device's side of a generation. A row's last token is in `history`, but not yet in the cache."""
+
+    def __init__(
+        self, model: Decoder, prompts: Prompts, max_new_tokens: int, speculation: Speculation | None
+    ) -> None:
+        self.model, self.speculation, device = model, speculation, model.device
+        self.width = 1 + speculation.max_draft if speculation else 1
+        columns = max(map(len, prompts)) + max_new_tokens + self.width
+        padded = [[*prompt] + [0] * (columns - len(prompt)) for prompt in prompts]
+        self.history = torch.tensor(padded, dtype=torch.int32, device=device)
+        for row, prompt in enumerate(prompts):
+            self._prefill(row, len(prompt))
+
+        prompt_lengths = torch.tensor([[len(prompt)] for prompt in prompts], device=device)
+        rows = torch.arange(len(prompts) + 1, device=device)
+        positions = prompt_lengths + torch.arange(self.width, device=device)
+        # One tensor, so that one addition moves them all. Each is [rows, width].
+        self.cursor = torch.stack([positions, rows[:-1, None] * model.max_length + positions, positions + 1])
+        self.positions, self.slots, self.ends = self.cursor
+        self.lengths, self.limits = self.ends[:, :1], prompt_lengths + max_new_tokens
+        self.q_indptr = rows * self.width if speculation else None
+        # Each step's counts lie in the column of its first token, so steps past the end can be left out.
+        self.drafted, self.accepted = torch.zeros((2, *self.history.shape), dtype=torch.int64, device=device)
+
+    def _prefill(self, row: int, length: int) -> None:
+        """Rows go one at a time, which needs no padding and keeps each one's bits its own."""
+        model = self.model
+        for start in range(0, length, PREFILL_CHUNK):
+            tokens = self.history[row, start : min(start + PREFILL_CHUNK, length)]
+            at = Placement.span(range(row, row + 1), start, len(tokens), model.max_length, model.device)
+            hidden = model.step(tokens, at)
+        self.history[row, length : length + 1] = decodeops.argmax(model.head(hidden[-1:]))
+
+    def step(self) -> None:
+        last = self.history.gather(1, self.positions[:, :1])
+        if self.speculation is None:
+            self._predict(last)
+            self.cursor += 1
+            return
+
+        drafts = decodeops.find_candidate_draft(self.history, self.lengths[:, 0], *self.speculation)
+        predicted = self._predict(torch.cat([last, drafts.clamp(min=0)], dim=1))
+        accepted = (drafts == predicted[:, :-1]).cumprod(dim=1).sum(dim=1, keepdim=True)
+        self.drafted.scatter_(1, self.lengths, (drafts >= 0).sum(dim=1, keepdim=True))
+        self.accepted.scatter_(1, self.lengths, accepted)
+        # This is the rollback too: what lies past the cursor, in history and cache, is written again.
+        self.cursor += torch.minimum(accepted + 1, self.limits - self.lengths)
+
+    def _predict(self, tokens: Tensor) -> Tensor:
+        """Runs tokens [rows, width] at the cursor, and writes the successor of each into the history."""
+        rows, seq_lens = slice(len(tokens)), self.ends[:, -1].contiguous()
+        at = Placement(
+            rows, self.width, self.positions.view(-1), self.slots.view(-1), seq_lens, self.q_indptr
+        )
+        predicted = decodeops.argmax(self.model.head(self.model.step(tokens.view(-1), at))).view_as(tokens)
+        self.history.scatter_(1, self.ends, predicted)
+        return predicted
+
+
+class Generation:
+    """An iterator over the tokens as they come: each item holds a list of new tokens for every prompt.
+
+    It takes over the model's KV cache, and empties it first.
+
+    Args:
+        model: Its cache needs a row for each prompt, with room for the new tokens and for a draft.
+        prompts: Token ids. Their lengths may differ.
+        max_new_tokens: The most that a row gets.
+        end_tokens: A row stops after one of these. They are the model's by default.
+        speculation: Verifies a draft in each step. With a batch-invariant model, the tokens are the same.
+
+    Attributes:
+        tokens: Each row's new tokens so far.
+        steps: The steps that were timed: all but the first, which loads the kernels.
+        seconds: The time that they took.
+    """
+
+    def __init__(
+        self,
+        model: Decoder,
+        prompts: Prompts,
+        max_new_tokens: int,
+        *,
+        end_tokens: Collection[int] | None = None,
+        speculation: Speculation | None = None,
+    ) -> None:
+        if not 1 <= len(prompts) <= model.batch_size:
+            raise ValueError(f"the model takes from 1 to {model.batch_size} prompts, got {len(prompts)}")
+        for prompt in prompts:
+            model.check_tokens(prompt)
+            check_room(len(prompt), max_new_tokens, speculation, model.max_length)
+        model.clear_kv_cache()
+        self._model, self._epoch = model, model.cache_epoch
+        self._batch = _Batch(model, prompts, max_new_tokens, speculation)
+        self._starts, self._max_new_tokens = [len(prompt) for prompt in prompts], max_new_tokens
+        self._end_tokens = set(model.config.end_tokens if end_tokens is None else end_tokens)
+        self.tokens: list[list[int]] = [[] for _ in prompts]
+        self.steps, self.seconds, self._timed_tokens = 0, 0.0, 0
+
+        self._step: Callable[[], None] = self._batch.step
+        if max_new_tokens > 1:
+            self._step()  # Kernels must be loaded before a capture
+        if max_new_tokens > 2 and model.device.type == "cuda":
+            self._step = _captured(self._batch.step, model.device)
+        self._unread = self._read()
+
+    def __iter__(self) -> Iterator[list[list[int]]]:
+        return self
+
+    def __next__(self) -> list[list[int]]:
+        if not any(self._unread):
+            if not self._tokens_left():
+                raise StopIteration
+            self._run()
+        news, self._unread = self._unread, []
+        return news
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Of all rows together, over the timed steps."""
+        return self._timed_tokens / self.seconds if self.steps else math.nan
+
+    def draft_counts(self) -> tuple[int, int]:
+        """How many drafted tokens the model agreed with, and how many there were."""
+        spans = [slice(start, start + len(new)) for start, new in zip(self._starts, self.tokens, strict=True)]
+        accepted, drafted = (
+            sum(int(row[span].sum()) for row, span in zip(counts.cpu(), spans, strict=True))
+            for counts in (self._batch.accepted, self._batch.drafted)
+        )
+        return accepted, drafted
+
+    def _tokens_left(self) -> int:
+        rows = [new for new in self.tokens if new[-1] not in self._end_tokens]
+        return max((self._max_new_tokens - len(new) for new in rows), default=0)
+
+    def _run(self) -> None:
+        if self._model.cache_epoch != self._epoch:
+            raise RuntimeError("this generation cannot go on: something else has used the model's KV cache")
+        most = STEPS_PER_READ if self._model.device.type == "cuda" else 1
+        steps, started = min(most, math.ceil(self._tokens_left() / self._batch.width)), time.perf_counter()
+        for _ in range(steps):
+            self._step()
+        self._unread = self._read()
+        self.steps += steps
+        self.seconds += time.perf_counter() - started
+        self._timed_tokens += sum(map(len, self._unread))
+
+    def _read(self) -> list[list[int]]:
+        """Waits for the device, and takes each row's new tokens up to its first end token."""
+        history, lengths = self._batch.history.cpu(), self._batch.lengths[:, 0].tolist()
+        news = []
+        for row, (start, length, known) in enumerate(zip(self._starts, lengths, self.tokens, strict=True)):
+            count = len(known)
+            for token in history[row, start + count : length].tolist():
+                if not known or known[-1] not in self._end_tokens:
+                    known.append(token)
+            news.append(known[count:])
+        return news
+
+
+def generate(
+    model: Decoder,
+    prompts: Prompts,
+    max_new_tokens: int,
+    *,
+    end_tokens: Collection[int] | None = None,
+    speculation: Speculation | None = None,
+) -> list[list[int]]:
+    """Runs a `Generation` to its end, and returns each prompt's new tokens, an end token included."""
+    generation = Generation(model, prompts, max_new_tokens, end_tokens=end_tokens, speculation=speculation)
+    for _ in generation:
+        pass
+    return generation.tokens
+
+
+def check_room(prompt_length: int, max_new_tokens: int, speculation: Speculation | None, limit: int) -> int:
+    """The length of cache that a prompt needs, or ValueError if that is above the limit."""
+    if prompt_length < 1:
+        raise ValueError("a prompt must have at least one token, got none")
+    if max_new_tokens < 1:
+        raise ValueError(f"max_new_tokens must be at least 1, got {max_new_tokens}")
+    if speculation and not (speculation.ngram >= 1 and 1 <= speculation.max_draft < MAX_DECODE_WIDTH):
+        raise ValueError(
+            f"needs ngram >= 1 and max_draft from 1 to {MAX_DECODE_WIDTH - 1}, got {speculation}"
+        )
+    needed = prompt_length + max_new_tokens + (speculation.max_draft if speculation else 0)
+    if needed > limit:
+        draft = f" and a draft of {speculation.max_draft}" if speculation else ""
+        raise ValueError(
+            f"a prompt of {prompt_length} tokens, with {max_new_tokens} new ones{draft}, "
+            f"does not fit a KV cache of {limit}"
+        )
+    return needed
+
+
+def _captured(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=_capture_stream(device)):
+        step()
+    return graph.replay
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all captures: a GEMV of many rows calls cuBLAS, which keeps a workspace for each stream."""
+    return torch.cuda.Stream(device)

@@ -1,0 +1,106 @@
+"""The tensors that a config calls for, by their Hugging Face names, and whether a checkpoint has them."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from decodeops.formats import read_scheme
+from decodeops.formats._checks import FLOATS
+from decodeops.models.config import ModelConfig, Settings
+
+Tensors = Mapping[str, Tensor]
+Shapes = dict[str, tuple[int, ...]]
+
+EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head"
+_WEIGHT_NAMES = ("weight", "qweight", "weight_packed")
+
+
+def block_prefix(index: int) -> str:
+    return f"model.layers.{index}."
+
+
+def block_shapes(config: ModelConfig, prefix: str = "") -> Shapes:
+    """One block's tensors, as an unquantised checkpoint holds them."""
+    hidden, inner = config.hidden_size, config.intermediate_size
+    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+    shapes: Shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
+    for layer, outputs, inputs, has_bias in [
+        ("self_attn.q_proj", queries, hidden, config.qkv_bias),
+        ("self_attn.k_proj", keys, hidden, config.qkv_bias),
+        ("self_attn.v_proj", keys, hidden, config.qkv_bias),
+        ("self_attn.o_proj", hidden, queries, config.output_bias),
+        ("mlp.gate_proj", inner, hidden, config.mlp_bias),
+        ("mlp.up_proj", inner, hidden, config.mlp_bias),
+        ("mlp.down_proj", hidden, inner, config.mlp_bias),
+    ]:
+        shapes[f"{layer}.weight"] = (outputs, inputs)
+        if has_bias:
+            shapes[f"{layer}.bias"] = (outputs,)
+    if config.qk_norm:
+        shapes["self_attn.q_norm.weight"] = shapes["self_attn.k_norm.weight"] = (config.head_size,)
+    return {prefix + name: shape for name, shape in shapes.items()}
+
+
+def is_packed(tensors: Tensors, layer: str) -> bool:
+    if (weight := tensors.get(f"{layer}.weight")) is not None:
+        return weight.dtype not in FLOATS
+    return any(f"{layer}.{name}" in tensors for name in (*_WEIGHT_NAMES, "scales", "weight_scale"))
+
+
+def check_model(config: ModelConfig, tensors: Tensors) -> None:
+    """`check_tensors` for a whole model."""
+    shapes: Shapes = {EMBEDDING: (config.vocab_size, config.hidden_size), FINAL_NORM: (config.hidden_size,)}
+    for index in range(config.layers):
+        shapes |= block_shapes(config, block_prefix(index))
+    if not config.tied_embeddings or any(f"{HEAD}.{name}" in tensors for name in _WEIGHT_NAMES):
+        shapes[f"{HEAD}.weight"] = shapes[EMBEDDING]
+    check_tensors(shapes, tensors, config.quantization)
+
+
+def check_tensors(shapes: Shapes, tensors: Tensors, quantization: Settings | None, prefix: str = "") -> None:
+    """Raises ValueError if a tensor is missing or misshapen, or if a weight under `prefix` would go unused.
+
+    It reads no matrix, so tensors that are mapped from a file stay on the disk.
+    """
+    for name, shape in shapes.items():
+        layer = name.removesuffix(".weight")
+        if len(shape) == 2 and name != EMBEDDING and is_packed(tensors, layer):
+            _check_packed(tensors, layer, shape, quantization)
+            continue
+        _check_shape(tensors, name, shape)
+        if tensors[name].dtype not in FLOATS:
+            raise ValueError(f"{name} must be float16, bfloat16 or float32, got {tensors[name].dtype}")
+
+    for name, tensor in tensors.items():
+        layer, _, kind = name.rpartition(".")
+        if not name.startswith(prefix) or name in shapes:
+            continue
+        # AutoGPTQ gives every layer a bias, of zeros where the model has none.
+        if (kind in _WEIGHT_NAMES and f"{layer}.weight" not in shapes) or (kind == "bias" and tensor.any()):
+            raise ValueError(f"the weights hold {name}, for which the config has no place")
+
+
+def _check_packed(
+    tensors: Tensors, layer: str, shape: tuple[int, ...], quantization: Settings | None
+) -> None:
+    if quantization is None:
+        raise ValueError(f"{layer} is quantised, but the config has no quantization_config")
+    scheme, (n, k) = read_scheme(quantization, layer), shape
+    codes, packed_shape, companions = {
+        "gptq": ("qweight", (k // 8, n), ["scales", "qzeros"]),
+        "gptq_v2": ("qweight", (k // 8, n), ["scales", "qzeros"]),
+        "awq": ("qweight", (k, n // 8), ["scales", "qzeros"]),
+        "pack-quantized": ("weight_packed", (n, k // 8), ["weight_scale"]),
+        "nvfp4-pack-quantized": ("weight_packed", (n, k // 2), ["weight_scale", "weight_global_scale"]),
+        "modelopt": ("weight", (n, k // 2), ["weight_scale", "weight_scale_2"]),
+    }[scheme.layout]
+    _check_shape(tensors, f"{layer}.{codes}", packed_shape)
+    for name in companions:  # `from_checkpoint` judges their shapes
+        _check_shape(tensors, f"{layer}.{name}", None)
+
+
+def _check_shape(tensors: Tensors, name: str, shape: tuple[int, ...] | None) -> None:
+    if name not in tensors:
+        raise ValueError(f"the weights lack {name}, which the config calls for")
+    if shape is not None and tensors[name].shape != shape:
+        raise ValueError(f"{name} must be {list(shape)} by the config, got {list(tensors[name].shape)}")

@@ -1,0 +1,36 @@
+"""Between text and tokens, with a transformers tokenizer."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # What the first bytes of a character decode to
+
+
+def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:
+    """The prompt as a user's turn of the chat template, or as it is for a model that has none."""
+    if not tokenizer.chat_template:
+        return tokenizer.encode(prompt, verbose=False)
+    turns = [{"role": "user", "content": prompt}]
+    text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def stream_text(tokenizer: Any, tokens: Iterable[int]) -> Iterator[str]:
+    """The text of the tokens in pieces of whole characters, each as soon as it is complete."""
+
+    def decode(ids: list[int]) -> str:
+        return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def pending_text() -> str:
+        # Some tokenizers drop the space that starts a text, so the last piece is decoded again before it.
+        return decode(shown + pending)[len(decode(shown)) :]
+
+    shown: list[int] = []
+    pending: list[int] = []
+    for token in tokens:
+        pending.append(token)
+        if (text := pending_text()) and not text.endswith(_INCOMPLETE):
+            yield text
+            shown, pending = pending, []
+    if text := pending_text().rstrip(_INCOMPLETE):
+        yield text

@@ -1,0 +1,226 @@
+"""`DecoderBlock` and `Decoder`: their results beside transformers', and their KV cache."""
+
+import dataclasses
+import json
+import math
+
+import pytest
+import torch
+
+from decodeops import formats, models
+from decodeops.linear import Fp4Linear, Int4Linear, PackedLinear
+from decodeops.models.projections import QUANTIZERS, SideBySide
+from support import backends
+from support.compression import compress, preset
+from support.models import (
+    FAMILIES,
+    edit_config,
+    random_model,
+    random_tokens,
+    real_checkpoint,
+    save,
+    transformers_logits,
+)
+from support.tensors import BF16, F16, F32, Random, assert_same_bits
+from support.weights import dequantize
+
+pytestmark = backends.on("reference", "cuda")
+PASSES = [33, 1, 1, 5, 34]  # A prefill, decode steps, a draft, and a prefill after them
+TOKENS = random_tokens(2, sum(PASSES))
+
+
+def in_passes(model, inputs, passes=PASSES):
+    """Over a cache full of NaN, so that a read past the tokens shows."""
+    for name, buffer in model.named_buffers():
+        if name.endswith("_cache"):
+            buffer.fill_(math.nan)
+    return torch.cat([model(part) for part in inputs.split(passes, dim=1)], dim=1).cpu()
+
+
+def assert_as_close(ours, theirs, exact):
+    """Two roundings of one computation differ by chance, which the factors allow for."""
+    our_error, their_error = ((each.float() - exact).norm(dim=-1) for each in (ours, theirs))
+    assert our_error.mean() <= 1.1 * their_error.mean()
+    assert our_error.max() <= 2 * their_error.max()
+
+
+def assert_computes(model, twin, dtype=BF16):
+    """`twin` is transformers' model in fp32, with the weights that ours should stand for."""
+    exact = twin(TOKENS).logits
+    assert_as_close(in_passes(model, TOKENS), twin.to(dtype)(TOKENS).logits, exact)
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"), [*((family, BF16) for family in FAMILIES), ("qwen3", F16)], ids=str
+)
+def test_logits_are_as_close_to_fp32_as_transformers_own(backend, family, dtype, tmp_path):
+    model = models.load(save(family, tmp_path, dtype, max_shard_size="200KB"), 2, 80, device=backend.device)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    assert model.embedding.dtype == dtype
+    assert (model.head.weight is model.embedding) == model.config.tied_embeddings
+    theirs, exact = (transformers_logits(tmp_path, TOKENS, each) for each in (dtype, F32))
+    assert_as_close(in_passes(model, TOKENS), theirs, exact)
+
+
+def test_smollm2(backend):
+    checkpoint = real_checkpoint()
+    prompt = "Why is the sky blue by day, and why does it turn red and orange when the sun goes down?"
+    tokens = torch.tensor([models.encode_prompt(checkpoint.tokenizer(), prompt)])
+    model = models.load(checkpoint, 1, 128, device=backend.device)
+    ours = in_passes(model, tokens, [tokens.shape[1] - 8, 1, 1, 6])
+    assert_as_close(ours, *(transformers_logits(checkpoint.name, tokens, each) for each in (BF16, F32)))
+
+
+@pytest.mark.parametrize(("quantize", "layer_type"), [("int4", Int4Linear), ("nvfp4", Fp4Linear)])
+def test_quantising_at_load(backend, quantize, layer_type, tmp_path):
+    model = models.load(save("qwen2", tmp_path), 2, 80, device=backend.device, quantize=quantize)
+    assert [type(layer) for layer in model.blocks[1].children()] == [layer_type] * 4
+    twin = random_model("qwen2")
+    for name, weight in twin.named_parameters():
+        if name.endswith("proj.weight"):  # A GPU's division may round a scale the other way
+            packed = QUANTIZERS[quantize](weight.to(backend.device, BF16))
+            weight.copy_(dequantize(packed))
+    assert_computes(model, twin)
+
+
+def write_checkpoint(folder, twin, tensors):
+    twin.config.save_pretrained(folder)
+    tensors = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+    pytest.importorskip("safetensors.torch").save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("scheme", ["W4A16_ASYM", "NVFP4A16"])
+def test_a_checkpoint_of_compressed_tensors(backend, scheme, tmp_path):
+    twin, settings = random_model("qwen3"), preset(scheme)
+    if scheme == "W4A16_ASYM":
+        settings = {"weights": settings["weights"].model_copy(update={"group_size": 64})}
+    twin.config.save_pretrained(tmp_path)
+    quantization, tensors = compress(twin, tmp_path, ["lm_head", "re:.*0.self_attn.v_proj"], **settings)
+    write_checkpoint(tmp_path, twin, tensors)
+    edit_config(tmp_path, quantization_config=quantization)
+    model = models.load(tmp_path, 2, 80, device=backend.device, dtype=BF16)
+    assert isinstance(model.blocks[0].qkv, SideBySide)
+    assert isinstance(model.blocks[1].qkv, PackedLinear)
+
+    plain = random_model("qwen3")
+    plain.load_state_dict(twin.state_dict(), strict=False)
+    assert_computes(model, plain)
+
+
+def gptq_tensors(weight, order):
+    """As AutoGPTQ stores a symmetric layer, in groups of 32 that follow `order`. It rounds `weight` too."""
+    packed = formats.quantize_int4(weight[:, order].half(), 32)
+    weight[:, order] = dequantize(packed)
+    codes = formats.unpack_int4(packed.weight)[:, order.argsort()]
+    return {
+        "qweight": formats.pack_int4(codes ^ -8).T,  # The nibbles of code + 8
+        "scales": packed.scales.T,
+        "qzeros": torch.full((len(order) // 32, len(weight) // 8), 0x77777777, dtype=torch.int32),
+        "g_idx": (order.argsort() // 32).int(),
+        "bias": torch.zeros(len(weight), dtype=F16),
+    }
+
+
+def test_a_gptq_checkpoint_with_activation_order_and_a_quantised_head(backend, tmp_path):
+    twin = random_model("qwen3", F16)
+    tensors = {name: tensor.half() for name, tensor in twin.state_dict().items()}
+    for name, layer in twin.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            order = Random("up" if "up_proj" in name else "rest").permutation(layer.in_features).long()
+            tensors |= {f"{name}.{key}": tensor for key, tensor in gptq_tensors(layer.weight, order).items()}
+            del tensors[f"{name}.weight"]
+    write_checkpoint(tmp_path, twin, tensors)
+    (tmp_path / "quantize_config.json").write_text(
+        json.dumps({"bits": 4, "group_size": 32, "desc_act": True})
+    )
+    model = models.load(tmp_path, 2, 80, device=backend.device)
+    block = model.blocks[0]
+    assert [type(each) for each in (block.qkv, block.gate_up, model.head)] == [
+        Int4Linear,
+        SideBySide,
+        Int4Linear,
+    ]
+    assert_computes(model, twin, F16)
+
+
+def new_block(device, max_length=80):
+    twin = random_model("qwen3")
+    config = models.ModelConfig.from_json(twin.config.to_dict())
+    block = models.DecoderBlock(config, 2, max_length, device=device, batch_invariant=True)
+    block.load_weights(twin.model.layers[0].state_dict())
+    return block, twin
+
+
+def hidden_states(tokens, device, seed=""):
+    return Random(seed).normal((2, tokens, 128), BF16).to(device)
+
+
+def test_a_block_computes_what_transformers_layer_does(backend):
+    block, twin = new_block(backend.device)
+    x = hidden_states(sum(PASSES), backend.device)
+    ours = in_passes(block, x)
+    assert_same_bits(x.cpu(), hidden_states(sum(PASSES), "cpu"))
+
+    def first_layer(dtype):
+        outputs = twin.to(dtype).model(inputs_embeds=x.to("cpu", dtype), output_hidden_states=True)
+        return outputs.hidden_states[1]
+
+    exact = first_layer(F32)
+    assert_as_close(ours, first_layer(BF16), exact)
+
+
+def test_tokens_that_were_rolled_back_leave_no_trace(backend):
+    block, _ = new_block(backend.device)
+    x = hidden_states(9, backend.device)
+    expected = block(x)
+    block.rollback_kv_cache(4)
+    block(hidden_states(7, backend.device, "rejected"))
+    block.rollback_kv_cache(7)
+    assert block.length == 5
+    assert_same_bits(in_order(block, x[:, 5:]).cpu(), expected[:, 5:].cpu())
+
+
+def in_order(block, x):
+    return torch.cat([block(token) for token in x.split(1, dim=1)], dim=1)
+
+
+def test_a_refused_call_leaves_the_block_as_it_was(backend):
+    block, twin = new_block(backend.device, max_length=8)
+    x = hidden_states(8, backend.device)
+    expected = block(x)
+    block.rollback_kv_cache(2)
+    before = {name: buffer.to("cpu", copy=True) for name, buffer in block.named_buffers()}
+    weights = twin.model.layers[1].state_dict()
+    del weights["mlp.down_proj.weight"]
+
+    for call, argument, message in [
+        (block, x[:, :3], "overflow: it holds 6 of 8 tokens, and 3 more"),
+        (block, x[:, :0], "at least one token"),
+        (block, x[:1, :1], r"must be \[2, tokens, 128\], got \[1, 1, 128\]"),
+        (block, x[:, :1].float(), "must be torch.bfloat16"),
+        (block.rollback_kv_cache, 7, "cannot roll back 7 tokens: the KV cache holds 6"),
+        (block.rollback_kv_cache, -1, "cannot roll back -1"),
+        (block.load_weights, weights, "lack mlp.down_proj.weight"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call(argument)
+    assert block.length == 6
+    for name, buffer in block.named_buffers():
+        assert_same_bits(buffer.cpu(), before[name], name)
+    assert_same_bits(block(x[:, 6:]).cpu(), expected[:, 6:].cpu())
+
+
+def test_the_whole_model_rolls_back_and_refuses_to_overflow(backend, tmp_path):
+    model = models.load(save("llama3", tmp_path), 2, 8, device=backend.device, batch_invariant=True)
+    expected = model(TOKENS[:, :8])
+    with pytest.raises(ValueError, match="overflow"):
+        model(TOKENS[:, :1])
+    with pytest.raises(ValueError, match="cannot roll back 9"):
+        model.rollback_kv_cache(9)
+    model.rollback_kv_cache(3)
+    with pytest.raises(ValueError, match="from 0 to 95, got 96"):
+        model(torch.tensor([[0], [96]]))
+    assert_same_bits(model(TOKENS[:, 5:8]).cpu(), expected[:, 5:].cpu())
+
+    with pytest.raises(RuntimeError, match="load_weights first"):
+        models.Decoder(dataclasses.replace(model.config, layers=1), 2, device=backend.device)(TOKENS)

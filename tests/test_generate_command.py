@@ -1,0 +1,87 @@
+"""`decodeops generate`, and the streaming of text."""
+
+import re
+import sys
+
+import pytest
+
+from decodeops import cli, models
+from support import backends
+from support.models import real_checkpoint
+
+TEXTS = [
+    "naïve café",
+    "Привет, мир",
+    "你好世界。龘",
+    "नमस्ते दुनिया",
+    "مرحبا بالعالم",
+    "a 👩‍👩‍👧 b 🦜",
+    "x \ufffd y",
+]
+
+
+@pytest.fixture(scope="module")
+def checkpoint():
+    return real_checkpoint()
+
+
+@pytest.fixture(scope="module")
+def tokenizer(checkpoint):
+    return checkpoint.tokenizer()
+
+
+@pytest.mark.parametrize("text", TEXTS, ids=range(len(TEXTS)))
+def test_text_streams_in_whole_characters(tokenizer, text):
+    tokens = tokenizer.encode(text)
+    pieces = list(models.stream_text(tokenizer, tokens))
+    assert "".join(pieces) == text
+    assert len(pieces) > 1
+    for cut in range(len(tokens)):
+        assert text.startswith("".join(models.stream_text(tokenizer, tokens[:cut])))
+
+
+def test_a_sentencepiece_vocabulary_keeps_its_spaces():
+    transformers = pytest.importorskip("transformers")
+    words = ["<unk>", "<s>", "</s>", "▁one", "▁two", "▁", "<0xE4>", "<0xBD>", "<0xA0>"]
+    tokenizer = transformers.LlamaTokenizer(vocab={word: i for i, word in enumerate(words)}, merges=[])
+    assert list(models.stream_text(tokenizer, [3, 2, 4, 5, 6, 7, 8, 6, 7, 8, 3])) == [
+        *("one", " two", " ", "你", "你", " one")
+    ]
+
+
+@backends.on("reference", "cuda")
+def test_the_command_answers_and_stops_at_the_end_token(backend, checkpoint, capsys):
+    arguments = [
+        "--model",
+        checkpoint.name,
+        "--device",
+        backend.device,
+        "--max-new-tokens",
+        "20",
+        "--speculate",
+    ]
+    assert cli.main(["generate", "What is the capital of France?", *arguments]) == 0
+    out, err = capsys.readouterr()
+    assert out == "The capital of France is Paris.\n"
+    assert "Loading" in err
+    assert re.search(r"8 tokens, [\d.]+ tokens/s; \d+ of \d+ drafted tokens accepted", err)
+
+
+def assert_fails(capsys, message, *arguments):
+    assert cli.main(["generate", *arguments]) == 1
+    out, err = capsys.readouterr()
+    assert not out
+    assert re.fullmatch(f"decodeops generate: .*{message}.*\n", err)
+
+
+def test_a_prompt_that_is_too_long_is_refused_before_loading(checkpoint, capsys):
+    assert_fails(capsys, "does not fit a KV cache of 8192", "word " * 9000, "--model", checkpoint.name)
+
+
+def test_a_bad_model_gets_one_line(tmp_path, capsys):
+    assert_fails(capsys, "has no config.json", "Hello", "--model", str(tmp_path))
+
+
+def test_a_missing_library_names_the_extra(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert_fails(capsys, r"decodeops\[generate\]", "Hello")

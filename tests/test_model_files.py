@@ -1,0 +1,157 @@
+"""Reading a model's files, and refusing bad ones with one line that names the cause."""
+
+import json
+
+import pytest
+import torch
+
+from decodeops import models
+from decodeops.models import checkpoint as checkpoint_module
+from support.models import FAMILIES, LLAMA3, SIZES, edit_config, random_model, save
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+
+
+@pytest.fixture
+def refused(tmp_path, monkeypatch):
+    """Checks that `load` raises before it builds a model."""
+    monkeypatch.setattr(
+        checkpoint_module, "Decoder", lambda *args, **options: pytest.fail("memory was spent")
+    )
+
+    def check(error, message, **options):
+        with pytest.raises(error, match=message) as caught:
+            models.load(tmp_path, **options)
+        assert "\n" not in str(caught.value)
+
+    return check
+
+
+def edit_weights(folder, changes):
+    safetensors, path = pytest.importorskip("safetensors.torch"), folder / "model.safetensors"
+    tensors = safetensors.load(path.read_bytes()) | changes
+    safetensors.save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gemma2"}, "model_type='gemma2'"),
+        ({"architectures": ["Qwen2ForSequenceClassification"]}, "architectures="),
+        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"use_sliding_window": True}, "use_sliding_window=True"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types='sliding_attention'"),
+        ({"auto_map": {"AutoModelForCausalLM": "modeling.Model"}}, "auto_map"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type='dynamic'"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 0.7}}, "mscale=0.7"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        ({"head_dim": 20}, "head_dim=20"),
+        ({"head_dim": 1024}, "head_dim=1024"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quant_method='fp8'"),
+        ({"quantization_config": GPTQ | {"bits": 8}}, "bits=8"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads must divide"),
+        ({"hidden_size": None}, "hidden_size must be a positive integer, got None"),
+        ({"rms_norm_eps": "small"}, "rms_norm_eps must be a positive number"),
+        ({"rope_scaling": "yarn"}, "rope_scaling must be an object"),
+    ],
+)
+def test_a_config_is_refused_by_name_before_the_weights_are_looked_for(refused, tmp_path, changes, message):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen2", **SIZES, **changes}))
+    refused(ValueError, message)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"intermediate_size": 256},
+            r"0.mlp.gate_proj.weight must be \[256, 128\] by the config, got \[192, 128\]",
+        ),
+        ({"num_key_value_heads": 4}, "k_proj.weight must be"),
+        ({"vocab_size": 100}, "embed_tokens.weight must be"),
+        ({"num_hidden_layers": 3}, "lack model.layers.2."),
+        ({"num_hidden_layers": 1}, "hold model.layers.1."),
+        ({"tie_word_embeddings": False}, "lack lm_head.weight"),
+        (
+            {"model_type": "llama", "architectures": None},
+            r"hold .*proj.bias, for which the config has no place",
+        ),
+    ],
+)
+def test_a_config_that_disagrees_with_the_weights(refused, tmp_path, changes, message):
+    edit_config(save("qwen2", tmp_path), **changes)
+    refused(ValueError, message)
+
+
+def test_missing_and_mistyped_tensors(refused, tmp_path):
+    layer = "model.layers.1.mlp.up_proj"
+    edit_weights(save("qwen2", tmp_path), {f"{layer}.weight": None})
+    refused(ValueError, f"lack {layer}.weight")
+    edit_weights(tmp_path, {f"{layer}.qweight": torch.zeros(8, 192, dtype=torch.int32)})
+    refused(ValueError, f"{layer} is quantised, but the config has no quantization_config")
+    edit_config(tmp_path, quantization_config=GPTQ)
+    refused(ValueError, rf"{layer}.qweight must be \[16, 192\] by the config, got \[8, 192\]")
+    edit_weights(tmp_path, {f"{layer}.qweight": torch.zeros(16, 192, dtype=torch.int32)})
+    refused(ValueError, f"lack {layer}.scales")
+    refused(ValueError, "quantised already", quantize="int4")
+
+
+def test_damaged_and_missing_files(refused, tmp_path):
+    shard = max(save("qwen2", tmp_path, max_shard_size="200KB").glob("*.safetensors"))
+    for size in (shard.stat().st_size - 1, 20, 0):
+        shard.write_bytes(shard.read_bytes()[:size])
+        refused(ValueError, f"{shard.name} is truncated")
+    shard.unlink()
+    refused(FileNotFoundError, f"has no {shard.name}")
+    (tmp_path / "model.safetensors.index.json").rename(tmp_path / "pytorch_model.bin")
+    refused(FileNotFoundError, "pickles are not read")
+    with pytest.raises(FileNotFoundError, match=r"no tokenizer\.json"):
+        models.Checkpoint(tmp_path).tokenizer()
+    (tmp_path / "config.json").write_text('{"model_type": ')
+    refused(ValueError, "config.json is not valid JSON")
+    (tmp_path / "config.json").unlink()
+    refused(FileNotFoundError, "has no config.json")
+    with pytest.raises(FileNotFoundError, match="neither a folder nor a name on the hub"):
+        models.load(tmp_path / "nowhere")
+
+
+def test_bad_arguments(refused, tmp_path):
+    save("qwen2", tmp_path, torch.float32)
+    refused(models.UnsupportedModel, "cannot run in torch.float32: choose a dtype")
+    refused(ValueError, "max_length must be from 1 to the model's 16384, got 16385", max_length=16385)
+    refused(ValueError, "batch_size must be at least 1", batch_size=0)
+    refused(ValueError, "quantize must be 'int4' or 'nvfp4', got 'int8'", quantize="int8")
+
+
+def test_a_tied_head_may_be_stored_only_if_it_is_the_embedding(tmp_path):
+    embedding = random_model("qwen2").lm_head.weight.bfloat16()
+    edit_weights(save("qwen2", tmp_path), {"lm_head.weight": embedding})
+    model = models.load(tmp_path, device="cpu")
+    assert model.head.weight is model.embedding
+    edit_weights(tmp_path, {"lm_head.weight": -embedding})
+    with pytest.raises(ValueError, match="tie_word_embeddings, but the head differs"):
+        models.load(tmp_path, device="cpu")
+
+
+def test_the_end_tokens_are_those_of_the_generation_config(tmp_path):
+    edit_config(save("qwen2", tmp_path), eos_token_id=5)
+    assert models.Checkpoint(tmp_path).config.end_tokens == (5,)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 5]}')
+    assert models.Checkpoint(tmp_path).config.end_tokens == (7, 5)
+
+
+def test_older_configs_keep_theta_apart_from_the_scaling():
+    new = {"model_type": "llama", **SIZES, "rope_parameters": LLAMA3}
+    scaling = {key: value for key, value in LLAMA3.items() if key != "rope_theta"}
+    old = {"model_type": "llama", **SIZES, "rope_theta": LLAMA3["rope_theta"], "rope_scaling": scaling}
+    assert models.ModelConfig.from_json(old) == models.ModelConfig.from_json(new)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_rotary_table_is_right_at_far_positions(family):
+    twin = random_model(family)
+    config, theirs = models.ModelConfig.from_json(twin.config.to_dict()), twin.model.rotary_emb
+    angles = 16383 * theirs.inv_freq.double()
+    expected = theirs.attention_scaling * torch.cat([angles.cos(), angles.sin()])
+    errors = (config.rotary.table(16384, config.head_size)[-1] - expected).abs()
+    assert errors.le(2**-21 * (1 + angles.repeat(2))).all()  # Their frequencies are a few fp32 ulps off
