@@ -15,6 +15,7 @@ class Case(ABC):
     from_l2: bool = False  # reuse one input set, as for a tensor that the previous kernel has just written
     host_time: bool = False  # time the eager call on the host, not the kernels
     spaced: bool = True  # also time it with a small kernel between calls
+    in_place: bool = False  # calls change their arguments, so only a first one can be checked
 
     @property
     @abstractmethod

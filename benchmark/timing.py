@@ -1,5 +1,6 @@
 """Checks one call, then times it."""
 
+import dataclasses
 import itertools
 import math
 import statistics
@@ -26,11 +27,14 @@ def _calls_per_graph(case: Case, input_sets: int) -> int:
     return input_sets * math.ceil(REPLAY_MICROSECONDS / rough_microseconds / input_sets)
 
 
+def _copied_arguments(call: Call) -> list[Tensor | None]:
+    return [None if x is None else x.clone() for x in call.arguments]
+
+
 def _input_sets(case: Case, call: Call) -> list[list[Tensor | None]]:
     set_bytes = sum(x.nbytes for x in call.arguments if x is not None)
     count = 1 if case.from_l2 else math.ceil(ROTATION_BYTES / set_bytes)
-    copies = [[None if x is None else x.clone() for x in call.arguments] for _ in range(count - 1)]
-    return [list(call.arguments), *copies]
+    return [list(call.arguments), *(_copied_arguments(call) for _ in range(count - 1))]
 
 
 @contextmanager
@@ -84,6 +88,9 @@ def _checked(case: Case, call: Call, result: Any, expected: Tensor | None) -> Me
 
 
 def _time_on_device(case: Case, call: Call, expected: Tensor | None) -> Measurement:
+    if case.in_place:
+        first_result = call.run(*_copied_arguments(call))
+        call = dataclasses.replace(call, arguments=_copied_arguments(call))
     input_sets = _input_sets(case, call)
     calls = _calls_per_graph(case, len(input_sets))
     counter = torch.zeros(1, device=next(x.device for x in call.arguments if x is not None))
@@ -102,7 +109,7 @@ def _time_on_device(case: Case, call: Call, expected: Tensor | None) -> Measurem
         spaced = _capture(lambda: launch(spaced=True))[0] if case.spaced else None
 
     back_to_back.replay()
-    measurement = _checked(case, call, result, expected)
+    measurement = _checked(case, call, first_result if case.in_place else result, expected)
     measurement.microseconds = _replay_microseconds(back_to_back) / calls
     if spaced is not None:
         measurement.spaced_microseconds = _replay_microseconds(spaced) / calls

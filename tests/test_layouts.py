@@ -27,6 +27,12 @@ CASES = TYPICAL + [
         "dequantize_int4-n33-k544",
         "dequantize_fp4-n33-k544",
         "quantize_fp4-3d-x",
+        "rmsnorm-3d-x",
+        "fused_add_rmsnorm-3d-x",
+        "fused_add_rmsnorm-f32-h111-add-one",
+        "silu_and_mul-silu-3d-x",
+        "gelu_and_mul-tanh-f16-h300",
+        "rope-d80-r20",
         "argmax-3d",
     )
 ]
@@ -39,7 +45,9 @@ def tensor_names(args):
 
 def is_resident(op, name):
     """Whether it is a cache or a weight: never copied, so its rows must be dense and aligned."""
-    return name in ("k_cache", "v_cache", "weight") or (op.startswith("flash_decode") and name in ("k", "v"))
+    if name == "weight":
+        return not op.endswith("rmsnorm")
+    return name in ("k_cache", "v_cache") or (op.startswith("flash_decode") and name in ("k", "v"))
 
 
 def assert_same_results(backend, case, change):

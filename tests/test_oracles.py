@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 
 import decodeops
-from cases import attention_inputs, gemv
+from cases import activation, attention_inputs, gemv, norm, rope, speculative
 from cases.attention import DTYPES, dtypes_name
 from decodeops import reference
 from oracles import expectations
 from oracles.expected import Expected
 from support.registry import run
-from support.tensors import BF16, E4M3, F16, F32, FLOATS, Random, short_name
+from support.tensors import BF16, E4M3, F16, F32, FLOATS, Copier, Random, short_name
 
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
 each_cache = pytest.mark.parametrize(("dtype", "cache"), DTYPES, ids=[dtypes_name(*pair) for pair in DTYPES])
@@ -141,6 +141,63 @@ def test_lost_activation_bits_are_caught(op, make):
     assert_caught(op, args, {"x": high + (x - high).bfloat16()})  # Two bf16 terms where three are needed
     step = x.abs().amax(dim=1, keepdim=True) / 2**23
     assert_caught(op, args, {"x": (x / step).round() * step})  # 24-bit fixed point
+
+
+def test_norms_and_activations_are_torchs():
+    x, weight = Random().normal((2, 3, 64)).double(), Random(1).normal((64,)).double()
+    gate, up = x.chunk(2, dim=-1)
+    torch.testing.assert_close(reference.rmsnorm(x, weight, 0.1), F.rms_norm(x, (64,), weight, 0.1))
+    torch.testing.assert_close(reference.silu_and_mul(x), F.silu(gate) * up)
+    torch.testing.assert_close(reference.gelu_and_mul(x), F.gelu(gate) * up)
+    torch.testing.assert_close(reference.gelu_and_mul(x, tanh=True), F.gelu(gate, approximate="tanh") * up)
+
+
+def test_rope_is_a_complex_product():
+    args = rope.rope(Random(), heads=(3, 0), dtype=torch.float64, interleaved=True)
+    turns = torch.complex(*args["cos_sin"][args["positions"], None].chunk(2, dim=-1))
+    expected = torch.view_as_complex(args["q"].unflatten(-1, (-1, 2))) * turns
+    reference.rope(**args)
+    torch.testing.assert_close(args["q"], torch.view_as_real(expected).flatten(-2))
+
+
+@each_float
+@pytest.mark.parametrize(("op", "make"), norm.MAKERS.items(), ids=norm.MAKERS)
+def test_norm_faults_are_caught(op, make, dtype):
+    def args():
+        return make(Random(), dtype=dtype, weight_dtype=F32, size=0.01)
+
+    assert_caught(op, args(), {"eps": 1e-5})
+    assert_caught(
+        op, args(), {"weight": args()["weight"].bfloat16() if dtype != BF16 else args()["weight"] * 1.01}
+    )
+
+
+@each_float
+def test_the_wrong_gelu_is_caught(dtype):
+    assert_caught("gelu_and_mul", activation.gates(Random(), dtype=dtype), {"tanh": True})
+
+
+def test_fp32_gates_at_fp16_precision_are_caught():
+    args = activation.gates(Random(), dtype=F32)
+    assert_caught("silu_and_mul", args, {"x": args["x"].half().float()})
+
+
+@each_float
+@pytest.mark.parametrize(("op", "make"), [("rope", rope.rope), ("rope_append_kv", rope.rope_append)])
+@pytest.mark.parametrize("result", [0, 1], ids=["q", "k"])
+def test_angles_at_bf16_precision_are_caught(op, make, dtype, result):
+    args = make(Random(), dtype=dtype)
+    assert_caught(op, args, {"cos_sin": args["cos_sin"].bfloat16()}, result)
+
+
+def test_a_key_in_the_wrong_fp8_slot_or_without_its_norm_is_caught():
+    args = rope.rope_append(Random(), cache=E4M3, norms="k")
+    assert_caught("rope_append_kv", Copier("cpu")(args), {"slots": args["slots"].roll(1)}, result=1)
+    assert_caught("rope_append_kv", args, {"k_norm": None}, result=1)
+
+
+def test_a_match_that_is_one_token_short_is_caught():
+    assert_caught("find_candidate_draft", speculative.histories(Random()), {"ngram": 2})
 
 
 def test_the_last_of_tied_logits_is_caught():

@@ -18,7 +18,16 @@ FREE_DIMENSIONS = {
     ("gemv", "x"): {0},
     ("gemv_int4", "x"): {0},
     ("quantize_fp4", "x"): {0},
+    ("rmsnorm", "x"): {0},
+    ("silu_and_mul", "x"): {0, 1},
+    ("gelu_and_mul", "x"): {0, 1},
+    ("rope", "q"): {1},
+    ("rope", "k"): {1},
+    ("rope", "cos_sin"): {0},
+    ("rope_append_kv", "q"): {1},
+    ("rope_append_kv", "cos_sin"): {0},
     ("argmax", "logits"): {0, 1},
+    ("find_candidate_draft", "history"): {1},
 }
 
 
@@ -70,7 +79,7 @@ def test_each_dimension_of_a_wrong_size(backend, case):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("case", [case for case in TYPICAL if case.op != "argmax"], ids=str)
+@pytest.mark.parametrize("case", [case for case in TYPICAL if len(tensors(case.args())) > 1], ids=str)
 def test_each_tensor_on_a_wrong_device(case):
     args = case.args()
     on_gpu = Copier("cuda")(args)
@@ -107,6 +116,7 @@ def head_size(size):
 DENSE, PAGED = "flash_decode-no-seq-lens", "gqa_paged_decode-block-page16"
 SEVERAL, INT4, FP4 = "gqa_paged_decode-typical", "gemv_int4-bf16-m1-g128", "fp4_gemv-bf16-m1"
 PLAIN = "gemv-bf16-m1"
+FUSED_NORM, ROPE, ROPE_APPEND = "fused_add_rmsnorm-typical", "rope-typical", "rope_append_kv-typical"
 
 # A case, the argument to blame, and changes: values, or functions of the case's own.
 REFUSALS = {
@@ -170,6 +180,23 @@ REFUSALS = {
     "fp4-to-fp8": ("dequantize_fp4-typical", "out_dtype", {"out_dtype": E4M3}),
     "quantising-k-of-0": ("quantize_fp4-typical", "x", {"x": zeros(6, 0)}),
     "16-bit-global-scale": ("quantize_fp4-typical", "global_scale", {"global_scale": to(BF16)}),
+    "norm-of-nothing": ("rmsnorm-typical", "x", {"x": zeros(4, 0), "weight": zeros(0)}),
+    "negative-eps": ("rmsnorm-typical", "eps", {"eps": -1e-6}),
+    "nan-eps": (FUSED_NORM, "eps", {"eps": math.nan}),
+    "f32-residual-under-bf16": (FUSED_NORM, "residual", {"residual": to(F32)}),
+    "broadcast-residual": (FUSED_NORM, "residual", {"residual": broadcast}),
+    "broadcast-norm-result": (FUSED_NORM, "x", {"x": broadcast}),
+    "odd-gates": ("silu_and_mul-typical", "x", {"x": zeros(4, 17)}),
+    "no-gates": ("gelu_and_mul-typical", "x", {"x": zeros(4, 0)}),
+    "odd-rotary-width": (ROPE, "cos_sin", {"cos_sin": zeros(50, 31)}),
+    "rotary-width-0": (ROPE, "cos_sin", {"cos_sin": zeros(50, 0)}),
+    "f16-k-under-bf16": (ROPE, "k", {"k": to(F16)}),
+    "broadcast-rotated-k": (ROPE, "k", {"k": broadcast}),
+    "broadcast-rotated-q": (ROPE_APPEND, "q", {"q": broadcast}),
+    "infinite-eps": (ROPE_APPEND, "eps", {"eps": math.inf}),
+    "misaligned-rotated-cache": (ROPE_APPEND, "k_cache", {"k_cache": misaligned}),
+    "ngram-0": ("find_candidate_draft-typical", "ngram", {"ngram": 0}),
+    "max-draft-minus-1": ("find_candidate_draft-typical", "max_draft", {"max_draft": -1}),
     "no-columns": ("argmax-typical", "logits", {"logits": zeros(3, 0)}),
 }
 

@@ -35,6 +35,16 @@ class Call:
     stand_ins: Sequence[tuple[Tensor, Tensor]] = ()
 
 
+def returning_arguments(run: Callable[..., Any]) -> Callable[..., tuple[Tensor, ...]]:
+    """Gives an op that works in place a result to check."""
+
+    def wrapped(*arguments: Tensor) -> tuple[Tensor, ...]:
+        run(*arguments)
+        return arguments
+
+    return wrapped
+
+
 class Contender(NamedTuple):
     library: str
     adapter: str

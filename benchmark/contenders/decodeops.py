@@ -13,7 +13,8 @@ from benchmark.cases.attention import Attention, AttentionInputs, Merge
 from benchmark.cases.conversion import Dequantize, QuantizeFp4
 from benchmark.cases.gemv import Fp4ByFp4, Int4, Nvfp4, Unquantized
 from benchmark.cases.sampling import Argmax
-from benchmark.contenders import FP4_ROUNDING_TOLERANCE, Call, RefusedError
+from benchmark.cases.small_ops import EPS, PAGE_SIZE, AddRmsnorm, Gate, Rmsnorm, Rope, RopeInputs
+from benchmark.contenders import FP4_ROUNDING_TOLERANCE, Call, RefusedError, returning_arguments
 
 VERSION = decodeops.__version__
 
@@ -41,6 +42,17 @@ def _attention(case: Attention, inputs: AttentionInputs, **options: Any) -> Call
     return Call(lambda q, k, v: attend(q, k, v)[0], (inputs.q, inputs.k, inputs.v), stand_ins=stand_ins)
 
 
+def _rope(case: Rope, inputs: RopeInputs) -> Call:
+    q, k, v, cos_sin, positions = inputs
+    if not case.appends:
+        run = partial(decodeops.rope, cos_sin=cos_sin, positions=positions)
+        return Call(returning_arguments(run), (q, k))
+    slots = torch.arange(case.rows, device=q.device)
+    run = partial(decodeops.rope_append_kv, cos_sin=cos_sin, positions=positions, slots=slots)
+    caches = (torch.zeros_like(new).unflatten(0, (-1, PAGE_SIZE)) for new in (k, v))
+    return Call(returning_arguments(run), (q, *caches, k, v))
+
+
 def plain(case: Case, inputs: Any, **options: Any) -> Iterator[Call]:
     match case:
         case Attention():
@@ -62,6 +74,16 @@ def plain(case: Case, inputs: Any, **options: Any) -> Iterator[Call]:
             yield Call(decodeops.dequantize_fp4, inputs)
         case QuantizeFp4():
             yield Call(decodeops.quantize_fp4, (inputs,), tolerance=FP4_ROUNDING_TOLERANCE)
+        case Rmsnorm():
+            yield Call(partial(decodeops.rmsnorm, eps=EPS), inputs)
+        case AddRmsnorm():
+            yield Call(returning_arguments(partial(decodeops.fused_add_rmsnorm, eps=EPS)), inputs)
+        case Gate(function="silu"):
+            yield Call(decodeops.silu_and_mul, (inputs,))
+        case Gate():
+            yield Call(partial(decodeops.gelu_and_mul, tanh=case.function == "gelu_tanh"), (inputs,))
+        case Rope():
+            yield _rope(case, inputs)
         case Argmax():
             yield Call(decodeops.argmax, (inputs,))
         case _:

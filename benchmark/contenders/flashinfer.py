@@ -1,10 +1,11 @@
-"""FlashInfer: its tensor-core decode wrapper, XQA and merge_state.
+"""FlashInfer: its tensor-core decode wrapper, XQA, merge_state and the small ops.
 
 With FLASHINFER_DISABLE_JIT=1, a case whose module was not built ahead of time is refused, not compiled.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import flashinfer
@@ -15,7 +16,8 @@ from torch import Tensor
 
 from benchmark.case import Case
 from benchmark.cases.attention import Attention, AttentionInputs, Merge
-from benchmark.contenders import FP8_MATH_TOLERANCE, TOLERANCE, Call, RefusedError
+from benchmark.cases.small_ops import EPS, HEAD_DIM, AddRmsnorm, Gate, Rmsnorm, Rope, RopeInputs
+from benchmark.contenders import FP8_MATH_TOLERANCE, TOLERANCE, Call, RefusedError, returning_arguments
 
 VERSION = flashinfer.__version__
 
@@ -68,6 +70,23 @@ def _fa2(case: Attention, inputs: AttentionInputs, padded: bool) -> Call:
     )
 
 
+def _either_launch(
+    op: Callable[..., Any], arguments: Sequence[Tensor], in_place: bool = False
+) -> Iterator[Call]:
+    for early in (True, False):
+        run = _refusing_unbuilt_modules()(partial(op, enable_pdl=early))
+        setting = "dependent launch" if early else "ordinary launch"
+        yield Call(returning_arguments(run) if in_place else run, arguments, setting)
+
+
+def _rope(inputs: RopeInputs) -> Call:
+    @_refusing_unbuilt_modules()
+    def run(q: Tensor, k: Tensor) -> None:
+        flashinfer.apply_rope_with_cos_sin_cache_inplace(inputs.positions, q, k, HEAD_DIM, inputs.cos_sin)
+
+    return Call(returning_arguments(run), (inputs.q.flatten(1), inputs.k.flatten(1)))
+
+
 def default(case: Case, inputs: Any) -> Iterator[Call]:
     match case:
         case Attention():
@@ -75,6 +94,16 @@ def default(case: Case, inputs: Any) -> Iterator[Call]:
             yield _fa2(case, inputs, padded=False)
         case Merge():
             yield Call(lambda *states: flashinfer.merge_state(*states)[0], inputs)
+        case Rmsnorm():
+            yield from _either_launch(partial(flashinfer.rmsnorm, eps=EPS), inputs)
+        case AddRmsnorm():
+            yield from _either_launch(partial(flashinfer.fused_add_rmsnorm, eps=EPS), inputs, in_place=True)
+        case Gate():
+            yield from _either_launch(getattr(flashinfer, f"{case.function}_and_mul"), (inputs,))
+        case Rope(appends=False):
+            yield _rope(inputs)
+        case Rope():
+            raise RefusedError("the adapter has no fused cache write")
         case _:
             raise RefusedError(f"no op for {type(case).__name__}")
 

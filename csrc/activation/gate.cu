@@ -1,7 +1,7 @@
 // silu_and_mul and gelu_and_mul: an activation of each row's first half, times its second half.
 #include "activation/kernels.h"
 #include "core/dispatch.h"
-#include "device/memory.cuh"
+#include "device/pending_octet.cuh"
 #include "device/row_slices.cuh"
 #include "device/warp.cuh"
 
@@ -37,9 +37,10 @@ __device__ inline float activate(float x) {
 // A thread to an octet of the result.
 template <Function kFunction, DType kDType>
 __global__ void __launch_bounds__(kMaxThreads) gate_kernel(const __grid_constant__ Call call) {
+  warm_parameters(call);
   const int octet = call.slices.slice() * blockDim.x + threadIdx.x, octets = call.columns / 8;
-  const char* x_row = row_at(call.x, call.slices.row());
-  char* out_row = row_at(call.out, call.slices.row());
+  const char* x_row = typed_row_at<kDType>(call.x, call.slices.row());
+  char* out_row = typed_row_at<kDType>(call.out, call.slices.row());
   wait_for_prior_kernels();
   let_next_kernel_start();
   if (octet >= octets) return;

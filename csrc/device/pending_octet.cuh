@@ -1,9 +1,16 @@
-// Vector loads that can be in flight together.
+// Loads for short kernels, whose time is that of one trip to memory.
 #pragma once
 
 #include "device/memory.cuh"
 
 namespace decodeops {
+
+// row_at for a dtype known when compiling, which saves a dozen instructions.
+template <DType kDType, int kOuter, class... Index>
+__device__ inline char* typed_row_at(Rows<kOuter> rows, Index... index) {
+  rows.dtype = kDType;
+  return row_at(rows, index...);
+}
 
 // An octet on its way from memory: load_octet in two steps, so that no conversion stands between one load
 // and the next. It holds zeros until it is fetched.
@@ -22,8 +29,21 @@ class PendingOctet {
     return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
   }
 
+  // Depends on each of the loads.
+  __device__ uint32_t trace() const { return low_.x ^ high_.x; }
+
  private:
   uint4 low_ = {}, high_ = {};
 };
+
+// Makes the loads travel together. Left alone, the compiler saves registers by starting some of them only
+// once others have landed, and it moves them across barriers to do so.
+template <int kCount, class... Pending>
+__device__ inline void wait_for_all(const Pending (&... octets)[kCount]) {
+  uint32_t mixed = 0;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) mixed ^= (octets[i].trace() ^ ...);
+  if (mixed == 1) __nanosleep(0);  // A use that the compiler cannot drop
+}
 
 }  // namespace decodeops

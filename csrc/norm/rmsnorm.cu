@@ -28,20 +28,18 @@ __device__ inline float inverse_rms(const Call& call, float squares) {
   return rsqrtf(fmaf(squares, call.one_over_columns, call.eps));
 }
 
-// The sum as the residual will hold it.
 template <DType kDType>
-__device__ inline Octet rounded_sum(Octet a, const Octet& b) {
-#pragma unroll
-  for (int i = 0; i < 8; ++i) a[i] += b[i];
-  return kDType == DType::f32 ? a : unpack_octet(pack_octet(a, kDType), kDType);
+__device__ inline Octet rounded(const Octet& x) {
+  return kDType == DType::f32 ? x : unpack_octet(pack_octet(x, kDType), kDType);
 }
 
 // Keeps the row in registers, so there is one trip to memory.
-template <DType kDType, bool kAdds>
+template <DType kDType, DType kWeight, bool kAdds>
 __global__ void __launch_bounds__(kMaxThreads) rmsnorm_kernel(const __grid_constant__ Call call) {
-  const char* x_row = row_at(call.x, blockIdx.x);
-  char* residual_row = row_at(call.residual, blockIdx.x);
-  char* out_row = row_at(call.out, blockIdx.x);
+  warm_parameters(call);
+  const char* x_row = typed_row_at<kDType>(call.x, blockIdx.x);
+  char* residual_row = typed_row_at<kDType>(call.residual, blockIdx.x);
+  char* out_row = typed_row_at<kDType>(call.out, blockIdx.x);
   const auto octet = [](int i) -> int { return i * blockDim.x + threadIdx.x; };
   const auto is_live = [&](int i) { return 8 * octet(i) < call.columns; };
   wait_for_prior_kernels();
@@ -52,8 +50,9 @@ __global__ void __launch_bounds__(kMaxThreads) rmsnorm_kernel(const __grid_const
   for (int i = 0; i < kThreadOctets; ++i) {
     if (is_live(i)) x[i].fetch(x_row, octet(i), kDType);
     if (is_live(i) && kAdds) residual[i].fetch(residual_row, octet(i), kDType);
-    if (is_live(i)) weights[i].fetch(call.weight.data, octet(i), call.weight.dtype);
+    if (is_live(i)) weights[i].fetch(call.weight.data, octet(i), kWeight);
   }
+  wait_for_all(x, residual, weights);
 
   Octet values[kThreadOctets];
   float squares = 0;
@@ -61,19 +60,25 @@ __global__ void __launch_bounds__(kMaxThreads) rmsnorm_kernel(const __grid_const
   for (int i = 0; i < kThreadOctets; ++i) {
     values[i] = x[i].get(kDType);
     if constexpr (kAdds) {
-      values[i] = rounded_sum<kDType>(values[i], residual[i].get(kDType));
-      if (is_live(i)) store_octet(residual_row, octet(i), kDType, values[i]);
-    }
+      const Octet addend = residual[i].get(kDType);
 #pragma unroll
-    for (int j = 0; j < 8; ++j) squares = fmaf(values[i][j], values[i][j], squares);
+      for (int j = 0; j < 8; ++j) values[i][j] += addend[j];
+      if (is_live(i)) store_octet(residual_row, octet(i), kDType, values[i]);
+      values[i] = rounded<kDType>(values[i]);
+    }
+    const Octet weight = weights[i].get(kWeight);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      squares = fmaf(values[i][j], values[i][j], squares);
+      values[i][j] *= weight[j] + call.weight_offset;
+    }
   }
 
   const float scale = inverse_rms(call, squares);
 #pragma unroll
   for (int i = 0; i < kThreadOctets; ++i) {
-    const Octet weight = weights[i].get(call.weight.dtype);
 #pragma unroll
-    for (int j = 0; j < 8; ++j) values[i][j] = values[i][j] * scale * (weight[j] + call.weight_offset);
+    for (int j = 0; j < 8; ++j) values[i][j] *= scale;
     if (is_live(i)) store_octet(out_row, octet(i), kDType, values[i]);
   }
 }
@@ -110,8 +115,11 @@ void rmsnorm(const RmsnormParams& params, const Gpu& gpu) {
   if (params.columns % 8 != 0 || threads > kMaxThreads)
     return launch<rmsnorm_any_length_kernel>(gpu, shape, call);
   with_float_type(params.x.dtype, [&](auto dtype) {
-    if (params.residual.data) return launch<rmsnorm_kernel<decltype(dtype)::value, true>>(gpu, shape, call);
-    launch<rmsnorm_kernel<decltype(dtype)::value, false>>(gpu, shape, call);
+    with_float_type(params.weight.dtype, [&](auto weight) {
+      constexpr DType kDType = decltype(dtype)::value, kWeight = decltype(weight)::value;
+      if (params.residual.data) return launch<rmsnorm_kernel<kDType, kWeight, true>>(gpu, shape, call);
+      launch<rmsnorm_kernel<kDType, kWeight, false>>(gpu, shape, call);
+    });
   });
 }
 

@@ -80,6 +80,7 @@ __device__ inline void normalize(Values& x, const PendingOctet (&weights)[2], DT
   float squares = 0;
 #pragma unroll
   for (int i = 0; i < kVectorWidth; ++i) squares = fmaf(x[i / 8][i % 8], x[i / 8][i % 8], squares);
+#pragma unroll 1
   for (int bit = 0; bit < call.lane_bits; ++bit) squares += __shfl_xor_sync(kAllLanes, squares, 1 << bit);
   const float scale = rsqrtf(__fdividef(squares, call.head_size) + call.eps);
 #pragma unroll
@@ -91,9 +92,11 @@ __device__ inline void normalize(Values& x, const PendingOctet (&weights)[2], DT
 }
 
 // Threads beyond the heads, or beyond a head's end, load and store nothing but stay for the shuffles.
+// Asking for four blocks keeps the turn by elements from spilling.
 template <DType kDType, bool kAppends, bool kByVectors>
 __global__ void __launch_bounds__(kThreads, kByVectors ? 0 : 4)
     rope_kernel(const __grid_constant__ Call call) {
+  warm_parameters(call);
   const Rotation& rotation = call.rotation;
   const int token = call.slices.row(), slice = call.slices.slice();
   const int role =
@@ -109,9 +112,10 @@ __global__ void __launch_bounds__(kThreads, kByVectors ? 0 : 4)
   const bool normalizes = kAppends && part.norm.data, is_cached = kAppends && role != kQuery;
   const Rows<3>& cache = role == kValue ? call.write.v_cache : call.write.k_cache;
   const Floats& scales = role == kValue ? call.write.v_scale : call.write.k_scale;
-  char* row = row_at(part.heads.rows, token, head);
+  char* row = typed_row_at<kDType>(part.heads.rows, token, head);
   wait_for_prior_kernels();
   let_next_kernel_start();
+  if ((thread - lane_id()) >> call.lane_bits >= part.heads.count) return;  // Whole warps
 
   PendingIndex pending_position;
   pending_position.fetch(rotation.positions, token);

@@ -1,8 +1,9 @@
 """Seeded inputs for every op, one module per family."""
 
-from cases import attention, gemv, quantize, sampling
+from cases import activation, attention, gemv, norm, quantize, rope, sampling, speculative
 
-CASES = [*attention.CASES, *gemv.CASES, *quantize.CASES, *sampling.CASES]
+FAMILIES = (attention, gemv, quantize, norm, activation, rope, sampling, speculative)
+CASES = [case for family in FAMILIES for case in family.CASES]
 TYPICAL = [case for case in CASES if case.name == "typical"]
 EMPTY = [case for case in CASES if case.name == "empty"]
 BY_NAME = {str(case): case for case in CASES}

@@ -41,6 +41,7 @@ inline int lane() { return threadIdx.x % 32; }
 }  // namespace emulator
 
 inline void __syncthreads() { emulator::sync_block(); }
+inline void __nanosleep(unsigned) {}
 inline void __syncwarp() { emulator::exchange({}); }
 
 template <class T>

@@ -1,9 +1,10 @@
 """What each op must give: its reference's float64 result, and how far each element may lie from it."""
 
-from oracles import attention, gemv, quantize, sampling
+from oracles import activation, attention, gemv, norm, quantize, rope, sampling, speculative
 from support.registry import run
 
-ORACLES = attention.ORACLES | gemv.ORACLES | quantize.ORACLES | sampling.ORACLES
+FAMILIES = (attention, gemv, quantize, norm, activation, rope, sampling, speculative)
+ORACLES = {op: oracle for family in FAMILIES for op, oracle in family.ORACLES.items()}
 
 
 def expectations(op, args):
