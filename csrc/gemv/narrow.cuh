@@ -151,11 +151,14 @@ class NarrowBlock {
     const int turn = call_.panel_quads.divide(number), m = turn * call_.splits + blockIdx.y;
     const uint32_t row = 4 * (number - turn * call_.panel_quads.value), tile = row / kUnitRows;
     if (m >= call_.m) return {-1};
+    // Worked out afresh, which spares the main loop two registers.
+    const int first_row = pinned(blockIdx.x) * call_.panel_rows,
+              rows = min(call_.panel_rows, call_.n - first_row);
     const int first_warp = call_.warp_units.divide(tile * call_.split_chunks);
-    return {max(0, rows_ - static_cast<int>(row)),
+    return {max(0, rows - static_cast<int>(row)),
             shared_address(sums_at(first_warp + tile, m * call_.terms) + row % kUnitRows),
             call_.warp_units.divide((tile + 1) * call_.split_chunks - 1) - first_warp + 1,
-            output_index(call_, batch_, m, first_row_ + row),
+            output_index(call_, batch_, m, first_row + row),
             {affine(row), affine(row + 1), affine(row + 2), affine(row + 3)}};
   }
 
