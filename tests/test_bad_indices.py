@@ -115,6 +115,13 @@ def test_a_bad_token_range(backend, q_indptr, tokens, batch_invariant):
     assert_spoils(backend, args | {"q_indptr": torch.tensor(q_indptr)}, tokens)
 
 
+def test_token_ranges_that_end_in_padding(backend):
+    args = attention_inputs.decode(Random(), LENGTHS, q_lens=[2, 2, 2])
+    expected = backend.flash_decode(**args | {"q_indptr": torch.tensor([0, 2, 4, 4])})
+    results = backend.flash_decode(**args | {"q_indptr": torch.tensor([0, 2, 4, 0])})
+    assert all(map(torch.equal, results, expected))
+
+
 @pytest.mark.parametrize(("index", "value"), [*FAR_OUT, (torch.int64, 512)], ids=str)
 def test_a_permutation_entry_out_of_range(backend, index, value):
     args = gemv.int4(Random(), k=512, batch=3, perm=index)

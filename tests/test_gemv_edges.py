@@ -8,6 +8,7 @@ import torch
 
 from cases import gemv
 from oracles import assert_right
+from support import backends
 from support.tensors import BF16, E4M3, F16, F32, FLOATS, Random, short_name
 
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
@@ -109,3 +110,25 @@ def test_a_nan_weight_reaches_its_output_alone(backend, batch):
     args["weight"][2, 0] = math.nan
     (out,) = assert_right(backend, "gemv", args)
     assert out.isnan().any(dim=0).nonzero().tolist() == [[2]]
+
+
+def test_many_rows_take_parameters_in_grad_mode(backend):
+    args = gemv.plain(Random(), batch=17, bias=BF16)
+    expected = backend.gemv(**args)
+    weight, bias = (torch.nn.Parameter(args[name].to(backend.device)) for name in ("weight", "bias"))
+    assert torch.equal(backend.gemv(weight, args["x"].to(backend.device), bias).detach().cpu(), expected)
+
+
+def test_many_rows_of_fp16_keep_weights_outside_its_range(backend):
+    weight = torch.full((8, 4), 0x77777777, dtype=torch.int32)
+    x = torch.full((385, 32), 2**-10, dtype=torch.float16)
+    assert (backend.gemv_int4(weight, torch.full((8, 1), 2.0**14), x) == 32 * 7 * 2**4).all()
+
+
+@backends.on("cuda")
+def test_many_rows_equal_torch_under_its_default_settings(backend, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", True)
+    args = gemv.int4(Random(device="cuda"), n=512, k=8192, batch=400, bias=BF16)
+    matrix = backend.dequantize_int4(args["weight"], args["scales"], out_dtype=BF16)
+    expected = torch.nn.functional.linear(args["x"], matrix, args["bias"])
+    assert torch.equal(backend.gemv_int4(**args), expected)

@@ -5,38 +5,46 @@
 
 namespace decodeops::attention {
 
-// Whether the requests' token ranges are all valid and cover q. They nearly always do.
-__device__ inline bool all_tokens_are_owned(const DecodeCall& call) {
-  bool owned = call.requests > 0;
+// Whether every request's token range is valid, as they nearly always are. By a whole warp.
+__device__ inline bool all_ranges_are_valid(const DecodeCall& call) {
+  bool valid = true;
 #pragma unroll 2
   for (int i = lane_id(); i < call.requests; i += kWarpSize) {
     const PendingIndex begin = fetch_index(call.q_indptr, i), end = fetch_index(call.q_indptr, i + 1);
-    owned &= owns_valid_tokens(call, begin.get(), end.get()) && (i > 0 || begin.get() == 0) &&
-             (i + 1 < call.requests || end.get() == call.tokens);
+    valid &= owns_valid_tokens(call, begin.get(), end.get());
   }
-  return !__any_sync(kAllLanes, !owned);
+  return !__any_sync(kAllLanes, !valid);
+}
+
+enum class Owner { none, bad, valid };
+
+// Bad ranges may be in any order, so this looks at all of them.
+__device__ inline Owner search_owner(const DecodeCall& call, int token) {
+  Owner owner = Owner::none;
+#pragma unroll 1
+  for (int i = 0; i < call.requests; ++i) {
+    if (token < load_wide_index(call.q_indptr, i) || token >= load_wide_index(call.q_indptr, i + 1)) continue;
+    if (owns_valid_tokens(call, load_index(call.q_indptr, i), load_index(call.q_indptr, i + 1)))
+      return Owner::valid;
+    owner = Owner::bad;
+  }
+  return owner;
 }
 
 // Tokens outside every request are empty, and those of a request with a bad token range are NaN. By one
 // warp of each worker, for the query heads of one KV head.
 __device__ inline void write_unowned_tokens(const DecodeCall& call, int worker, int kv_head) {
-  if (!call.q_indptr.data || all_tokens_are_owned(call)) return;
-  const auto boundary = [&](int request) { return load_wide_index(call.q_indptr, request); };
-  const int64_t first = boundary(0), end = boundary(call.requests);
+  if (!call.q_indptr.data) return;
+  const PendingIndex first = fetch_index(call.q_indptr, 0), end = fetch_index(call.q_indptr, call.requests);
+  const bool is_in_order = all_ranges_are_valid(call);
 #pragma unroll 1
   for (int token = worker * kWarpSize + lane_id(); token < call.tokens;
        token += call.workers.value * kWarpSize) {
-    float value = 0, lse = -INFINITY;
-    if (first <= token && token < end) {
-      int low = 0;
-      for (int high = call.requests; high - low > 1;) {
-        const int middle = (low + high) / 2;
-        (boundary(middle) <= token ? low : high) = middle;
-      }
-      if (owns_valid_tokens(call, load_index(call.q_indptr, low), load_index(call.q_indptr, low + 1)))
-        continue;
-      value = lse = NAN;
-    }
+    const Owner owner = !is_in_order                                ? search_owner(call, token)
+                        : first.get() <= token && token < end.get() ? Owner::valid
+                                                                    : Owner::none;
+    if (owner == Owner::valid) continue;
+    const float value = owner == Owner::bad ? NAN : 0, lse = owner == Owner::bad ? NAN : -INFINITY;
 #pragma unroll 1
     for (int head = kv_head * call.group.value; head < (kv_head + 1) * call.group.value; ++head) {
       const ResultRow row(call, token, head);

@@ -63,6 +63,12 @@ template <class Fp8, int kLow, int kHigh>
 __device__ inline uint32_t fp8_to_halves(uint32_t word) {
   if constexpr (std::is_same_v<Fp8, e5m2>) {
     return __byte_perm(word, 0, kHigh << 12 | 0x400 | kLow << 4 | 0x4);  // The upper half of an fp16
+  } else if constexpr (!kConvertsFp8) {
+    // Moved into fp16's fields, a value reads 2^8 too small. Only NaN's magnitude carries into the top bit.
+    const uint32_t high_bytes = fp8_to_halves<e5m2, kLow, kHigh>(word),
+                   magnitudes = (high_bytes & 0x7F007F00) >> 1;
+    const uint32_t nan = (magnitudes + 0x00800080) & 0x40004000;
+    return multiply_pairs<half>((high_bytes & 0x80008000) | magnitudes | nan, pair_of_powers<half>(8));
   } else {
     // The conversion reads either half of a register, so two calls share one permutation.
     constexpr bool kAdjacent = kHigh == kLow + 1;

@@ -10,12 +10,13 @@
 
 namespace decodeops {
 
-// Whether this is being compiled for the one architecture that register limits are tuned on.
-#if __CUDA_ARCH__ == 900
-constexpr bool kIsHopper = true;
+#ifdef __CUDA_ARCH__
+constexpr int kArchitecture = __CUDA_ARCH__;
 #else
-constexpr bool kIsHopper = false;
+constexpr int kArchitecture = 0;
 #endif
+constexpr bool kIsHopper = kArchitecture == 900;  // The one that register limits are tuned on
+constexpr bool kConvertsFp8 = kArchitecture >= 890;
 
 __device__ inline char* dynamic_shared() {
   extern __shared__ __align__(1024) char bytes[];
@@ -32,6 +33,11 @@ __device__ inline SharedAddress shared_address(const void* pointer) {
 template <class T = uint4>
 __device__ inline T load_shared(SharedAddress address) {
   return *static_cast<const T*>(__cvta_shared_to_generic(address));
+}
+
+template <class T>
+__device__ inline void store_shared(SharedAddress address, T value) {
+  *static_cast<T*>(__cvta_shared_to_generic(address)) = value;
 }
 
 // Keeps a value in its register. The compiler would rather derive it from the thread index again in every

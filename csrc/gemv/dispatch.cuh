@@ -11,6 +11,7 @@ void launch_product(const Problem& problem, const SideArrays& sides, const Gpu& 
   Call call;
   static_cast<Problem&>(call) = problem;
   call.sides = sides;
+  call.sides.find_ends(problem.batches, problem.n);
   call.chunks = ceil_div(problem.k, Format::kInputs);
   call.row_bytes = problem.k / 8 * (8 * kUnitRowBytes / Format::kInputs);
   call.output_scale = Format::kOutputScale;

@@ -19,8 +19,14 @@ void launch_int4(const Problem& problem, const SideArrays& sides, const Gpu& gpu
 void gemv_int4(const Problem& problem, const Int4Scales& scales, const Gpu& gpu) {
   const int groups = ceil_div(problem.k, scales.group_size);
   const auto side = [&](const auto& array, int bytes) {
-    return SideArray{
-        reinterpret_cast<const char*>(array.data), 0, array.stride[0] * bytes, bytes, groups * bytes, {}, 0};
+    return SideArray{reinterpret_cast<const char*>(array.data),
+                     0,
+                     array.stride[0] * bytes,
+                     bytes,
+                     groups * bytes,
+                     {},
+                     0,
+                     nullptr};
   };
   const SideArrays sides = {side(scales.scales, bytes_of(scales.dtype)), side(scales.zeros, 1),
                             Divisor(scales.group_size), scales.dtype};

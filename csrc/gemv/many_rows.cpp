@@ -17,6 +17,11 @@ StableIValue optional(const Tensor& tensor) {
   return ivalue::from(tensor ? std::optional(required(tensor)) : std::nullopt);
 }
 
+// torch refuses the out form of an op whose inputs have gradients.
+Tensor detached(const Tensor& tensor) {
+  return tensor ? tensor.view(tensor.shape(), tensor.strides()) : Tensor();
+}
+
 StableIValue x_dtype(Call& call) {
   const bool is_half = call.tensor("x").type() == Type::f16;
   return ivalue::from(std::optional(is_half ? aoti_torch_dtype_float16() : aoti_torch_dtype_bfloat16()));
@@ -58,8 +63,9 @@ Tensor dequantized_fp4(Call& call) {
 void multiply_by_torch(Call& call, const Problem& problem, const Tensor& weight, const Tensor& out) {
   const Tensor x = call.tensor("x").view({problem.m, problem.k}, {problem.x.stride[1], 1});
   const Tensor matrix = out.view({problem.m, problem.n}, {problem.n, 1});
-  dispatch(call, "aten::linear", "out",
-           {required(x), required(weight), optional(call.tensor("bias")), required(matrix)});
+  dispatch(
+      call, "aten::linear", "out",
+      {required(x), required(detached(weight)), optional(detached(call.tensor("bias"))), required(matrix)});
 }
 
 }  // namespace decodeops::gemv

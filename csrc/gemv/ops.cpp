@@ -107,8 +107,10 @@ void gemv_int4_op(Call& call) {
   if (out.elements() == 0) return;
   set_operands(problem, weight, x, bias, out);
   problem.x_perm = indices(call.tensor("x_perm"));
-  if (suits_torch(call, problem, kMost4BitRows))
+  // Weights are known to be within fp16's range only if their scales are fp16 themselves.
+  if ((x.type() == Type::bf16 || scales.type() == Type::f16) && suits_torch(call, problem, kMost4BitRows)) {
     return multiply_by_torch(call, problem, dequantized_int4(call), out);
+  }
   align_weight_part(problem, scales, scales.element_bytes());
   align_weight_part(problem, zeros, 1);
   const Int4Scales views{strided<const void, 2>(scales), dtype_of(scales), strided<const int8_t, 2>(zeros),
@@ -148,8 +150,9 @@ void fp4_gemv_op(Call& call) {
   const Tensor& out = call.output(0, x.shape().with_last(problem.n), out_type);
   if (out.elements() == 0) return;
   set_operands(problem, weight, x, bias, out);
-  if (suits_torch(call, problem, kMost4BitRows))
+  if (x.type() == Type::bf16 && suits_torch(call, problem, kMost4BitRows)) {
     return multiply_by_torch(call, problem, dequantized_fp4(call), out);
+  }
   if (x_scales) {
     const auto [batch_stride, row_stride] = activation_strides(x_scales, weight);
     problem.x_scales = {static_cast<const uint8_t*>(x_scales.data()),

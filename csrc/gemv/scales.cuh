@@ -17,8 +17,9 @@ struct SideArray {
   int row_bytes = 0;
   Divisor pieces;  // Of 16 bytes, in a row of a window
   int pitch = 0;
+  const char* end = nullptr;  // Of the last row in memory
 
-  __device__ const char* row_at(int batch, int row) const {
+  __host__ __device__ const char* row_at(int batch, int row) const {
     return data + batch * batch_stride + row * row_stride;
   }
 };
@@ -28,11 +29,18 @@ struct SideArrays {
   Divisor group;
   DType dtype = DType::f32;  // Of INT4's scales
 
+  void find_ends(int batches, int rows) {
+    for (SideArray* array : {&scales, &zeros}) {
+      if (array->data) array->end = array->row_at(batches - 1, rows - 1) + array->row_bytes;
+    }
+  }
+
   // Makes room for any `inputs` neighbouring inputs, at any alignment. An odd pitch spreads rows over the
   // banks.
   void size_windows(int inputs) {
     for (SideArray* array : {&scales, &zeros}) {
-      const int entries = ceil_div(inputs, group.value) + (inputs % group.value != 0);
+      // A window starts at a multiple of 256 inputs, which may be within a group.
+      const int entries = ceil_div(inputs, group.value) + (256 % group.value != 0);
       array->pieces = Divisor(ceil_div(entries * array->entry_bytes + 15, 16) | 1);
       array->pitch = array->data ? 16 * array->pieces.value : 0;
     }
@@ -84,7 +92,15 @@ struct ScaleWindow {
       const uint32_t row = array.pieces.divide(i);
       const char* start = first + row * array.row_stride;
       const int byte = 16 * (i - row * array.pieces.value) - reinterpret_cast<uintptr_t>(start) % 16;
-      copy_some_async(to + 16 * i, start + byte, max(0, min(16, array.row_bytes - skipped - byte)));
+      const int live_bytes = max(0, min(16, array.row_bytes - skipped - byte));
+      if (live_bytes == 0 || start + byte + 16 <= array.end) {
+        copy_some_async(to + 16 * i, start + byte, live_bytes);
+      } else {
+        // A partial copy still touches all 16 bytes, and these run past the tensor.
+#pragma unroll 1
+        for (int j = 0; j < 16; ++j)
+          store_shared<char>(to + 16 * i + j, j < live_bytes ? start[byte + j] : 0);
+      }
     }
   }
 };

@@ -16,11 +16,19 @@ constexpr int kWideWarps = 8;
 constexpr int kWideThreads = kWideWarps * kWarpSize;
 constexpr int kWindowUnits = 4;  // More than a ring holds, so a window of scales lands before it is needed
 
-// The most bands with which two blocks fit in a multiprocessor's registers. Short spans have more scales.
-template <class Format>
-constexpr int kMostPairedBands = Format::kSpanRounds > 1 ? 8 : 4;
+// What the shape of a launch depends on. Short spans have more scales, which take registers and shared
+// memory.
+struct WideFormat {
+  int unit_inputs, stage_inputs;
+  bool has_short_spans;
 
-constexpr int wide_ring_stages(int bands) { return bands <= 4 ? 3 : 2; }
+  // Whether two blocks fit in a multiprocessor's registers.
+  constexpr bool fits_twice(int bands) const { return bands <= (has_short_spans ? 4 : 8); }
+  constexpr int ring_stages(int bands) const { return bands <= 4 && !has_short_spans ? 3 : 2; }
+};
+
+template <class Format>
+constexpr WideFormat kWideFormat = {Format::kInputs, kStageInputs<Format>, Format::kSpanRounds == 1};
 
 struct WideCall : SlabCall {
   int teams_log2 = 0;
@@ -39,9 +47,9 @@ class WideBlock {
   static constexpr int kStageBytes = kStageInputs<Format> * 2 * 8 * kBands;
   static constexpr int kSpans = Format::kInputs / 32 / Format::kSpanRounds;
   // With registers to spare, a span is decoded while the one before is still being multiplied.
-  static constexpr bool kOverlaps = kBands > kMostPairedBands<Format>;
+  static constexpr bool kOverlaps = kIsHopper && !kWideFormat<Format>.fits_twice(kBands);
 
-  using Stream = WeightStream<typename Format::Words, wide_ring_stages(kBands), false>;
+  using Stream = WeightStream<typename Format::Words, kWideFormat<Format>.ring_stages(kBands), false>;
   using Slabs = SlabRing<kStageBytes>;
   using Sums = float[kBands][4];
 
@@ -81,20 +89,22 @@ class WideBlock {
   __device__ static int batch() { return blockIdx.z; }
   __device__ int column_tile() const { return blockIdx.x % call_.column_tiles; }
 
-  // Shared memory holds the teams' stages of x, the rings, the barriers and the windows of scales, in this
-  // order. At the end the sums take their place.
+  // Shared memory holds the teams' stages of x, the rings and the windows of scales, in this order, until the
+  // sums take their place. The barriers come last.
   __device__ char* ring(int warp) const {
     return dynamic_shared() + (call_.slab_stages * kStageBytes << call_.teams_log2) +
            warp * Stream::kRingBytes;
   }
 
-  __device__ SlabBarriers* barriers() const { return reinterpret_cast<SlabBarriers*>(ring(kWideWarps)); }
+  __device__ SlabBarriers* barriers() const {
+    return reinterpret_cast<SlabBarriers*>(dynamic_shared() + call_.shared_bytes) - 2;
+  }
 
   // Each warp has two windows of scales, and fills one while it reads the other.
   __device__ ScaleWindow window_at(int unit) const {
     const int index = 2 * warp_ + (unit / kWindowUnits & 1);
-    return {shared_address(barriers() + 2) + index * call_.sides.window_bytes(kUnitRows), kUnitRows, batch(),
-            first_row_, (first_chunk_ + unit) * Format::kInputs};
+    return {shared_address(ring(kWideWarps)) + index * call_.sides.window_bytes(kUnitRows), kUnitRows,
+            batch(), first_row_, (first_chunk_ + unit) * Format::kInputs};
   }
 
   __device__ void request_window(int unit) const {
@@ -165,7 +175,7 @@ class WideBlock {
       send([](char* to, int, float4 x) { at<float4>(to) = x; });
       __syncthreads();
     } else {
-      meet_cluster();
+      sync_cluster();
       send([](char* to, int block, float4 x) { store_to_block(shared_address(to), block, x); });
       sync_cluster();
     }
@@ -210,22 +220,17 @@ class WideBlock {
 };
 
 template <class Format, int kBands>
-__global__ void __launch_bounds__(kWideThreads, kBands <= kMostPairedBands<Format> && kIsHopper ? 2 : 1)
+__global__ void __launch_bounds__(kWideThreads, kWideFormat<Format>.fits_twice(kBands) && kIsHopper ? 2 : 1)
     wide_kernel(const __grid_constant__ WideCall call) {
   WideBlock<Format, kBands>(call).run();
 }
-
-struct WideFormat {
-  int unit_inputs, stage_inputs, most_paired_bands;
-};
 
 // The tiles and splits that should finish soonest. Its `m` is the number of rows in one pass.
 WideCall plan_wide(const Call& call, const WideFormat& format, const DeviceFacts& device);
 
 template <class Format>
 void launch_wide(const Call& whole, const Gpu& gpu) {
-  WideCall call =
-      plan_wide(whole, {Format::kInputs, kStageInputs<Format>, kMostPairedBands<Format>}, gpu.device);
+  WideCall call = plan_wide(whole, kWideFormat<Format>, gpu.device);
   call.slabs = static_cast<char*>(gpu.scratch(int64_t{call.batches} * call.column_tiles * call.tile_bytes));
   for (int left = whole.m; left > 0; left -= call.m) {
     call.first_m = whole.m - left;

@@ -59,9 +59,10 @@ class Planner {
 
   int shared_bytes(const WideCall& call) const {
     const int slabs = call.slab_stages * format_.stage_inputs * 2 * 8 * call.bands << call.teams_log2;
-    const int per_warp = wide_ring_stages(call.bands) * kUnitBytes + 2 * call.sides.window_bytes(kUnitRows);
+    const int per_warp =
+        format_.ring_stages(call.bands) * kUnitBytes + 2 * call.sides.window_bytes(kUnitRows);
     const int inbox = round_up(call.bands, call.parts()) * kWideThreads * sizeof(float4);
-    return std::max<int>(slabs + kWideWarps * per_warp + 2 * sizeof(SlabBarriers), inbox);
+    return std::max<int>(slabs + kWideWarps * per_warp, inbox) + 2 * sizeof(SlabBarriers);
   }
 
   int most_paired_bytes() const { return device_.max_shared_bytes / 2 - 1024; }
@@ -72,7 +73,7 @@ class Planner {
   }
 
   bool runs_in_pairs(const WideCall& call) const {
-    return blocks_in_turn(call) > 1 && call.bands <= format_.most_paired_bands &&
+    return blocks_in_turn(call) > 1 && format_.fits_twice(call.bands) &&
            shared_bytes(call) <= most_paired_bytes();
   }
 

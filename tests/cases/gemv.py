@@ -166,6 +166,7 @@ def plain_cases():
     yield case("empty", batch=0, k=296, bias=F16, out_dtype=F32)
     for (n, k), batch in [*product([(4864, 896), (4096, 14336)], (1, 16)), ((6144, 4096), 300)]:
         yield case(f"{n}x{k}-m{batch}", n=n, k=k, batch=batch, large=True)
+    yield case("6144x4096-m300-invariant", n=6144, k=4096, batch=300, batch_invariant=True, large=True)
     yield case("output-head", n=151936, k=896, batch=2, out_dtype=F32, large=True)
 
 
@@ -211,6 +212,7 @@ def int4_cases():
     for dtype, (group, zeros) in product(FLOATS, INT4_VARIANTS):
         name = f"{short_name(dtype)}-g{group}" + "-zeros" * bool(zeros)
         yield from tile_cases(case, name, dtype, group=group, zeros=zeros, bias=dtype)
+    yield case("windows-across-groups", n=64, k=17408, group=1024, zeros=8, batch=17)
     yield case("sharded-layer", n=136, k=10944, group=64, zeros=8)
     yield case("vector", batch=())
     yield case("3d-x", batch=(2, 3))
@@ -221,7 +223,7 @@ def int4_cases():
     yield case("empty", batch=0, **everything)
     for (n, k), batch in [
         *product([(4864, 896), (4096, 14336), (28672, 4096)], (1, 16)),
-        *product([(6144, 4096)], (64, 512)),
+        *product([(6144, 4096), (4096, 14336)], (64, 128, 256, 384, 512)),
     ]:
         yield case(f"{n}x{k}-m{batch}", n=n, k=k, batch=batch, large=True)
     yield case("4096x4096-f16-zeros", n=4096, k=4096, batch=3, dtype=F16, zeros=8, group=64, large=True)
@@ -278,7 +280,7 @@ def fp4_cases():
     yield case("empty", batch=0, **everything)
     for (n, k), batch in [
         *product([(4864, 896), (4096, 14336), (28672, 4096)], (1, 16)),
-        *product([(6144, 4096)], (64, 512)),
+        *product([(6144, 4096), (4096, 14336)], (64, 128, 256, 384, 512)),
     ]:
         yield case(f"{n}x{k}-m{batch}", n=n, k=k, batch=batch, alpha=(1,), large=True)
     for n, k, matrices in [(7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4), (2432, 4608, 2)]:

@@ -7,7 +7,7 @@
 
 namespace decodeops {
 
-constexpr bool kIsHopper = false;
+constexpr bool kIsHopper = false, kConvertsFp8 = false;
 
 using emulator::commit_copies;
 using emulator::sync_cluster;
@@ -22,6 +22,11 @@ inline SharedAddress shared_address(const void* pointer) {
 template <class T = uint4>
 T load_shared(SharedAddress address) {
   return *reinterpret_cast<T*>(dynamic_shared() + address);
+}
+
+template <class T>
+void store_shared(SharedAddress address, T value) {
+  *reinterpret_cast<T*>(dynamic_shared() + address) = value;
 }
 
 template <class T>
