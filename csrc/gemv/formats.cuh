@@ -120,7 +120,8 @@ struct Int4 {
       const int row = first_row + quad_id() + quad_lane() % 2 * 8;
       scales = pinned(window.scales_of(sides, row));
       zeros = kMayHaveZeros ? pinned(window.zeros_of(sides, row)) : 0;
-      first_input = pinned(quad_lane() / 2 * kSpanInputs);
+      first_input = quad_lane() / 2 * kSpanInputs;
+      if (!kMayHaveZeros) first_input = pinned(first_input);  // Zero points leave no register to spare
     }
 
     __device__ void next_tile(const SideArrays& sides) {
