@@ -169,6 +169,7 @@ ROWS = (1, 4, 16, 64, 128, 256, 512, 2048)
 MAX_MEMORY_BOUND_ROWS = 16  # with 4-bit weights; beyond it the floor says nothing
 MAX_STREAMING_ROWS = 64  # beyond it, calls are too long for their overlap to matter
 MAX_QUANTIZED_PEER_ROWS = 512  # beyond it, the bar is a product with bf16 weights
+BF16_ROWS = (1, 4, 16)  # with more, gemv is cuBLAS
 INVARIANT_ROWS = (1, 16, 512)
 HEADLINES = ("int4-m1", "int4-m16", "nvfp4-m1")
 INT4_VARIANTS: dict[str, tuple[str, dict[str, Any], tuple[int, ...]]] = {
@@ -229,7 +230,6 @@ SUITES = [
             _cases(Unquantized, m),
             ("floor", "decodeops", "decodeops-constant", "cublas"),
         )
-        for m in ROWS
-        if m <= MAX_STREAMING_ROWS
+        for m in BF16_ROWS
     ),
 ]
