@@ -80,6 +80,20 @@ def test_fake_predicts_every_cases_results(op):
 
 
 @each_op
+def test_a_meta_tensor_among_real_ones_is_refused(op):
+    args = next(case for case in TYPICAL if case.op == op).args()
+    tensors = {name: value for name, value in args.items() if isinstance(value, torch.Tensor)}
+    if len(tensors) == 1:
+        pytest.skip("it takes one tensor")
+    for name, tensor in tensors.items():
+        message = (
+            rf"^{op}: ({name} must be on cpu as \w+ is, got meta|\w+ must be on meta as {name} is, got cpu)"
+        )
+        with pytest.raises(RuntimeError, match=message):
+            overload(op)(**args | {name: tensor.to("meta")})
+
+
+@each_op
 def test_op_is_in_the_docs(op):
     assert f"{op}(" in (backends.ROOT / "docs" / "ops.md").read_text()
 
