@@ -15,6 +15,7 @@ from decodeops.ops.attention import AttentionOptions
 from oracles import ORACLES
 from support import backends
 from support.registry import OPS, overload, results_of, schema, written
+from support.tensors import FLOATS, assert_same_bits
 
 each_op = pytest.mark.parametrize("op", OPS)
 
@@ -91,6 +92,28 @@ def test_a_meta_tensor_among_real_ones_is_refused(op):
         )
         with pytest.raises(RuntimeError, match=message):
             overload(op)(**args | {name: tensor.to("meta")})
+
+
+@pytest.mark.parametrize("case", TYPICAL, ids=str)
+def test_autocast_changes_no_result(case):
+    def results():
+        args = case.args()
+        return results_of(case.op, args, overload(case.op)(**args))
+
+    expected = results()
+    with torch.autocast("cpu"):
+        got = results()
+    assert_same_bits(got, expected)
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if written(op)])
+def test_written_tensors_stay_out_of_autograd(op):
+    args = next(case for case in TYPICAL if case.op == op).args()
+    for name, value in args.items():
+        if isinstance(value, torch.Tensor) and value.dtype in FLOATS and name not in written(op):
+            value.requires_grad_()
+    overload(op)(**args)
+    assert not any(args[name].requires_grad for name in written(op))
 
 
 @each_op

@@ -13,7 +13,9 @@ def register(name: str, fake: Callable[..., object], reference: Callable[..., ob
     """
     torch.library.register_fake(f"decodeops::{name}", _on_one_device(name, fake))
     if reference is not None:
-        torch.library.impl(f"decodeops_reference::{name}", "cpu", reference)
+        torch.library.impl(f"decodeops_reference::{name}", "cpu", _like_a_kernel(reference))
+        # Or autograd would mark its results, and an out form would copy the mark into its destinations.
+        torch.library.impl(f"decodeops_reference::{name}", "AutogradCPU", torch.library.fallthrough_kernel)
 
 
 def returns_nothing(*args: object, **kwargs: object) -> None:
@@ -36,3 +38,14 @@ def _on_one_device(name: str, fake: Callable[..., object]) -> Callable[..., obje
         return fake(*args, **kwargs)
 
     return checked
+
+
+def _like_a_kernel(reference: Callable[..., object]) -> Callable[..., object]:
+    """A kernel knows nothing of the caller's autograd and autocast."""
+
+    @wraps(reference)
+    def isolated(*args: object, **kwargs: object) -> object:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            return reference(*args, **kwargs)
+
+    return isolated
