@@ -162,13 +162,22 @@ def test_a_saved_compressed_tensors_model_loads(tmp_path, scheme):
     assert (model(TOKENS).logits - expected).norm() < tolerance * expected.norm()
 
 
-def test_a_checkpoint_of_another_shape_is_refused():
+@pytest.mark.parametrize(
+    ("name", "module", "message"),
+    [
+        ("up", nn.Linear(64, 9), r"up must be of shape \[9, 64\] in the checkpoint, got \[8, 64\]"),
+        ("model.up", nn.Linear(64, 8), r"model\.up must be an nn\.Linear .* got no module of that name"),
+        ("up", nn.Embedding(8, 64), r"up must be an nn\.Linear .* got Embedding"),
+        ("up", nn.Linear(64, 8), r"up\.bias must be among the tensors"),
+    ],
+    ids=["shape", "name", "type", "bias"],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused(name, module, message):
     config = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
     packed = Fp4Linear(64, 8).packed
-    tensors = {
-        "0.weight": packed.weight,
-        "0.weight_scale": packed.weight_scales,
-        "0.weight_scale_2": torch.ones(()),
-    }
-    with pytest.raises(ValueError, match=r"0 must be of shape \[9, 64\] in the checkpoint, got \[8, 64\]"):
-        load_linears(nn.Sequential(nn.Linear(64, 9)), config, tensors)
+    own = {"weight": packed.weight, "weight_scale": packed.weight_scales, "weight_scale_2": torch.ones(())}
+    tensors = {f"{layer}.{key}": tensor for layer in ("fits", name) for key, tensor in own.items()}
+    model = nn.ModuleDict({"fits": nn.Linear(64, 8, bias=False), "up": module})
+    with pytest.raises(ValueError, match=message):
+        load_linears(model, config, tensors)
+    assert not packed_layers(model)

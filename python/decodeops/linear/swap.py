@@ -10,6 +10,8 @@ from decodeops.formats import Int4Weight, Nvfp4Weight, from_checkpoint
 from decodeops.formats._checks import FLOATS, K_MULTIPLE
 from decodeops.linear.modules import Fp4Linear, Int4Linear, PackedLinear
 
+_MARKS_OF_QUANTISATION = (".qweight", ".weight_packed", ".weight_scale")
+
 
 def quantize_linears(
     model: nn.Module,
@@ -66,7 +68,7 @@ def load_linears(
         model: Its layers have the checkpoint's names. New layers go to the old ones' device, or stay on that
             of the tensors if it is the meta device.
         config: The checkpoint's `quantization_config`.
-        tensors: All of the checkpoint's tensors.
+        tensors: All of the checkpoint's tensors, from every shard.
         batch_invariant: For the new layers.
 
     Returns:
@@ -74,19 +76,35 @@ def load_linears(
     """
     owners = {key: key.rpartition(".")[0] for key in tensors}
     stored = set(owners.values())
+    layers = _linear_layers(model)
+    _check_places(model, layers, {owners[key] for key in tensors if key.endswith(_MARKS_OF_QUANTISATION)})
     replacements = {}
-    for name, linear in _linear_layers(model).items():
+    for name, linear in layers.items():
         if name not in stored or (packed := from_checkpoint(config, tensors, name)) is None:
             continue
         if reason := _obstacle(model, name):
             raise ValueError(f"{name} cannot be replaced: {reason}")
-        layer = _layer_for(packed, tensors.get(f"{name}.bias"), batch_invariant)
+        bias = tensors.get(f"{name}.bias")
+        layer = _layer_for(packed, bias, batch_invariant)
         wanted, got = ([each.out_features, each.in_features] for each in (linear, layer))
         if wanted != got:
             raise ValueError(f"{name} must be of shape {wanted} in the checkpoint, got {got}")
+        if bias is None and linear.bias is not None:
+            raise ValueError(f"{name}.bias must be among the tensors, as the model has one, got none")
         replacements[name] = layer if linear.weight.is_meta else layer.to(linear.weight.device)
     _replace(model, replacements)
     return {key: tensors[key] for key, owner in owners.items() if owner not in replacements}
+
+
+def _check_places(model: nn.Module, layers: Collection[str], quantised: set[str]) -> None:
+    """`load_state_dict(strict=False)` would drop a quantised layer that replaced nothing."""
+    if unplaced := sorted(quantised.difference(layers)):
+        module = dict(model.named_modules(remove_duplicate=False)).get(unplaced[0])
+        got = "no module of that name" if module is None else type(module).__name__
+        raise ValueError(
+            f"{unplaced[0]} must be an nn.Linear of the model, as the checkpoint has quantised it, got {got} "
+            f"({len(unplaced)} of {len(quantised)} quantised layers have no place)"
+        )
 
 
 def _layer_for(packed: Int4Weight | Nvfp4Weight, bias: Tensor | None, batch_invariant: bool) -> PackedLinear:
