@@ -128,6 +128,15 @@ def test_layers_that_cannot_be_replaced_are_left_with_a_reason():
     assert list(packed_layers(model)) == ["fits"]
 
 
+@pytest.mark.parametrize("pattern", ["gate", "router", "*.gaet"])
+def test_a_skip_pattern_that_matches_no_layer_is_refused(pattern):
+    model = nn.ModuleDict({"head": nn.Linear(64, 8), "router": nn.ModuleDict({"gate": nn.Linear(64, 8)})})
+    with pytest.raises(ValueError, match="skip must hold") as error:
+        quantize_linears(model, skip=["head", pattern])
+    assert repr(pattern) in str(error.value)
+    assert not packed_layers(model)
+
+
 def test_a_failed_call_changes_nothing():
     model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
     model[1].weight[0, 0] = math.nan

@@ -26,7 +26,7 @@ def quantize_linears(
     Args:
         model: Any module. One on the meta device gets empty layers, ready for a state dict.
         layer_type: `Int4Linear` or `Fp4Linear`.
-        skip: Names of layers to leave, with shell wildcards: "lm_head", "*.gate".
+        skip: Names of layers to leave, with shell wildcards: "lm_head", "*.gate". Each must match one.
         untie: Also quantise a layer whose weight something else keeps, such as an output head that is tied
             to the embedding. That is faster, but takes more memory.
         options: For `layer_type.from_linear`.
@@ -34,8 +34,13 @@ def quantize_linears(
     Returns:
         The names of the linear layers that were left as they are, each with the reason.
     """
-    patterns = [skip] if isinstance(skip, str) else skip
+    patterns = [skip] if isinstance(skip, str) else list(skip)
     layers = _linear_layers(model)
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in layers):
+            raise ValueError(
+                f"skip must hold patterns that match a linear layer's full name, got {pattern!r}"
+            )
     reasons = {name: _obstacle(model, name) or _unfit(linear) for name, linear in layers.items()}
     reasons |= {name: "skipped" for name in layers if any(fnmatchcase(name, each) for each in patterns)}
     if not untie:
