@@ -1,11 +1,13 @@
 """The quantisers round to the nearest value, and what they return goes straight into the ops."""
 
 import math
+import re
 from functools import partial
 
 import pytest
 import torch
 
+import decodeops
 from decodeops import formats
 from support.tensors import E4M3, F32, FLOATS, Random, assert_same_bits, bits, short_name
 from support.weights import dequantize
@@ -41,7 +43,7 @@ def test_fp4_rounds_ties_to_even_and_saturates():
 
 @each_float
 @pytest.mark.parametrize("symmetric", [True, False])
-@pytest.mark.parametrize("group_size", [32, 128, 512, None])
+@pytest.mark.parametrize("group_size", [32, 64, 512, None])
 def test_int4_is_within_half_a_step(dtype, symmetric, group_size):
     weight = Random().normal((9, 288), dtype)
     weight[1], weight[2] = weight[1].abs() + 3, -weight[2].abs()
@@ -77,6 +79,29 @@ def test_the_search_finds_a_grid_that_fits_exactly(sign):
     packed = formats.quantize_int4(weight, None, search=True)
     assert packed.scales.item() == pytest.approx(sign)
     assert torch.equal(formats.unpack_int4(packed.weight), (sign * weight).clamp(-8, 7).to(torch.int8))
+
+
+@pytest.mark.parametrize("group_size", ["auto", 64, 128, 160, 256])
+def test_the_shapes_never_misstate_the_group_size(group_size):
+    refusals = []
+    for k in range(32, 1056, 32):
+        weight, x = Random().normal((2, k)), Random(1).normal((k,))
+        try:
+            packed = formats.quantize_int4(weight, group_size)
+            inferred = decodeops.gemv_int4(packed.weight, packed.scales, x)
+        except (ValueError, RuntimeError) as error:
+            refusals.append((k, str(error)))
+        else:
+            assert_same_bits(inferred, decodeops.gemv_int4(x=x, **packed._asdict()))
+    size = 128 if group_size == "auto" else group_size
+    assert all(k % size and re.search("(group_size|scales) must be", message) for k, message in refusals)
+
+
+def test_the_default_group_size_is_128_wherever_that_is_safe():
+    sizes = {k: formats.quantize_int4(torch.ones(1, k)).group_size for k in range(32, 1056, 32)}
+    assert {k: size for k, size in sizes.items() if size != 128} == {192: 96, 288: 96}
+    with pytest.raises(ValueError, match=r"got 128, .* use 96"):
+        formats.quantize_int4(torch.ones(1, 192), 128)
 
 
 def test_slices_of_a_large_matrix_join_up():

@@ -81,6 +81,10 @@ def test_a_layer_needs_no_bias(backend, layer_type):
     assert layer(0 * inputs(backend.device)).eq(0).all()
 
 
+def test_a_layer_keeps_a_group_size_that_its_shapes_do_not_tell(backend):
+    assert make("int4", backend.device).group_size == 128
+
+
 def through_torch_save(state):
     file = io.BytesIO()
     torch.save(state, file)

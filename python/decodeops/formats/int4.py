@@ -1,16 +1,17 @@
 """INT4: signed 4-bit codes, with a scale and an optional zero point for each group of inputs."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from decodeops.formats._checks import check_group_size, check_weight
+from decodeops.formats._checks import K_MULTIPLE, check_group_size, check_weight
 from decodeops.reference.codes import pack_int4
 
 # What the search keeps of a group's range. Above 1 it can still find a grid that fits the values better.
 _RANGE_FRACTIONS = [percent / 100 for percent in range(60, 106)]
+_USUAL_GROUP_SIZE = 128
 _SLICE_ELEMENTS = 2**22  # Rows are quantised in slices, which bounds the fp32 temporaries
 
 
@@ -40,21 +41,45 @@ class _Grid(NamedTuple):
 
 
 def quantize_int4(
-    weight: Tensor, group_size: int | None = 128, symmetric: bool = True, *, search: bool = False
+    weight: Tensor,
+    group_size: int | Literal["auto"] | None = "auto",
+    symmetric: bool = True,
+    *,
+    search: bool = False,
 ) -> Int4Weight:
     """Rounds a finite matrix [N, K] to INT4. The scales take its dtype.
 
     Args:
         weight: fp16, bf16 or fp32, with K a multiple of 32.
-        group_size: A multiple of 32, or None for one group per row. The last group may be short.
+        group_size: A multiple of 32, or None for one group per row. The last group may be short, unless
+            the ops would then infer another size from the shapes. "auto" is 128, or 96 where that is so.
         symmetric: Map a group's largest magnitude to 7, with no zero point. Otherwise map its range,
             widened to hold 0, onto all 16 codes.
         search: Also try clipped ranges, and give each group the one with the least squared error.
     """
     check_weight("quantize_int4", weight, {2: "[N, K]"})
     inputs = weight.shape[1]
-    group_size = check_group_size("quantize_int4", group_size, inputs)
+    if group_size == "auto":
+        group_size = _mistaken_size(_USUAL_GROUP_SIZE, inputs) or _USUAL_GROUP_SIZE
+    size = check_group_size("quantize_int4", group_size, inputs)
+    if mistaken := _mistaken_size(size, inputs):
+        raise ValueError(
+            f"quantize_int4: group_size must be one that the shapes cannot misstate, got {size}, whose "
+            f"scales at K = {inputs} look like those of {mistaken}: use {mistaken}, which is as small"
+        )
+    return round_to_int4(weight, size, symmetric, search)
 
+
+def _mistaken_size(group_size: int, inputs: int) -> int | None:
+    """The wrong size, if any, that an op would infer as K / groups when it is not given `group_size`."""
+    groups = -(-inputs // group_size)
+    is_mistaken = groups > 1 and inputs % group_size != 0 and inputs % (groups * K_MULTIPLE) == 0
+    return inputs // groups if is_mistaken else None
+
+
+def round_to_int4(weight: Tensor, group_size: int, symmetric: bool, search: bool) -> Int4Weight:
+    """`quantize_int4` of checked arguments. Any group size will do for a caller that always passes it on."""
+    inputs = weight.shape[1]
     words, scales, zeros = [], [], []
     for rows in weight.detach().split(max(_SLICE_ELEMENTS // inputs, 1)):
         # Every grid holds 0, so padding the last group with zeros changes nothing.

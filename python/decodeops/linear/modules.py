@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from decodeops.formats import Int4Weight, Nvfp4Weight, quantize_int4, quantize_nvfp4
-from decodeops.formats._checks import FLOATS, K_MULTIPLE, check_group_size
+from decodeops.formats import Int4Weight, Nvfp4Weight, quantize_nvfp4
+from decodeops.formats._checks import FLOATS, K_MULTIPLE, check_group_size, check_weight
+from decodeops.formats.int4 import round_to_int4
 from decodeops.ops.gemv import fp4_gemv, gemv_int4
 from decodeops.reference.codes import NVFP4_BLOCK
 
@@ -160,14 +161,16 @@ class Int4Linear(PackedLinear):
         search: bool = False,
         batch_invariant: bool = False,
     ) -> "Int4Linear":
-        """Quantises with `formats.quantize_int4`. A layer on the meta device gives an empty one."""
+        """Rounds as `formats.quantize_int4` does. A layer on the meta device gives an empty one."""
         if linear.weight.is_meta:
             sizes, dtype = (linear.in_features, linear.out_features), linear.weight.dtype
             packed = cls(
                 *sizes, group_size=group_size, symmetric=symmetric, device="meta", dtype=dtype
             ).packed
         else:
-            packed = quantize_int4(linear.weight, group_size, symmetric, search=search)
+            check_weight("Int4Linear", linear.weight, {2: "[N, K]"})
+            size = check_group_size("Int4Linear", group_size, linear.in_features)
+            packed = round_to_int4(linear.weight, size, symmetric, search)
         return cls.from_packed(packed, linear.bias, batch_invariant=batch_invariant)
 
     @property
