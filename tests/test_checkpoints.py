@@ -100,6 +100,14 @@ def test_the_producers_own_files_serve_as_configs():
     assert formats.read_scheme(config).layout == "modelopt"
 
 
+def test_autoawqs_own_file_serves_as_a_config():
+    config = {"zero_point": True, "q_group_size": 32, "w_bit": 4, "version": "GEMM"}
+    assert formats.read_scheme(config) == formats.read_scheme(AWQ)
+    for name, change in {"bits=3": {"w_bit": 3}, "version='GEMV'": {"version": "GEMV"}}.items():
+        with pytest.raises(formats.UnsupportedScheme, match=name):
+            formats.read_scheme(config | change)
+
+
 @pytest.mark.parametrize(
     "config",
     [

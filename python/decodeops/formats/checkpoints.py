@@ -21,7 +21,8 @@ def from_checkpoint(
     """The weight of one linear layer as the GEMVs take it, or None if the checkpoint left it unquantised.
 
     Args:
-        config: config.json's `quantization_config`, or all of quantize_config.json or hf_quant_config.json.
+        config: config.json's `quantization_config`, or all of quantize_config.json, quant_config.json or
+            hf_quant_config.json.
         tensors: The layer's own, such as "qweight", or the whole checkpoint's, such as "<layer>.qweight".
         layer: The layer's full name, such as "model.layers.0.mlp.up_proj".
 

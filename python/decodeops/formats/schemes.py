@@ -25,12 +25,15 @@ def read_scheme(config: Config, layer: str = "") -> Scheme:
     """How a quantised layer is stored, or `UnsupportedScheme` with the name of what stands in the way.
 
     Args:
-        config: config.json's `quantization_config`, or all of quantize_config.json or hf_quant_config.json.
+        config: config.json's `quantization_config`, or all of quantize_config.json, quant_config.json or
+            hf_quant_config.json.
         layer: The layer's full name, for a config that treats layers differently.
     """
     method = config.get("quant_method") or (config.get("producer") or {}).get("name")
     if method is None and "desc_act" in config:  # AutoGPTQ's early files name no method
         method = "gptq"
+    if method is None and "w_bit" in config:  # AutoAWQ's own file has its own names
+        method, config = "awq", {**config, "bits": config["w_bit"], "group_size": config.get("q_group_size")}
     if method is None:
         raise ValueError(
             f"config must be a quantization_config with a quant_method, got the keys {list(config)}"
