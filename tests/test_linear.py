@@ -112,7 +112,7 @@ def test_a_state_dict_of_another_kind_is_refused(backend):
     int4, fp4 = make("int4", backend.device), make("fp4", backend.device)
     for layer, state, message in [
         (int4, float_layer("cpu").state_dict(), "Missing key.*codes"),
-        (int4, make("int4-reordered", "cpu").state_dict(), "Unexpected key.*zeros"),
+        (int4, Int4Linear(INPUTS, OUTPUTS, symmetric=False).state_dict(), "Unexpected key.*zeros"),
         (int4, fp4.state_dict(), "codes must be torch.int32"),
         (
             fp4,
@@ -122,6 +122,20 @@ def test_a_state_dict_of_another_kind_is_refused(backend):
     ]:
         with pytest.raises(RuntimeError, match=message):
             layer.load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"group_size": 32}, "scales must be of shape"), ({"group_size": 96, "symmetric": False}, "zeros")],
+)
+def test_a_refused_state_dict_changes_nothing(backend, options, message):
+    layer = make("int4", backend.device)
+    before = copy.deepcopy(layer.state_dict())
+    other = Int4Linear.from_linear(float_layer("cpu", F16, seed=1), **options)
+    with pytest.raises(RuntimeError, match=message):
+        layer.load_state_dict(other.state_dict())
+    assert (layer.group_size, layer.scales.dtype) == (128, BF16)
+    assert_same_bits(list(layer.state_dict().values()), list(before.values()))
 
 
 CASTS = {

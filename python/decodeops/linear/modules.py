@@ -97,12 +97,26 @@ class PackedLinear(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        for name, buffer in self.named_buffers():
-            loaded = state_dict.get(prefix + name, buffer)
-            if loaded.dtype != buffer.dtype:  # torch would convert it
-                raise RuntimeError(f"{prefix}{name} must be {buffer.dtype}, got {loaded.dtype}")
+        state = {
+            key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
+        }
+        self._admit(state, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self._settle()
+
+    def _admit(self, state: dict[str, Any], prefix: str) -> None:
+        """Raises before anything changes. torch would convert dtypes, and load what fits before it raises."""
+        for name, own in (self._buffers | {"bias": self.bias}).items():
+            if (loaded := state.get(name)) is None:
+                continue
+            if own is None:
+                raise RuntimeError(f"Unexpected key {prefix}{name}: the layer was made without it")
+            if name != "bias" and loaded.dtype != own.dtype:
+                raise RuntimeError(f"{prefix}{name} must be {own.dtype}, got {loaded.dtype}")
+            if loaded.shape != own.shape:
+                raise RuntimeError(
+                    f"{prefix}{name} must be of shape {list(own.shape)}, got {list(loaded.shape)}"
+                )
 
 
 class Int4Linear(PackedLinear):
@@ -199,13 +213,14 @@ class Int4Linear(PackedLinear):
     def set_extra_state(self, state: Tensor) -> None:
         self.group_size = int(state)
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
-        loaded = state_dict.get(prefix + "scales", self.scales)
-        if loaded.dtype in FLOATS:  # They stay as they were saved, whatever the model's dtype
-            self.scales = self.scales.to(loaded.dtype)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+    def _admit(self, state: dict[str, Any], prefix: str) -> None:
+        scales = state.get("scales", self.scales)
+        # They stay as they were saved, whatever the model's dtype.
+        dtype = scales.dtype if scales.dtype in FLOATS else self.scales.dtype
+        if dtype != self.scales.dtype:
+            state = state | {"scales": torch.empty_like(scales, dtype=self.scales.dtype, device="meta")}
+        super()._admit(state, prefix)
+        self.scales = self.scales.to(dtype)
 
 
 class Fp4Linear(PackedLinear):
