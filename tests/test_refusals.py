@@ -135,6 +135,7 @@ REFUSALS = {
     "window-minus-1": (DENSE, "window", {"window": -1}),
     "soft-cap-0": (DENSE, "soft_cap", {"soft_cap": 0.0}),
     "soft-cap-negative": (DENSE, "soft_cap", {"soft_cap": -1.0}),
+    "soft-cap-above-1e30": (DENSE, "soft_cap", {"soft_cap": 2e30}),
     "soft-cap-infinite": (DENSE, "soft_cap", {"soft_cap": math.inf}),
     "max-q-len-alone": (DENSE, "max_q_len", {"max_q_len": 2}),
     "tree-mask-alone": (DENSE, "tree_mask", {"tree_mask": torch.ones(2, 1, dtype=torch.bool)}),

@@ -72,8 +72,8 @@ void check_scalars(const Call& call, DecodeParams& params) {
 
   if (const std::optional<double> soft_cap = call.real("soft_cap")) {
     params.soft_cap = static_cast<float>(*soft_cap);
-    if (params.soft_cap < 0 || !std::isnormal(params.soft_cap)) {
-      call.label("soft_cap").must_be("positive and finite in float32, got ", *soft_cap);
+    if (params.soft_cap < 0 || !std::isnormal(params.soft_cap) || *soft_cap > 1e30) {
+      call.label("soft_cap").must_be("positive in float32 and at most 1e30, got ", *soft_cap);
     }
   }
   if (const std::optional<int64_t> window = call.integer("window")) {
