@@ -1,12 +1,15 @@
-"""Regenerates the chart and the figures in the README and docs from results.json. Needs no GPU."""
+"""Regenerates the chart and the figures in the README and docs from benchmark/results/. Needs no GPU."""
 
 import argparse
 from pathlib import Path
 
 from benchmark import chart, tables
 from benchmark.results import RESULTS_FOLDER, Run
+from benchmark.step import results as step_results
+from benchmark.step import tables as step_tables
 
 ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs" / "benchmarks.md"
 
 
 def _replace_block(path: Path, name: str, *paragraphs: str) -> None:
@@ -18,18 +21,11 @@ def _replace_block(path: Path, name: str, *paragraphs: str) -> None:
     path.write_text(before + "\n\n".join((begin, *paragraphs, end)) + after)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmark.report", description=__doc__)
-    parser.parse_args()
-    path = RESULTS_FOLDER / "results.json"
-    if not path.is_file():
-        parser.error(f"{path} does not exist: run `python -m benchmark` first")
-    run = Run.load(path)
-
+def _report_ops(run: Run) -> None:
     chart.draw(run, RESULTS_FOLDER / "speed.png")
     (RESULTS_FOLDER / "results.md").write_text(tables.page(run))
     _replace_block(
-        ROOT / "docs" / "benchmarks.md",
+        PAGE,
         "results",
         tables.setup(run),
         tables.summary(run),
@@ -45,6 +41,18 @@ def main() -> None:
         "them, losses too.",
         tables.headline(run),
     )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmark.report", description=__doc__)
+    parser.parse_args()
+    ops, step = RESULTS_FOLDER / "results.json", RESULTS_FOLDER / step_results.FILE_NAME
+    if not (ops.is_file() or step.is_file()):
+        parser.error(f"{ops} does not exist: run `python -m benchmark` first")
+    if ops.is_file():
+        _report_ops(Run.load(ops))
+    if step.is_file():
+        _replace_block(PAGE, "step", step_tables.page(step_results.Run.load(step)))
 
 
 if __name__ == "__main__":

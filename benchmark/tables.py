@@ -9,7 +9,7 @@ SCRATCH_SUITE = "attention-scaling"
 OPTIONS = {CONSTANT: "`constant_weights`", INVARIANT: "`batch_invariant`"}
 
 
-def _table(rows: Sequence[dict[str, str]]) -> str:
+def table(rows: Sequence[dict[str, str]]) -> str:
     """Columns that are empty in every row are left out."""
     columns = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
     widths = [max(3, len(name), *(len(row[name]) for row in rows)) for name in columns]
@@ -23,11 +23,11 @@ def _table(rows: Sequence[dict[str, str]]) -> str:
     return "\n".join(map(line, lines))
 
 
-def _ratio(value: float | None) -> str:
+def ratio(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}x"
 
 
-def _percent(value: float | None) -> str:
+def percent(value: float | None) -> str:
     return "" if value is None else f"{value:.0%}"
 
 
@@ -44,16 +44,16 @@ def _times(case: CaseResult, contender: str) -> str:
 def _suite_table(run: Run, suite: SuiteResult) -> str:
     def row(case: CaseResult, cost: float | None) -> dict[str, str]:
         cells = {"Case": case.name} | {name: _times(case, name) for name in suite.contenders}
-        speedups = (_ratio(case.speedup(OURS, spaced)) for spaced in (False, True))
+        speedups = (ratio(case.speedup(OURS, spaced)) for spaced in (False, True))
         cells["Speed-up"] = " / ".join(filter(None, speedups))
-        cells["Of floor"] = _percent(case.share_of_floor(OURS))
-        cells["Time over plain"] = _ratio(cost) if suite.variant_of else ""
+        cells["Of floor"] = percent(case.share_of_floor(OURS))
+        cells["Time over plain"] = ratio(cost) if suite.variant_of else ""
         if suite.name == SCRATCH_SUITE:
             ours = case.measurements.get(OURS)
             cells["Scratch bytes"] = f"{ours.scratch_bytes:,}" if ours and ours.ok else ""
         return cells
 
-    return _table(list(map(row, suite.cases, run.costs(suite, OURS))))
+    return table(list(map(row, suite.cases, run.costs(suite, OURS))))
 
 
 def _first_cells(suite: SuiteResult, contender: str, counted: int) -> dict[str, str]:
@@ -69,20 +69,20 @@ def _summary_row(suite: SuiteResult, contender: str) -> dict[str, str]:
     shares = [case.share_of_floor(contender) for case in suite.cases]
     counted = sum(ratio is not None for ratio in speedups) or sum(share is not None for share in shares)
     return _first_cells(suite, contender, counted) | {
-        "Speed-up": _ratio(geometric_mean(speedups)),
-        "Worst case": _ratio(min(filter(None, speedups), default=None)),
-        "Spaced": _ratio(geometric_mean(spaced)),
-        "Worst spaced": _ratio(min(filter(None, spaced), default=None)),
-        "Of floor": _percent(geometric_mean(shares)),
+        "Speed-up": ratio(geometric_mean(speedups)),
+        "Worst case": ratio(min(filter(None, speedups), default=None)),
+        "Spaced": ratio(geometric_mean(spaced)),
+        "Worst spaced": ratio(min(filter(None, spaced), default=None)),
+        "Of floor": percent(geometric_mean(shares)),
     }
 
 
 def _cost_row(run: Run, suite: SuiteResult, contender: str) -> dict[str, str]:
     costs = list(filter(None, run.costs(suite, contender)))
     return _first_cells(suite, contender, len(costs)) | {
-        "Time over plain": _ratio(geometric_mean(costs)),
-        "Worst case": _ratio(max(costs, default=None)),
-        "Spaced": _ratio(geometric_mean(run.costs(suite, contender, spaced=True))),
+        "Time over plain": ratio(geometric_mean(costs)),
+        "Worst case": ratio(max(costs, default=None)),
+        "Spaced": ratio(geometric_mean(run.costs(suite, contender, spaced=True))),
     }
 
 
@@ -95,12 +95,12 @@ def summary(run: Run) -> str:
                 costs.append(_cost_row(run, suite, contender))
             elif contender in (OURS, CONSTANT):
                 speeds.append(_summary_row(suite, contender))
-    return "\n\n".join(filter(None, (_table(speeds), _table(costs))))
+    return "\n\n".join(filter(None, (table(speeds), table(costs))))
 
 
 def headline(run: Run) -> str:
     """Plain calls only, without any option."""
-    return _table([_summary_row(suite, OURS) for suite in run.suites if suite.headline])
+    return table([_summary_row(suite, OURS) for suite in run.suites if suite.headline])
 
 
 def _absences(suite: SuiteResult) -> str:

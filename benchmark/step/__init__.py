@@ -1,0 +1,1 @@
+"""Whole-model measurements: a decode step beside vLLM's, where its time goes, and speculation."""
