@@ -32,7 +32,9 @@ constexpr WideFormat kWideFormat = {Format::kInputs, kStageInputs<Format>, Forma
 
 struct WideCall : SlabCall {
   int teams_log2 = 0;
-  int shared_bytes = 0;
+  // Shared memory holds the teams' stages of x, whose place the sums take at the end, and then the rings, the
+  // barriers and the windows of scales.
+  int rings_offset = 0, shared_bytes = 0;
 
   __host__ __device__ int parts() const { return splits << teams_log2; }  // Each has split_chunks units
   __host__ __device__ int block_rows() const { return kWideWarps * kUnitRows >> teams_log2; }
@@ -89,22 +91,17 @@ class WideBlock {
   __device__ static int batch() { return blockIdx.z; }
   __device__ int column_tile() const { return blockIdx.x % call_.column_tiles; }
 
-  // Shared memory holds the teams' stages of x, the rings and the windows of scales, in this order, until the
-  // sums take their place. The barriers come last.
   __device__ char* ring(int warp) const {
-    return dynamic_shared() + (call_.slab_stages * kStageBytes << call_.teams_log2) +
-           warp * Stream::kRingBytes;
+    return dynamic_shared() + call_.rings_offset + warp * Stream::kRingBytes;
   }
 
-  __device__ SlabBarriers* barriers() const {
-    return reinterpret_cast<SlabBarriers*>(dynamic_shared() + call_.shared_bytes) - 2;
-  }
+  __device__ SlabBarriers* barriers() const { return reinterpret_cast<SlabBarriers*>(ring(kWideWarps)); }
 
   // Each warp has two windows of scales, and fills one while it reads the other.
   __device__ ScaleWindow window_at(int unit) const {
     const int index = 2 * warp_ + (unit / kWindowUnits & 1);
-    return {shared_address(ring(kWideWarps)) + index * call_.sides.window_bytes(kUnitRows), kUnitRows,
-            batch(), first_row_, (first_chunk_ + unit) * Format::kInputs};
+    return {shared_address(barriers() + 2) + index * call_.sides.window_bytes(kUnitRows), kUnitRows, batch(),
+            first_row_, (first_chunk_ + unit) * Format::kInputs};
   }
 
   __device__ void request_window(int unit) const {

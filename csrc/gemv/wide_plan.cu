@@ -30,6 +30,7 @@ class Planner {
     }
     // A block that can have a multiprocessor to itself asks for enough memory to make sure of one.
     best.shared_bytes = std::max(shared_bytes(best), is_paired ? 0 : device_.max_shared_bytes / 2 + 1024);
+    best.rings_offset = rings_offset(best);
     best.tile_bytes = int64_t{best.chunks} * format_.unit_inputs * 2 * 8 * best.bands;
     return best;
   }
@@ -57,12 +58,16 @@ class Planner {
     return best;
   }
 
-  int shared_bytes(const WideCall& call) const {
+  int rings_offset(const WideCall& call) const {
     const int slabs = call.slab_stages * format_.stage_inputs * 2 * 8 * call.bands << call.teams_log2;
+    const int inbox = round_up(call.bands, call.parts()) * kWideThreads * sizeof(float4);
+    return std::max(slabs, inbox);
+  }
+
+  int shared_bytes(const WideCall& call) const {
     const int per_warp =
         format_.ring_stages(call.bands) * kUnitBytes + 2 * call.sides.window_bytes(kUnitRows);
-    const int inbox = round_up(call.bands, call.parts()) * kWideThreads * sizeof(float4);
-    return std::max<int>(slabs + kWideWarps * per_warp, inbox) + 2 * sizeof(SlabBarriers);
+    return rings_offset(call) + kWideWarps * per_warp + 2 * sizeof(SlabBarriers);
   }
 
   int most_paired_bytes() const { return device_.max_shared_bytes / 2 - 1024; }
