@@ -117,8 +117,8 @@ def test_a_bad_token_range(backend, q_indptr, tokens, batch_invariant):
 
 def test_token_ranges_that_end_in_padding(backend):
     args = attention_inputs.decode(Random(), LENGTHS, q_lens=[2, 2, 2])
-    expected = backend.flash_decode(**args | {"q_indptr": torch.tensor([0, 2, 4, 4])})
-    results = backend.flash_decode(**args | {"q_indptr": torch.tensor([0, 2, 4, 0])})
+    expected = backend.gqa_paged_decode(**args | {"q_indptr": torch.tensor([0, 2, 4, 4])})
+    results = backend.gqa_paged_decode(**args | {"q_indptr": torch.tensor([0, 2, 4, 0])})
     assert all(map(torch.equal, results, expected))
 
 
