@@ -9,7 +9,7 @@ import torch
 from cases import gemv
 from oracles import assert_right
 from support import backends
-from support.tensors import BF16, E4M3, F16, F32, FLOATS, Random, short_name
+from support.tensors import BF16, E4M3, F16, F32, FLOATS, Random, assert_same_bits, short_name
 
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
 each_op = pytest.mark.parametrize(
@@ -132,3 +132,12 @@ def test_many_rows_equal_torch_under_its_default_settings(backend, monkeypatch):
     matrix = backend.dequantize_int4(args["weight"], args["scales"], out_dtype=BF16)
     expected = torch.nn.functional.linear(args["x"], matrix, args["bias"])
     assert torch.equal(backend.gemv_int4(**args), expected)
+
+
+@pytest.mark.parametrize("op", gemv.MAKERS)
+def test_fusions_are_batch_invariant(backend, op):
+    args = gemv.fused(op, Random(), k=1056, batch=70, batch_invariant=True)
+    whole = getattr(backend, op)(**args)
+    for rows in (slice(69, 70), slice(3, 9), slice(30, 63)):
+        part = args | {name: args[name][rows] for name in ("x", "residual")}
+        assert_same_bits(getattr(backend, op)(**part), whole[rows])

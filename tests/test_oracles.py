@@ -11,7 +11,7 @@ from cases import activation, attention_inputs, gemv, norm, rope, speculative
 from cases.attention import DTYPES, dtypes_name
 from decodeops import reference
 from oracles import expectations
-from oracles.expected import Expected
+from oracles.expected import Expected, roundoff
 from support.registry import run
 from support.tensors import BF16, E4M3, F16, F32, FLOATS, Copier, Random, short_name
 
@@ -141,6 +141,23 @@ def test_lost_activation_bits_are_caught(op, make):
     assert_caught(op, args, {"x": high + (x - high).bfloat16()})  # Two bf16 terms where three are needed
     step = x.abs().amax(dim=1, keepdim=True) / 2**23
     assert_caught(op, args, {"x": (x / step).round() * step})  # 24-bit fixed point
+
+
+@pytest.mark.parametrize("dtype", gemv.HALVES, ids=short_name)
+@pytest.mark.parametrize("op", gemv.MAKERS)
+def test_faults_in_fusions_are_caught(op, dtype):
+    def args(*fusions):
+        return gemv.fused(op, Random(), fusions, batch=16, dtype=dtype, bias=dtype)
+
+    normed, gated, added = args("norm"), args("gated"), args("residual")
+    assert_caught(op, normed, {"norm_eps": 1e-6})
+    assert_caught(op, normed, {"norm_weight": normed["norm_weight"].float() * (1 + roundoff(dtype) / 2)})
+    assert_caught(op, gated, {"bias": gated["bias"].view(-1, 2).flip(1).flatten()})
+    assert_caught(op, added, {"residual": added["residual"].roll(1, dims=0)})
+
+    added["residual"] = -run(decodeops, op, args())[0]  # Rounding before the sum would leave nothing
+    with pytest.raises(AssertionError, match="elements are wrong"):
+        expectations(op, added)[0].check(torch.zeros_like(added["residual"]))
 
 
 def test_norms_and_activations_are_torchs():

@@ -39,8 +39,8 @@ def test_op_has_a_specification_an_oracle_and_cases(op):
 
 
 @each_op
-def test_typical_case_passes_every_tensor(op):
-    args = next(case for case in TYPICAL if case.op == op).args()
+def test_typical_cases_pass_every_tensor(op):
+    args = {name: value for case in TYPICAL if case.op == op for name, value in case.args().items()}
     tensors = {argument.name for argument in schema(op).arguments if "Tensor" in str(argument.type)}
     assert tensors == {name for name, value in args.items() if isinstance(value, torch.Tensor)}
 

@@ -42,14 +42,12 @@ def _parts(model: Decoder, batch: int) -> list[_Part]:
     blocks = model.blocks
     token_bytes = sum(block.k_cache[0, 0].nbytes + block.v_cache[0, 0].nbytes for block in blocks)
     return [
-        product("q, k and v", [block.qkv for block in blocks]),
+        product("Norm, q, k and v", [block.qkv for block in blocks]),
         _Part("RoPE and cache write", [decodeops], "rope_append_kv"),
         _Part("Attention", [decoder], "attend", batch * MEAN_CONTEXT * token_bytes),
-        product("Output projection", [block.out for block in blocks]),
-        product("Gate and up", [block.gate_up for block in blocks]),
-        _Part("SiLU and multiply", [decodeops], "silu_and_mul"),
-        product("Down", [block.down for block in blocks]),
-        _Part("Residuals and norms", [decoder], "_add_and_norm"),
+        product("Output projection and residual", [block.out for block in blocks]),
+        product("Norm, gate, up and SiLU", [block.gate_up for block in blocks]),
+        product("Down and residual", [block.down for block in blocks]),
         product("Head", [model.head]),
         _Part("Argmax", [decodeops], "argmax"),
     ]

@@ -1,6 +1,7 @@
 // silu_and_mul and gelu_and_mul: an activation of each row's first half, times its second half.
 #include "activation/kernels.h"
 #include "core/dispatch.h"
+#include "device/logistic.cuh"
 #include "device/pending_octet.cuh"
 #include "device/row_slices.cuh"
 #include "device/warp.cuh"
@@ -27,11 +28,10 @@ __device__ inline float normal_cdf(float x) {
 template <Function kFunction>
 __device__ inline float activate(float x) {
   if constexpr (kFunction == Function::gelu) return x * normal_cdf(x);
-  // (1 + tanh(u)) / 2 is the logistic function of 2u, so the other two differ only in its argument.
+  if constexpr (kFunction == Function::silu) return silu(x);
+  // (1 + tanh(u)) / 2 is the logistic function of 2u.
   constexpr float kCubicSlope = -2 * 0.79788456f * kLog2E;
-  const float slope =
-      kFunction == Function::silu ? -kLog2E : fmaf(x * x, 0.044715f * kCubicSlope, kCubicSlope);
-  return __fdividef(x, 1 + fast_exp2(slope * x));
+  return times_logistic(x, fmaf(x * x, 0.044715f * kCubicSlope, kCubicSlope));
 }
 
 // A thread to an octet of the result.

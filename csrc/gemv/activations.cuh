@@ -7,7 +7,7 @@
 namespace decodeops::gemv {
 
 // Whether octets of x need only be put in order.
-__device__ inline bool is_operand_already(const Problem& problem) {
+__host__ __device__ inline bool is_operand_already(const Problem& problem) {
   return bytes_of(problem.x.dtype) == 2 && !problem.x_perm.data;
 }
 

@@ -11,6 +11,7 @@ struct Call : Problem {
   int chunks = 0;     // Units along K
   int row_bytes = 0;  // Of the weights
   float output_scale = 1;
+  bool fuses_outputs = false;  // It is gated, or has a residual
 
   // An fp32 row takes three columns of the B operand: three bf16 terms add up to any fp32 value exactly.
   int terms = 1;

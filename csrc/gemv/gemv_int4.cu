@@ -4,19 +4,19 @@ namespace decodeops::gemv {
 namespace {
 
 template <class Operand>
-void launch_int4(const Problem& problem, const SideArrays& sides, const Gpu& gpu) {
+bool launch_int4(const Problem& problem, const SideArrays& sides, const Gpu& gpu) {
   if (sides.group.value % 128 != 0 && sides.group.value < problem.k) {
-    launch_product<Int4<Operand, 32, true>>(problem, sides, gpu);
+    return launch_product<Int4<Operand, 32, true>>(problem, sides, gpu);
   } else if (sides.zeros.data) {
-    launch_product<Int4<Operand, 128, true>>(problem, sides, gpu);
+    return launch_product<Int4<Operand, 128, true>>(problem, sides, gpu);
   } else {
-    launch_product<Int4<Operand, 128, false>>(problem, sides, gpu);
+    return launch_product<Int4<Operand, 128, false>>(problem, sides, gpu);
   }
 }
 
 }  // namespace
 
-void gemv_int4(const Problem& problem, const Int4Scales& scales, const Gpu& gpu) {
+bool gemv_int4(const Problem& problem, const Int4Scales& scales, const Gpu& gpu) {
   const int groups = ceil_div(problem.k, scales.group_size);
   const auto side = [&](const auto& array, int bytes) {
     return SideArray{reinterpret_cast<const char*>(array.data),
@@ -30,8 +30,8 @@ void gemv_int4(const Problem& problem, const Int4Scales& scales, const Gpu& gpu)
   };
   const SideArrays sides = {side(scales.scales, bytes_of(scales.dtype)), side(scales.zeros, 1),
                             Divisor(scales.group_size), scales.dtype};
-  problem.x.dtype == DType::f16 ? launch_int4<half>(problem, sides, gpu)
-                                : launch_int4<bfloat16>(problem, sides, gpu);
+  return problem.x.dtype == DType::f16 ? launch_int4<half>(problem, sides, gpu)
+                                       : launch_int4<bfloat16>(problem, sides, gpu);
 }
 
 }  // namespace decodeops::gemv

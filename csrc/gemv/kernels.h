@@ -25,6 +25,13 @@ struct Problem {
   Floats bias;                    // [N]; optional
   int64_t bias_batch_stride = 0;
   Rows<2> out;  // [L, M, N]; contiguous and 16-byte aligned
+
+  // The fusions, in the order that they apply. They need L = 1 and a floating-point x.
+  Floats norm_weight;  // [K], dense and 16-byte aligned; optional. x is replaced by its RMSNorm
+  float norm_eps = 0;
+  bool gated = false;  // Outputs 2i and 2i + 1 become one, silu(first) * second, so `out` is [M, N / 2]
+  Floats residual;  // Added to `out`, whose shape and dtype it has; rows are whole 16-byte vectors; optional
+  int64_t residual_row_stride = 0;
 };
 
 struct Int4Scales {
@@ -38,9 +45,10 @@ struct Fp4Scales {
   Strided<const uint8_t, 2> scales;  // Where row [l, n] of K / 16 e4m3 starts; dense and 4-byte aligned
 };
 
-void gemv_int4(const Problem& problem, const Int4Scales& scales, const Gpu& gpu);
-void fp4_gemv(const Problem& problem, const Fp4Scales& scales, const Gpu& gpu);
+// These return false, having launched nothing, if the kernel that suits the problem cannot apply its norm.
+bool gemv_int4(const Problem& problem, const Int4Scales& scales, const Gpu& gpu);
+bool fp4_gemv(const Problem& problem, const Fp4Scales& scales, const Gpu& gpu);
 // The weights have x's dtype, fp16 or bf16, and K need only be a multiple of 8.
-void gemv(const Problem& problem, const Gpu& gpu);
+bool gemv(const Problem& problem, const Gpu& gpu);
 
 }  // namespace decodeops::gemv

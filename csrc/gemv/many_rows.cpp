@@ -41,8 +41,8 @@ Tensor dispatch(const Call& call, const char* op, const char* overload, std::vec
 
 bool suits_torch(Call& call, const Problem& problem, int most_rows) {
   const Tensor &x = call.tensor("x"), &bias = call.tensor("bias");
-  return problem.m > most_rows && !problem.batch_invariant && !problem.x_perm.data &&
-         call.tensor("weight").rank() == 2 && bytes_of(problem.x.dtype) == 2 &&
+  return problem.m > most_rows && !problem.batch_invariant && !problem.x_perm.data && !problem.gated &&
+         !problem.residual.data && call.tensor("weight").rank() == 2 && bytes_of(problem.x.dtype) == 2 &&
          problem.out.dtype == problem.x.dtype && (!bias || bias.type() == x.type());
 }
 
@@ -57,6 +57,12 @@ Tensor dequantized_fp4(Call& call) {
   return dispatch(call, DECODEOPS_QUALIFY(DECODEOPS_NAMESPACE, "dequantize_fp4"), "",
                   {required(call.tensor("weight")), required(call.tensor("weight_scales")),
                    optional(call.tensor("alpha")), x_dtype(call)});
+}
+
+Tensor normalized_x(Call& call) {
+  return dispatch(call, DECODEOPS_QUALIFY(DECODEOPS_NAMESPACE, "rmsnorm"), "",
+                  {required(call.tensor("x")), required(call.tensor("norm_weight")),
+                   ivalue::from(*call.real("norm_eps")), ivalue::from(false)});
 }
 
 // The out form is exempt from autocast, and on matrices it adds the bias before it rounds.

@@ -17,6 +17,9 @@ bool suits_torch(binding::Call& call, const Problem& problem, int most_rows);
 binding::Tensor dequantized_int4(binding::Call& call);
 binding::Tensor dequantized_fp4(binding::Call& call);
 
+// The call's x after its norm, by the rmsnorm op. It also serves the kernels that cannot apply one.
+binding::Tensor normalized_x(binding::Call& call);
+
 // Takes x and the bias from the call.
 void multiply_by_torch(binding::Call& call, const Problem& problem, const binding::Tensor& weight,
                        const binding::Tensor& out);

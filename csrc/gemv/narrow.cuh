@@ -8,6 +8,8 @@
 #include <optional>
 
 #include "device/launch.cuh"
+#include "device/logistic.cuh"
+#include "gemv/narrow_residual.cuh"
 #include "gemv/narrow_x.cuh"
 #include "gemv/output.cuh"
 #include "gemv/stream.cuh"
@@ -61,6 +63,7 @@ class NarrowBlock {
     wait_for_prior_kernels();
     let_next_kernel_start();
     x.request();
+    if (call_.residual_bytes) PanelResidual(call_, first_row_).request(warp);
     if (!call_.constant_weights) window.request(call_.sides, rows_, thread, kNarrowThreads);
     commit_copies();
     PendingAffine pending;
@@ -144,6 +147,7 @@ class NarrowBlock {
     int warps = 0;
     int64_t index = 0;
     Affine affine[4] = {};
+    SharedAddress residual = 0;
   };
 
   // The blocks that share K take turns at the rows of x.
@@ -159,15 +163,18 @@ class NarrowBlock {
             shared_address(sums_at(first_warp + tile, m * call_.terms) + row % kUnitRows),
             call_.warp_units.divide((tile + 1) * call_.split_chunks - 1) - first_warp + 1,
             output_index(call_, batch_, m, first_row + row),
-            {affine(row), affine(row + 1), affine(row + 2), affine(row + 3)}};
+            {affine(row), affine(row + 1), affine(row + 2), affine(row + 3)},
+            call_.residual_bytes ? PanelResidual(call_, first_row).address(m, row) : 0};
   }
 
   __device__ void write_outputs() const {
-    // Most warps have time to spare before the barrier.
-    Outputs outputs = find_outputs(threadIdx.x);
+    // Most warps have time to spare before the barrier. Pinning keeps this work out of the main loop's
+    // registers.
+    Outputs outputs = find_outputs(pinned(threadIdx.x));
     call_.splits == 1 ? __syncthreads() : sync_cluster();
+    const uint32_t thread = Format::kIsFp4 ? pinned(threadIdx.x) : threadIdx.x;  // INT4 would spill for it
 #pragma unroll 1
-    for (int next = threadIdx.x + kNarrowThreads; outputs.live >= 0; next += kNarrowThreads) {
+    for (int next = thread + kNarrowThreads; outputs.live >= 0; next += kNarrowThreads) {
       if (outputs.live > 0) store(outputs, add_parts(outputs));
       outputs = find_outputs(next);
     }
@@ -192,9 +199,17 @@ class NarrowBlock {
     return sum;
   }
 
-  __device__ void store(const Outputs& to, float4 sum) const {
-    const float out[] = {to.affine[0](sum.x), to.affine[1](sum.y), to.affine[2](sum.z), to.affine[3](sum.w)};
+  __device__ void store(Outputs to, float4 sum) const {
+    float4 values = {to.affine[0](sum.x), to.affine[1](sum.y), to.affine[2](sum.z), to.affine[3](sum.w)};
     const DType dtype = call_.out.dtype;
+    if (call_.fuses_outputs) {
+      if (call_.gated) {
+        values = {silu(values.x) * values.y, silu(values.z) * values.w, 0, 0};
+        to.live = min(to.live, 4) >> 1, to.index >>= 1;
+      }
+      if (call_.residual_bytes) values = values + PanelResidual::load(to.residual, dtype);
+    }
+    const float out[] = {values.x, values.y, values.z, values.w};
     if (to.live >= 4 && to.index % 4 == 0 && dtype != DType::f32) {
       at<uint2>(static_cast<uint16_t*>(call_.out.data) + to.index) = {pack(out[0], out[1], dtype),
                                                                       pack(out[2], out[3], dtype)};

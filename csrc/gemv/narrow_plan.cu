@@ -10,10 +10,13 @@ void lay_out(NarrowCall& call, int unit_inputs) {
   const int tiles = ceil_div(call.panel_rows, kUnitRows);
   call.x_bytes = 2 * call.split_chunks * unit_inputs;
   call.x_pitch = call.x_bytes + 64;  // Two columns that are read together share no bank
-  call.scales_offset = call.x_offset + call.columns * call.x_pitch;
+  call.scales_offset = call.x_offset + (call.columns + (call.norm_weight.data != nullptr)) * call.x_pitch;
   call.sums_offset = call.scales_offset + call.sides.window_bytes(tiles * kUnitRows);
   call.affine_offset = call.sums_offset + (kNarrowWarps + tiles) * call.columns * kUnitRows * sizeof(float);
-  call.shared_bytes = call.affine_offset + tiles * kUnitRows * sizeof(Affine);
+  call.residual_offset = call.affine_offset + tiles * kUnitRows * sizeof(Affine);
+  // One piece more, since a panel may start anywhere within the first.
+  call.residual_pitch = call.residual.data ? tiles * kUnitRows * call.residual_bytes + 16 : 0;
+  call.shared_bytes = call.residual_offset + call.m * call.residual_pitch;
 }
 
 // Takes as few whole waves of blocks as shared memory allows. Returns their number, or 0 if none do.
@@ -22,7 +25,8 @@ int choose_panels(NarrowCall& call, int unit_inputs, const DeviceFacts& device) 
   call.sides.size_windows(call.split_chunks * unit_inputs);
   call.panel_rows = 0;
   lay_out(call, unit_inputs);
-  const int row_bytes = call.sides.window_bytes(1) + call.columns * sizeof(float) + sizeof(Affine);
+  const int row_bytes = call.sides.window_bytes(1) + call.columns * sizeof(float) + sizeof(Affine) +
+                        call.m * call.residual_bytes;
   const int most_rows = std::min(
       kNarrowThreads, (device.max_shared_bytes - call.shared_bytes) / row_bytes / kUnitRows * kUnitRows);
   if (most_rows < kUnitRows) return 0;
@@ -55,6 +59,8 @@ std::optional<NarrowCall> plan_narrow(const Call& common, int unit_inputs, int s
   NarrowCall call = {};
   static_cast<Call&>(call) = common;
   call.columns = call.m * call.terms;
+  call.residual_bytes = call.residual.data ? bytes_of(call.residual.dtype) : 0;
+  call.one_over_k = 1.0f / call.k;
   call.x_offset = kNarrowWarps * stages * kUnitBytes;
 
   std::optional<NarrowCall> best;

@@ -1,5 +1,7 @@
 // Schemas, checks and allocation of the GEMV family.
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "binding/checks.h"
 #include "binding/registry.h"
@@ -48,21 +50,80 @@ void check_bias(const Tensor& bias, const Tensor& weight, const Problem& problem
   }
 }
 
+// Returns the shape of the result.
+std::vector<int64_t> check_fusions(Call& call, Problem& problem, Type out_type) {
+  const Tensor &x = call.tensor("x"), &residual = call.tensor("residual"),
+               &norm_weight = call.tensor("norm_weight");
+  problem.gated = call.flag("gated");
+  problem.norm_eps = expect_non_negative(call, "norm_eps");
+  if (call.tensor("weight").rank() == 3 || !is_float(x.type())) {
+    const char* when = is_float(x.type()) ? "with a batch of weights" : "when x is packed FP4";
+    if (problem.gated) call.label("gated").must_be("False ", when, ", got True");
+    for (const Tensor* tensor : {&residual, &norm_weight}) {
+      if (*tensor) tensor->label().must_be("None ", when, ", got a tensor");
+    }
+  }
+  if (problem.gated && problem.n % 2 != 0) {
+    call.label("weight").must_be("of an even number of rows when gated, got ", problem.n);
+  }
+  expect_float(norm_weight);
+  expect_shape(norm_weight, {problem.k}, "[K]");
+  const std::vector<int64_t> shape = x.shape().with_last(problem.gated ? problem.n / 2 : problem.n);
+  expect_type(residual, {out_type});
+  expect_shape(residual, shape, problem.gated ? "[..., N / 2]" : "[..., N]");
+  return shape;
+}
+
 // The L and M strides of x or its scales. Under a single matrix, all leading dimensions make up M.
 std::pair<int64_t, int64_t> activation_strides(Tensor& tensor, const Tensor& weight) {
   if (weight.rank() == 3) return {tensor.stride(0), tensor.stride(1)};
   return {0, flatten_rows(tensor)};
 }
 
-// Fills in the operands that every GEMV has.
-void set_operands(Problem& problem, const Tensor& weight, Tensor& x, const Tensor& bias, const Tensor& out) {
-  problem.weight = row_starts(weight);
+void set_x(Problem& problem, Tensor& x, const Tensor& weight) {
   align_rows(x, kVectorBytes);
   const auto [batch_stride, row_stride] = activation_strides(x, weight);
   problem.x = {x.data(), {batch_stride, row_stride}, dtype_of(x)};
+}
+
+// Fills in the operands that every GEMV has.
+void set_operands(Call& call, Problem& problem, const Tensor& out) {
+  const Tensor &weight = call.tensor("weight"), &bias = call.tensor("bias");
+  problem.weight = row_starts(weight);
+  set_x(problem, call.tensor("x"), weight);
   problem.bias = floats(bias);
   problem.bias_batch_stride = broadcast_stride(bias, -2);
-  problem.out = {out.data(), {int64_t{problem.m} * problem.n, problem.n}, dtype_of(out)};
+  problem.out = {out.data(), {problem.m * out.size(-1), out.size(-1)}, dtype_of(out)};
+  if (Tensor& norm_weight = call.tensor("norm_weight")) {
+    align_rows(norm_weight, kVectorBytes);
+    problem.norm_weight = floats(norm_weight);
+  }
+  if (Tensor& residual = call.tensor("residual")) {
+    // A copy of part of a vector touches all of it, so rows that end within one need padding.
+    if (residual.size(-1) * residual.element_bytes() % kVectorBytes != 0) residual = residual.aligned_copy();
+    align_rows(residual, kVectorBytes);
+    problem.residual_row_stride = flatten_rows(residual);
+    problem.residual = floats(residual);
+  }
+}
+
+// Takes the norm, if there is one, out of the problem and into a launch of its own.
+void normalize_first(Call& call, Problem& problem) {
+  if (!problem.norm_weight.data) return;
+  set_x(problem, call.tensor("x") = normalized_x(call), call.tensor("weight"));
+  problem.norm_weight = {};
+}
+
+void run_torch(Call& call, Problem& problem, const Tensor& weight, const Tensor& out) {
+  normalize_first(call, problem);
+  multiply_by_torch(call, problem, weight, out);
+}
+
+template <class Launcher, class... Scales>
+void run_kernels(Call& call, Problem& problem, Launcher launcher, const Scales&... scales) {
+  if (launcher(problem, scales..., call.gpu())) return;
+  normalize_first(call, problem);
+  launcher(problem, scales..., call.gpu());
 }
 
 // Copies scales or zeros if it must. The caller's promise does not cover a copy that is still being written.
@@ -80,13 +141,14 @@ void gemv_op(Call& call) {
   problem.m = check_x(x, problem.k, weight);
   check_bias(bias, weight, problem);
   const Type out_type = expect_float_dtype(call, "out_dtype", x.type());
+  const auto out_shape = check_fusions(call, problem, out_type);
   if (!call.runs_kernels()) return call.run_reference();
 
-  const Tensor& out = call.output(0, x.shape().with_last(problem.n), out_type);
+  const Tensor& out = call.output(0, out_shape, out_type);
   if (out.elements() == 0) return;
-  set_operands(problem, weight, x, bias, out);
-  if (suits_torch(call, problem, kMost16BitRows)) return multiply_by_torch(call, problem, weight, out);
-  gemv(problem, call.gpu());
+  set_operands(call, problem, out);
+  if (suits_torch(call, problem, kMost16BitRows)) return run_torch(call, problem, weight, out);
+  run_kernels(call, problem, gemv);
 }
 
 void gemv_int4_op(Call& call) {
@@ -101,21 +163,22 @@ void gemv_int4_op(Call& call) {
   expect_float(x);
   problem.m = check_x(x, problem.k, weight);
   check_bias(bias, weight, problem);
+  const auto out_shape = check_fusions(call, problem, x.type());
   if (!call.runs_kernels()) return call.run_reference();
 
-  const Tensor& out = call.output(0, x.shape().with_last(problem.n), x.type());
+  const Tensor& out = call.output(0, out_shape, x.type());
   if (out.elements() == 0) return;
-  set_operands(problem, weight, x, bias, out);
+  set_operands(call, problem, out);
   problem.x_perm = indices(call.tensor("x_perm"));
   // Weights are known to be within fp16's range only if their scales are fp16 themselves.
   if ((x.type() == Type::bf16 || scales.type() == Type::f16) && suits_torch(call, problem, kMost4BitRows)) {
-    return multiply_by_torch(call, problem, dequantized_int4(call), out);
+    return run_torch(call, problem, dequantized_int4(call), out);
   }
   align_weight_part(problem, scales, scales.element_bytes());
   align_weight_part(problem, zeros, 1);
   const Int4Scales views{strided<const void, 2>(scales), dtype_of(scales), strided<const int8_t, 2>(zeros),
                          shape.group_size};
-  gemv_int4(problem, views, call.gpu());
+  run_kernels(call, problem, gemv_int4, views);
 }
 
 // Returns M.
@@ -145,13 +208,14 @@ void fp4_gemv_op(Call& call) {
   problem.m = check_fp4_activations(call, weight, problem);
   check_bias(bias, weight, problem);
   const Type out_type = expect_float_dtype(call, "out_dtype", x_scales ? Type::f16 : x.type());
+  const auto out_shape = check_fusions(call, problem, out_type);
   if (!call.runs_kernels()) return call.run_reference();
 
-  const Tensor& out = call.output(0, x.shape().with_last(problem.n), out_type);
+  const Tensor& out = call.output(0, out_shape, out_type);
   if (out.elements() == 0) return;
-  set_operands(problem, weight, x, bias, out);
+  set_operands(call, problem, out);
   if (x.type() == Type::bf16 && suits_torch(call, problem, kMost4BitRows)) {
-    return multiply_by_torch(call, problem, dequantized_fp4(call), out);
+    return run_torch(call, problem, dequantized_fp4(call), out);
   }
   if (x_scales) {
     const auto [batch_stride, row_stride] = activation_strides(x_scales, weight);
@@ -160,23 +224,25 @@ void fp4_gemv_op(Call& call) {
   }
   problem.alpha = per_row(call.tensor("alpha"));
   align_weight_part(problem, weight_scales, kFp4ScaleAlignment);
-  fp4_gemv(problem, Fp4Scales{row_starts(weight_scales)}, call.gpu());
+  run_kernels(call, problem, fp4_gemv, Fp4Scales{row_starts(weight_scales)});
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
-  define<gemv_op>(m,
-                  "gemv(Tensor weight, Tensor x, Tensor? bias=None, *, ScalarType? out_dtype=None, "
-                  "bool constant_weights=False, bool batch_invariant=False) -> Tensor");
+  const std::string options =
+      "bool constant_weights=False, bool batch_invariant=False, Tensor? norm_weight=None, "
+      "float norm_eps=1e-6, bool gated=False, Tensor? residual=None) -> Tensor";
+  define<gemv_op>(
+      m, "gemv(Tensor weight, Tensor x, Tensor? bias=None, *, ScalarType? out_dtype=None, " + options);
   define<gemv_int4_op>(m,
                        "gemv_int4(Tensor weight, Tensor scales, Tensor x, Tensor? zeros=None, "
-                       "Tensor? bias=None, *, int? group_size=None, Tensor? x_perm=None, "
-                       "bool constant_weights=False, bool batch_invariant=False) -> Tensor");
+                       "Tensor? bias=None, *, int? group_size=None, Tensor? x_perm=None, " +
+                           options);
   define<fp4_gemv_op>(m,
                       "fp4_gemv(Tensor weight, Tensor weight_scales, Tensor x, Tensor? x_scales=None, "
-                      "Tensor? alpha=None, Tensor? bias=None, ScalarType? out_dtype=None, *, "
-                      "bool constant_weights=False, bool batch_invariant=False) -> Tensor");
+                      "Tensor? alpha=None, Tensor? bias=None, ScalarType? out_dtype=None, *, " +
+                          options);
 }
 
 }  // namespace decodeops::gemv

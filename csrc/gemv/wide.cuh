@@ -9,6 +9,7 @@
 #include "gemv/output.cuh"
 #include "gemv/slabs.cuh"
 #include "gemv/stream.cuh"
+#include "gemv/wide_fusions.cuh"
 
 namespace decodeops::gemv {
 
@@ -149,21 +150,19 @@ class WideBlock {
     });
   }
 
+  // A block's inbox is [band / parts, part, thread].
+  static constexpr int kInboxPitch = kWideThreads * sizeof(float4);
+  __device__ static char* inbox() { return dynamic_shared() + threadIdx.x * sizeof(float4); }
+
   // Band b goes to the team that has part b mod parts. There, each thread adds up and writes what the threads
   // in its own place held.
-  __device__ void write_outputs(const Sums& sums) const {
-    const int n = first_row_ + quad_id(), parts = call_.parts();
-    PendingAffine pending[2];
-    for (int half = 0; half < 2; ++half) pending[half].fetch(call_, batch(), min(n + 8 * half, call_.n - 1));
-
-    // A block's inbox is [band / parts, part, thread].
-    constexpr int kPitch = kWideThreads * sizeof(float4);
-    char* const inbox = dynamic_shared() + threadIdx.x * sizeof(float4);
+  __device__ void exchange(const Sums& sums) const {
+    const int parts = call_.parts();
     const auto send = [&](auto store) {
 #pragma unroll
       for (int band = 0, owner = 0; band < kBands; ++band, owner = owner + 1 == parts ? 0 : owner + 1) {
-        const int to_other_team = ((owner & call_.teams_log2) - team_) * (kPitch / 2);
-        store(inbox + (band - owner + part_) * kPitch + to_other_team, owner >> call_.teams_log2,
+        const int to_other_team = ((owner & call_.teams_log2) - team_) * (kInboxPitch / 2);
+        store(inbox() + (band - owner + part_) * kInboxPitch + to_other_team, owner >> call_.teams_log2,
               float4{sums[band][0], sums[band][1], sums[band][2], sums[band][3]});
       }
     };
@@ -176,15 +175,50 @@ class WideBlock {
       send([](char* to, int block, float4 x) { store_to_block(shared_address(to), block, x); });
       sync_cluster();
     }
+  }
 
+  __device__ float4 add_parts(int band) const {
+    const char* first = inbox() + (band - part_) * kInboxPitch;
+    float4 sum = at<float4>(first);
+    add_each<4>(sum, call_.parts() - 1, [&](int i) { return at<float4>(first + (i + 1) * kInboxPitch); });
+    return sum;
+  }
+
+  // Of an fp32 row of x, whose three terms are the columns of two lanes. The first of them has two.
+  __device__ static float add_terms(float first, float second) {
+    return sum_lanes<1, 2>(quad_lane() % 2 == 0 ? first + second : first);
+  }
+
+  __device__ void write_outputs(const Sums& sums) const {
+    const int n = first_row_ + quad_id();
+    PendingAffine pending[2];
+    for (int half = 0; half < 2; ++half) pending[half].fetch(call_, batch(), min(n + 8 * half, call_.n - 1));
+    call_.fuses_outputs ? write_fused(sums, n, pending) : write_plain(sums, n, pending);
+  }
+
+  // The residual is fetched two bands ahead, which for most shapes is all of it before the barriers.
+  __device__ void write_fused(const Sums& sums, int n, const PendingAffine (&pending)[2]) const {
+    const int parts = call_.parts();
+    const FusedOutputs outputs(call_, column_tile(), n);
+    FusedOutputs::Residual residual = outputs.fetch(part_), next = outputs.fetch(part_ + parts);
+    exchange(sums);
+    const Affine affine[] = {pending[0].get(call_), pending[1].get(call_)};
+#pragma unroll 1
+    for (int band = part_; band < kBands; band += parts) {
+      float4 sum = add_parts(band);
+      if (call_.terms > 1) sum.x = add_terms(sum.x, sum.y), sum.z = add_terms(sum.z, sum.w);
+      outputs.write(band, {affine[0](sum.x), affine[0](sum.y), affine[1](sum.z), affine[1](sum.w)}, residual);
+      residual = next;
+      if (band + 2 * parts < kBands) next = outputs.fetch(band + 2 * parts);
+    }
+  }
+
+  __device__ void write_plain(const Sums& sums, int n, const PendingAffine (&pending)[2]) const {
+    const int parts = call_.parts();
+    exchange(sums);
     const auto for_my_bands = [&](auto write) {
 #pragma unroll 2
-      for (int band = part_; band < kBands; band += parts) {
-        const char* first = inbox + (band - part_) * kPitch;
-        float4 sum = at<float4>(first);
-        add_each<4>(sum, parts - 1, [&](int i) { return at<float4>(first + (i + 1) * kPitch); });
-        write(8 * band + 2 * quad_lane(), sum);
-      }
+      for (int band = part_; band < kBands; band += parts) write(8 * band + 2 * quad_lane(), add_parts(band));
     };
     const Affine affine[] = {pending[0].get(call_), pending[1].get(call_)};
     const int first_m = column_tile() * call_.tile_rows, rows = call_.m - first_m;
@@ -199,10 +233,8 @@ class WideBlock {
             [&](int m, float4 sum) { write_row(m, sum.x, sum.z), write_row(m + 1, sum.y, sum.w); });
       }
       for_my_bands([&](int column, float4 sum) {
-        const bool has_two = column % 4 == 0;
-        const float upper = sum_lanes<1, 2>(has_two ? sum.x + sum.y : sum.x),
-                    lower = sum_lanes<1, 2>(has_two ? sum.z + sum.w : sum.z);
-        if (has_two) write_row(column / 4, upper, lower);
+        const float upper = add_terms(sum.x, sum.y), lower = add_terms(sum.z, sum.w);
+        if (column % 4 == 0) write_row(column / 4, upper, lower);
       });
     };
     switch (call_.out.dtype) {

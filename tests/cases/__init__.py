@@ -4,6 +4,6 @@ from cases import activation, attention, gemv, norm, quantize, rope, sampling, s
 
 FAMILIES = (attention, gemv, quantize, norm, activation, rope, sampling, speculative)
 CASES = [case for family in FAMILIES for case in family.CASES]
-TYPICAL = [case for case in CASES if case.name == "typical"]
+TYPICAL = [case for case in CASES if case.name in ("typical", "fused-typical")]
 EMPTY = [case for case in CASES if case.name == "empty"]
 BY_NAME = {str(case): case for case in CASES}

@@ -7,8 +7,8 @@ class Case:
     """`make(random, **parameters)` gives the op's arguments by name.
 
     Every op has a case named "typical", which passes every tensor that it can and takes its batch size as
-    `batch`, and one named "empty". A `large` case is made, run and judged on the GPU. The `sanitize` cases
-    between them launch every kernel.
+    `batch`, and one named "empty". A GEMV's fusions are in its "fused-typical". A `large` case is made, run
+    and judged on the GPU. The `sanitize` cases between them launch every kernel.
     """
 
     def __init__(self, op, name, make, /, *, large=False, sanitize=False, **parameters):

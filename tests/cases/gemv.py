@@ -1,6 +1,7 @@
 """Cases of the GEMV family, chosen to meet every kernel and the edges of its tiles, chunks and groups."""
 
 import math
+from functools import partial
 from itertools import cycle, product
 
 import torch
@@ -14,6 +15,7 @@ ROWS_OF_EACH_KERNEL = (1, 16, 17, 35, 70)
 ROWS_OF_EACH_TILE = (1, 32, 33, 129)  # Of 16, 32, 64 and 128 columns, under batch_invariant
 HALVES = (F16, BF16)
 INT4_VARIANTS = ((128, None), (128, 8), (32, 8))  # A group size and a bound on zeros for each decoder
+FUSIONS = ("norm", "gated", "residual")
 LONG_K = 8480  # 16 rows of this length do not fit in shared memory
 
 
@@ -116,6 +118,21 @@ def fp4(
 
 
 MAKERS = {"gemv": plain, "gemv_int4": int4, "fp4_gemv": fp4}
+
+
+def fused(op, random, fusions=FUSIONS, norm_dtype=None, **parameters):
+    """Arguments of any of the ops, with the named fusions."""
+    args = MAKERS[op](random, **parameters)
+    x, outputs = args["x"], len(args["weight"])
+    if "norm" in fusions:
+        # Rows of different sizes, the least of them small enough for eps to matter.
+        x *= random.uniform((*x.shape[:-1], 1), -6, 0).exp2().to(x.dtype)
+        args |= {"norm_weight": random.uniform(x.shape[-1:], -1, 1, norm_dtype or x.dtype), "norm_eps": 1e-3}
+    if "gated" in fusions:
+        args["gated"], outputs = True, outputs // 2
+    if "residual" in fusions:
+        args["residual"] = random.normal((*x.shape[:-1], outputs), args.get("out_dtype", x.dtype))
+    return args
 
 
 def x_name(dtype):
@@ -288,4 +305,46 @@ def fp4_cases():
     yield case("largest-stack", n=3, k=32, matrices=65535, large=True)
 
 
-CASES = [*plain_cases(), *int4_cases(), *fp4_cases()]
+def fused_cases(op, dtypes, **common):
+    def case(name, **parameters):
+        return Case(op, f"fused-{name}", partial(fused, op), **{"k": 288} | common | parameters)
+
+    for dtype, rows in product(dtypes, (1, 3, 8, 16, 17, 70)):
+        # Panels of 150 rows start off every alignment.
+        sanitize = dtype != F16 and rows in (1, 16, 70)
+        yield case(
+            f"{short_name(dtype)}-m{rows}", n=150, dtype=dtype, batch=rows, bias=dtype, sanitize=sanitize
+        )
+    for fusion, rows in product(FUSIONS, (1, 5, 20, 385)):
+        yield case(
+            f"only-{fusion}-m{rows}", fusions=[fusion], n=38 if fusion == "gated" else 37, k=96, batch=rows
+        )
+    for rows in ROWS_OF_EACH_TILE:
+        yield case(f"tile-m{rows}-split-k", n=20, k=2080, batch=rows, batch_invariant=True)
+    if op != "gemv_int4":
+        for rows, fusions in product((2, 20), (FUSIONS, ["residual"])):
+            yield case(f"{fusions[0]}-m{rows}-to-f32", n=70, batch=rows, fusions=fusions, out_dtype=F32)
+    else:
+        yield case("perm", batch=2, perm=torch.int32)
+    yield case("f32-norm-weight", batch=2, norm_dtype=F32)
+    yield case("two-slices-a-warp", n=20, k=4640, sanitize=True)
+    yield case("long-k", n=20, k=LONG_K, batch=16, sanitize=True)
+    yield case("tall-panels", n=2000, k=32, batch=9)
+    yield case("several-passes", n=6, k=32, batch=4100)
+    yield case("vector", batch=(), constant_weights=True)
+    yield case("3d-x", batch=(2, 3))
+    yield case("no-outputs", n=0)
+    yield case("empty", batch=0)
+    yield case("typical", batch=4, bias=BF16)
+    for (n, k), batch in product([(9728, 896), (4096, 14336), (28672, 4096)], (1, 16, 64)):
+        yield case(f"{n}x{k}-m{batch}", n=n, k=k, batch=batch, large=True)
+
+
+CASES = [
+    *plain_cases(),
+    *int4_cases(),
+    *fp4_cases(),
+    *fused_cases("gemv", HALVES),
+    *fused_cases("gemv_int4", FLOATS, zeros=8),
+    *fused_cases("fp4_gemv", FLOATS, alpha=(1,)),
+]

@@ -3,15 +3,20 @@
 With many rows, 4-bit weights may first be rounded to x's dtype. The bound then grows by just that rounding.
 """
 
+from functools import partial
+
 import torch
+import torch.nn.functional as F
 
 from decodeops import reference
+from oracles import activation, norm
 from oracles.expected import Expected, roundoff
 from support.tensors import E4M3, F16, F32, bits
 
 # Relative to the sum of the terms' magnitudes. One column of 16384 is 32 times as much.
 FP32_ERROR = 32 * roundoff(F32)
 MOST_EXACT_ROWS = 384
+STEEPEST_SILU = 1.1
 
 
 def _rounding_of_weights(x, matrix):
@@ -60,4 +65,34 @@ def fp4_gemv(out_dtype=None, constant_weights=False, batch_invariant=False, **te
     return (Expected("out", out, dtype, FP32_ERROR * terms + rounding),)
 
 
-ORACLES = {"gemv": gemv, "gemv_int4": gemv_int4, "fp4_gemv": fp4_gemv}
+def _matrix(weight, scales=None, weight_scales=None, **args):
+    """The w of x @ w.T, from any of the ops' arguments."""
+    if scales is not None:
+        options = {name: args.get(name) for name in ("zeros", "group_size", "x_perm")}
+        return reference.dequantize_int4(weight, scales, **options, out_dtype=torch.float64)
+    if weight_scales is not None:
+        return reference.dequantize_fp4(weight, weight_scales, args.get("alpha"), out_dtype=torch.float64)
+    return weight.double()
+
+
+def _with_fusions(product, x, norm_weight=None, norm_eps=1e-6, gated=False, residual=None, **args):
+    """Carries the product's bound through the fusions, none of which adds a rounding to the result."""
+    doubt = 0
+    if norm_weight is not None:
+        # A normalised value that lies close to a tie may round either way.
+        exact = reference.rmsnorm(x.double(), norm_weight, norm_eps)
+        low, x, high = ((exact * (1 + side * norm.RELATIVE_ERROR)).to(x.dtype) for side in (-1, 0, 1))
+        doubt = (high.double() - low.double()).abs() @ _matrix(**args).abs().T
+    if gated or residual is not None:
+        args["batch_invariant"] = True  # Like that option, these keep the weights exact for many rows
+    (plain,) = product(x=x, **args)
+    out, slack = plain.value, plain.slack + doubt
+    if gated:
+        gate, up, gate_slack, up_slack = (each[..., i::2] for each in (out, slack) for i in (0, 1))
+        out = F.silu(gate) * up
+        slack = STEEPEST_SILU * gate_slack * (up.abs() + up_slack) + F.silu(gate).abs() * up_slack
+        slack += activation.CDF_ERROR * (gate * up).abs()
+    return (Expected("out", out if residual is None else out + residual, plain.dtype, slack),)
+
+
+ORACLES = {each.__name__: partial(_with_fusions, each) for each in (gemv, gemv_int4, fp4_gemv)}

@@ -191,7 +191,8 @@ class Int4Linear(PackedLinear):
     def packed(self) -> Int4Weight:
         return Int4Weight(self.codes, self.scales, self.zeros, self.group_size, self.x_perm)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, **fusions: Any) -> Tensor:
+        """`fusions` are the op's `norm_weight`, `norm_eps`, `gated` and `residual`."""
         return gemv_int4(
             self.codes,
             self.scales,
@@ -201,6 +202,7 @@ class Int4Linear(PackedLinear):
             group_size=self.group_size,
             x_perm=self.x_perm,
             **self._call_options(),
+            **fusions,
         )
 
     def extra_repr(self) -> str:
@@ -279,5 +281,8 @@ class Fp4Linear(PackedLinear):
     def packed(self) -> Nvfp4Weight:
         return Nvfp4Weight(self.codes, self.scales, self.alpha)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return fp4_gemv(self.codes, self.scales, x, alpha=self.alpha, bias=self.bias, **self._call_options())
+    def forward(self, x: Tensor, **fusions: Any) -> Tensor:
+        """`fusions` are the op's `norm_weight`, `norm_eps`, `gated` and `residual`."""
+        return fp4_gemv(
+            self.codes, self.scales, x, alpha=self.alpha, bias=self.bias, **self._call_options(), **fusions
+        )

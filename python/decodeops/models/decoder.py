@@ -11,7 +11,7 @@ import decodeops
 from decodeops.models import layout
 from decodeops.models.cache import Placement, attend
 from decodeops.models.config import ModelConfig
-from decodeops.models.projections import FloatLinear, Loader, Quantizer, choose_quantizer
+from decodeops.models.projections import FloatLinear, Loader, Quantizer, choose_quantizer, project
 
 DTYPES = (torch.bfloat16, torch.float16)
 
@@ -77,7 +77,7 @@ class DecoderBlock(nn.Module):
         self.qkv, self.out, self.gate_up, self.down = (
             load.linear("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", bias=config.qkv_bias),
             load.linear("self_attn.o_proj", bias=config.output_bias),
-            load.linear("mlp.gate_proj", "mlp.up_proj", bias=config.mlp_bias),
+            load.linear("mlp.gate_proj", "mlp.up_proj", bias=config.mlp_bias, gated=True),
             load.linear("mlp.down_proj", bias=config.mlp_bias),
         )
         self.attention_norm = nn.Buffer(load.tensor("input_layernorm.weight"))
@@ -86,15 +86,11 @@ class DecoderBlock(nn.Module):
         self.k_norm = nn.Buffer(load.tensor("self_attn.k_norm.weight")) if config.qk_norm else None
         self.is_loaded, self.length = True, 0
 
-    def step(self, x: Tensor, residual: Tensor | None, at: Placement) -> tuple[Tensor, Tensor]:
-        """Every kernel of the block. It reads nothing on the host, so a CUDA graph can hold it.
-
-        The hidden states [T, hidden], given and returned, are x + residual: the next norm adds them for free.
-        Both inputs are overwritten.
-        """
+    def step(self, x: Tensor, at: Placement) -> Tensor:
+        """Every kernel of the block, on hidden states [T, hidden]. A CUDA graph can hold it."""
         config, eps = self.config, self.config.norm_eps
-        x, residual = _add_and_norm(x, residual, self.attention_norm, eps)
-        heads = self.qkv(x).unflatten(1, (-1, config.head_size))
+        qkv = project(self.qkv, x, norm_weight=self.attention_norm, norm_eps=eps)
+        heads = qkv.unflatten(1, (-1, config.head_size))
         q, k, v = heads.split([config.heads, config.kv_heads, config.kv_heads], dim=1)
         caches = self.k_cache, self.v_cache
         decodeops.rope_append_kv(
@@ -109,10 +105,10 @@ class DecoderBlock(nn.Module):
             k_norm=self.k_norm,
             eps=eps,
         )
-        x = self.out(attend(q, *caches, at, self.batch_invariant).flatten(1))
+        x = project(self.out, attend(q, *caches, at, self.batch_invariant).flatten(1), residual=x)
 
-        x, residual = _add_and_norm(x, residual, self.mlp_norm, eps)
-        return self.down(decodeops.silu_and_mul(self.gate_up(x))), residual
+        inner = project(self.gate_up, x, norm_weight=self.mlp_norm, norm_eps=eps, gated=True)
+        return project(self.down, inner, residual=x)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         """Appends one or more tokens to each row: [batch_size, tokens, hidden] in, and the same out."""
@@ -128,9 +124,9 @@ class DecoderBlock(nn.Module):
                 f"got {hidden_states.dtype} on {hidden_states.device}"
             )
         at = self.place(hidden_states.shape[1])
-        x, residual = self.step(hidden_states.detach().flatten(0, 1).clone(), None, at)
+        x = self.step(hidden_states.detach().flatten(0, 1), at)
         self.length += at.width
-        return (x + residual).view(hidden_states.shape)
+        return x.view(hidden_states.shape)
 
     def place(self, tokens: int) -> Placement:
         """Where each row's next tokens go, if they fit."""
@@ -220,10 +216,10 @@ class Decoder(nn.Module):
 
     def step(self, tokens: Tensor, at: Placement) -> Tensor:
         """From token ids [T] to what the head takes, [T, hidden]. A CUDA graph can hold it."""
-        x, residual = F.embedding(tokens, self.embedding), None
+        x = F.embedding(tokens, self.embedding)
         for block in self.blocks:
-            x, residual = block.step(x, residual, at)
-        return _add_and_norm(x, residual, self.norm, self.config.norm_eps)[0]
+            x = block.step(x, at)
+        return decodeops.rmsnorm(x, self.norm, self.config.norm_eps)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Appends token ids [batch_size, tokens], and returns fp32 logits [batch_size, tokens, vocab]."""
@@ -261,11 +257,3 @@ def check_cache_size(config: ModelConfig, batch_size: int, max_length: int) -> N
         raise ValueError(f"batch_size must be at least 1, got {batch_size}")
     if not 1 <= max_length <= config.max_positions:
         raise ValueError(f"max_length must be from 1 to the model's {config.max_positions}, got {max_length}")
-
-
-def _add_and_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The norm of x + residual, and that sum."""
-    if residual is None:
-        return decodeops.rmsnorm(x, weight, eps), x
-    decodeops.fused_add_rmsnorm(x, residual, weight, eps)
-    return x, residual

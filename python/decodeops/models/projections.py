@@ -12,7 +12,9 @@ from decodeops import formats
 from decodeops.linear import Fp4Linear, Int4Linear
 from decodeops.models.config import Settings
 from decodeops.models.layout import Tensors, is_packed
+from decodeops.ops.activation import silu_and_mul
 from decodeops.ops.gemv import gemv
+from decodeops.ops.norm import rmsnorm
 
 Quantizer = Callable[[Tensor], formats.Int4Weight | formats.Nvfp4Weight]
 
@@ -20,6 +22,9 @@ QUANTIZERS: dict[str, Quantizer] = {
     "int4": partial(formats.quantize_int4, symmetric=False),  # Zero points save much perplexity
     "nvfp4": formats.quantize_nvfp4,
 }
+
+# With more rows a GEMV hands its product to torch, unless it has to gate it or add a residual.
+MOST_16_BIT_ROWS, MOST_4_BIT_ROWS = 16, 384
 
 
 def choose_quantizer(quantize: str | Quantizer | None, quantization: Settings | None) -> Quantizer | None:
@@ -46,7 +51,7 @@ class FloatLinear(nn.Module):
         self.register_buffer("bias", bias)
         self.batch_invariant, self.out_dtype = batch_invariant, out_dtype
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, **fusions: Any) -> Tensor:
         # Nothing in a captured step writes a weight. An eager call may follow anything.
         is_captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
         return gemv(
@@ -56,6 +61,7 @@ class FloatLinear(nn.Module):
             out_dtype=self.out_dtype,
             constant_weights=is_captured,
             batch_invariant=self.batch_invariant,
+            **fusions,
         )
 
 
@@ -64,6 +70,39 @@ class SideBySide(nn.ModuleList):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat([layer(x) for layer in self], dim=-1)
+
+
+def project(
+    layer: nn.Module,
+    x: Tensor,
+    *,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    gated: bool = False,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """A layer with a GEMV's fusions, for x [T, K]. They run apart in a prefill or a `SideBySide`."""
+    is_split = isinstance(layer, SideBySide)
+    most_rows = MOST_16_BIT_ROWS if isinstance(layer, FloatLinear) else MOST_4_BIT_ROWS
+    if not is_split and (len(x) <= most_rows or layer.batch_invariant):
+        return layer(x, norm_weight=norm_weight, norm_eps=norm_eps, gated=gated, residual=residual)
+
+    out = layer(x if norm_weight is None else rmsnorm(x, norm_weight, norm_eps))
+    if gated:
+        out = silu_and_mul(out if is_split else torch.cat([out[:, 0::2], out[:, 1::2]], dim=1))
+    return out if residual is None else out.add_(residual)
+
+
+def _interleave(stacked: Any) -> Any:
+    """Makes the rows of a weight's or a bias's two halves alternate."""
+    if isinstance(stacked, Tensor):
+        return stacked.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1).contiguous()
+    if isinstance(stacked, formats.Nvfp4Weight):
+        return formats.Nvfp4Weight(*map(_interleave, stacked))  # `fuse` gave each row its own alpha
+    zeros = None if stacked.zeros is None else _interleave(stacked.zeros)
+    return stacked._replace(
+        weight=_interleave(stacked.weight), scales=_interleave(stacked.scales), zeros=zeros
+    )
 
 
 @dataclass(frozen=True)
@@ -82,15 +121,20 @@ class Loader:
         stored = self.tensors[self.prefix + name].detach()
         return stored.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def linear(self, *layers: str, bias: bool = False) -> nn.Module:
-        """One layer whose outputs are those of all `layers`, in a single GEMV where they allow it."""
+    def linear(self, *layers: str, bias: bool = False, gated: bool = False) -> nn.Module:
+        """One layer whose outputs are those of all `layers`, in a single GEMV where they allow it.
+
+        With `gated` they are a gate and an up projection, whose rows alternate in a single GEMV.
+        """
         weights = [self._weight(layer) for layer in layers]
         biases = [self.tensor(f"{layer}.bias") if bias else None for layer in layers]
         try:
             fused = torch.cat(weights) if all(map(torch.is_tensor, weights)) else formats.fuse(weights)
         except ValueError:
             return SideBySide(map(self._layer, weights, biases))
-        return self._layer(fused, torch.cat([each for each in biases if each is not None]) if bias else None)
+        arrange = _interleave if gated else lambda stacked: stacked
+        fused_bias = arrange(torch.cat([each for each in biases if each is not None])) if bias else None
+        return self._layer(arrange(fused), fused_bias)
 
     def _weight(self, layer: str) -> Any:
         name = self.prefix + layer

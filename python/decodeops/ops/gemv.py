@@ -1,5 +1,7 @@
 """Products of activations with 16-bit and 4-bit weights."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -15,6 +17,10 @@ def gemv(
     out_dtype: torch.dtype | None = None,
     constant_weights: bool = False,
     batch_invariant: bool = False,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    gated: bool = False,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """`x @ weight.T + bias` for 16-bit weights. It is tuned for few rows of x, and takes any number.
 
@@ -26,6 +32,10 @@ def gemv(
         constant_weights: A promise that no kernel still running writes `weight`, which lets it be read
             before the previous kernel ends.
         batch_invariant: Gives a row of x the same bits whatever the other rows, and however many they are.
+        norm_weight: [K], of any float dtype. x is first replaced by `rmsnorm(x, norm_weight, norm_eps)`.
+        norm_eps: Finite and not negative.
+        gated: The weight's rows alternate gate and up, and the result is silu(gate) * up, [..., N / 2].
+        residual: Of the result's shape and dtype. It is added last, before the one rounding.
 
     Returns:
         [..., N].
@@ -37,13 +47,23 @@ def gemv(
         out_dtype=out_dtype,
         constant_weights=constant_weights,
         batch_invariant=batch_invariant,
+        norm_weight=norm_weight,
+        norm_eps=norm_eps,
+        gated=gated,
+        residual=residual,
     )
 
 
-def _gemv_fake(
-    weight: Tensor, x: Tensor, *args: object, out_dtype: torch.dtype | None = None, **options: object
+def _result(
+    weight: Tensor, x: Tensor, dtype: torch.dtype | None, gated: bool = False, **options: object
 ) -> Tensor:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out_dtype)
+    return x.new_empty((*x.shape[:-1], weight.shape[-2] // (2 if gated else 1)), dtype=dtype)
+
+
+def _gemv_fake(
+    weight: Tensor, x: Tensor, *args: object, out_dtype: torch.dtype | None = None, **options: Any
+) -> Tensor:
+    return _result(weight, x, out_dtype, **options)
 
 
 register("gemv", _gemv_fake, reference.gemv)
@@ -60,6 +80,10 @@ def gemv_int4(
     x_perm: Tensor | None = None,
     constant_weights: bool = False,
     batch_invariant: bool = False,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    gated: bool = False,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """`x @ w.T + bias`, where w = (code - zero) * scale. It is tuned for few rows of x, and takes any number.
 
@@ -75,6 +99,10 @@ def gemv_int4(
         constant_weights: A promise that no kernel still running writes `weight`, `scales` or `zeros`, which
             lets them be read before the previous kernel ends.
         batch_invariant: Gives a row of x the same bits whatever the other rows, and however many they are.
+        norm_weight: [K], of any float dtype. x is first replaced by `rmsnorm(x, norm_weight, norm_eps)`.
+        norm_eps: Finite and not negative.
+        gated: The weight's rows alternate gate and up, and the result is silu(gate) * up, [..., N / 2].
+        residual: Of the result's shape and dtype. It is added last, before the one rounding.
 
     Returns:
         [..., N] in x's dtype.
@@ -89,11 +117,15 @@ def gemv_int4(
         x_perm=x_perm,
         constant_weights=constant_weights,
         batch_invariant=batch_invariant,
+        norm_weight=norm_weight,
+        norm_eps=norm_eps,
+        gated=gated,
+        residual=residual,
     )
 
 
-def _gemv_int4_fake(weight: Tensor, scales: Tensor, x: Tensor, *args: object, **options: object) -> Tensor:
-    return x.new_empty(*x.shape[:-1], weight.shape[0])
+def _gemv_int4_fake(weight: Tensor, scales: Tensor, x: Tensor, *args: object, **options: Any) -> Tensor:
+    return _result(weight, x, x.dtype, **options)
 
 
 register("gemv_int4", _gemv_int4_fake, reference.gemv_int4)
@@ -110,8 +142,14 @@ def fp4_gemv(
     *,
     constant_weights: bool = False,
     batch_invariant: bool = False,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    gated: bool = False,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """`alpha * (x @ w.T) + bias` for NVFP4 weights, or for a batch of L weight matrices.
+
+    `norm_weight`, `gated` and `residual` need a single matrix and a float x.
 
     Args:
         weight: uint8 or float4_e2m1fn_x2, [N, K/2] or [L, N, K/2]. K is a multiple of 32.
@@ -124,6 +162,10 @@ def fp4_gemv(
         constant_weights: A promise that no kernel still running writes `weight` or `weight_scales`, which
             lets them be read before the previous kernel ends.
         batch_invariant: Gives a row of x the same bits whatever the other rows, and however many they are.
+        norm_weight: [K], of any float dtype. x is first replaced by `rmsnorm(x, norm_weight, norm_eps)`.
+        norm_eps: Finite and not negative.
+        gated: The weight's rows alternate gate and up, and the result is silu(gate) * up, [..., N / 2].
+        residual: Of the result's shape and dtype. It is added last, before the one rounding.
 
     Returns:
         [..., N].
@@ -138,6 +180,10 @@ def fp4_gemv(
         out_dtype,
         constant_weights=constant_weights,
         batch_invariant=batch_invariant,
+        norm_weight=norm_weight,
+        norm_eps=norm_eps,
+        gated=gated,
+        residual=residual,
     )
 
 
@@ -149,10 +195,10 @@ def _fp4_gemv_fake(
     alpha: Tensor | None = None,
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
-    **options: object,
+    **options: Any,
 ) -> Tensor:
     dtype = out_dtype or (x.dtype if x_scales is None else torch.float16)
-    return x.new_empty(*x.shape[:-1], weight.shape[-2], dtype=dtype)
+    return _result(weight, x, dtype, **options)
 
 
 register("fp4_gemv", _fp4_gemv_fake, reference.fp4_gemv)

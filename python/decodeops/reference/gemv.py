@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from decodeops.reference.activation import silu_and_mul
+from decodeops.reference.norm import rmsnorm
 from decodeops.reference.quantize import dequantize_fp4, dequantize_int4
 
 
@@ -17,6 +19,19 @@ def _product(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
     return torch.stack([_product(part.clone(), matrix, batch_invariant) for part, matrix in parts])
 
 
+def _normalized(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return x if weight is None else rmsnorm(x, weight, eps)
+
+
+def _finish(out: Tensor, gated: bool, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Gates, adds the residual, and only then rounds."""
+    if gated and out.shape[-1] > 0:
+        out = silu_and_mul(torch.cat([out[..., 0::2], out[..., 1::2]], dim=-1))
+    if residual is not None:
+        out = out + residual
+    return out.to(dtype).contiguous()
+
+
 def gemv(
     weight: Tensor,
     x: Tensor,
@@ -25,13 +40,18 @@ def gemv(
     out_dtype: torch.dtype | None = None,
     constant_weights: bool = False,
     batch_invariant: bool = False,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    gated: bool = False,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """x @ weight.T + bias."""
+    x = _normalized(x, norm_weight, norm_eps)
     dtype = torch.promote_types(x.dtype, torch.float32)
     out = _product(x.to(dtype), weight.to(dtype).contiguous(), batch_invariant)
     if bias is not None:
         out = out + bias
-    return out.to(out_dtype or x.dtype).contiguous()
+    return _finish(out, gated, residual, out_dtype or x.dtype)
 
 
 def gemv_int4(
@@ -45,8 +65,13 @@ def gemv_int4(
     x_perm: Tensor | None = None,
     constant_weights: bool = False,
     batch_invariant: bool = False,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    gated: bool = False,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """x[..., x_perm] @ w.T + bias."""
+    x = _normalized(x, norm_weight, norm_eps)
     dtype = torch.promote_types(x.dtype, torch.float32)
     if x_perm is not None:
         exists = (x_perm >= 0) & (x_perm < x.shape[-1])
@@ -55,7 +80,7 @@ def gemv_int4(
     out = _product(x.to(dtype), matrix, batch_invariant)
     if bias is not None:
         out = out + bias
-    return out.to(x.dtype).contiguous()
+    return _finish(out, gated, residual, x.dtype)
 
 
 def fp4_gemv(
@@ -69,8 +94,13 @@ def fp4_gemv(
     *,
     constant_weights: bool = False,
     batch_invariant: bool = False,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    gated: bool = False,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """alpha * (x @ w.T) + bias. For an FP4 x, it is `out_dtype` that asks for float64."""
+    x = _normalized(x, norm_weight, norm_eps)
     out_dtype = out_dtype or (x.dtype if x_scales is None else torch.float16)
     dtype = torch.promote_types(out_dtype, torch.float32)
     x = x.to(dtype) if x_scales is None else dequantize_fp4(x, x_scales, out_dtype=dtype)
@@ -84,4 +114,4 @@ def fp4_gemv(
         out = out * for_each_row(alpha)
     if bias is not None:
         out = out + for_each_row(bias)
-    return out.to(out_dtype).contiguous()
+    return _finish(out, gated, residual, out_dtype)
