@@ -10,10 +10,58 @@ namespace {
 
 constexpr int kThreads = 128;
 
-struct MergeCall : MergeParams {
-  int threads_per_row_log2 = 0;
-  int pieces = 0;  // In a row
-  Divisor heads_divisor;
+// One row's tensors. Parts after the first two follow at the call's steps.
+template <class T>
+struct Places {
+  const T* v[2];
+  const float* s[2];
+  T* out;
+  float* lse;
+};
+
+struct Shape {
+  uint32_t rows;
+  int pieces;  // In a row
+  int threads_per_row_log2;
+  bool lse_base2, has_lse;
+};
+
+// Two contiguous states. A small call is over so soon that reading strides would add a tenth to it.
+template <class T, int kWidth>
+struct DensePair : Shape {
+  Places<T> first_row;
+
+  static constexpr int parts = 2;
+  static constexpr int64_t v_part_stride = 0, s_part_stride = 0;
+
+  __device__ Places<T> places(uint32_t row) const {
+    const Places<T>& at = first_row;
+    const uint64_t element = uint64_t{row} * static_cast<uint32_t>(pieces * kWidth);
+    return {{at.v[0] + element, at.v[1] + element},
+            {at.s[0] + row, at.s[1] + row},
+            at.out + element,
+            at.lse + row};
+  }
+};
+
+template <class T>
+struct AnyStates : Shape {
+  State first, second, out;
+  Divisor heads;
+  int parts;
+  int64_t v_part_stride, s_part_stride;
+
+  __host__ __device__ Places<T> places(uint32_t token, uint32_t head) const {
+    const auto v = [&](const State& state) {
+      return static_cast<T*>(state.v.data) + token * state.v.stride[0] + head * state.v.stride[1];
+    };
+    const auto s = [&](const State& state) { return &element_at(state.s, token, head); };
+    return {{v(first), v(second)}, {s(first), s(second)}, v(out), s(out)};
+  }
+
+  __device__ Places<T> places(uint32_t row) const {
+    return places(heads.divide(row), row - heads.divide(row) * heads.value);
+  }
 };
 
 // What a thread moves at once: kWidth neighbouring elements.
@@ -38,24 +86,16 @@ struct Piece {
 
 // Parts come two at a time, their values along with their LSEs, so merge_state is one trip to memory.
 
-template <class T, int kWidth, bool kIsPair>
-__global__ void __launch_bounds__(kThreads) merge_states_kernel(const __grid_constant__ MergeCall call) {
+template <class T, int kWidth, bool kIsPair, class Call>
+__global__ void __launch_bounds__(kThreads) merge_states_kernel(const __grid_constant__ Call call) {
   using Values = Piece<T, kWidth>;
   using Bits = typename Values::Bits;
   const uint32_t threads_per_row = 1u << call.threads_per_row_log2,
                  first_piece = threadIdx.x & (threads_per_row - 1);
   const uint32_t row =
       blockIdx.x * (kThreads >> call.threads_per_row_log2) + (threadIdx.x >> call.threads_per_row_log2);
-  const uint32_t token = call.heads_divisor.divide(row), head = row - token * call.heads;
-  const bool is_live = row < static_cast<uint32_t>(call.tokens * call.heads);
-  const auto values_of = [&](const State& state) {
-    return static_cast<T*>(state.v.data) + token * state.v.stride[0] + head * state.v.stride[1];
-  };
-  const T* const v_rows[] = {values_of(call.first), values_of(call.second)};
-  const float* const s_rows[] = {&element_at(call.first.s, token, head),
-                                 &element_at(call.second.s, token, head)};
-  T* const out = values_of(call.out);
-  float* const out_lse = &element_at(call.out.s, token, head);
+  const bool is_live = row < call.rows;
+  const Places<T> places = call.places(row);
   const float to_base2 = call.lse_base2 ? 1 : kLog2E;
   wait_for_prior_kernels();
   let_next_kernel_start();
@@ -67,9 +107,9 @@ __global__ void __launch_bounds__(kThreads) merge_states_kernel(const __grid_con
     int64_t v_offset = piece * kWidth, s_offset = 0;
     for (int left = kIsPair ? 2 : call.parts; left > 0;
          left -= 2, v_offset += 2 * call.v_part_stride, s_offset += 2 * call.s_part_stride) {
-      const Bits v[] = {at<Bits>(v_rows[0] + v_offset),
-                        at<Bits>((left > 1 ? v_rows[1] : v_rows[0]) + v_offset)};
-      float s[] = {s_rows[0][s_offset], left > 1 ? s_rows[1][s_offset] : -INFINITY};
+      const Bits v[] = {at<Bits>(places.v[0] + v_offset),
+                        at<Bits>((left > 1 ? places.v[1] : places.v[0]) + v_offset)};
+      float s[] = {places.s[0][s_offset], left > 1 ? places.s[1][s_offset] : -INFINITY};
       for (float& part : s) part = part == INFINITY ? -INFINITY : part;
       const float new_max = fmaxf(max, fmaxf(s[0], s[1])), kept = fast_exp2((max - new_max) * to_base2);
       max = new_max;
@@ -90,33 +130,50 @@ __global__ void __launch_bounds__(kThreads) merge_states_kernel(const __grid_con
     Octet merged;
 #pragma unroll
     for (int j = 0; j < kWidth; ++j) merged[j] = total[j] * factor;
-    at<Bits>(out + piece * kWidth) = Values::narrow(merged);
+    at<Bits>(places.out + piece * kWidth) = Values::narrow(merged);
     lse = fmaf(__log2f(sum), call.lse_base2 ? 1 : kLn2, max);
   }
 
   __syncwarp();  // In place, the row's other threads must have read the old LSE
-  if (is_live && first_piece == 0 && call.out.s.data) *out_lse = lse;
+  if (is_live && first_piece == 0 && call.has_lse) *places.lse = lse;
+}
+
+bool is_dense(const State& state, const MergeParams& p) {
+  const auto steps_by = [&](const int64_t (&stride)[2], int64_t row) {
+    return (p.heads == 1 || stride[1] == row) && (p.tokens == 1 || stride[0] == p.heads * row);
+  };
+  return steps_by(state.v.stride, p.head_size) && (!state.s.data || steps_by(state.s.stride, 1));
 }
 
 template <class T, int kWidth = 16 / sizeof(T)>
-void launch_merge(MergeCall& call, const Gpu& gpu) {
+void launch_merge(const MergeParams& p, const Gpu& gpu) {
   if constexpr (kWidth > 1) {
-    const bool has_vectors = call.head_size % kWidth == 0 && is_aligned(call.first.v) &&
-                             is_aligned(call.second.v) && is_aligned(call.out.v);
-    if (!has_vectors) return launch_merge<T, 1>(call, gpu);
+    const bool has_vectors =
+        p.head_size % kWidth == 0 && is_aligned(p.first.v) && is_aligned(p.second.v) && is_aligned(p.out.v);
+    if (!has_vectors) return launch_merge<T, 1>(p, gpu);
   }
-  call.pieces = call.head_size / kWidth;
-  while ((1 << call.threads_per_row_log2) < std::min(call.pieces, 32)) ++call.threads_per_row_log2;
-  const int64_t all_threads = call.tokens * call.heads << call.threads_per_row_log2;
-  const LaunchShape shape = {dim3(static_cast<uint32_t>(ceil_div<int64_t>(all_threads, kThreads))), kThreads};
-  call.parts == 2 ? launch<merge_states_kernel<T, kWidth, true>>(gpu, shape, call)
-                  : launch<merge_states_kernel<T, kWidth, false>>(gpu, shape, call);
+  Shape shape = {static_cast<uint32_t>(p.tokens * p.heads), p.head_size / kWidth, 0, p.lse_base2,
+                 p.out.s.data != nullptr};
+  while ((1 << shape.threads_per_row_log2) < std::min(shape.pieces, 32)) ++shape.threads_per_row_log2;
+  const LaunchShape grid = {dim3(ceil_div<uint32_t>(shape.rows, kThreads >> shape.threads_per_row_log2)),
+                            kThreads};
+  const AnyStates<T> call = {shape,   p.first,         p.second,       p.out, Divisor(p.heads),
+                             p.parts, p.v_part_stride, p.s_part_stride};
+
+  if constexpr (kWidth > 1) {
+    using Dense = DensePair<T, kWidth>;
+    if (p.parts == 2 && is_dense(p.first, p) && is_dense(p.second, p) && is_dense(p.out, p)) {
+      return launch<merge_states_kernel<T, kWidth, true, Dense>>(gpu, grid, Dense{shape, call.places(0, 0)});
+    }
+    if (p.parts == 2) return launch<merge_states_kernel<T, kWidth, true, AnyStates<T>>>(gpu, grid, call);
+  }
+  launch<merge_states_kernel<T, kWidth, false, AnyStates<T>>>(gpu, grid, call);
 }
 
 }  // namespace
 
 void merge_states(const MergeParams& params, const Gpu& gpu) {
-  MergeCall call = {params, 0, 0, Divisor(params.heads)};
+  MergeParams call = params;
   if (!call.second.v.data) {
     call.second = call.first;
     call.second.v.data =

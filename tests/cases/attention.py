@@ -195,6 +195,10 @@ def merge_cases():
         name, shape = f"{short_name(dtype)}-d{head_size}", {"dtype": dtype, "head_size": head_size}
         yield Case("merge_state", name, two_states, sanitize=head_size in (7, 128), **shape)
         yield Case("merge_states", name, states, parts=3, sanitize=head_size in (7, 128), **shape)
+        if head_size == 128:
+            yield Case(
+                "merge_state", f"{name}-head-major", two_states, lse_head_major=True, sanitize=True, **shape
+            )
     for base2, head_major in product((False, True), repeat=2):
         name = f"base-{'2' if base2 else 'e'}-{'head' if head_major else 'token'}-major"
         options = {"lse_base2": base2, "lse_head_major": head_major, "dtype": F32}
