@@ -26,7 +26,8 @@ bool gemv_int4(const Problem& problem, const Int4Scales& scales, const Gpu& gpu)
                      groups * bytes,
                      {},
                      0,
-                     nullptr};
+                     nullptr,
+                     0};
   };
   const SideArrays sides = {side(scales.scales, bytes_of(scales.dtype)), side(scales.zeros, 1),
                             Divisor(scales.group_size), scales.dtype};

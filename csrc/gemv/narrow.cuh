@@ -27,7 +27,7 @@ constexpr int narrow_stages(int bands) {
 }
 
 // The grid is [panel, split, batch].
-template <class Format, int kBands>
+template <class Format, int kBands, bool kLean>
 class NarrowBlock {
   static constexpr int kStages = narrow_stages<Format>(kBands);
   using Stream = WeightStream<typename Format::Words, kStages, true>;
@@ -37,7 +37,7 @@ class NarrowBlock {
   __device__ explicit NarrowBlock(const NarrowCall& call)
       : call_(call),
         batch_(blockIdx.z),
-        first_chunk_(blockIdx.y * call.split_chunks),
+        first_chunk_(split() * call.split_chunks),
         first_row_(blockIdx.x * call.panel_rows),
         rows_(min(call.panel_rows, call.n - first_row_)) {}
 
@@ -52,7 +52,7 @@ class NarrowBlock {
     const ScaleWindow window = {shared_address(dynamic_shared()) + call_.scales_offset,
                                 round_up(call_.panel_rows, kUnitRows), batch_, first_row_,
                                 first_chunk_ * Format::kInputs};
-    XLoader<Format> x(call_, batch_, first_chunk_ * Format::kInputs, warp);
+    XLoader<Format, kLean> x(call_, batch_, first_chunk_ * Format::kInputs, warp);
 
     // Loads return in order, so x goes ahead of all weights but those that can leave before the wait. The
     // second stage is always kept back, so that memory has work while x is on its way.
@@ -78,10 +78,14 @@ class NarrowBlock {
 
     multiply(stream, scale_rows, warp + tile, chunk);
     write_outputs();
-    if (call_.splits > 1) meet_cluster();  // Shared memory must outlast its readers
+    if (splits() > 1) meet_cluster();  // Shared memory must outlast its readers
   }
 
  private:
+  __device__ static int split() { return kLean ? 0 : blockIdx.y; }
+  __device__ int splits() const { return kLean ? 1 : call_.splits; }
+  __device__ int terms() const { return kLean ? 1 : call_.terms; }
+
   // Warps and row tiles both advance along the panel, so their sum numbers the pairs that meet.
   __device__ float* sums_at(int warp_plus_tile, int column) const {
     return reinterpret_cast<float*>(dynamic_shared() + call_.sums_offset) +
@@ -152,7 +156,7 @@ class NarrowBlock {
 
   // The blocks that share K take turns at the rows of x.
   __device__ Outputs find_outputs(int number) const {
-    const int turn = call_.panel_quads.divide(number), m = turn * call_.splits + blockIdx.y;
+    const int turn = call_.panel_quads.divide(number), m = turn * splits() + split();
     const uint32_t row = 4 * (number - turn * call_.panel_quads.value), tile = row / kUnitRows;
     if (m >= call_.m) return {-1};
     // Worked out afresh, which spares the main loop two registers.
@@ -160,7 +164,7 @@ class NarrowBlock {
               rows = min(call_.panel_rows, call_.n - first_row);
     const int first_warp = call_.warp_units.divide(tile * call_.split_chunks);
     return {max(0, rows - static_cast<int>(row)),
-            shared_address(sums_at(first_warp + tile, m * call_.terms) + row % kUnitRows),
+            shared_address(sums_at(first_warp + tile, m * terms()) + row % kUnitRows),
             call_.warp_units.divide((tile + 1) * call_.split_chunks - 1) - first_warp + 1,
             output_index(call_, batch_, m, first_row + row),
             {affine(row), affine(row + 1), affine(row + 2), affine(row + 3)},
@@ -171,8 +175,9 @@ class NarrowBlock {
     // Most warps have time to spare before the barrier. Pinning keeps this work out of the main loop's
     // registers.
     Outputs outputs = find_outputs(pinned(threadIdx.x));
-    call_.splits == 1 ? __syncthreads() : sync_cluster();
-    const uint32_t thread = Format::kIsFp4 ? pinned(threadIdx.x) : threadIdx.x;  // INT4 would spill for it
+    splits() == 1 ? __syncthreads() : sync_cluster();
+    const uint32_t thread =
+        Format::kIsFp4 && kLean ? pinned(threadIdx.x) : threadIdx.x;  // Others would spill
 #pragma unroll 1
     for (int next = thread + kNarrowThreads; outputs.live >= 0; next += kNarrowThreads) {
       if (outputs.live > 0) store(outputs, add_parts(outputs));
@@ -185,14 +190,14 @@ class NarrowBlock {
     const int pitch = call_.columns * kColumnBytes;
     float4 sum = {};
 #pragma unroll 1
-    for (SharedAddress first = outputs.parts; first < outputs.parts + call_.terms * kColumnBytes;
+    for (SharedAddress first = outputs.parts; first < outputs.parts + terms() * kColumnBytes;
          first += kColumnBytes) {
-      if (call_.splits == 1) {
+      if (splits() == 1) {
         add_each<4>(sum, outputs.warps, [&](int warp) { return load_shared<float4>(first + warp * pitch); });
       } else {
-        add_each<8>(sum, outputs.warps * call_.splits, [&](int i) {
+        add_each<8>(sum, outputs.warps * splits(), [&](int i) {
           const int warp = call_.split_divisor.divide(i);
-          return load_from_block(first + warp * pitch, i - warp * call_.splits);
+          return load_from_block(first + warp * pitch, i - warp * splits());
         });
       }
     }
@@ -226,10 +231,10 @@ class NarrowBlock {
 };
 
 // With one band a block takes half of a multiprocessor's registers, so the next kernel can start beside it.
-template <class Format, int kBands>
+template <class Format, int kBands, bool kLean>
 __global__ void __launch_bounds__(kNarrowThreads, kBands == 1 && kIsHopper ? 2 : 1)
     narrow_kernel(const __grid_constant__ NarrowCall call) {
-  NarrowBlock<Format, kBands>(call).run();
+  NarrowBlock<Format, kBands, kLean>(call).run();
 }
 
 // The panels and splits that should finish soonest, or nothing if x does not fit.
@@ -240,8 +245,10 @@ template <class Format>
 void launch_narrow(const NarrowCall& call, const Gpu& gpu) {
   const LaunchShape shape = {dim3(ceil_div(call.n, call.panel_rows), call.splits, call.batches),
                              kNarrowThreads, call.shared_bytes, call.splits};
-  call.columns <= 8 ? launch<narrow_kernel<Format, 1>>(gpu, shape, call)
-                    : launch<narrow_kernel<Format, 2>>(gpu, shape, call);
+  if (call.columns > 8) return launch<narrow_kernel<Format, 2, false>>(gpu, shape, call);
+  constexpr bool kHasLean = Format::kSpanRounds > 1;  // Small groups are bound by arithmetic anyway
+  call.is_lean() ? launch<narrow_kernel<Format, 1, kHasLean>>(gpu, shape, call)
+                 : launch<narrow_kernel<Format, 1, false>>(gpu, shape, call);
 }
 
 }  // namespace decodeops::gemv

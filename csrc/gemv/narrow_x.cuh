@@ -24,13 +24,13 @@ struct NarrowCall : Call {
   int residual_bytes = 0;  // Of an element, or 0 if there is none
   float one_over_k = 0;
 
-  bool can_normalize() const {
-    return splits == 1 && is_operand_already(*this) && norm_weight.dtype == x.dtype;
-  }
+  // The usual call, which has a kernel of its own.
+  bool is_lean() const { return splits == 1 && is_operand_already(*this); }
+  bool can_normalize() const { return is_lean() && norm_weight.dtype == x.dtype; }
 };
 
 // A warp takes 32 octets of one row at a time.
-template <class Format>
+template <class Format, bool kLean>
 class XLoader {
   static constexpr int kSliceBytes = kWarpSize * 16;
 
@@ -47,7 +47,7 @@ class XLoader {
   // In its own order: a copy that scatters is cut into many small requests, and all blocks want these lines.
   __device__ void request() {
     if (is_fp4()) return fetch_fp4(first_byte_);
-    if (!is_operand_already(call_)) return;
+    if (!is_operand()) return;
     copy_row(column(m_), row_at(call_.x, batch_, m_));
     if (call_.norm_weight.data && m_ == 0)
       copy_row(norm_weight(), static_cast<const char*>(call_.norm_weight.data));
@@ -67,7 +67,7 @@ class XLoader {
       }
     } else if (call_.norm_weight.data) {
       normalize(move);
-    } else if (is_operand_already(call_)) {
+    } else if (is_operand()) {
 #pragma unroll 1
       for (int byte = first_byte_; Format::kInterleaved && byte < call_.x_bytes; byte += 2 * step_) {
         char* octet = column(m_) + byte;
@@ -93,7 +93,8 @@ class XLoader {
   static constexpr int kFp4InFlight = 4;
   static constexpr DType kOperand = kIsHalf<typename Format::Operand> ? DType::f16 : DType::bf16;
 
-  __device__ bool is_fp4() const { return kTakesFp4<Format> && call_.x.dtype == DType::e2m1x2; }
+  __device__ bool is_operand() const { return kLean || __builtin_expect(is_operand_already(call_), true); }
+  __device__ bool is_fp4() const { return !kLean && kTakesFp4<Format> && call_.x.dtype == DType::e2m1x2; }
 
   __device__ void copy_row(char* column, const char* row) const {
     const char* from = row + 2 * first_input_ + first_byte_;

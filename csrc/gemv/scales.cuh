@@ -17,7 +17,9 @@ struct SideArray {
   int row_bytes = 0;
   Divisor pieces;  // Of 16 bytes, in a row of a window
   int pitch = 0;
-  const char* end = nullptr;  // Of the last row in memory
+  // A partial copy still touches all 16 bytes of its piece, which must not run past the tensor's end.
+  const char* end = nullptr;
+  int safe_rows = 0;  // So many rows of each batch cannot
 
   __host__ __device__ const char* row_at(int batch, int row) const {
     return data + batch * batch_stride + row * row_stride;
@@ -31,7 +33,10 @@ struct SideArrays {
 
   void find_ends(int batches, int rows) {
     for (SideArray* array : {&scales, &zeros}) {
-      if (array->data) array->end = array->row_at(batches - 1, rows - 1) + array->row_bytes;
+      if (!array->data) continue;
+      array->end = array->row_at(batches - 1, rows - 1) + array->row_bytes;
+      const bool ends_on_piece = reinterpret_cast<uintptr_t>(array->end) % 16 == 0;
+      array->safe_rows = ends_on_piece ? rows : array->row_stride > 0 ? rows - 16 : 0;
     }
   }
 
@@ -87,21 +92,21 @@ struct ScaleWindow {
     if (!array.data) return;
     const int skipped = first_group * array.entry_bytes;
     const char* first = array.row_at(batch, first_row) + skipped;
+    const auto for_each_piece = [&](auto copy) {
 #pragma unroll 1
-    for (int i = thread; i < rows * array.pieces.value; i += threads) {
-      const uint32_t row = array.pieces.divide(i);
-      const char* start = first + row * array.row_stride;
-      const int byte = 16 * (i - row * array.pieces.value) - reinterpret_cast<uintptr_t>(start) % 16;
-      const int live_bytes = max(0, min(16, array.row_bytes - skipped - byte));
-      if (live_bytes == 0 || start + byte + 16 <= array.end) {
-        copy_some_async(to + 16 * i, start + byte, live_bytes);
-      } else {
-        // A partial copy still touches all 16 bytes, and these run past the tensor.
-#pragma unroll 1
-        for (int j = 0; j < 16; ++j)
-          store_shared<char>(to + 16 * i + j, j < live_bytes ? start[byte + j] : 0);
+      for (int i = thread; i < rows * array.pieces.value; i += threads) {
+        const uint32_t row = array.pieces.divide(i);
+        const char* start = first + row * array.row_stride;
+        const int byte = 16 * (i - row * array.pieces.value) - reinterpret_cast<uintptr_t>(start) % 16;
+        copy(to + 16 * i, start + byte, max(0, min(16, array.row_bytes - skipped - byte)));
       }
-    }
+    };
+    if (first_row + rows <= array.safe_rows) return for_each_piece(copy_some_async);
+    for_each_piece([&](SharedAddress piece, const char* from, int live_bytes) {
+      if (live_bytes == 0 || from + 16 <= array.end) return copy_some_async(piece, from, live_bytes);
+#pragma unroll 1
+      for (int j = 0; j < 16; ++j) store_shared<char>(piece + j, j < live_bytes ? from[j] : 0);
+    });
   }
 };
 

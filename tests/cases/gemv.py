@@ -172,7 +172,7 @@ def plain_cases():
         yield from tile_cases(case, name, dtype, bias=F32)
         yield case(f"{name}-outlier", n=64, k=1024, batch=4, dtype=dtype, outlier=2**20, out_dtype=F32)
         yield case(f"{name}-long-k", n=20, k=LONG_K + 8, batch=16, dtype=dtype, sanitize=True)
-        yield case(f"{name}-long-k-one-row", n=3, k=120072, dtype=dtype)
+        yield case(f"{name}-long-k-one-row", n=3, k=120072, dtype=dtype, sanitize=True)
         yield case(f"{name}-several-passes", n=3, k=8, batch=4100, dtype=dtype, batch_invariant=True)
         yield case(f"{name}-many-rows", batch=(3, 7), dtype=dtype, bias=dtype)
     yield case("vector", batch=())
@@ -229,6 +229,8 @@ def int4_cases():
     for dtype, (group, zeros) in product(FLOATS, INT4_VARIANTS):
         name = f"{short_name(dtype)}-g{group}" + "-zeros" * bool(zeros)
         yield from tile_cases(case, name, dtype, group=group, zeros=zeros, bias=dtype)
+        shape = {"n": 20, "k": 2 * LONG_K, "batch": 8, "group": group, "zeros": zeros}
+        yield case(f"{name}-m8-long-k", dtype=dtype, sanitize=dtype in HALVES, **shape)
     yield case("windows-across-groups", n=64, k=17408, group=1024, zeros=8, batch=17)
     yield case("sharded-layer", n=136, k=10944, group=64, zeros=8)
     yield case("vector", batch=())
@@ -272,7 +274,9 @@ def fp4_cases():
         yield case(f"{name}-long-k", k=LONG_K, batch=16, dtype=dtype, alpha=(), bias=F32, sanitize=True)
         yield case(f"{name}-several-passes", n=3, k=32, matrices=2, batch=4100, dtype=dtype)
         yield case(f"{name}-many-rows", k=96, batch=(5, 77), dtype=dtype, alpha=(40,))
-        yield case(f"{name}-long-k-one-row", n=17, k=120064, dtype=dtype, out_dtype=F32)
+        yield case(
+            f"{name}-long-k-one-row", n=17, k=120064, dtype=dtype, out_dtype=F32, sanitize=dtype in HALVES
+        )
         yield case(f"{name}-stack", matrices=3, batch=18, k=288, dtype=dtype, alpha=(3, 40), sanitize=True)
     for dtype, batch, power in product(FLOATS, (1, 4, 16, 20), (10, 20)):
         name = f"{short_name(dtype)}-m{batch}-outlier{power}"
