@@ -30,6 +30,7 @@ constexpr int narrow_stages(int bands) {
 template <class Format, int kBands, bool kLean>
 class NarrowBlock {
   static constexpr int kStages = narrow_stages<Format>(kBands);
+  static constexpr bool kTakesOnlyOperands = kLean || kBands > 1;
   using Stream = WeightStream<typename Format::Words, kStages, true>;
   using ScaleRows = typename Format::ScaleRows;
 
@@ -52,7 +53,7 @@ class NarrowBlock {
     const ScaleWindow window = {shared_address(dynamic_shared()) + call_.scales_offset,
                                 round_up(call_.panel_rows, kUnitRows), batch_, first_row_,
                                 first_chunk_ * Format::kInputs};
-    XLoader<Format, kLean> x(call_, batch_, first_chunk_ * Format::kInputs, warp);
+    XLoader<Format, kTakesOnlyOperands> x(call_, batch_, first_chunk_ * Format::kInputs, warp);
 
     // Loads return in order, so x goes ahead of all weights but those that can leave before the wait. The
     // second stage is always kept back, so that memory has work while x is on its way.
@@ -84,7 +85,7 @@ class NarrowBlock {
  private:
   __device__ static int split() { return kLean ? 0 : blockIdx.y; }
   __device__ int splits() const { return kLean ? 1 : call_.splits; }
-  __device__ int terms() const { return kLean ? 1 : call_.terms; }
+  __device__ int terms() const { return kTakesOnlyOperands ? 1 : call_.terms; }
 
   // Warps and row tiles both advance along the panel, so their sum numbers the pairs that meet.
   __device__ float* sums_at(int warp_plus_tile, int column) const {

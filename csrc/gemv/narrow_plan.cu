@@ -55,7 +55,8 @@ float cost_of_block(const NarrowCall& call) {
 
 std::optional<NarrowCall> plan_narrow(const Call& common, int unit_inputs, int stages,
                                       const DeviceFacts& device) {
-  if (common.m > kMaxNarrowColumns / common.terms) return {};
+  // Every block converts x anew, which pays for one band only.
+  if (common.m > (is_operand_already(common) ? kMaxNarrowColumns : 8 / common.terms)) return {};
   NarrowCall call = {};
   static_cast<Call&>(call) = common;
   call.columns = call.m * call.terms;

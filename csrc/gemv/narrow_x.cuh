@@ -30,7 +30,7 @@ struct NarrowCall : Call {
 };
 
 // A warp takes 32 octets of one row at a time.
-template <class Format, bool kLean>
+template <class Format, bool kIsOperand>
 class XLoader {
   static constexpr int kSliceBytes = kWarpSize * 16;
 
@@ -93,8 +93,12 @@ class XLoader {
   static constexpr int kFp4InFlight = 4;
   static constexpr DType kOperand = kIsHalf<typename Format::Operand> ? DType::f16 : DType::bf16;
 
-  __device__ bool is_operand() const { return kLean || __builtin_expect(is_operand_already(call_), true); }
-  __device__ bool is_fp4() const { return !kLean && kTakesFp4<Format> && call_.x.dtype == DType::e2m1x2; }
+  __device__ bool is_operand() const {
+    return kIsOperand || __builtin_expect(is_operand_already(call_), true);
+  }
+  __device__ bool is_fp4() const {
+    return !kIsOperand && kTakesFp4<Format> && call_.x.dtype == DType::e2m1x2;
+  }
 
   __device__ void copy_row(char* column, const char* row) const {
     const char* from = row + 2 * first_input_ + first_byte_;
