@@ -55,10 +55,8 @@ void launch_decode(DecodeCall& call, const Gpu& gpu) {
 
   const int row_groups = ceil_div(rows, kBands * kBandRows);
   plan_splits(call, call.kv_heads * row_groups, gpu);
-  // Memory serves every multiprocessor at the same rate, so two blocks on one would finish late. Asking for
-  // more than half of its shared memory rules that out.
   const int shared_bytes = std::max(Block::shared_bytes(call.math_warps, call.stages, call.merge_rows),
-                                    gpu.device.max_shared_bytes / 2 + 1024);
+                                    gpu.device.solitary_shared_bytes());
   // Heads vary fastest, so blocks that run together read neighbouring bytes of the cache.
   const dim3 grid(call.kv_heads, row_groups, call.workers.value);
   launch<decode_kernel<Cache, kHeadSize, kBands>>(

@@ -17,10 +17,18 @@ struct DeviceFacts {
   bool dependent_launch = false;
   // For each size, how many clusters run at once with a multiprocessor to each block; 0 where there are none.
   int clusters[kMaxClusterSize + 1] = {};
+
+  // Memory serves every multiprocessor at the same rate, so two streaming blocks on one would finish late.
+  // Blocks that ask for this much shared memory cannot meet.
+  int solitary_shared_bytes() const { return max_shared_bytes / 2 + 1024; }
 };
 
 // Looked up once per device, which must be the current one. Throws if the library has no code for it.
 const DeviceFacts& device_facts(int index);
+
+// The shared memory of the one place that this thread's last kernel leaves on every multiprocessor, or 0 if
+// it leaves no such place. It is a hint for the next launch's shape, and cannot change a result.
+inline thread_local int room_beside_last_kernel = 0;
 
 struct Gpu {
   DeviceFacts device;

@@ -55,6 +55,7 @@ void launch(const Gpu& gpu, const LaunchShape& shape, const Params& params) {
   config.attrs = attributes;
   config.numAttrs = shape.cluster_size > 1 ? 2 : gpu.device.dependent_launch ? 1 : 0;
   check_launch(cudaLaunchKernelEx(&config, kKernel, params));
+  room_beside_last_kernel = 0;
 }
 
 }  // namespace decodeops

@@ -39,8 +39,8 @@ class NarrowBlock {
       : call_(call),
         batch_(blockIdx.z),
         first_chunk_(split() * call.split_chunks),
-        first_row_(blockIdx.x * call.panel_rows),
-        rows_(min(call.panel_rows, call.n - first_row_)) {}
+        first_row_(call.panel(blockIdx.x).first_row),
+        rows_(call.panel(blockIdx.x).rows) {}
 
   __device__ void run() const {
     const int warp = warp_id(), thread = threadIdx.x, first_unit = warp * call_.warp_units.value;
@@ -75,6 +75,7 @@ class NarrowBlock {
     call_.constant_weights ? wait_for_copies<kStages - 1>() : wait_for_copies<kStages>();
     x.arrange_for_format();
     if (thread < rows_) affine(thread) = pending.get(call_);
+
     __syncthreads();
 
     multiply(stream, scale_rows, warp + tile, chunk);
@@ -109,10 +110,11 @@ class NarrowBlock {
     float sums[kBands][4] = {};
     stream.for_each([&](const typename Format::Words& words) {
       const typename Format::Scales scales(call_.sides, scale_rows, first_chunk_ + chunk);
+      float span_sums[kBands][4] = {};
 #pragma unroll
       for (int first = 0; first < Format::kInputs / 32; first += Format::kSpanRounds) {
         const typename Format::Span span(scales, first / Format::kSpanRounds);
-        float span_sums[kBands][4] = {};
+
 #pragma unroll
         for (int round = first; round < first + Format::kSpanRounds; ++round) {
           uint32_t a[2][4];
@@ -124,7 +126,10 @@ class NarrowBlock {
             mma<typename Format::Operand>(span_sums[band], a[1], b.z, b.w);
           }
         }
+        // FP4 has no scale left to apply, so its spans share a sum and spare four registers.
+        if (Format::kIsFp4 && first == 0) continue;
         add_span(sums, span_sums, span.scale(0), span.scale(1));
+        memset(span_sums, 0, sizeof(span_sums));
       }
       if (++chunk == call_.split_chunks || stream.is_at_last()) {
         hand_over(slot++, sums);
@@ -161,8 +166,7 @@ class NarrowBlock {
     const uint32_t row = 4 * (number - turn * call_.panel_quads.value), tile = row / kUnitRows;
     if (m >= call_.m) return {-1};
     // Worked out afresh, which spares the main loop two registers.
-    const int first_row = pinned(blockIdx.x) * call_.panel_rows,
-              rows = min(call_.panel_rows, call_.n - first_row);
+    const auto [first_row, rows] = call_.panel(pinned(blockIdx.x));
     const int first_warp = call_.warp_units.divide(tile * call_.split_chunks);
     return {max(0, rows - static_cast<int>(row)),
             shared_address(sums_at(first_warp + tile, m * terms()) + row % kUnitRows),
@@ -177,10 +181,8 @@ class NarrowBlock {
     // registers.
     Outputs outputs = find_outputs(pinned(threadIdx.x));
     splits() == 1 ? __syncthreads() : sync_cluster();
-    const uint32_t thread =
-        Format::kIsFp4 && kLean ? pinned(threadIdx.x) : threadIdx.x;  // Others would spill
 #pragma unroll 1
-    for (int next = thread + kNarrowThreads; outputs.live >= 0; next += kNarrowThreads) {
+    for (int next = threadIdx.x + kNarrowThreads; outputs.live >= 0; next += kNarrowThreads) {
       if (outputs.live > 0) store(outputs, add_parts(outputs));
       outputs = find_outputs(next);
     }
@@ -242,14 +244,23 @@ __global__ void __launch_bounds__(kNarrowThreads, kBands == 1 && kIsHopper ? 2 :
 std::optional<NarrowCall> plan_narrow(const Call& call, int unit_inputs, int stages,
                                       const DeviceFacts& device);
 
+// A kernel that starts early takes whatever places are free. Unless those are one on each multiprocessor, its
+// blocks would pair up on half of them, and so would those of every kernel after it.
 template <class Format>
 void launch_narrow(const NarrowCall& call, const Gpu& gpu) {
-  const LaunchShape shape = {dim3(ceil_div(call.n, call.panel_rows), call.splits, call.batches),
-                             kNarrowThreads, call.shared_bytes, call.splits};
+  LaunchShape shape = {dim3(call.panels, call.splits, call.batches), kNarrowThreads, call.shared_bytes,
+                       call.splits};
   if (call.columns > 8) return launch<narrow_kernel<Format, 2, false>>(gpu, shape, call);
+
+  const DeviceFacts& device = gpu.device;
+  const int64_t blocks = int64_t{call.panels} * call.splits * call.batches;
+  if (blocks <= device.multiprocessors && shape.shared_bytes > room_beside_last_kernel)
+    shape.shared_bytes = std::max(shape.shared_bytes, device.solitary_shared_bytes());
   constexpr bool kHasLean = Format::kSpanRounds > 1;  // Small groups are bound by arithmetic anyway
   call.is_lean() ? launch<narrow_kernel<Format, 1, kHasLean>>(gpu, shape, call)
                  : launch<narrow_kernel<Format, 1, false>>(gpu, shape, call);
+  if (blocks == device.multiprocessors)
+    room_beside_last_kernel = device.max_shared_bytes - shape.shared_bytes - 1024;
 }
 
 }  // namespace decodeops::gemv

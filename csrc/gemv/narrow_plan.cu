@@ -33,8 +33,11 @@ int choose_panels(NarrowCall& call, int unit_inputs, const DeviceFacts& device) 
 
   const int clusters = device.clusters[call.splits];
   const int64_t waves = ceil_div<int64_t>(int64_t{ceil_div(call.n, most_rows)} * call.batches, clusters);
-  call.panel_rows = std::max<int>(kUnitRows, ceil_div<int64_t>(call.n, waves * clusters / call.batches));
-  call.panel_rows = round_up(call.panel_rows, 4);  // For whole vectors of outputs
+  // Rows are dealt in fours, for whole vectors of outputs, and so that every multiprocessor gets some.
+  const int quads = ceil_div(call.n, 4);
+  call.panels = static_cast<int>(std::min<int64_t>(quads, waves * clusters / call.batches));
+  call.panel_rows = 4 * ceil_div(quads, call.panels);
+  call.full_panels = (quads - 1) % call.panels + 1;
   lay_out(call, unit_inputs);
   return static_cast<int>(std::min<int64_t>(waves, INT32_MAX));
 }

@@ -29,7 +29,7 @@ class Planner {
       if (shared_bytes(deeper) > (is_paired ? most_paired_bytes() : device_.max_shared_bytes)) break;
     }
     // A block that can have a multiprocessor to itself asks for enough memory to make sure of one.
-    best.shared_bytes = std::max(shared_bytes(best), is_paired ? 0 : device_.max_shared_bytes / 2 + 1024);
+    best.shared_bytes = std::max(shared_bytes(best), is_paired ? 0 : device_.solitary_shared_bytes());
     best.rings_offset = rings_offset(best);
     best.tile_bytes = int64_t{best.chunks} * format_.unit_inputs * 2 * 8 * best.bands;
     return best;
