@@ -1,11 +1,16 @@
 """Cross-checks with FlashInfer, at FlashInfer-Bench's tolerance. Its LSEs are in base 2."""
 
+import inspect
+from contextlib import contextmanager
+
 import pytest
 import torch
 
 import decodeops
 from cases import BY_NAME
 from cases.attention import TRACES
+from decodeops.integrations.flashinfer import BatchDecodeWithPagedKVCacheWrapper
+from support.decode_wrapper import VARIANTS, Problem
 from support.tensors import BF16, Random
 
 pytestmark = pytest.mark.cuda
@@ -39,3 +44,61 @@ def test_merge_state(flashinfer):
     args = [random.normal(*spec) for spec in [((16, 32, 128), BF16), ((16, 32),)] * 2]
     ours = decodeops.merge_state(*args, lse_base2=True)
     torch.testing.assert_close(ours, tuple(flashinfer.merge_state(*args)), rtol=1e-2, atol=1e-2)
+
+
+@contextmanager
+def skipping_unbuilt_modules(flashinfer):
+    try:
+        yield
+    except flashinfer.jit.core.MissingJITCacheError as error:
+        pytest.skip(f"FLASHINFER_DISABLE_JIT is set, and this module is not built: {error.spec.name}")
+
+
+def both_wrappers(flashinfer, problem, graph=False):
+    """Ours and FlashInfer's, made by the same call."""
+    workspace = torch.zeros(128 * 2**20, dtype=torch.uint8, device=problem.device)
+    options = {"use_tensor_cores": True, "backend": "fa2"}
+    return [
+        wrapper(workspace, problem.layout, **options | (problem.graph_options() if graph else {}))
+        for wrapper in (BatchDecodeWithPagedKVCacheWrapper, flashinfer.BatchDecodeWithPagedKVCacheWrapper)
+    ]
+
+
+def test_the_wrapper_takes_the_same_arguments(flashinfer):
+    def defaults(function):
+        return [(name, x.default) for name, x in inspect.signature(function).parameters.items()]
+
+    ours, theirs = BatchDecodeWithPagedKVCacheWrapper, flashinfer.BatchDecodeWithPagedKVCacheWrapper
+    assert defaults(ours.__init__) == defaults(theirs.__init__)
+    assert defaults(ours.run) == defaults(theirs.run)
+    # Their `plan` gathers its options, and names those that may come by position in a list.
+    assert dict(defaults(ours.plan)) == dict(defaults(theirs._plan_impl))
+    positional = flashinfer.decode._BATCH_DECODE_PLAN_LEGACY_POS_ARGS
+    assert tuple(inspect.getfullargspec(ours.plan).args[8:]) == positional
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_wrapper_gives_the_same_results(flashinfer, variant):
+    problem = Problem("cuda", **VARIANTS[variant])
+    with skipping_unbuilt_modules(flashinfer):
+        ours, theirs = (problem.run(problem.plan(wrapper)) for wrapper in both_wrappers(flashinfer, problem))
+    torch.testing.assert_close(ours, theirs, rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("variant", ["plain", "page1", "e4m3", "four-tokens"])
+def test_the_wrapper_gives_the_same_results_in_a_graph(flashinfer, variant):
+    def problem_of(lengths):
+        return Problem("cuda", **VARIANTS[variant] | {"lengths": lengths})
+
+    captured, graph = problem_of((4, 4, 4)), torch.cuda.CUDAGraph()
+    wrappers = both_wrappers(flashinfer, captured, graph=True)
+    with skipping_unbuilt_modules(flashinfer):
+        ours, theirs = (captured.run(captured.plan(wrapper)) for wrapper in wrappers)
+    with torch.cuda.graph(graph):
+        for wrapper, (out, lse) in zip(wrappers, (ours, theirs), strict=True):
+            captured.run(wrapper, out=out, lse=lse)
+    for lengths in ((500, 16, 33), (4, 70, 129)):
+        for wrapper in wrappers:
+            problem_of(lengths).plan(wrapper)
+        graph.replay()
+        torch.testing.assert_close(ours, theirs, rtol=1e-2, atol=1e-2)

@@ -1,0 +1,417 @@
+"""FlashInfer's batch decode wrapper, on `gqa_paged_decode`. FlashInfer itself is not needed.
+
+Names, defaults and the order of arguments are FlashInfer's. docs/flashinfer.md lists the differences.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partialmethod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from decodeops.ops.attention import gqa_paged_decode_out
+
+__all__ = ["BatchDecodeWithPagedKVCacheWrapper"]
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_BACKENDS = ("auto", "fa2", "fa3")  # The others read the page table in ways of their own
+_MAX_Q_LEN = 32
+
+PagedCache = Tensor | tuple[Tensor, Tensor]
+
+
+class _PageTable(NamedTuple):
+    indptr: Tensor
+    indices: Tensor
+    lengths: Tensor
+
+
+@dataclass(frozen=True)
+class _Plan:
+    table: _PageTable
+    q_indptr: Tensor | None
+    q_len: int
+    q_shape: tuple[int, int, int]
+    page_shape: tuple[int, int, int]  # [page_size, Hkv, D]
+    q_dtype: torch.dtype
+    kv_dtype: torch.dtype
+    sm_scale: float
+    window_left: int
+    soft_cap: float | None
+    alibi_slopes: Tensor | None
+    has_sinks: bool | None
+    batch_invariant: bool
+
+
+class BatchDecodeWithPagedKVCacheWrapper:
+    """Decode attention over a paged cache: `plan` once a step, then `run` once a layer.
+
+    Args:
+        float_workspace_buffer: Only names the device, so it may be empty.
+        kv_layout: "NHD" for pages of [page_size, Hkv, D], or "HND" for [Hkv, page_size, D].
+        use_cuda_graph: Make `plan` copy the page table into the three buffers, which fix the batch size. A
+            captured `run` then follows each new plan.
+        use_tensor_cores, backend: Choose among FlashInfer's kernels. Here one kernel serves them all.
+        batch_invariant: Make a token's bits independent of the rest of the batch.
+
+    Raises:
+        NotImplementedError: Here or in any method, for an argument that asks for what decodeops lacks.
+    """
+
+    def __init__(
+        self,
+        float_workspace_buffer: Tensor,
+        kv_layout: str = "NHD",
+        use_cuda_graph: bool = False,
+        use_tensor_cores: bool = False,
+        paged_kv_indptr_buffer: Tensor | None = None,
+        paged_kv_indices_buffer: Tensor | None = None,
+        paged_kv_last_page_len_buffer: Tensor | None = None,
+        backend: str = "auto",
+        jit_args: list[Any] | None = None,
+        jit_kwargs: dict[str, Any] | None = None,
+        *,
+        batch_invariant: bool = False,
+    ) -> None:
+        _refuse(jit_args=jit_args is not None, jit_kwargs=bool(jit_kwargs))
+        _expect_supported("backend", backend, _BACKENDS)
+        if kv_layout not in ("NHD", "HND"):
+            raise ValueError(f"kv_layout must be 'NHD' or 'HND', got {kv_layout!r}")
+        self.device = float_workspace_buffer.device
+        self.use_tensor_cores = use_tensor_cores
+        self.is_cuda_graph_enabled = use_cuda_graph
+        self._kv_layout = kv_layout
+        self._batch_invariant = batch_invariant
+        self._plan: _Plan | None = None
+        self._buffers = (
+            _GraphBuffers(
+                self.device, paged_kv_indptr_buffer, paged_kv_indices_buffer, paged_kv_last_page_len_buffer
+            )
+            if use_cuda_graph
+            else None
+        )
+        # Never freed or replaced, since a graph may have captured their addresses.
+        self._alibi_slopes: dict[int, Tensor] = {}
+
+    def plan(
+        self,
+        indptr: Tensor,
+        indices: Tensor,
+        last_page_len: Tensor,
+        num_qo_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        page_size: int,
+        pos_encoding_mode: str = "NONE",
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        q_data_type: str | torch.dtype | None = "float16",
+        kv_data_type: str | torch.dtype | None = None,
+        o_data_type: str | torch.dtype | None = None,
+        data_type: str | torch.dtype | None = None,
+        sm_scale: float | None = None,
+        rope_scale: float | None = None,
+        rope_theta: float | None = None,
+        non_blocking: bool = True,
+        block_tables: Tensor | None = None,
+        seq_lens: Tensor | None = None,
+        fixed_split_size: int | None = None,
+        disable_split_kv: bool = False,
+        q_len_per_req: int = 1,
+        *,
+        window_right: int = 0,
+        is_causal: bool | None = None,
+        use_token_head_sf: bool = False,
+        v_sf_swizzled: bool = False,
+        has_sinks: bool | None = None,
+    ) -> None:
+        """Takes the page table and options for the `run` calls that follow. A refused plan changes nothing.
+
+        Args:
+            indptr: [B + 1]. Request b's pages are `indices[indptr[b]:indptr[b + 1]]`.
+            indices: The page ids. Like `indptr` and `last_page_len`, they may be on the host.
+            last_page_len: [B], the tokens in each request's last page.
+            pos_encoding_mode: "NONE" or "ALIBI". Neither has a use for `rope_scale` or `rope_theta`.
+            window_left: How many keys before its own a query sees, or -1 for all.
+            logits_soft_cap: None or 0 for no cap.
+            data_type: Stands in for `q_data_type` and `kv_data_type` where they are None.
+            seq_lens: Must agree with the page table. Checking that is the only wait for the device.
+            fixed_split_size, disable_split_kv: Ask for batch invariance, and get it by `batch_invariant`.
+            q_len_per_req: Query tokens in each request, up to 32. They are its last keys, masked causally.
+            has_sinks: Whether every `run` must have `sinks`, or none may.
+        """
+        uses_alibi, soft_cap = pos_encoding_mode == "ALIBI", logits_soft_cap or None
+        _expect_supported("pos_encoding_mode", pos_encoding_mode, ("NONE", "ALIBI"))
+        _expect_supported("window_right", window_right, (0,))
+        _refuse(
+            block_tables=block_tables is not None,
+            use_token_head_sf=use_token_head_sf,
+            v_sf_swizzled=v_sf_swizzled,
+        )
+        if q_len_per_req > 1:
+            _expect_supported("is_causal", is_causal, (None, True))
+        if uses_alibi and soft_cap:  # FlashInfer caps the biased logit, and scales it twice
+            raise NotImplementedError("logits_soft_cap is not supported with pos_encoding_mode='ALIBI'")
+        if not 1 <= q_len_per_req <= _MAX_Q_LEN:
+            raise ValueError(f"q_len_per_req must be from 1 to {_MAX_Q_LEN}, got {q_len_per_req}")
+        q_dtype, kv_dtype = _dtypes(q_data_type or data_type, kv_data_type or data_type, o_data_type)
+
+        requests = _check_page_table(indptr, indices, last_page_len)
+        lengths = _lengths(indptr, last_page_len.to(indptr.device), page_size)
+        if seq_lens is not None and seq_lens.tolist() != lengths.tolist():
+            raise ValueError("seq_lens must be the lengths that indptr and last_page_len give")
+        table = _PageTable(indptr, indices, lengths)
+        if self._buffers is not None:
+            table, q_indptr = self._buffers.fill(table, last_page_len, q_len_per_req, non_blocking)
+        else:
+            table = _PageTable(*(part.to(self.device, non_blocking=non_blocking) for part in table))
+            q_indptr = _q_indptr(requests, q_len_per_req, self.device)
+        if uses_alibi and num_qo_heads not in self._alibi_slopes:
+            self._alibi_slopes[num_qo_heads] = _alibi_slopes(num_qo_heads, self.device)
+
+        self._plan = _Plan(
+            table=table,
+            q_indptr=q_indptr,
+            q_len=q_len_per_req,
+            q_shape=(requests * q_len_per_req, num_qo_heads, head_dim),
+            page_shape=(page_size, num_kv_heads, head_dim),
+            q_dtype=q_dtype,
+            kv_dtype=kv_dtype,
+            sm_scale=head_dim**-0.5 if sm_scale is None else sm_scale,
+            window_left=window_left,
+            soft_cap=soft_cap,
+            alibi_slopes=self._alibi_slopes[num_qo_heads] if uses_alibi else None,
+            has_sinks=has_sinks,
+            batch_invariant=self._batch_invariant or disable_split_kv or (fixed_split_size or 0) > 0,
+        )
+
+    def run(
+        self,
+        q: Tensor,
+        paged_kv_cache: PagedCache,
+        *args: object,
+        q_scale: float | None = None,
+        k_scale: float | Tensor | None = None,
+        v_scale: float | Tensor | None = None,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
+        return_lse: bool = False,
+        enable_pdl: bool | None = None,
+        window_left: int | None = None,
+        sinks: Tensor | None = None,
+        q_len_per_req: int | None = None,
+        skip_softmax_threshold_scale_factor: float | None = None,
+        kv_cache_sf: PagedCache | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Attention of q over the planned pages: the output, and with `return_lse` its base-2 LSE too.
+
+        Args:
+            q: [B * q_len_per_req, Hq, D].
+            paged_kv_cache: A pair of K and V, or the two stacked in dimension 1. With a page size of 1, that
+                dimension may be left out.
+            q_scale, k_scale, v_scale: The real tensor is the stored one times this single value.
+            out: Shaped as q, to take the output.
+            lse: fp32 [B * q_len_per_req, Hq], to take the LSE.
+            enable_pdl: Changes only speed in FlashInfer. Here, launches are dependent wherever they can be.
+            window_left, q_len_per_req: Must be as planned, if given.
+            sinks: [Hq]. One more logit for each head, in natural-log units, whose value is 0.
+        """
+        if args:
+            raise NotImplementedError("positional arguments for a custom kernel are not supported")
+        _refuse(
+            skip_softmax_threshold_scale_factor=bool(skip_softmax_threshold_scale_factor),
+            kv_cache_sf=kv_cache_sf is not None,
+        )
+        if (plan := self._plan) is None:
+            raise RuntimeError("plan() must be called before run()")
+        if sinks is not None and plan.alibi_slopes is not None:  # No FlashInfer kernel gives this a meaning
+            raise NotImplementedError("sinks is not supported with pos_encoding_mode='ALIBI'")
+        k_cache, v_cache = _token_major(paged_kv_cache, self._kv_layout)
+        _expect_planned("q's shape", tuple(q.shape), plan.q_shape)
+        _expect_planned("q's dtype", q.dtype, plan.q_dtype)
+        _expect_planned(
+            "paged_kv_cache's page size, heads and head size", tuple(k_cache.shape[1:]), plan.page_shape
+        )
+        _expect_planned("paged_kv_cache's dtype", k_cache.dtype, plan.kv_dtype)
+        _expect_planned("window_left", window_left, plan.window_left)
+        _expect_planned("q_len_per_req", q_len_per_req, plan.q_len)
+        _expect_planned("the presence of sinks", sinks is not None, plan.has_sinks)
+
+        k_factor, k_tensor = _split_scale("k_scale", k_scale, q.device)
+        v_factor, v_tensor = _split_scale("v_scale", v_scale, q.device)
+        if v_factor != 1:
+            v_tensor = q.new_full((1,), v_factor, dtype=torch.float32)
+        if out is None:
+            out = q.new_empty(q.shape)
+        if lse is None and return_lse:
+            lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+
+        gqa_paged_decode_out(
+            out,
+            lse,
+            q,
+            k_cache,
+            v_cache,
+            plan.table.indptr,
+            plan.table.indices,
+            plan.sm_scale * (1 if q_scale is None else q_scale) * k_factor,
+            seq_lens=plan.table.lengths,
+            lse_base2=True,
+            q_indptr=plan.q_indptr,
+            max_q_len=plan.q_len,
+            k_scale=k_tensor,
+            v_scale=v_tensor,
+            window=plan.window_left + 1 if plan.window_left >= 0 else None,
+            soft_cap=plan.soft_cap,
+            sinks=sinks,
+            alibi_slopes=plan.alibi_slopes,
+            batch_invariant=plan.batch_invariant,
+        )
+        if lse is not None and plan.alibi_slopes is not None:
+            # FlashInfer counts a query's position from the end of the prefix, which raises all its logits.
+            prefixes = (plan.table.lengths - plan.q_len).repeat_interleave(plan.q_len)
+            lse.addr_(prefixes.float(), plan.alibi_slopes, alpha=math.log2(math.e))
+        return (out, lse) if return_lse and lse is not None else out
+
+    run_return_lse = partialmethod(run, return_lse=True)
+
+
+class _GraphBuffers:
+    """A page table whose addresses outlast its contents."""
+
+    def __init__(self, device: torch.device, *buffers: Tensor | None) -> None:
+        def checked(name: str, buffer: Tensor | None) -> Tensor:
+            if buffer is None or buffer.device != device:
+                got = None if buffer is None else f"one on {buffer.device}"
+                raise ValueError(f"with use_cuda_graph, {name} must be a tensor on {device}, got {got}")
+            return buffer
+
+        names = [f"paged_kv_{part}_buffer" for part in ("indptr", "indices", "last_page_len")]
+        indptr, indices, self._last_page_len = map(checked, names, buffers)
+        self._requests = _check_page_table(indptr, indices, self._last_page_len, names)
+        self._table = _PageTable(indptr, indices, torch.zeros_like(self._last_page_len))
+        self._q_len: int | None = None
+        self._q_indptr: Tensor | None = None
+
+    def fill(
+        self, table: _PageTable, last_page_len: Tensor, q_len: int, non_blocking: bool
+    ) -> tuple[_PageTable, Tensor | None]:
+        """Copies a plan's table in, and returns the lasting table and `q_indptr`."""
+        indptr, indices, lengths = self._table
+        if len(last_page_len) != self._requests:
+            raise ValueError(
+                f"last_page_len must have the buffers' {self._requests} requests, got {len(last_page_len)}"
+            )
+        if len(table.indices) > len(indices):
+            raise ValueError(
+                f"indices must fit the buffer's {len(indices)} entries, got {len(table.indices)}"
+            )
+        _expect_planned("with use_cuda_graph, q_len_per_req", q_len, self._q_len)
+        if self._q_len is None:
+            self._q_len, self._q_indptr = q_len, _q_indptr(self._requests, q_len, indptr.device)
+
+        indptr.copy_(table.indptr, non_blocking)
+        lengths.copy_(table.lengths, non_blocking)
+        self._last_page_len.copy_(last_page_len, non_blocking)
+        # FlashInfer's callers may overwrite host indices as soon as `plan` returns.
+        indices[: len(table.indices)].copy_(table.indices, non_blocking and table.indices.is_cuda)
+        return self._table, self._q_indptr
+
+
+def _refuse(**asked_for: bool) -> None:
+    for name, asked in asked_for.items():
+        if asked:
+            raise NotImplementedError(f"{name} is not supported")
+
+
+def _expect_supported(name: str, value: object, supported: tuple[object, ...]) -> None:
+    if value not in supported:
+        raise NotImplementedError(
+            f"{name}={value!r} is not supported, only {', '.join(map(repr, supported))}"
+        )
+
+
+def _expect_planned(what: str, given: object, planned: object) -> None:
+    if given is not None and planned is not None and given != planned:
+        raise ValueError(f"{what} must be {planned} as planned, got {given}")
+
+
+def _dtypes(
+    q: str | torch.dtype | None, kv: str | torch.dtype | None, out: str | torch.dtype | None
+) -> tuple[torch.dtype, torch.dtype]:
+    """The dtypes of q and of the cache."""
+    q_dtype, kv_dtype, out_dtype = (
+        getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype for dtype in (q, kv or q, out or q)
+    )
+    _expect_supported("q_data_type", q_dtype, _FLOATS)
+    _expect_supported("kv_data_type", kv_dtype, (q_dtype,) if q_dtype == torch.float32 else (q_dtype, *_FP8))
+    _expect_supported("o_data_type", out_dtype, (q_dtype,))
+    assert isinstance(q_dtype, torch.dtype) and isinstance(kv_dtype, torch.dtype)
+    return q_dtype, kv_dtype
+
+
+def _check_page_table(
+    indptr: Tensor,
+    indices: Tensor,
+    last_page_len: Tensor,
+    names: Sequence[str] = ("indptr", "indices", "last_page_len"),
+) -> int:
+    """Returns the number of requests."""
+    for name, part in zip(names, (indptr, indices, last_page_len), strict=True):
+        if part.dim() != 1 or part.dtype not in (torch.int32, torch.int64):
+            raise ValueError(f"{name} must be an int32 or int64 vector, got {part.dtype} {list(part.shape)}")
+    requests = len(last_page_len)
+    if len(indptr) != requests + 1:
+        raise ValueError(
+            f"{names[0]} must have one entry more than {names[2]}'s {requests}, got {len(indptr)}"
+        )
+    return requests
+
+
+def _lengths(indptr: Tensor, last_page_len: Tensor, page_size: int) -> Tensor:
+    """A request without pages, which pads a batch, is empty whatever its `last_page_len` says."""
+    pages = indptr.diff()
+    return ((pages - 1) * page_size + last_page_len).masked_fill_(pages == 0, 0)
+
+
+def _q_indptr(requests: int, q_len: int, device: torch.device) -> Tensor | None:
+    return None if q_len == 1 else torch.arange(0, requests * q_len + 1, q_len, device=device)
+
+
+def _alibi_slopes(heads: int, device: torch.device) -> Tensor:
+    """ALiBi's geometric series for a power of two of heads. Further heads fall between its first terms."""
+    whole = 1 << (heads.bit_length() - 1)
+    head = torch.arange(heads, dtype=torch.float32, device=device)
+    return torch.exp2(-8 / whole * torch.where(head < whole, head + 1, head - whole + 0.5))
+
+
+def _token_major(cache: PagedCache, layout: str) -> tuple[Tensor, Tensor]:
+    """K and V as views of [pages, page_size, Hkv, D]."""
+    if isinstance(cache, Tensor):
+        if cache.dim() not in (4, 5) or cache.shape[1] != 2:
+            raise ValueError(f"paged_kv_cache must be a pair, or [pages, 2, ...], got {list(cache.shape)}")
+        cache = cache[:, 0], cache[:, 1]
+
+    def view(half: Tensor) -> Tensor:
+        if half.dim() == 3:
+            return half.unsqueeze(1)
+        return half.transpose(1, 2) if layout == "HND" else half
+
+    k, v = cache
+    return view(k), view(v)
+
+
+def _split_scale(
+    name: str, scale: float | Tensor | None, device: torch.device
+) -> tuple[float, Tensor | None]:
+    """A scale as a factor that the host knows, and one that only the device does."""
+    if isinstance(scale, Tensor):
+        if scale.numel() != 1:
+            raise ValueError(f"{name} must be a single value, got a tensor of shape {list(scale.shape)}")
+        if scale.device == device:
+            return 1, scale
+    return 1 if scale is None else float(scale), None
