@@ -1,5 +1,7 @@
 """Contract, point 2: the ops trace, compile, and are written in place by compiled code."""
 
+import io
+
 import pytest
 import torch
 
@@ -47,6 +49,35 @@ def test_one_graph_serves_every_batch_size(backend, case):
         args = case.args(batch=batch)
         results = results_of(case.op, args, backend.call(compiled, **args))
         assert_same_bits(results, run(backend, case.op, case.args(batch=batch)))
+
+
+class OneOp(torch.nn.Module):
+    def __init__(self, op, args):
+        super().__init__()
+        self.op = op
+        self.constants = {name: x for name, x in args.items() if not isinstance(x, torch.Tensor)}
+
+    def forward(self, tensors):
+        return getattr(decodeops, self.op)(**tensors, **self.constants)
+
+
+@torch_backends
+@each_op
+def test_export_save_and_load(backend, case):
+    def tensors_of(args):
+        return {name: x for name, x in args.items() if isinstance(x, torch.Tensor)}
+
+    example = Copier(backend.device)(case.args())
+    program = torch.export.export(OneOp(case.op, example), (tensors_of(example),))
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    loaded = torch.export.load(file)
+    assert f"decodeops.{case.op}.default" in loaded.graph_module.code
+
+    args = case.args(seed=1)
+    results = results_of(case.op, args, backend.call(loaded.module(), tensors_of(args)))
+    assert_same_bits(results, run(backend, case.op, case.args(seed=1)))
 
 
 def decode_step(int4, dense, paged, fp4):
