@@ -7,8 +7,7 @@ import torch
 
 from support.tensors import BF16, E4M3, E5M2, F16, F32, Random
 
-# Each variant is the arguments of a `Problem`. Those in bf16 with a head size of 128 come first, as
-# FlashInfer builds a module for each dtype, head size, window, cap and position encoding.
+# Each variant is the arguments of a `Problem`.
 VARIANTS = {
     "plain": {},
     "HND": {"layout": "HND"},
@@ -36,8 +35,9 @@ VARIANTS = {
     "alibi": {"plan": {"pos_encoding_mode": "ALIBI"}, "heads": (12, 2)},
     "alibi-three-tokens": {"plan": {"pos_encoding_mode": "ALIBI", "q_len_per_req": 3}, "lengths": (3, 40)},
 }
-# FlashInfer's `fa2` kernels have none of these.
+# FlashInfer's `fa2` kernels have no fp32 or sinks, and want a key for each query token.
 OUR_VARIANTS = VARIANTS | {
+    "padded-alibi": {"plan": {"pos_encoding_mode": "ALIBI", "q_len_per_req": 3}, "lengths": (4, 0, 129)},
     "f32": {"dtype": F32},
     "sinks": {"sinks": True, "lengths": (1, 0, 33), "run": {"v_scale": 0.5}},
 }
