@@ -221,6 +221,15 @@ def test_the_last_of_tied_logits_is_caught():
     assert_caught("argmax", {"logits": torch.tensor([1.0, 1.0])}, {"logits": torch.tensor([1.0, 2.0])})
 
 
+@each_float
+def test_a_token_too_many_or_a_sum_that_lacks_one_is_caught(dtype):
+    args = {"probs": Random().uniform((2, 1000), dtype=dtype), "top_k": torch.tensor(20)}
+    assert_caught("renorm_probs", args, {"top_k": torch.tensor(21)})
+    expected = expectations("renorm_probs", args)[0]
+    with pytest.raises(AssertionError, match="elements are wrong"):
+        expected.check((expected.value * 20 / 19).to(dtype))
+
+
 @pytest.mark.parametrize(
     ("value", "result"),
     [(1, math.nan), (1, math.inf), (math.nan, 1), (-math.inf, -3e38), (-math.inf, math.inf)],

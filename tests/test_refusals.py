@@ -27,6 +27,9 @@ FREE_DIMENSIONS = {
     ("rope_append_kv", "q"): {1},
     ("rope_append_kv", "cos_sin"): {0},
     ("argmax", "logits"): {0, 1},
+    ("sample", "logits"): {1},
+    ("renorm_probs", "probs"): {1},
+    **{("apply_token_bitmask", name): {0, 1} for name in ("logits", "bitmask", "indices")},
     ("find_candidate_draft", "history"): {1},
 }
 
@@ -209,6 +212,16 @@ REFUSALS = {
     "misaligned-rotated-cache": (ROPE_APPEND, "k_cache", {"k_cache": misaligned}),
     "ngram-0": ("find_candidate_draft-typical", "ngram", {"ngram": 0}),
     "max-draft-minus-1": ("find_candidate_draft-typical", "max_draft", {"max_draft": -1}),
+    "no-vocabulary": ("sample-typical", "logits", {"logits": zeros(4, 0)}),
+    "vast-vocabulary": ("renorm_probs-typical", "probs", {"probs": torch.zeros(1).expand(4, 2**24 + 1)}),
+    "fractional-top-k": ("sample-typical", "top_k", {"top_k": to(F32)}),
+    "mask-of-other-rows": (
+        "apply_token_bitmask-typical",
+        "bitmask",
+        {"bitmask": zeros(5, 32), "indices": None},
+    ),
+    "mask-of-64-bit-words": ("apply_token_bitmask-typical", "bitmask", {"bitmask": to(torch.int64)}),
+    "broadcast-masked-logits": ("apply_token_bitmask-typical", "logits", {"logits": broadcast}),
     "no-columns": ("argmax-typical", "logits", {"logits": zeros(3, 0)}),
 }
 

@@ -21,6 +21,7 @@ OTHER_KERNELS = [
         "fp4_gemv-bf16-m1",
         "fp4_gemv-fp4-stack",
         "dequantize_int4-n33-k544",
+        "sample-cluster",
     )
 ]
 CONSTANT = [BY_NAME[f"{op}-constant-weights"] for op in gemv.MAKERS]

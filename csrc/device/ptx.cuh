@@ -124,6 +124,18 @@ __device__ inline float4 load_from_block([[maybe_unused]] SharedAddress address,
   return out;
 }
 
+__device__ inline uint64_t load_word_from_block([[maybe_unused]] SharedAddress address,
+                                                [[maybe_unused]] int block) {
+  uint64_t out = 0;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %1, %2; ld.shared::cluster.b64 %0, [at]; }"
+               : "=l"(out)
+               : "r"(address), "r"(block)
+               : "memory");
+#endif
+  return out;
+}
+
 // Asynchronous copies to shared memory.
 
 // Copies the first `live_bytes` of 16, and writes zeros for the rest.
@@ -267,6 +279,13 @@ __device__ inline uint32_t logic3(uint32_t a, uint32_t b, uint32_t c) {
 __device__ inline float fast_exp2(float x) {
   float out;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(out) : "f"(x));
+  return out;
+}
+
+// Within 2^-22 near 1, and two ulps elsewhere; arguments below the normal range count as 0.
+__device__ inline float fast_log2(float x) {
+  float out;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(out) : "f"(x));
   return out;
 }
 

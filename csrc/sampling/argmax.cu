@@ -5,6 +5,7 @@
 #include "device/memory.cuh"
 #include "device/warp.cuh"
 #include "sampling/kernels.h"
+#include "sampling/rank.cuh"
 
 namespace decodeops::sampling {
 namespace {
@@ -13,24 +14,9 @@ constexpr int kMaxThreads = 512;
 constexpr int kBlocksPerMultiprocessor = 4;
 constexpr int kLoadsInFlight = 4;
 
-// A logit above the complement of its index. The largest candidate is then torch.argmax's answer: NaN
-// beats everything, and the lowest index wins ties.
-using Candidate = unsigned long long;
-
-__device__ uint32_t rank_of(float logit) {
-  const auto bits = bits_as<uint32_t>(logit + 0.0f);  // The sum turns -0 into 0
-  return logit != logit ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;
-}
-
-__device__ Candidate candidate(float logit, int index) {
-  return Candidate{rank_of(logit)} << 32 | ~static_cast<uint32_t>(index);
-}
-
-__device__ int32_t index_of(Candidate best) { return static_cast<int32_t>(~best); }
-
 struct ArgmaxCall : ArgmaxParams {
   int slices = 1;
-  Candidate* slice_winners = nullptr;  // [rows, slices]
+  Rank* slice_winners = nullptr;  // [rows, slices]
 };
 
 // The grid is [row, slice]. The slices take turns at the row's aligned 16-byte vectors.
@@ -70,13 +56,13 @@ __global__ void __launch_bounds__(kMaxThreads) argmax_kernel(const __grid_consta
       }
     }
   }
-  Candidate best = candidate(best_logit, best_index);
+  Rank best = rank_of_any(best_logit, best_index);
   if (thread < head + call.columns - tail) {
     const int index = thread < head ? thread : tail + (thread - head);
-    best = max(best, candidate(load_float(row, index, kDType), index));
+    best = max(best, rank_of_any(load_float(row, index, kDType), index));
   }
 
-  auto* warp_winners = reinterpret_cast<Candidate*>(dynamic_shared());
+  auto* warp_winners = reinterpret_cast<Rank*>(dynamic_shared());
   best = max_lanes(best);
   if (lane_id() == 0) warp_winners[threadIdx.x / kWarpSize] = best;
   __syncthreads();
@@ -95,7 +81,7 @@ __global__ void __launch_bounds__(kWarpSize)
     argmax_of_slices_kernel(const __grid_constant__ ArgmaxCall call) {
   let_next_kernel_start();
   wait_for_prior_kernels();
-  const Candidate best =
+  const Rank best =
       max_lanes(lane_id() < call.slices ? call.slice_winners[blockIdx.x * call.slices + lane_id()] : 0);
   if (lane_id() == 0) call.out[blockIdx.x] = index_of(best);
 }
@@ -113,10 +99,10 @@ void argmax(const ArgmaxParams& params, const Gpu& gpu) {
                              std::min(kWarpSize, vectors / threads));
   }
   if (call.slices > 1) {
-    call.slice_winners = static_cast<Candidate*>(gpu.scratch(params.rows * call.slices * sizeof(Candidate)));
+    call.slice_winners = static_cast<Rank*>(gpu.scratch(params.rows * call.slices * sizeof(Rank)));
   }
 
-  const LaunchShape shape = {dim3(params.rows, call.slices), threads, kWarpSize * sizeof(Candidate)};
+  const LaunchShape shape = {dim3(params.rows, call.slices), threads, kWarpSize * sizeof(Rank)};
   switch (params.logits.dtype) {
     case DType::f16: launch<argmax_kernel<DType::f16>>(gpu, shape, call); break;
     case DType::bf16: launch<argmax_kernel<DType::bf16>>(gpu, shape, call); break;

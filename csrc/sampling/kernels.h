@@ -15,4 +15,47 @@ struct ArgmaxParams {
 
 void argmax(const ArgmaxParams& params, const Gpu& gpu);
 
+constexpr int kMaxVocabulary = 1 << 24;
+constexpr int kQuadSize = 4;
+
+// An integer for each row. A stride of 0 repeats one value.
+struct Integers {
+  Indices values;
+  int64_t stride = 0;
+};
+
+struct FilterParams {
+  Rows<1> values;  // [rows, columns]; rows are aligned to kQuadSize elements
+  Integers top_k;
+  Floats top_p, min_p;
+  int rows = 0;
+  int columns = 0;
+  Integers seeds = {}, offsets = {};  // These and the temperature are only for `sample`
+  Floats temperature = {};
+};
+
+struct SampleParams : FilterParams {
+  bool are_probs = false;
+  int32_t* out = nullptr;  // [rows]
+};
+
+void sample(const SampleParams& params, const Gpu& gpu);
+
+struct RenormParams : FilterParams {
+  Rows<1> out;  // Contiguous, and shaped as the values
+};
+
+void renorm_probs(const RenormParams& params, const Gpu& gpu);
+
+struct BitmaskParams {
+  Rows<1> logits;  // Any alignment
+  Strided<const uint32_t, 2> bitmask;
+  Indices indices;  // [masked_rows], or absent for all rows
+  int masked_rows = 0;
+  int rows = 0;     // That both tensors have
+  int columns = 0;  // That both tensors cover
+};
+
+void apply_token_bitmask(const BitmaskParams& params, const Gpu& gpu);
+
 }  // namespace decodeops::sampling

@@ -19,13 +19,14 @@ from decodeops.ops.gemv import fp4_gemv, gemv, gemv_int4
 from decodeops.ops.norm import fused_add_rmsnorm, rmsnorm
 from decodeops.ops.quantize import dequantize_fp4, dequantize_int4, quantize_fp4
 from decodeops.ops.rope import rope, rope_append_kv
-from decodeops.ops.sampling import argmax
+from decodeops.ops.sampling import apply_token_bitmask, argmax, renorm_probs, sample
 from decodeops.ops.speculative import find_candidate_draft
 
 __version__ = "0.1.0"
 
 __all__ = [
     "append_kv",
+    "apply_token_bitmask",
     "argmax",
     "dequantize_fp4",
     "dequantize_int4",
@@ -43,8 +44,10 @@ __all__ = [
     "merge_state_out",
     "merge_states",
     "quantize_fp4",
+    "renorm_probs",
     "rmsnorm",
     "rope",
     "rope_append_kv",
+    "sample",
     "silu_and_mul",
 ]

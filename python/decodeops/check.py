@@ -58,6 +58,7 @@ def _samples() -> dict[str, Arguments]:
     weight, x = normal(520, 1024) / 32, normal(2, 1024)
     int4 = formats.quantize_int4(weight, symmetric=False)._asdict()
     fp4 = formats.quantize_nvfp4(weight)._asdict()
+    filters = {"top_k": torch.tensor([50, 0, 2000]), "top_p": torch.tensor(0.9)}
     norm = {"x": x, "weight": normal(1024)}
     angles = normal(16, 64, dtype=torch.float32)
     cos_sin = torch.cat((angles.cos(), angles.sin()), dim=1)
@@ -85,6 +86,9 @@ def _samples() -> dict[str, Arguments]:
         "rope": rotation,
         "rope_append_kv": rotation | caches | new_tokens | {"q_norm": normal(128), "k_norm": normal(128)},
         "argmax": {"logits": normal(2, 151936)},
+        "sample": {"logits": normal(3, 50000), "seeds": lengths, "offsets": lengths, **filters},
+        "renorm_probs": {"probs": normal(3, 50000).exp(), **filters},
+        "apply_token_bitmask": {"logits": x, "bitmask": int4["weight"][:2, :32]},
         "find_candidate_draft": {"history": history, "lengths": lengths},
     }
 

@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
+#include <cfenv>
 #include <cmath>
 #include <cstring>
 
@@ -68,6 +69,15 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 
 inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote) != 0; }
 
+inline unsigned __reduce_max_sync(unsigned, unsigned value) {
+  const emulator::Gathered values(value);
+  for (unsigned lane = 0; lane < 32; ++lane) value = values[lane] > value ? values[lane] : value;
+  return value;
+}
+
+// Fibers take turns, so any sum is atomic.
+inline unsigned atomicAdd(unsigned* sum, unsigned value) { return (*sum += value) - value; }
+
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
   const uint64_t bytes = uint64_t{high} << 32 | low;
   unsigned out = 0;
@@ -87,12 +97,21 @@ Pair __hfma2(Pair a, Pair b, Pair c) {
 }
 
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
+inline unsigned long long __float2ull_rn(float a) { return std::llrint(a); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fdividef(float a, float b) { return a / b; }
 #define __log2f log2f  // glibc has the name for itself
 inline float __frcp_rn(float a) { return 1 / a; }
 inline float rsqrtf(float a) { return 1 / std::sqrt(a); }
+
+inline float __fsub_ru(volatile float a, float b) {
+  std::fesetround(FE_UPWARD);
+  const volatile float difference = a - b;
+  std::fesetround(FE_TONEAREST);
+  return difference;
+}
 
 template <class T>
 T min(T a, T b) {

@@ -10,11 +10,12 @@ from decodeops.reference.gemv import fp4_gemv, gemv, gemv_int4
 from decodeops.reference.norm import fused_add_rmsnorm, rmsnorm
 from decodeops.reference.quantize import dequantize_fp4, dequantize_int4, quantize_fp4
 from decodeops.reference.rope import rope, rope_append_kv
-from decodeops.reference.sampling import argmax
+from decodeops.reference.sampling import apply_token_bitmask, argmax, renorm_probs, sample
 from decodeops.reference.speculative import find_candidate_draft
 
 __all__ = [
     "append_kv",
+    "apply_token_bitmask",
     "argmax",
     "dequantize_fp4",
     "dequantize_int4",
@@ -29,8 +30,10 @@ __all__ = [
     "merge_state",
     "merge_states",
     "quantize_fp4",
+    "renorm_probs",
     "rmsnorm",
     "rope",
     "rope_append_kv",
+    "sample",
     "silu_and_mul",
 ]

@@ -44,6 +44,10 @@ inline float4 load_from_block(SharedAddress address, int block) {
   return *reinterpret_cast<float4*>(emulator::shared_memory_of(block) + address);
 }
 
+inline uint64_t load_word_from_block(SharedAddress address, int block) {
+  return *reinterpret_cast<uint64_t*>(emulator::shared_memory_of(block) + address);
+}
+
 template <class Params>
 void warm_parameters(const Params&) {}
 
@@ -144,5 +148,6 @@ uint32_t logic3(uint32_t a, uint32_t b, uint32_t c) {
 }
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+inline float fast_log2(float x) { return std::log2(x); }
 
 }  // namespace decodeops

@@ -1,0 +1,59 @@
+// What a row's values mean: each token's weight beside the best one's, at the row's temperature.
+#pragma once
+
+#include "sampling/team.cuh"
+
+namespace decodeops::sampling {
+
+// Tokens below this rank have probability 0.
+__device__ inline Rank lowest_possible(bool are_probs) {
+  return floor_of(are_probs ? FLT_TRUE_MIN : -FLT_MAX);
+}
+
+// Whether a row with this best token has no NaN, no +inf, and some token that is possible.
+__device__ inline bool has_distribution(Rank best, bool are_probs) {
+  return best >= lowest_possible(are_probs) && best < floor_of(INFINITY);
+}
+
+class Weights {
+ public:
+  __device__ Weights(float best, float temperature, bool are_probs)
+      : are_probs_(are_probs), best_(best), temperature_(temperature) {
+    best_level_ = level(best);
+    scale_ = __fdividef(are_probs ? 1 : kLog2E, temperature);
+  }
+
+  __device__ bool are_probs() const { return are_probs_; }
+
+  // From 0 down. A product that is never fused gives the same bits wherever it is inlined.
+  __device__ float log2_weight(float value) const {
+    const float exponent = __fmul_rn(level(value) - best_level_, scale_);
+    return are_probs_ ? fminf(exponent, 0) : exponent;  // The hardware's logarithm need not be monotonic
+  }
+
+  // Plain probabilities are only scaled by a power of two, so that their sums are exact where they can be.
+  __device__ float weight(float value) const {
+    if (are_plain_probs()) return value * power_of_two(254 - min(exponent_field(best_), 253));
+    return fast_exp2(log2_weight(value));
+  }
+
+  // Weights are below 4 and a row has at most 2^24, so no sum overflows.
+  static constexpr float kUnitMass = 0x1p36f;
+  __device__ Amount mass(float value) const { return __float2ull_rn(weight(value) * kUnitMass); }
+
+  // The least value whose weight is `ratio` times the best one's, for a ratio above 0 and up to 1.
+  __device__ float value_at(float ratio) const {
+    if (are_plain_probs()) return best_ * ratio;
+    const float drop = -temperature_ * log2f(ratio);
+    return are_probs_ ? best_ * exp2f(-drop) : __fsub_ru(best_, drop * kLn2);
+  }
+
+ private:
+  __device__ bool are_plain_probs() const { return are_probs_ && temperature_ == 1; }
+  __device__ float level(float value) const { return are_probs_ ? __log2f(value) : value; }
+
+  bool are_probs_;
+  float best_, temperature_, best_level_, scale_;
+};
+
+}  // namespace decodeops::sampling
