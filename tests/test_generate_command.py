@@ -67,6 +67,17 @@ def test_the_command_answers_and_stops_at_the_end_token(backend, checkpoint, cap
     assert re.search(r"8 tokens, [\d.]+ tokens/s; \d+ of \d+ drafted tokens accepted", err)
 
 
+@backends.on("reference", "cuda")
+def test_the_printed_seed_repeats_a_sampled_answer(backend, checkpoint, capsys):
+    def answer(*options):
+        common = ["--model", checkpoint.name, "--device", backend.device, "--max-new-tokens", "3"]
+        assert cli.main(["generate", "Hi", *common, "--temperature", "50", "--top-k", "9000", *options]) == 0
+        return capsys.readouterr()
+
+    first = answer()
+    assert answer("--seed", re.search(r"; seed (\d+)", first.err)[1]).out == first.out
+
+
 def assert_fails(capsys, message, *arguments):
     assert cli.main(["generate", *arguments]) == 1
     out, err = capsys.readouterr()
@@ -76,6 +87,12 @@ def assert_fails(capsys, message, *arguments):
 
 def test_a_prompt_that_is_too_long_is_refused_before_loading(checkpoint, capsys):
     assert_fails(capsys, "does not fit a KV cache of 8192", "word " * 9000, "--model", checkpoint.name)
+
+
+@pytest.mark.parametrize("option", ["temperature=nan", "top-k=-1", "top-p=90", "min-p=-0.1", "seed=-1"])
+def test_a_bad_sampling_option_is_refused_before_loading(option, capsys):
+    name = option.partition("=")[0].replace("-", "_")
+    assert_fails(capsys, f"{name} must be", "Hello", "--model", "none", f"--{option}")
 
 
 def test_a_bad_model_gets_one_line(tmp_path, capsys):

@@ -1,8 +1,9 @@
-"""Greedy generation, with and without speculation."""
+"""Greedy and sampled generation, with and without speculation."""
 
 import pytest
 import torch
 
+import decodeops
 from decodeops import models
 from decodeops.models import generation as generation_module
 from decodeops.models import layout
@@ -55,6 +56,30 @@ def test_every_token_is_the_best_by_transformers_up_to_rounding(backend, specula
         logits = twin(torch.tensor([prompt + new])).logits[0, len(prompt) - 1 : -1]
         shortfalls = logits.amax(dim=1) - logits[range(20), new]
         assert shortfalls.max() < 0.1 * logits.std()  # A wrong token would fall short by about 2.5 of these
+
+
+@on_both
+def test_sampled_tokens_are_those_of_the_op_with_or_without_speculation(backend):
+    model, filters = (
+        small_model(backend.device, 2),
+        {"temperature": 1.5, "top_k": 3, "top_p": 0.9, "min_p": 0.1},
+    )
+    sampling, prompts, count = models.Sampling(seed=5, **filters), [PROMPTS[2]] * 2, 48
+    tokens = models.generate(model, prompts, count, sampling=sampling)
+    assert tokens[0] != tokens[1]
+
+    generation = models.Generation(model, prompts, count, sampling=sampling, speculation=SPECULATIONS[1])
+    list(generation)
+    assert generation.tokens == tokens
+    accepted, drafted = generation.draft_counts()
+    assert 0 < accepted < drafted
+
+    model.clear_kv_cache()
+    logits = model(torch.tensor(prompts))[:, -1]
+    for position, new in enumerate(torch.tensor(tokens).T[:8], start=len(prompts[0])):
+        seeds = torch.tensor([5, 6], device=backend.device)
+        assert decodeops.sample(logits, seeds, position, **filters).tolist() == new.tolist()
+        logits = model(new[:, None])[:, -1]
 
 
 @on_both

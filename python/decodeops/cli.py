@@ -1,6 +1,8 @@
 """The `decodeops` command."""
 
 import argparse
+import dataclasses
+import random
 import sys
 from collections.abc import Sequence
 
@@ -45,7 +47,8 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     command("check", "print the build and the device, and run each op against its reference")
-    option = command("generate", "stream a Qwen or Llama model's greedy answer to a prompt").add_argument
+    generate = command("generate", "stream a Qwen or Llama model's answer to a prompt")
+    option = generate.add_argument
     option("prompt")
     option("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)")
     option("--max-new-tokens", type=int, default=256, metavar="N", help="default: %(default)s")
@@ -53,11 +56,26 @@ def _parser() -> argparse.ArgumentParser:
     option("--speculate", action="store_true", help="draft tokens by looking them up in the text so far")
     option("--batch-invariant", action="store_true", help="keep --speculate from changing any token")
     option("--dtype", choices=["bfloat16", "float16"], help="default: the checkpoint's")
+
+    summary = "Any of these turns sampling on. Without them, each token is the likeliest."
+    option = generate.add_argument_group("sampling", summary).add_argument
+    option("--temperature", type=float, metavar="T", help="divide the logits by T (default: 1)")
+    option("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
+    option("--top-p", type=float, metavar="P", help="then keep the fewest that hold P of the probability")
+    option("--min-p", type=float, metavar="P", help="then keep those at least P times as likely as the first")
+    option("--seed", type=int, help="default: a new one, which is printed")
     return parser
+
+
+def _sampling(args: argparse.Namespace) -> models.Sampling | None:
+    names = (field.name for field in dataclasses.fields(models.Sampling))
+    given = {name: value for name in names if (value := getattr(args, name)) is not None}
+    return models.Sampling(**{"seed": random.getrandbits(32)} | given) if given else None
 
 
 def _generate(args: argparse.Namespace) -> None:
     """The text goes to stdout, and all else to stderr."""
+    sampling = _sampling(args)
     checkpoint = models.Checkpoint(args.model)
     tokenizer = checkpoint.tokenizer()
     prompt = models.encode_prompt(tokenizer, args.prompt)
@@ -74,7 +92,7 @@ def _generate(args: argparse.Namespace) -> None:
 
     ends = {*model.config.end_tokens, tokenizer.eos_token_id}
     generation = models.Generation(
-        model, [prompt], args.max_new_tokens, end_tokens=ends, speculation=speculation
+        model, [prompt], args.max_new_tokens, end_tokens=ends, speculation=speculation, sampling=sampling
     )
     for text in models.stream_text(
         tokenizer, (token for (new,) in generation for token in new if token not in ends)
@@ -87,6 +105,8 @@ def _generate(args: argparse.Namespace) -> None:
         report += f", {generation.tokens_per_second:.1f} tokens/s"
     if speculation:
         report += "; {} of {} drafted tokens accepted".format(*generation.draft_counts())
+    if sampling:
+        report += f"; seed {sampling.seed}"
     print(report, file=sys.stderr)
 
 

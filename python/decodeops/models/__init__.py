@@ -1,9 +1,9 @@
-"""A small decoder for Qwen and Llama models, built from the ops, and greedy generation with it."""
+"""A small decoder for Qwen and Llama models, built from the ops, and generation with it."""
 
 from decodeops.models.checkpoint import Checkpoint, load
 from decodeops.models.config import ModelConfig, UnsupportedModel
 from decodeops.models.decoder import Decoder, DecoderBlock
-from decodeops.models.generation import Generation, Speculation, generate
+from decodeops.models.generation import Generation, Sampling, Speculation, generate
 from decodeops.models.text import encode_prompt, stream_text
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "DecoderBlock",
     "Generation",
     "ModelConfig",
+    "Sampling",
     "Speculation",
     "UnsupportedModel",
     "encode_prompt",

@@ -1,9 +1,10 @@
-"""Greedy generation for a batch of prompts. A step keeps all its state on the device, so a graph holds it."""
+"""Generation for a batch of prompts. A step keeps all its state on the device, so a graph holds it."""
 
 import functools
 import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -26,14 +27,65 @@ class Speculation(NamedTuple):
     max_draft: int = 5
 
 
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """The settings of `decodeops.sample`. Prompt i takes `seed + i`, and positions are the offsets."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, is_valid, expected in (
+            ("temperature", 0 <= self.temperature <= 1e30, "from 0 to 1e30"),
+            ("top_k", isinstance(self.top_k, int) and 0 <= self.top_k < 2**63, "an int64 of at least 0"),
+            ("top_p", 0 <= self.top_p <= 1, "from 0 to 1"),
+            ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
+            ("seed", isinstance(self.seed, int) and 0 <= self.seed < 2**63, "an int64 of at least 0"),
+        ):
+            if not is_valid:
+                raise ValueError(f"{name} must be {expected}, got {getattr(self, name)}")
+
+
+class _Sampler:
+    """Holds the settings on the device, so that a step need not make them."""
+
+    def __init__(self, sampling: Sampling, rows: int, width: int, device: torch.device) -> None:
+        self.seeds = sampling.seed + torch.arange(rows, device=device).repeat_interleave(width).view(rows, -1)
+        floats = [sampling.temperature, sampling.top_p, sampling.min_p]
+        self.temperature, self.top_p, self.min_p = torch.tensor(floats, dtype=torch.float32, device=device)
+        self.top_k = torch.tensor(sampling.top_k, device=device)
+
+    def __call__(self, logits: Tensor, rows: slice, positions: Tensor) -> Tensor:
+        """A token for each of `positions` [rows, count]."""
+        seeds = self.seeds[rows, : positions.shape[1]]
+        return decodeops.sample(
+            logits,
+            seeds.flatten(),
+            positions.flatten(),
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+        )
+
+
 class _Batch:
     """The device's side of a generation. A row's last token is in `history`, but not yet in the cache."""
 
     def __init__(
-        self, model: Decoder, prompts: Prompts, max_new_tokens: int, speculation: Speculation | None
+        self,
+        model: Decoder,
+        prompts: Prompts,
+        max_new_tokens: int,
+        speculation: Speculation | None,
+        sampling: Sampling | None,
     ) -> None:
         self.model, self.speculation, device = model, speculation, model.device
         self.width = 1 + speculation.max_draft if speculation else 1
+        self.sampler = sampling and _Sampler(sampling, len(prompts), self.width, device)
         columns = max(map(len, prompts)) + max_new_tokens + self.width
         padded = [[*prompt] + [0] * (columns - len(prompt)) for prompt in prompts]
         self.history = torch.tensor(padded, dtype=torch.int32, device=device)
@@ -58,7 +110,13 @@ class _Batch:
             tokens = self.history[row, start : min(start + PREFILL_CHUNK, length)]
             at = Placement.span(range(row, row + 1), start, len(tokens), model.max_length, model.device)
             hidden = model.step(tokens, at)
-        self.history[row, length : length + 1] = decodeops.argmax(model.head(hidden[-1:]))
+        position = torch.tensor([[length]], device=model.device)
+        self.history[row, length : length + 1] = self._choose(hidden[-1:], slice(row, row + 1), position)
+
+    def _choose(self, hidden: Tensor, rows: slice, positions: Tensor) -> Tensor:
+        """A position's randomness is its own, so a draft is accepted only if plain sampling would draw it."""
+        logits = self.model.head(hidden)
+        return self.sampler(logits, rows, positions) if self.sampler else decodeops.argmax(logits)
 
     def step(self) -> None:
         last = self.history.gather(1, self.positions[:, :1])
@@ -81,7 +139,7 @@ class _Batch:
         at = Placement(
             rows, self.width, self.positions.view(-1), self.slots.view(-1), seq_lens, self.q_indptr
         )
-        predicted = decodeops.argmax(self.model.head(self.model.step(tokens.view(-1), at))).view_as(tokens)
+        predicted = self._choose(self.model.step(tokens.view(-1), at), rows, self.ends).view_as(tokens)
         self.history.scatter_(1, self.ends, predicted)
         return predicted
 
@@ -97,6 +155,7 @@ class Generation:
         max_new_tokens: The most that a row gets.
         end_tokens: A row stops after one of these. They are the model's by default.
         speculation: Verifies a draft in each step. With a batch-invariant model, the tokens are the same.
+        sampling: Draws the tokens at random. They are the likeliest by default.
 
     Attributes:
         tokens: Each row's new tokens so far.
@@ -112,6 +171,7 @@ class Generation:
         *,
         end_tokens: Collection[int] | None = None,
         speculation: Speculation | None = None,
+        sampling: Sampling | None = None,
     ) -> None:
         if not 1 <= len(prompts) <= model.batch_size:
             raise ValueError(f"the model takes from 1 to {model.batch_size} prompts, got {len(prompts)}")
@@ -120,7 +180,7 @@ class Generation:
             check_room(len(prompt), max_new_tokens, speculation, model.max_length)
         model.clear_kv_cache()
         self._model, self._epoch = model, model.cache_epoch
-        self._batch = _Batch(model, prompts, max_new_tokens, speculation)
+        self._batch = _Batch(model, prompts, max_new_tokens, speculation, sampling)
         self._starts, self._max_new_tokens = [len(prompt) for prompt in prompts], max_new_tokens
         self._end_tokens = set(model.config.end_tokens if end_tokens is None else end_tokens)
         self.tokens: list[list[int]] = [[] for _ in prompts]
@@ -194,9 +254,12 @@ def generate(
     *,
     end_tokens: Collection[int] | None = None,
     speculation: Speculation | None = None,
+    sampling: Sampling | None = None,
 ) -> list[list[int]]:
     """Runs a `Generation` to its end, and returns each prompt's new tokens, an end token included."""
-    generation = Generation(model, prompts, max_new_tokens, end_tokens=end_tokens, speculation=speculation)
+    generation = Generation(
+        model, prompts, max_new_tokens, end_tokens=end_tokens, speculation=speculation, sampling=sampling
+    )
     for _ in generation:
         pass
     return generation.tokens
