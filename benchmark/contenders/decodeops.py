@@ -12,7 +12,7 @@ from benchmark.case import Case
 from benchmark.cases.attention import Attention, AttentionInputs, Merge
 from benchmark.cases.conversion import Dequantize, QuantizeFp4
 from benchmark.cases.gemv import Fp4ByFp4, Int4, Nvfp4, Unquantized
-from benchmark.cases.sampling import Argmax
+from benchmark.cases.sampling import Argmax, Bitmask, Filtered, Renorm, Sample
 from benchmark.cases.small_ops import EPS, PAGE_SIZE, AddRmsnorm, Gate, Rmsnorm, Rope, RopeInputs
 from benchmark.contenders import FP4_ROUNDING_TOLERANCE, Call, RefusedError, returning_arguments
 
@@ -53,6 +53,12 @@ def _rope(case: Rope, inputs: RopeInputs) -> Call:
     return Call(returning_arguments(run), (q, *caches, k, v))
 
 
+def _filters(case: Filtered, device: torch.device) -> dict[str, Any]:
+    """A tensor for each, with a value for each row, as a server holds them."""
+    filters = {"top_k": case.top_k, "top_p": case.top_p}
+    return {name: torch.full((case.rows,), value, device=device) for name, value in filters.items() if value}
+
+
 def plain(case: Case, inputs: Any, **options: Any) -> Iterator[Call]:
     match case:
         case Attention():
@@ -86,6 +92,14 @@ def plain(case: Case, inputs: Any, **options: Any) -> Iterator[Call]:
             yield _rope(case, inputs)
         case Argmax():
             yield Call(decodeops.argmax, (inputs,))
+        case Sample():
+            seeds = torch.arange(case.rows, device=inputs.device)
+            options = {"seeds": seeds, "offsets": seeds, "from_probs": case.from_probs}
+            yield Call(partial(decodeops.sample, **options, **_filters(case, inputs.device)), (inputs,))
+        case Renorm():
+            yield Call(partial(decodeops.renorm_probs, **_filters(case, inputs.device)), (inputs,))
+        case Bitmask():
+            yield Call(returning_arguments(decodeops.apply_token_bitmask), inputs)
         case _:
             raise RefusedError(f"no op for {type(case).__name__}")
 

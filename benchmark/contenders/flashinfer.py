@@ -1,4 +1,4 @@
-"""FlashInfer: its tensor-core decode wrapper, XQA, merge_state and the small ops.
+"""FlashInfer: its tensor-core decode wrapper, XQA, merge_state, sampling and the small ops.
 
 With FLASHINFER_DISABLE_JIT=1, a case whose module was not built ahead of time is refused, not compiled.
 """
@@ -10,12 +10,14 @@ from typing import Any
 
 import flashinfer
 import torch
+from flashinfer import sampling
 from flashinfer.decode import BatchDecodeWithPagedKVCacheWrapper, xqa_batch_decode_with_kv_cache
 from flashinfer.jit.core import MissingJITCacheError
 from torch import Tensor
 
 from benchmark.case import Case
 from benchmark.cases.attention import Attention, AttentionInputs, Merge
+from benchmark.cases.sampling import Renorm, Sample
 from benchmark.cases.small_ops import EPS, HEAD_DIM, AddRmsnorm, Gate, Rmsnorm, Rope, RopeInputs
 from benchmark.contenders import FP8_MATH_TOLERANCE, TOLERANCE, Call, RefusedError, returning_arguments
 
@@ -87,6 +89,24 @@ def _rope(inputs: RopeInputs) -> Call:
     return Call(returning_arguments(run), (inputs.q.flatten(1), inputs.k.flatten(1)))
 
 
+def _sampling_routes(case: Sample, deterministic: bool) -> dict[str, Callable[[Tensor], Tensor]]:
+    """The seed and offset are given, since torch's generator cannot be asked for them during a capture."""
+    options = {"top_p": case.top_p, "deterministic": deterministic, "seed": 0, "offset": 0}
+    top_p = partial(sampling.top_p_sampling_from_probs, **options)
+    joint = partial(sampling.top_k_top_p_sampling_from_probs, filter_apply_order="joint", **options)
+
+    def probs(inputs: Tensor) -> Tensor:
+        return inputs if case.from_probs else sampling.softmax(inputs)
+
+    if case.top_k is None:
+        return {"top-p": lambda x: top_p(probs(x))}
+    return {
+        "joint": lambda x: joint(probs(x), case.top_k),
+        "renormalised": lambda x: top_p(sampling.top_k_renorm_probs(probs(x), case.top_k)),
+        "masked": lambda x: top_p(probs(sampling.top_k_mask_logits(x, case.top_k))),
+    }
+
+
 def default(case: Case, inputs: Any) -> Iterator[Call]:
     match case:
         case Attention():
@@ -100,6 +120,18 @@ def default(case: Case, inputs: Any) -> Iterator[Call]:
             yield from _either_launch(partial(flashinfer.fused_add_rmsnorm, eps=EPS), inputs, in_place=True)
         case Gate():
             yield from _either_launch(getattr(flashinfer, f"{case.function}_and_mul"), (inputs,))
+        case Sample():
+            for deterministic in (True, False):
+                for route, run in _sampling_routes(case, deterministic).items():
+                    yield Call(_refusing_unbuilt_modules()(run), (inputs,), f"{route}, {deterministic=}")
+        case Renorm(top_p=None):
+            yield Call(
+                _refusing_unbuilt_modules()(partial(sampling.top_k_renorm_probs, top_k=case.top_k)), (inputs,)
+            )
+        case Renorm():
+            yield Call(
+                _refusing_unbuilt_modules()(partial(sampling.top_p_renorm_probs, top_p=case.top_p)), (inputs,)
+            )
         case Rope(appends=False):
             yield _rope(inputs)
         case Rope():
