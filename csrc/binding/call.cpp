@@ -10,13 +10,23 @@ Call::Call(const Schema& schema, StableIValue* stack) : schema_(schema) {
     const Parameter& parameter = schema.parameters[i];
     const std::optional<StableIValue> word =
         parameter.is_optional ? ivalue::to<std::optional<StableIValue>>(stack[i]) : stack[i];
-    if (word && parameter.is_tensor) {
+    if (parameter.is_list) {
+      Label element = label(parameter.name);
+      for (const AtenTensorHandle handle : ivalue::to<std::vector<AtenTensorHandle>>(*word)) {
+        ++element.position;
+        arguments_[i].list.emplace_back(handle, element);
+      }
+    } else if (word && parameter.is_tensor) {
       arguments_[i].tensor = Tensor(ivalue::to<AtenTensorHandle>(*word), label(parameter.name));
     } else {
       arguments_[i].word = word;
     }
   }
 
+  if (schema.spans_devices) {
+    device_ = first_gpu_or_host();
+    return;
+  }
   const Tensor& first_input = arguments_[schema.destinations].tensor;
   device_ = first_input.device();
   for (size_t i = 0; i < schema.parameters.size(); ++i) {
@@ -26,6 +36,16 @@ Call::Call(const Schema& schema, StableIValue* stack) : schema_(schema) {
                              tensor.device());
     }
   }
+}
+
+Device Call::first_gpu_or_host() const {
+  for (const Argument& argument : arguments_) {
+    if (argument.tensor && argument.tensor.device().is_cuda()) return argument.tensor.device();
+    for (const Tensor& tensor : argument.list) {
+      if (tensor.device().is_cuda()) return tensor.device();
+    }
+  }
+  return {aoti_torch_device_type_cpu(), -1};
 }
 
 size_t Call::position_of(std::string_view name) const {
@@ -47,6 +67,11 @@ const Tensor& Call::destination(size_t result) const {
 
 StableIValue Call::box(size_t position) const {
   const Argument& argument = arguments_[position];
+  if (schema_.parameters[position].is_list) {
+    std::vector<AtenTensorHandle> handles;
+    for (const Tensor& tensor : argument.list) handles.push_back(tensor.new_handle());
+    return ivalue::from(handles);
+  }
   const std::optional<StableIValue> word =
       argument.tensor ? ivalue::from(argument.tensor.new_handle()) : argument.word;
   return schema_.parameters[position].is_optional ? ivalue::from(word) : *word;

@@ -5,6 +5,7 @@
 #include <array>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "binding/backend.h"
 #include "binding/schema.h"
@@ -20,6 +21,9 @@ class Call {
 
   // Arguments, by their names in the schema.
   Tensor& tensor(std::string_view name) { return arguments_[position_of(name)].tensor; }
+  const std::vector<Tensor>& tensors(std::string_view name) const {
+    return arguments_[position_of(name)].list;
+  }
   bool flag(std::string_view name) const { return *scalar<bool>(name); }
   std::optional<int64_t> integer(std::string_view name) const { return scalar<int64_t>(name); }
   std::optional<double> real(std::string_view name) const { return scalar<double>(name); }
@@ -29,6 +33,7 @@ class Call {
   // Where the caller of an out form wants a result. None in a functional form.
   const Tensor& destination(size_t result) const;
 
+  Device device() const { return device_; }
   bool runs_kernels() const { return backend::runs_kernels(device_); }
   void run_reference();
 
@@ -45,10 +50,12 @@ class Call {
  private:
   struct Argument {
     Tensor tensor;
+    std::vector<Tensor> list;
     std::optional<StableIValue> word;  // Any other kind of value
   };
 
   size_t position_of(std::string_view name) const;
+  Device first_gpu_or_host() const;
   StableIValue box(size_t position) const;
 
   template <class T>

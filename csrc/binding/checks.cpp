@@ -38,6 +38,12 @@ float expect_non_negative(const Call& call, std::string_view name) {
   return static_cast<float>(value);
 }
 
+int expect_within(const Call& call, std::string_view name, int least, int most) {
+  const int64_t value = *call.integer(name);
+  if (value < least || value > most) call.label(name).must_be("from ", least, " to ", most, ", got ", value);
+  return static_cast<int>(value);
+}
+
 void expect_rank(const Tensor& tensor, int rank, const char* layout) {
   if (tensor && tensor.rank() != rank) tensor.label().must_be("of shape ", layout, ", got ", tensor.shape());
 }

@@ -24,6 +24,9 @@ Type expect_float_dtype(const Call& call, std::string_view name, Type otherwise)
 // Checks a number that must be finite and not negative, and returns it as the float that kernels take.
 float expect_non_negative(const Call& call, std::string_view name);
 
+// Checks an integer argument, and returns it as the int that kernels take.
+int expect_within(const Call& call, std::string_view name, int least, int most);
+
 void expect_rank(const Tensor& tensor, int rank, const char* layout);
 void expect_shape(const Tensor& tensor, Dims shape, const char* layout);
 

@@ -44,6 +44,13 @@ void define(Library& library, const std::string& schema) {
   Entry::schema = detail::define_functional(library, schema, Entry::run);
 }
 
+// For an op whose tensors may lie on the host and on a GPU. It runs on the first GPU among them.
+template <Body kBody>
+void define_across_devices(Library& library, const std::string& schema) {
+  define<kBody>(library, schema);
+  detail::Entry<kBody, false>::schema->spans_devices = true;
+}
+
 // Also defines `<op>_out(destinations, the same parameters) -> ()`, with the same body.
 template <Body kBody>
 void define_with_out_form(Library& library, const std::string& schema, const std::string& destinations) {

@@ -9,12 +9,13 @@
 namespace decodeops::binding {
 
 constexpr size_t kMaxParameters = 24;
-constexpr size_t kMaxResults = 2;
+constexpr size_t kMaxResults = 5;
 
 struct Parameter {
   std::string name;
   bool is_tensor = false;  // Else it is a number, a flag or a dtype, which fits in a word
   bool is_optional = false;
+  bool is_list = false;  // Of tensors
 };
 
 struct Schema {
@@ -24,8 +25,9 @@ struct Schema {
   std::string name;
   std::string reference;  // The qualified name of the op that computes for CPU tensors
   std::vector<Parameter> parameters;
-  size_t results = 0;       // Of the reference, and so of the functional form
-  size_t destinations = 0;  // Leading parameters of an out form, which take the place of the results
+  size_t results = 0;          // Of the reference, and so of the functional form
+  size_t destinations = 0;     // Leading parameters of an out form, which take the place of the results
+  bool spans_devices = false;  // Whether the op's body checks where its tensors lie
 };
 
 }  // namespace decodeops::binding

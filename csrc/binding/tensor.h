@@ -66,9 +66,11 @@ std::ostream& operator<<(std::ostream& stream, Dims dims);
 // Says in errors which argument is meant.
 struct Label {
   std::string_view op, argument;
+  int position = -1;  // In an argument that is a list
 
   template <class... Pieces>
   [[noreturn]] void must_be(const Pieces&... pieces) const {
+    if (position >= 0) fail(op, ": ", argument, "[", position, "] must be ", pieces...);
     fail(op, ": ", argument, " must be ", pieces...);
   }
 };
