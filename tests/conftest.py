@@ -47,6 +47,19 @@ def backend(request):
     return backends.load(request.param)
 
 
+@pytest.fixture
+def vast_memory(backend, tmp_path):
+    """A little over 8 GiB, of which only the touched pages exist on the host."""
+    size = 2**33 + 2**24
+    if backend.device == "cpu":
+        yield torch.from_file(str(tmp_path / "sparse"), shared=True, size=size, dtype=torch.uint8)
+        (tmp_path / "sparse").unlink()
+    elif torch.cuda.mem_get_info()[0] < size + 2**30:
+        pytest.skip("needs 9 GiB of free GPU memory")
+    else:
+        yield torch.empty(size, dtype=torch.uint8, device="cuda")
+
+
 def pytest_generate_tests(metafunc):
     """Gives `backend` every back end, unless the test has a list of its own."""
     chosen = any("backend" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))

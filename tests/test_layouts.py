@@ -1,15 +1,27 @@
 """Contract, point 6: the ops take tensors as engines hold them."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from cases import BY_NAME, TYPICAL, attention_inputs, gemv
 from oracles import assert_right
 from support import backends
 from support.registry import run, written
-from support.tensors import BF16, F32, Copier, Random, assert_same_bits, bits, embedded, storage_bytes
+from support.tensors import (
+    BF16,
+    F32,
+    Copier,
+    Random,
+    assert_same_bits,
+    bits,
+    embedded,
+    storage_bytes,
+    tensors_in,
+)
 
 CASES = TYPICAL + [
     BY_NAME[name]
@@ -34,6 +46,8 @@ CASES = TYPICAL + [
         "gelu_and_mul-tanh-f16-h300",
         "rope-d80-r20",
         "argmax-3d",
+        "build_tree_out-full",
+        "build_tree_out-packed",
     )
 ]
 each_case = pytest.mark.parametrize("case", CASES, ids=str)
@@ -47,22 +61,25 @@ def is_resident(op, name):
     """Whether it is a cache or a weight: never copied, so its rows must be dense and aligned."""
     if name == "weight":
         return not op.endswith("rmsnorm")
-    return name in ("k_cache", "v_cache") or (op.startswith("flash_decode") and name in ("k", "v"))
+    return name in ("k_cache", "v_cache", "dst", "src") or (
+        op.startswith("flash_decode") and name in ("k", "v")
+    )
 
 
 def assert_same_results(backend, case, change):
     """The results are the usual ones with the arguments changed, and no other byte has been written."""
     args = case.args()
-    args |= {name: change(name, args[name]) for name in tensor_names(args)}
+    args = {name: tree_map_only(torch.Tensor, partial(change, name), value) for name, value in args.items()}
     before = Copier("cpu")(args)
     results = run(backend, case.op, args)
     assert_same_bits(results, run(backend, case.op, case.args()))
     if not written(case.op):
         assert all(result.is_contiguous() for result in results)
-    for name in written(case.op):
-        bits(before[name]).copy_(bits(args[name]))
-    for name in tensor_names(args):
-        assert torch.equal(storage_bytes(args[name]), storage_bytes(before[name])), name
+    for name in args:
+        for now, then in zip(tensors_in(args[name]), tensors_in(before[name]), strict=True):
+            if name in written(case.op):
+                bits(then).copy_(bits(now))
+            assert torch.equal(storage_bytes(now), storage_bytes(then)), name
 
 
 @each_case
@@ -88,6 +105,7 @@ def test_either_index_width(backend, case):
     expected = run(backend, case.op, case.args())
     for flipped in tensor_names(args):
         if args[flipped].dtype in other and flipped not in ("weight", "bitmask"):
+        if args[flipped].dtype in other and flipped not in ("weight", *written(case.op)):
             changed = case.args() | {flipped: args[flipped].to(other[args[flipped].dtype])}
             assert_same_bits(run(backend, case.op, changed), expected)
     assert_right(backend, case.op, args)
@@ -97,7 +115,7 @@ def test_either_index_width(backend, case):
 def test_broadcast_inputs(backend, case):
     args = case.args()
     for name in tensor_names(args):
-        if name not in written(case.op) and name not in ("q_indptr", "kv_indptr", "slots", "seq_lens"):
+        if name not in (*written(case.op), "q_indptr", "kv_indptr", "slots", "dst_slots", "seq_lens"):
             first = args[name][:1]
             if first.is_floating_point():
                 first = first.float().nan_to_num(nan=1).to(first.dtype)
@@ -174,19 +192,6 @@ def test_the_batch_may_be_the_last_dimension_in_name_only(backend, packed):
     a, sfa, b, sfb = (args[name].permute(1, 2, 0) for name in ("weight", "weight_scales", "x", "x_scales"))
     views = {"weight": a, "weight_scales": sfa, "x": b[:1], "x_scales": sfb[:1]}
     assert_right(backend, "fp4_gemv", {name: view.permute(2, 0, 1) for name, view in views.items()})
-
-
-@pytest.fixture
-def vast_memory(backend, tmp_path):
-    """A little over 8 GiB, of which only the touched pages exist on the host."""
-    size = 2**33 + 2**24
-    if backend.device == "cpu":
-        yield torch.from_file(str(tmp_path / "sparse"), shared=True, size=size, dtype=torch.uint8)
-        (tmp_path / "sparse").unlink()
-    elif torch.cuda.mem_get_info()[0] < size + 2**30:
-        pytest.skip("needs 9 GiB of free GPU memory")
-    else:
-        yield torch.empty(size, dtype=torch.uint8, device="cuda")
 
 
 @backends.on("emulator", "cuda")

@@ -31,6 +31,11 @@ FREE_DIMENSIONS = {
     ("renorm_probs", "probs"): {1},
     **{("apply_token_bitmask", name): {0, 1} for name in ("logits", "bitmask", "indices")},
     ("find_candidate_draft", "history"): {1},
+    ("build_tree", "parent_list"): {1},
+    ("build_tree", "selected_index"): {1},
+    ("verify_tree_sampling", "target_probs"): {2},
+    ("segment_packbits", "x"): {0},
+    ("segment_packbits", "y"): {0},
 }
 
 
@@ -222,6 +227,23 @@ REFUSALS = {
     ),
     "mask-of-64-bit-words": ("apply_token_bitmask-typical", "bitmask", {"bitmask": to(torch.int64)}),
     "broadcast-masked-logits": ("apply_token_bitmask-typical", "logits", {"logits": broadcast}),
+    "topk-0": ("build_tree-typical", "topk", {"topk": 0}),
+    "513-nodes": ("build_tree-typical", "selected_index", {"selected_index": zeros(4, 512)}),
+    "short-full-mask": ("build_tree-typical", "full_mask_size", {"full_mask_size": 255}),
+    "packed-full-mask": ("build_tree-full", "full_mask_size", {"packed": True}),
+    "mask-of-another-layout": ("build_tree_out-typical", "tree_mask", {"packed": True}),
+    "32-bit-links": ("build_tree_out-typical", "next_token", {"next_token": to(torch.int32)}),
+    "broadcast-links": ("build_tree_out-typical", "next_sibling", {"next_sibling": broadcast}),
+    "no-root": ("verify_tree_greedy-typical", "candidates", {"candidates": zeros(4, 0)}),
+    "depth-minus-1": ("verify_tree_greedy-typical", "depth", {"depth": -1}),
+    "16-bit-target": ("verify_tree_sampling-typical", "target_probs", {"target_probs": to(BF16)}),
+    "no-vocabulary": ("verify_tree_sampling-typical", "target_probs", {"target_probs": zeros(4, 8, 0)}),
+    "nan-threshold": ("verify_tree_sampling-typical", "threshold_acc", {"threshold_acc": math.nan}),
+    "threshold-2": ("verify_tree_sampling-typical", "threshold_single", {"threshold_single": 2.0}),
+    "empty-x-indptr": ("segment_packbits-typical", "x_indptr", {"x_indptr": zeros(0)}),
+    "broadcast-packed-bits": ("segment_packbits-typical", "y", {"y": broadcast}),
+    "one-source-too-few": ("transfer_kv-typical", "src", {"src": lambda pools: pools[1:]}),
+    "no-blocks": ("transfer_kv-typical", "max_blocks", {"max_blocks": 0}),
     "no-columns": ("argmax-typical", "logits", {"logits": zeros(3, 0)}),
 }
 

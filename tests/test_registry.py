@@ -15,7 +15,7 @@ from decodeops.ops.attention import AttentionOptions
 from oracles import ORACLES
 from support import backends
 from support.registry import OPS, overload, results_of, schema, written
-from support.tensors import FLOATS, assert_same_bits
+from support.tensors import FLOATS, assert_same_bits, tensors_in
 
 each_op = pytest.mark.parametrize("op", OPS)
 
@@ -42,7 +42,7 @@ def test_op_has_a_specification_an_oracle_and_cases(op):
 def test_typical_cases_pass_every_tensor(op):
     args = {name: value for case in TYPICAL if case.op == op for name, value in case.args().items()}
     tensors = {argument.name for argument in schema(op).arguments if "Tensor" in str(argument.type)}
-    assert tensors == {name for name, value in args.items() if isinstance(value, torch.Tensor)}
+    assert tensors == {name for name, value in args.items() if tensors_in(value)}
 
 
 @each_op
@@ -113,7 +113,7 @@ def test_written_tensors_stay_out_of_autograd(op):
         if isinstance(value, torch.Tensor) and value.dtype in FLOATS and name not in written(op):
             value.requires_grad_()
     overload(op)(**args)
-    assert not any(args[name].requires_grad for name in written(op))
+    assert not any(result.requires_grad for result in results_of(op, args, None))
 
 
 @each_op

@@ -9,7 +9,7 @@ from oracles import assert_matches, expectations
 from support import backends
 from support.memory import bytes_allocated, heap_bytes
 from support.registry import run
-from support.tensors import BF16, Copier, Random, assert_same_bits, embedded, storage_bytes
+from support.tensors import BF16, Copier, Random, assert_same_bits, embedded, storage_bytes, tensors_in
 
 SPLIT = [BY_NAME["gqa_paged_decode-block-one-long"], BY_NAME["argmax-f32-one-long-row"]]
 OTHER_KERNELS = [
@@ -22,6 +22,8 @@ OTHER_KERNELS = [
         "fp4_gemv-fp4-stack",
         "dequantize_int4-n33-k544",
         "sample-cluster",
+        "build_tree_out-full",
+        "verify_tree_sampling-v30001",
     )
 ]
 CONSTANT = [BY_NAME[f"{op}-constant-weights"] for op in gemv.MAKERS]
@@ -64,10 +66,10 @@ def test_each_argument_may_be_written_by_a_kernel_that_released_us_early(case):
     original = Copier("cuda")(case.args())
     expected = run(decodeops, case.op, Copier("cuda")(original))
     promised = {"weight", "scales", "zeros", "weight_scales"} if original.get("constant_weights") else set()
-    for name, tensor in original.items():
-        if isinstance(tensor, torch.Tensor) and name not in promised:
+    for name in original.keys() - promised:
+        for i, tensor in enumerate(tensors_in(original[name])):
             args = Copier("cuda")(original)
-            late_copy(storage_bytes(args[name]).fill_(0xFF), storage_bytes(tensor))
+            late_copy(storage_bytes(tensors_in(args[name])[i]).fill_(0xFF), storage_bytes(tensor))
             assert_same_bits(run(decodeops, case.op, args), expected, f"with a late {name}")
 
 

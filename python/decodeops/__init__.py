@@ -21,6 +21,14 @@ from decodeops.ops.quantize import dequantize_fp4, dequantize_int4, quantize_fp4
 from decodeops.ops.rope import rope, rope_append_kv
 from decodeops.ops.sampling import apply_token_bitmask, argmax, renorm_probs, sample
 from decodeops.ops.speculative import find_candidate_draft
+from decodeops.ops.transfer import transfer_kv
+from decodeops.ops.trees import (
+    build_tree,
+    build_tree_out,
+    segment_packbits,
+    verify_tree_greedy,
+    verify_tree_sampling,
+)
 
 __version__ = "0.1.0"
 
@@ -28,6 +36,8 @@ __all__ = [
     "append_kv",
     "apply_token_bitmask",
     "argmax",
+    "build_tree",
+    "build_tree_out",
     "dequantize_fp4",
     "dequantize_int4",
     "find_candidate_draft",
@@ -49,5 +59,9 @@ __all__ = [
     "rope",
     "rope_append_kv",
     "sample",
+    "segment_packbits",
     "silu_and_mul",
+    "transfer_kv",
+    "verify_tree_greedy",
+    "verify_tree_sampling",
 ]

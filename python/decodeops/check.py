@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import decodeops
 from decodeops import _library, formats, reference
@@ -19,7 +20,7 @@ def check(device: str) -> bool:
     print()
 
     passed = True
-    for op, args in _samples().items():
+    for op, args in (_samples() | _tree_and_transfer_samples()).items():
         try:
             _compare(op, args, device)
             print(f"{op:22}ok")
@@ -93,8 +94,43 @@ def _samples() -> dict[str, Arguments]:
     }
 
 
+def _tree_and_transfer_samples() -> dict[str, Arguments]:
+    generator = torch.Generator().manual_seed(0)
+    search: Arguments = {
+        "parent_list": torch.tensor([[-1, 0, 1]] * 2),
+        "selected_index": torch.tensor([[0, 1, 2, 3], [0, 1, 2, 4]]),
+        "seq_lens": torch.tensor([7, 30]),
+        "topk": 2,
+    }
+    names = "tree_mask", "positions", "retrieve_index", "next_token", "next_sibling"
+    tree = dict(zip(names, reference.build_tree(**search), strict=True))
+    drafts = {"candidates": torch.arange(5).repeat(2, 1), "depth": 2} | {
+        name: tree[name] for name in names[3:]
+    }
+    probs = (4 * torch.randn((2, 5, 32000), generator=generator)).softmax(dim=-1)
+    randomness = {"seeds": torch.tensor([1, 2]), "offsets": torch.tensor([0, 9])}
+    segments = {"x_indptr": torch.tensor([0, 13, 5000]), "y_indptr": torch.tensor([0, 2, 626])}
+    pools = list(torch.randn((4, 20, 8, 128), generator=generator).half())
+    slots = {"dst_slots": torch.tensor([3, -1, 19]), "src_slots": torch.tensor([0, 5, 11])}
+    return {
+        "build_tree": search,
+        "build_tree_out": {name: torch.zeros_like(result) for name, result in tree.items()} | search,
+        "verify_tree_greedy": drafts | {"target_tokens": torch.tensor([[1, 4, 8, 8, 9], [2, 8, 9, 8, 8]])},
+        "verify_tree_sampling": drafts | randomness | {"target_probs": probs},
+        "segment_packbits": {"y": torch.zeros(626, dtype=torch.uint8), "x": torch.arange(5000) % 3 == 0}
+        | segments,
+        "transfer_kv": {"dst": pools[:2], "src": pools[2:]} | slots,
+    }
+
+
+def _written(op: str) -> list[str]:
+    schema = getattr(torch.ops.decodeops, op).default._schema
+    return [argument.name for argument in schema.arguments if argument.is_write]
+
+
 def _compare(op: str, args: Arguments, device: str) -> None:
-    inputs = {name: value for name, value in args.items() if name not in ("out", "lse")}
+    destinations = _written(op) if op.endswith("_out") else []
+    inputs = {name: value for name, value in args.items() if name not in destinations}
     expected = _results(reference, op.removesuffix("_out"), inputs, "cpu")
     actual = _results(decodeops, op, args, device)
     for result, right in zip(actual, expected, strict=True):
@@ -105,9 +141,6 @@ def _compare(op: str, args: Arguments, device: str) -> None:
 
 def _results(module: object, op: str, args: Arguments, device: str) -> list[Tensor]:
     """What the op returns, or else writes to, when it is run on copies of the arguments."""
-    args = {name: a.to(device, copy=True) if isinstance(a, Tensor) else a for name, a in args.items()}
+    args = tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), args)
     returned = getattr(module, op)(**args)
-    if returned is None:
-        schema = getattr(torch.ops.decodeops, op).default._schema
-        return [args[argument.name] for argument in schema.arguments if argument.is_write]
-    return [returned] if isinstance(returned, Tensor) else list(returned)
+    return tree_leaves([args[name] for name in _written(op)] if returned is None else returned)

@@ -90,6 +90,9 @@ T __ldcg(const T* global) {
   return *global;
 }
 
+inline float __saturatef(float x) { return std::fmin(std::fmax(x, 0.0f), 1.0f); }
+inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return static_cast<unsigned __int128>(a) * b >> 64; }
+
 // The host headers lack these. Every product and sum that the kernels ask for is exact in fp32.
 template <class Pair>
 Pair __hfma2(Pair a, Pair b, Pair c) {

@@ -1,9 +1,9 @@
 """What each op must give: its reference's float64 result, and how far each element may lie from it."""
 
-from oracles import activation, attention, gemv, norm, quantize, rope, sampling, speculative
-from support.registry import run
+from oracles import activation, attention, gemv, norm, quantize, rope, sampling, speculative, transfer, trees
+from support.registry import run, written
 
-FAMILIES = (attention, gemv, quantize, norm, activation, rope, sampling, speculative)
+FAMILIES = (attention, gemv, quantize, norm, activation, rope, sampling, speculative, transfer, trees)
 ORACLES = {op: oracle for family in FAMILIES for op, oracle in family.ORACLES.items()}
 
 
@@ -11,9 +11,9 @@ def expectations(op, args):
     """An `Expected` for each result of the op. Call it before an op that writes to its arguments."""
     if not op.endswith("_out"):
         return ORACLES[op](**args)
-    inputs = {name: value for name, value in args.items() if name not in ("out", "lse")}
+    inputs = {name: value for name, value in args.items() if name not in written(op)}
     expected = expectations(op.removesuffix("_out"), inputs)
-    return expected[:1] if args["lse"] is None else expected
+    return [one for name, one in zip(written(op), expected, strict=True) if args[name] is not None]
 
 
 def assert_matches(results, expected):

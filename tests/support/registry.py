@@ -3,6 +3,7 @@
 import torch
 
 import decodeops  # noqa: F401  Registers the ops
+from support.tensors import tensors_in
 
 OPS = sorted(
     name.removeprefix("decodeops::")
@@ -27,7 +28,7 @@ def written(op):
 def results_of(op, args, returned):
     """What a call produced, as a tuple: the tensors that it returned, or else those that it wrote to."""
     if returned is None:
-        return tuple(args[name] for name in written(op) if args[name] is not None)
+        return tuple(tensors_in([args[name] for name in written(op)]))
     return tuple(returned) if isinstance(returned, (tuple, list)) else (returned,)
 
 

@@ -4,14 +4,22 @@ from collections.abc import Callable
 from functools import wraps
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 
-def register(name: str, fake: Callable[..., object], reference: Callable[..., object] | None = None) -> None:
+def register(
+    name: str,
+    fake: Callable[..., object],
+    reference: Callable[..., object] | None = None,
+    *,
+    spans_devices: bool = False,
+) -> None:
     """Gives an op its shape inference, and the function that it calls for CPU tensors once they are checked.
 
-    An out form needs no reference: it copies the results of its functional form's.
+    An out form needs no reference: it copies the results of its functional form's. An op that
+    `spans_devices` may mix tensors on the host with tensors on a GPU.
     """
-    torch.library.register_fake(f"decodeops::{name}", _on_one_device(name, fake))
+    torch.library.register_fake(f"decodeops::{name}", _on_one_device(name, fake, spans_devices))
     if reference is not None:
         torch.library.impl(f"decodeops_reference::{name}", "cpu", _like_a_kernel(reference))
         # Or autograd would mark its results, and an out form would copy the mark into its destinations.
@@ -22,18 +30,26 @@ def returns_nothing(*args: object, **kwargs: object) -> None:
     """The fake of every op that only writes to its arguments."""
 
 
-def _on_one_device(name: str, fake: Callable[..., object]) -> Callable[..., object]:
+def _on_one_device(name: str, fake: Callable[..., object], spans_devices: bool) -> Callable[..., object]:
     """One meta tensor sends a call to the fake, past the C++ checks, and its result is uninitialised."""
-    parameters = [argument.name for argument in getattr(torch.ops.decodeops, name).default._schema.arguments]
-    first_input = parameters[2 if name.endswith("_out") else 0]  # After `out` and `lse`
+    schema = getattr(torch.ops.decodeops, name).default._schema
+    parameters = [argument.name for argument in schema.arguments]
+    destinations = {
+        argument.name for argument in schema.arguments if argument.is_write and name.endswith("_out")
+    }
 
     @wraps(fake)
     def checked(*args: object, **kwargs: object) -> object:
         arguments = dict(zip(parameters, args, strict=False)) | kwargs
-        devices = {key: value.device for key, value in arguments.items() if isinstance(value, torch.Tensor)}
-        expected = devices[first_input]
-        for key, device in devices.items():
-            if device != expected:
+        devices = [
+            (key, leaf.device)
+            for key, value in arguments.items()
+            for leaf in tree_leaves(value)
+            if isinstance(leaf, torch.Tensor)
+        ]
+        first_input, expected = next(pair for pair in devices if pair[0] not in destinations)
+        for key, device in devices:
+            if device != expected and (not spans_devices or "meta" in (device.type, expected.type)):
                 raise RuntimeError(f"{name}: {key} must be on {expected} as {first_input} is, got {device}")
         return fake(*args, **kwargs)
 

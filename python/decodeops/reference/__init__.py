@@ -12,11 +12,14 @@ from decodeops.reference.quantize import dequantize_fp4, dequantize_int4, quanti
 from decodeops.reference.rope import rope, rope_append_kv
 from decodeops.reference.sampling import apply_token_bitmask, argmax, renorm_probs, sample
 from decodeops.reference.speculative import find_candidate_draft
+from decodeops.reference.transfer import transfer_kv
+from decodeops.reference.trees import build_tree, segment_packbits, verify_tree_greedy, verify_tree_sampling
 
 __all__ = [
     "append_kv",
     "apply_token_bitmask",
     "argmax",
+    "build_tree",
     "dequantize_fp4",
     "dequantize_int4",
     "find_candidate_draft",
@@ -35,5 +38,9 @@ __all__ = [
     "rope",
     "rope_append_kv",
     "sample",
+    "segment_packbits",
     "silu_and_mul",
+    "transfer_kv",
+    "verify_tree_greedy",
+    "verify_tree_sampling",
 ]

@@ -1,0 +1,15 @@
+// Loads from the matrices of indices that describe trees.
+#pragma once
+
+#include "device/memory.cuh"
+#include "speculative/kernels.h"
+
+namespace decodeops::speculative {
+
+__device__ inline PendingIndex fetch_cell(const IndexRows& rows, int row, int column) {
+  PendingIndex index;
+  index.fetch(rows.indices, row * rows.stride + column);
+  return index;
+}
+
+}  // namespace decodeops::speculative
