@@ -116,13 +116,13 @@ def _begin_run(workers: dict[str, Worker]) -> Run:
 
 
 def _run_suites(suites: Sequence[Suite], workers: dict[str, Worker], run: Run, path: Path) -> None:
-    floors: dict[tuple[int, bool], Measurement] = {}
+    floors: dict[tuple[int, bool, str], Measurement] = {}
 
     def measure(contender: str, case: Case) -> Measurement:
         worker = workers[CONTENDERS[contender].library]
         if contender != FLOOR:
             return worker.measure(contender, case)
-        traffic = case.bytes_moved, case.from_l2
+        traffic = case.bytes_moved, case.from_l2, case.link
         if traffic not in floors:
             floors[traffic] = worker.measure(contender, case)
         return floors[traffic]

@@ -16,6 +16,8 @@ class Case(ABC):
     host_time: bool = False  # time the eager call on the host, not the kernels
     spaced: bool = True  # also time it with a small kernel between calls
     in_place: bool = False  # calls change their arguments, so only a first one can be checked
+    link: str = "GPU memory"  # what the bytes move through
+    copy_engine: bool = False  # cannot be captured, so eager calls are timed until the GPU has finished them
 
     @property
     @abstractmethod

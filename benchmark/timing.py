@@ -123,6 +123,8 @@ def _time_on_host(case: Case, call: Call, expected: Tensor | None) -> Measuremen
         start = time.perf_counter()
         for _ in range(EAGER_CALLS):
             call.run(*call.arguments)
+        if case.copy_engine:
+            torch.cuda.synchronize()
         return (time.perf_counter() - start) / EAGER_CALLS
 
     measurement = _checked(case, call, call.run(*call.arguments), expected)
@@ -132,4 +134,4 @@ def _time_on_host(case: Case, call: Call, expected: Tensor | None) -> Measuremen
 
 def measure(case: Case, call: Call, expected: Tensor | None) -> Measurement:
     """Must run on a stream other than the default one, which cannot be captured."""
-    return (_time_on_host if case.host_time else _time_on_device)(case, call, expected)
+    return (_time_on_host if case.host_time or case.copy_engine else _time_on_device)(case, call, expected)

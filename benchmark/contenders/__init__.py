@@ -45,6 +45,16 @@ def returning_arguments(run: Callable[..., Any]) -> Callable[..., tuple[Tensor, 
     return wrapped
 
 
+def returning(result: Tensor, run: Callable[..., Any]) -> Callable[..., Tensor]:
+    """The same for an op that writes to a tensor which must not be copied, such as a pinned one."""
+
+    def wrapped(*arguments: Tensor) -> Tensor:
+        run(*arguments)
+        return result
+
+    return wrapped
+
+
 class Contender(NamedTuple):
     library: str
     adapter: str
@@ -60,6 +70,7 @@ CONTENDERS = {
     "fa3": Contender("vllm", "fa3"),
     "marlin": Contender("vllm", "marlin"),
     "humming": Contender("humming", "linear"),
+    "sgl-kernel": Contender("sglang", "default"),
     "cublas": Contender("torch", "cublas"),
     "cudnn": Contender("torch", "cudnn"),
     "sdpa": Contender("torch", "sdpa"),

@@ -14,7 +14,9 @@ from benchmark.cases.conversion import Dequantize, QuantizeFp4
 from benchmark.cases.gemv import Fp4ByFp4, Int4, Nvfp4, Unquantized
 from benchmark.cases.sampling import Argmax, Bitmask, Filtered, Renorm, Sample
 from benchmark.cases.small_ops import EPS, PAGE_SIZE, AddRmsnorm, Gate, Rmsnorm, Rope, RopeInputs
-from benchmark.contenders import FP4_ROUNDING_TOLERANCE, Call, RefusedError, returning_arguments
+from benchmark.cases.transfer import Transfer, TransferInputs
+from benchmark.cases.trees import BuildTree, Packbits, VerifyGreedy, VerifySampling
+from benchmark.contenders import FP4_ROUNDING_TOLERANCE, Call, RefusedError, returning, returning_arguments
 
 VERSION = decodeops.__version__
 
@@ -57,6 +59,11 @@ def _filters(case: Filtered, device: torch.device) -> dict[str, Any]:
     """A tensor for each, with a value for each row, as a server holds them."""
     filters = {"top_k": case.top_k, "top_p": case.top_p}
     return {name: torch.full((case.rows,), value, device=device) for name, value in filters.items() if value}
+def _transfer(case: Transfer, inputs: TransferInputs) -> Call:
+    dst = case.new_dst(inputs)
+    targets, sources = ([layer for part in side for layer in part] for side in (dst, inputs.src))
+    run = partial(decodeops.transfer_kv, targets, sources, copy_engine=case.copy_engine)
+    return Call(returning(dst, run), [slots.cpu() if case.copy_engine else slots for slots in inputs[1:]])
 
 
 def plain(case: Case, inputs: Any, **options: Any) -> Iterator[Call]:
@@ -80,6 +87,17 @@ def plain(case: Case, inputs: Any, **options: Any) -> Iterator[Call]:
             yield Call(decodeops.dequantize_fp4, inputs)
         case QuantizeFp4():
             yield Call(decodeops.quantize_fp4, (inputs,), tolerance=FP4_ROUNDING_TOLERANCE)
+        case BuildTree():
+            size = case.full_mask_size(inputs)
+            yield Call(partial(decodeops.build_tree, topk=case.shape.topk, full_mask_size=size), inputs)
+        case VerifySampling():
+            yield Call(partial(decodeops.verify_tree_sampling, depth=case.shape.steps), inputs)
+        case VerifyGreedy():
+            yield Call(partial(decodeops.verify_tree_greedy, depth=case.shape.steps), inputs)
+        case Packbits():
+            yield Call(returning_arguments(decodeops.segment_packbits), inputs)
+        case Transfer():
+            yield _transfer(case, inputs)
         case Rmsnorm():
             yield Call(partial(decodeops.rmsnorm, eps=EPS), inputs)
         case AddRmsnorm():

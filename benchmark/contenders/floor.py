@@ -1,4 +1,7 @@
-"""The floor: an ordinary kernel that only reads as many bytes as the case must move."""
+"""The floor: an ordinary kernel that only reads as many bytes as the case must move.
+
+For a transfer it is one contiguous copy on the same link.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -10,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from benchmark.case import Case
+from benchmark.cases.transfer import FROM_HOST, TO_HOST, Transfer
 from benchmark.contenders import Call
 
 VERSION = f"Triton {triton.__version__}"
@@ -41,7 +45,18 @@ def _random_words(size: int) -> Tensor:
     return torch.randint(0, 2**31 - 1, (count,), dtype=torch.int32, device="cuda")
 
 
+def _copy(case: Transfer) -> Call:
+    words = _random_words(case.payload_bytes)
+    other = words.cpu().pin_memory() if case.link in (TO_HOST, FROM_HOST) else words.clone()
+    if case.link == TO_HOST:
+        return Call(lambda words: other.copy_(words, non_blocking=True), (words,))
+    return Call(lambda words: words.copy_(other, non_blocking=True), (words,))
+
+
 def read(case: Case, inputs: Any) -> Iterator[Call]:
+    if isinstance(case, Transfer):
+        yield _copy(case)
+        return
     words = _random_words(case.bytes_moved)
     for rows in ROWS_PER_BLOCK:
         yield Call(partial(_read, rows), (words,), setting=f"{4 * rows * ROW_WORDS} bytes a block")
