@@ -104,8 +104,7 @@ def test_either_index_width(backend, case):
     args = case.args()
     expected = run(backend, case.op, case.args())
     for flipped in tensor_names(args):
-        if args[flipped].dtype in other and flipped not in ("weight", "bitmask"):
-        if args[flipped].dtype in other and flipped not in ("weight", *written(case.op)):
+        if args[flipped].dtype in other and flipped not in ("weight", "bitmask", *written(case.op)):
             changed = case.args() | {flipped: args[flipped].to(other[args[flipped].dtype])}
             assert_same_bits(run(backend, case.op, changed), expected)
     assert_right(backend, case.op, args)

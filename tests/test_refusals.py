@@ -237,7 +237,11 @@ REFUSALS = {
     "no-root": ("verify_tree_greedy-typical", "candidates", {"candidates": zeros(4, 0)}),
     "depth-minus-1": ("verify_tree_greedy-typical", "depth", {"depth": -1}),
     "16-bit-target": ("verify_tree_sampling-typical", "target_probs", {"target_probs": to(BF16)}),
-    "no-vocabulary": ("verify_tree_sampling-typical", "target_probs", {"target_probs": zeros(4, 8, 0)}),
+    "no-target-vocabulary": (
+        "verify_tree_sampling-typical",
+        "target_probs",
+        {"target_probs": zeros(4, 8, 0)},
+    ),
     "nan-threshold": ("verify_tree_sampling-typical", "threshold_acc", {"threshold_acc": math.nan}),
     "threshold-2": ("verify_tree_sampling-typical", "threshold_single", {"threshold_single": 2.0}),
     "empty-x-indptr": ("segment_packbits-typical", "x_indptr", {"x_indptr": zeros(0)}),

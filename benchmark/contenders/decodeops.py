@@ -59,6 +59,8 @@ def _filters(case: Filtered, device: torch.device) -> dict[str, Any]:
     """A tensor for each, with a value for each row, as a server holds them."""
     filters = {"top_k": case.top_k, "top_p": case.top_p}
     return {name: torch.full((case.rows,), value, device=device) for name, value in filters.items() if value}
+
+
 def _transfer(case: Transfer, inputs: TransferInputs) -> Call:
     dst = case.new_dst(inputs)
     targets, sources = ([layer for part in side for layer in part] for side in (dst, inputs.src))
