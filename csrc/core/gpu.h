@@ -26,10 +26,6 @@ struct DeviceFacts {
 // Looked up once per device, which must be the current one. Throws if the library has no code for it.
 const DeviceFacts& device_facts(int index);
 
-// The shared memory of the one place that this thread's last kernel leaves on every multiprocessor, or 0 if
-// it leaves no such place. It is a hint for the next launch's shape, and cannot change a result.
-inline thread_local int room_beside_last_kernel = 0;
-
 struct Gpu {
   DeviceFacts device;
   void* stream = nullptr;

@@ -8,15 +8,9 @@
 #include <string>
 
 #include "core/gpu.h"
+#include "device/launch_shape.cuh"
 
 namespace decodeops {
-
-struct LaunchShape {
-  dim3 grid;
-  int threads = 0;
-  int shared_bytes = 0;
-  int cluster_size = 1;  // Along y
-};
 
 inline void check_launch(cudaError_t status) {
   if (status == cudaSuccess) return;
@@ -55,7 +49,7 @@ void launch(const Gpu& gpu, const LaunchShape& shape, const Params& params) {
   config.attrs = attributes;
   config.numAttrs = shape.cluster_size > 1 ? 2 : gpu.device.dependent_launch ? 1 : 0;
   check_launch(cudaLaunchKernelEx(&config, kKernel, params));
-  room_beside_last_kernel = 0;
+  last_launch = shape;
 }
 
 }  // namespace decodeops

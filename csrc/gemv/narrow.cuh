@@ -39,8 +39,8 @@ class NarrowBlock {
       : call_(call),
         batch_(blockIdx.z),
         first_chunk_(split() * call.split_chunks),
-        first_row_(call.panel(blockIdx.x).first_row),
-        rows_(call.panel(blockIdx.x).rows) {}
+        first_row_(blockIdx.x * call.panel_rows),
+        rows_(min(call.panel_rows, call.n - first_row_)) {}
 
   __device__ void run() const {
     const int warp = warp_id(), thread = threadIdx.x, first_unit = warp * call_.warp_units.value;
@@ -166,7 +166,8 @@ class NarrowBlock {
     const uint32_t row = 4 * (number - turn * call_.panel_quads.value), tile = row / kUnitRows;
     if (m >= call_.m) return {-1};
     // Worked out afresh, which spares the main loop two registers.
-    const auto [first_row, rows] = call_.panel(pinned(blockIdx.x));
+    const int first_row = pinned(blockIdx.x) * call_.panel_rows,
+              rows = min(call_.panel_rows, call_.n - first_row);
     const int first_warp = call_.warp_units.divide(tile * call_.split_chunks);
     return {max(0, rows - static_cast<int>(row)),
             shared_address(sums_at(first_warp + tile, m * terms()) + row % kUnitRows),
@@ -244,23 +245,16 @@ __global__ void __launch_bounds__(kNarrowThreads, kBands == 1 && kIsHopper ? 2 :
 std::optional<NarrowCall> plan_narrow(const Call& call, int unit_inputs, int stages,
                                       const DeviceFacts& device);
 
-// A kernel that starts early takes whatever places are free. Unless those are one on each multiprocessor, its
-// blocks would pair up on half of them, and so would those of every kernel after it.
+// Asks for more shared memory than it needs where that keeps the blocks apart.
+LaunchShape narrow_shape(const NarrowCall& call, const DeviceFacts& device);
+
 template <class Format>
 void launch_narrow(const NarrowCall& call, const Gpu& gpu) {
-  LaunchShape shape = {dim3(call.panels, call.splits, call.batches), kNarrowThreads, call.shared_bytes,
-                       call.splits};
+  const LaunchShape shape = narrow_shape(call, gpu.device);
   if (call.columns > 8) return launch<narrow_kernel<Format, 2, false>>(gpu, shape, call);
-
-  const DeviceFacts& device = gpu.device;
-  const int64_t blocks = int64_t{call.panels} * call.splits * call.batches;
-  if (blocks <= device.multiprocessors && shape.shared_bytes > room_beside_last_kernel)
-    shape.shared_bytes = std::max(shape.shared_bytes, device.solitary_shared_bytes());
   constexpr bool kHasLean = Format::kSpanRounds > 1;  // Small groups are bound by arithmetic anyway
   call.is_lean() ? launch<narrow_kernel<Format, 1, kHasLean>>(gpu, shape, call)
                  : launch<narrow_kernel<Format, 1, false>>(gpu, shape, call);
-  if (blocks == device.multiprocessors)
-    room_beside_last_kernel = device.max_shared_bytes - shape.shared_bytes - 1024;
 }
 
 }  // namespace decodeops::gemv

@@ -33,11 +33,8 @@ int choose_panels(NarrowCall& call, int unit_inputs, const DeviceFacts& device) 
 
   const int clusters = device.clusters[call.splits];
   const int64_t waves = ceil_div<int64_t>(int64_t{ceil_div(call.n, most_rows)} * call.batches, clusters);
-  // Rows are dealt in fours, for whole vectors of outputs, and so that every multiprocessor gets some.
-  const int quads = ceil_div(call.n, 4);
-  call.panels = static_cast<int>(std::min<int64_t>(quads, waves * clusters / call.batches));
-  call.panel_rows = 4 * ceil_div(quads, call.panels);
-  call.full_panels = (quads - 1) % call.panels + 1;
+  call.panel_rows = std::max<int>(kUnitRows, ceil_div<int64_t>(call.n, waves * clusters / call.batches));
+  call.panel_rows = round_up(call.panel_rows, 4);  // For whole vectors of outputs
   lay_out(call, unit_inputs);
   return static_cast<int>(std::min<int64_t>(waves, INT32_MAX));
 }
@@ -86,6 +83,18 @@ std::optional<NarrowCall> plan_narrow(const Call& common, int unit_inputs, int s
   best->panel_quads = Divisor(ceil_div(best->panel_rows, 4));
   while ((1 << best->x_rows_log2) < best->m) ++best->x_rows_log2;
   return best;
+}
+
+// A kernel that starts early takes whatever places are free. Unless the one before leaves a place beside each
+// of as many blocks, ours would pair up on half of the GPU, and so would those of every product after it.
+LaunchShape narrow_shape(const NarrowCall& call, const DeviceFacts& device) {
+  LaunchShape shape = {dim3(ceil_div(call.n, call.panel_rows), call.splits, call.batches), kNarrowThreads,
+                       call.shared_bytes, call.splits};
+  const bool has_places = last_launch.threads == shape.threads && last_launch.blocks() == shape.blocks() &&
+                          last_launch.shared_bytes + shape.shared_bytes + 1024 <= device.max_shared_bytes;
+  if (!has_places && shape.blocks() <= device.multiprocessors)
+    shape.shared_bytes = std::max(shape.shared_bytes, device.solitary_shared_bytes());
+  return shape;
 }
 
 }  // namespace decodeops::gemv

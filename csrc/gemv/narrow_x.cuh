@@ -7,14 +7,9 @@ namespace decodeops::gemv {
 
 constexpr int kNarrowWarps = 16;
 
-struct Panel {
-  int first_row, rows;
-};
-
 struct NarrowCall : Call {
   int columns = 0;  // Of the B operand
-  int panels = 0, panel_rows = 0;
-  int full_panels = 0;  // Those after them have four rows fewer
+  int panel_rows = 0;
 
   int x_rows_log2 = 0;  // Warps load this many rows of x side by side
   Divisor warp_units;   // The length of a warp's run
@@ -28,11 +23,6 @@ struct NarrowCall : Call {
   int residual_offset = 0, residual_pitch = 0;
   int residual_bytes = 0;  // Of an element, or 0 if there is none
   float one_over_k = 0;
-
-  __device__ Panel panel(int index) const {
-    const auto first_row = [&](int i) { return i * panel_rows - 4 * max(0, i - full_panels); };
-    return {first_row(index), min(first_row(index + 1), n) - first_row(index)};
-  }
 
   // The usual call, which has a kernel of its own.
   bool is_lean() const { return splits == 1 && is_operand_already(*this); }

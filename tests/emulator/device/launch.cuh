@@ -6,15 +6,9 @@
 
 #include "block.h"
 #include "core/gpu.h"
+#include "device/launch_shape.cuh"
 
 namespace decodeops {
-
-struct LaunchShape {
-  dim3 grid;
-  int threads = 0;
-  int shared_bytes = 0;
-  int cluster_size = 1;
-};
 
 template <auto kKernel, class Params>
 void launch(const Gpu& gpu, const LaunchShape& shape, const Params& params) {
