@@ -60,6 +60,15 @@ def vast_memory(backend, tmp_path):
         yield torch.empty(size, dtype=torch.uint8, device="cuda")
 
 
+@pytest.fixture
+def fallbacks(caplog):
+    """Gives the lines in which an engine's plugin has said, in this test, what it leaves to the engine."""
+    from decodeops.integrations._fallback import _warn_once
+
+    _warn_once.cache_clear()
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "decodeops"]
+
+
 def pytest_generate_tests(metafunc):
     """Gives `backend` every back end, unless the test has a list of its own."""
     chosen = any("backend" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))

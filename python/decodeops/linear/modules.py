@@ -191,14 +191,14 @@ class Int4Linear(PackedLinear):
     def packed(self) -> Int4Weight:
         return Int4Weight(self.codes, self.scales, self.zeros, self.group_size, self.x_perm)
 
-    def forward(self, x: Tensor, **fusions: Any) -> Tensor:
-        """`fusions` are the op's `norm_weight`, `norm_eps`, `gated` and `residual`."""
+    def forward(self, x: Tensor, bias: Tensor | None = None, **fusions: Any) -> Tensor:
+        """`bias` stands in for the layer's own. `fusions` are the op's, such as `gated` and `residual`."""
         return gemv_int4(
             self.codes,
             self.scales,
             x,
             self.zeros,
-            self.bias,
+            self.bias if bias is None else bias,
             group_size=self.group_size,
             x_perm=self.x_perm,
             **self._call_options(),
@@ -281,8 +281,9 @@ class Fp4Linear(PackedLinear):
     def packed(self) -> Nvfp4Weight:
         return Nvfp4Weight(self.codes, self.scales, self.alpha)
 
-    def forward(self, x: Tensor, **fusions: Any) -> Tensor:
-        """`fusions` are the op's `norm_weight`, `norm_eps`, `gated` and `residual`."""
+    def forward(self, x: Tensor, bias: Tensor | None = None, **fusions: Any) -> Tensor:
+        """`bias` stands in for the layer's own. `fusions` are the op's, such as `gated` and `residual`."""
+        bias = self.bias if bias is None else bias
         return fp4_gemv(
-            self.codes, self.scales, x, alpha=self.alpha, bias=self.bias, **self._call_options(), **fusions
+            self.codes, self.scales, x, alpha=self.alpha, bias=bias, **self._call_options(), **fusions
         )

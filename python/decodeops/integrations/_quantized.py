@@ -1,0 +1,139 @@
+"""Puts an engine's 4-bit linear layers on the GEMVs, in the same way for vLLM and SGLang.
+
+The engine's own config and methods create, shard and load each layer. The one step that changes is the last,
+where the engine would repack the checkpoint's tensors for its kernel. A layer that the GEMVs cannot run is
+still untouched at that point, so it simply takes that step after all.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from decodeops.formats import Int4Weight, Nvfp4Weight, UnsupportedScheme, from_checkpoint, fuse, read_scheme
+from decodeops.formats.schemes import Config
+from decodeops.integrations._fallback import log_fallback
+from decodeops.linear import Fp4Linear, Int4Linear
+
+NAME = "decodeops"
+CONFIG_FILES = ["hf_quant_config.json"]  # Only ModelOpt keeps its config outside config.json
+_NVFP4 = "modelopt_fp4"
+_READABLE = ("gptq", "awq", "compressed-tensors", _NVFP4)  # Each is a part of the engines' names for it
+_GLOBAL_SCALES = {"nvfp4-pack-quantized": "weight_global_scale", "modelopt": "weight_scale_2"}
+
+
+def stock_method(config: Config, config_classes: Iterable[Any], **model: Any) -> str:
+    """The name of the quantisation method that the engine would choose if no flag named one."""
+    config = {"quant_method": _NVFP4, **config}
+    claims = (each.override_quantization_method(config, None, **model) for each in config_classes)
+    return next(filter(None, claims), config["quant_method"])
+
+
+def claim(stock_name: str) -> str:
+    """The method to load a checkpoint with: ours, unless none of its layers could be."""
+    if any(family in stock_name for family in _READABLE):
+        return NAME
+    log_fallback("the linear layers", f"{stock_name} checkpoints are not supported")
+    return stock_name
+
+
+@dataclass
+class Takeover:
+    """Stands in for `get_quant_method` on one instance of an engine's config, and is pickled with it.
+
+    The config keeps its class and its name, by which the engine treats experts and the KV cache.
+    """
+
+    stock: Any
+    config: Config
+    linear_class: type
+    is_deterministic: Callable[[], bool]
+
+    def __call__(self, layer: Any, prefix: str) -> Any:
+        method = type(self.stock).get_quant_method(self.stock, layer, prefix)
+        kind = type(method).__name__
+        if method is None or "Unquantized" in kind or "KVCache" in kind:
+            return method
+        if isinstance(layer, self.linear_class):
+            repack = method.process_weights_after_loading
+            method.process_weights_after_loading = partial(self._finish_loading, prefix, repack)
+        else:
+            log_fallback(prefix, f"{type(layer).__name__} is not a linear layer")
+        return method
+
+    def _finish_loading(self, prefix: str, repack: Callable[[Any], None], layer: Any) -> None:
+        # A config knows a fused layer only by its parts, which the engine requires to agree.
+        parent, dot, name = prefix.rpartition(".")
+        first_part = (self.stock.packed_modules_mapping or {}).get(name, [name])[0]
+        try:
+            weight = read_shard(self.config, layer, parent + dot + first_part)
+        except ValueError as reason:
+            log_fallback(prefix, reason)
+            repack(layer)
+        else:
+            _install(layer, weight, self.is_deterministic())
+
+
+def read_shard(config: Config, layer: Any, name: str) -> Int4Weight | Nvfp4Weight:
+    """Converts what an engine has loaded into one rank's part of a layer, or raises ValueError."""
+    if config.get("quant_method") == _NVFP4:  # The engines rename it
+        config = {**config, "quant_method": "modelopt"}
+    scheme = read_scheme(config, name)
+    inputs = getattr(layer, "input_size_per_partition", layer.input_size)
+    if scheme.needs_group_index and inputs != layer.input_size:
+        raise UnsupportedScheme("a row-parallel shard of an activation-order layer has unequal groups")
+
+    tensors = {key: parameter.data for key, parameter in layer.named_parameters(recurse=False)}
+    tensors.pop("weight_shape", None)  # It describes the whole layer, as does a g_idx that changes nothing
+    if not scheme.needs_group_index:
+        tensors.pop("g_idx", None)
+    if scheme.layout in _GLOBAL_SCALES:
+        parts = _fused_parts(tensors, _GLOBAL_SCALES[scheme.layout], layer.logical_widths)
+        weight: Any = fuse([from_checkpoint(config, part, name) for part in parts])  # type: ignore[misc]
+    else:
+        weight = from_checkpoint(config, tensors, name)
+
+    # The engine matches a config's targets to layers in its own way. These would show a disagreement.
+    has_unread_tensors = ("weight_zero_point" in tensors and not scheme.needs_zeros) or (
+        "weight_g_idx" in tensors and not scheme.needs_group_index
+    )
+    if weight is None or 2 * weight.weight[0].nbytes != inputs or has_unread_tensors:
+        raise UnsupportedScheme(f"its tensors are not those of {scheme}")
+    if scheme.layout.startswith("gptq") and config.get("sym") and not config.get("dynamic"):
+        return weight._replace(zeros=None)  # Marlin never reads them, so checkpoints get away with wrong ones
+    return weight
+
+
+def _fused_parts(tensors: dict[str, Tensor], global_scale: str, widths: list[int]) -> list[dict[str, Tensor]]:
+    """The NVFP4 matrices of a fused layer, such as q, k and v, each with its own global scale."""
+    if len(tensors.get(global_scale, ())) != len(widths):
+        raise UnsupportedScheme(f"it has no {global_scale} for each of its {len(widths)} parts")
+    split = {key: tensor.split(widths) for key, tensor in tensors.items() if tensor.dim() == 2}
+    return [
+        tensors | {key: pieces[index] for key, pieces in split.items()} | {global_scale: scale}
+        for index, scale in enumerate(tensors[global_scale])
+    ]
+
+
+def _install(layer: Any, weight: Int4Weight | Nvfp4Weight, batch_invariant: bool) -> None:
+    for name, parameter in layer.named_parameters(recurse=False):
+        if name != "bias":  # Emptied rather than deleted, since models ask them for a dtype or a device
+            parameter.data = parameter.data.new_empty(0)
+    if isinstance(weight, Int4Weight):
+        layer.packed = Int4Linear.from_packed(weight, batch_invariant=batch_invariant)
+    else:
+        layer.packed = Fp4Linear.from_packed(weight, batch_invariant=batch_invariant)
+    layer.quant_method = PackedMethod()
+    layer.requires_unquantized_input = True  # Or vLLM may hand an NVFP4 layer FP4 activations
+
+
+class PackedMethod:
+    """What either engine asks of a linear method once the weights are loaded."""
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return layer.packed(x, bias)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        raise RuntimeError(f"--quantization {NAME} cannot load weights again: restart the engine")

@@ -1,0 +1,103 @@
+"""SGLang's Triton back end, with our op in the place of its decode kernel.
+
+That back end still builds the indices, writes the cache and chooses each layer's window and pool.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from decodeops import gqa_paged_decode_out
+from decodeops.integrations._fallback import log_fallback
+
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+# Keywords that say how the Triton kernel should divide its work, and nothing of the result.
+_TUNING = ("page_size", "use_pdl", "enable_lean", "lean_", "uneven_batch", "stop_at_request_splits")
+
+
+def create_backend(runner: Any) -> Any:
+    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+
+    backend = ATTENTION_BACKENDS["triton"](runner)
+    if backend.num_draft_tokens:
+        log_fallback("the verification of drafts", "SGLang runs it as a prefill")
+    if backend.dcp_size > 1:
+        log_fallback("attention", "decode context parallelism is not supported")
+    else:
+        kernel = DecodeKernel(backend.decode_attention_fwd, backend.enable_deterministic)
+        backend.decode_attention_fwd = torch.compiler.disable(kernel.__call__)  # As SGLang wraps its own
+    return backend
+
+
+@dataclass
+class DecodeKernel:
+    """Called as SGLang's `decode_attention_fwd` is, which gets the calls that we cannot take."""
+
+    stock: Callable[..., None]
+    batch_invariant: bool
+
+    def __call__(
+        self,
+        q: Tensor,
+        k_buffer: Tensor,
+        v_buffer: Tensor,
+        o: Tensor,
+        kv_indptr: Tensor,
+        kv_indices: Tensor,
+        attn_logits: Tensor,
+        attn_lse: Tensor,
+        num_kv_splits: Tensor,
+        max_kv_splits: int,
+        sm_scale: float,
+        k_scale: float,
+        v_scale: float,
+        **options: Any,
+    ) -> None:
+        if feature := _unsupported(q, k_buffer, v_buffer, o, **options):
+            log_fallback("attention", f"{feature} is not supported")
+            tensors = q, k_buffer, v_buffer, o, kv_indptr, kv_indices
+            splits = attn_logits, attn_lse, num_kv_splits, max_kv_splits
+            self.stock(*tensors, *splits, sm_scale, k_scale, v_scale, **options)
+            return
+        gqa_paged_decode_out(
+            o,
+            None,
+            q,
+            k_buffer.unsqueeze(1),  # The indices name tokens, whatever the page size
+            v_buffer.unsqueeze(1),
+            kv_indptr[: len(q) + 1],
+            kv_indices,
+            sm_scale * k_scale,
+            v_scale=None if v_scale == 1 else q.new_full((1,), v_scale, dtype=torch.float32),
+            soft_cap=options.get("logit_cap") or None,
+            sinks=options.get("sinks"),
+            batch_invariant=self.batch_invariant,
+        )
+
+
+def _unsupported(
+    q: Tensor,
+    k_buffer: Tensor,
+    v_buffer: Tensor,
+    o: Tensor,
+    logit_cap: float = 0.0,
+    sinks: Tensor | None = None,
+    xai_temperature_len: int = -1,
+    **others: Any,
+) -> str | None:
+    for name, value in others.items():  # Any other that is set, those of later releases too
+        if value is not None and value is not False and not name.startswith(_TUNING):
+            return f"the option {name}"
+    if xai_temperature_len > 0:
+        return "the option xai_temperature_len"
+    if k_buffer.dim() != 3 or k_buffer.shape != v_buffer.shape:
+        return f"a cache with keys of {list(k_buffer.shape[1:])} and values of {list(v_buffer.shape[1:])}"
+    if q.shape[2] % 8 or q.shape[2] > 512:
+        return f"head size {q.shape[2]}"
+    cache_dtypes = (q.dtype, *_FP8) if q.itemsize == 2 else (q.dtype,)
+    if k_buffer.dtype not in cache_dtypes or v_buffer.dtype != k_buffer.dtype or o.dtype != q.dtype:
+        return f"a {q.dtype} query with a {k_buffer.dtype} cache and a {o.dtype} output"
+    return None

@@ -1,0 +1,180 @@
+"""vLLM's FlashAttention back end, less its decode rows. The cache's layout and writes stay that one's."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import envs
+from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
+from vllm.v1.attention.backends.flash_attn import (
+    FlashAttentionBackend,
+    FlashAttentionImpl,
+    FlashAttentionMetadata,
+    FlashAttentionMetadataBuilder,
+)
+from vllm.v1.attention.backends.utils import split_decodes_and_prefills
+
+from decodeops import gqa_paged_decode_out
+from decodeops.integrations._fallback import log_fallback
+from decodeops.integrations._rows import MAX_QUERY_TOKENS, Rows, leading_rows, rows_in_pieces
+
+_FP8 = torch.float8_e4m3fn
+
+
+class DecodeopsBackend(FlashAttentionBackend):
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type["DecodeopsImpl"]:
+        return DecodeopsImpl
+
+    @staticmethod
+    def get_builder_cls() -> type["DecodeopsMetadataBuilder"]:
+        return DecodeopsMetadataBuilder
+
+
+@dataclass
+class DecodeopsMetadata(FlashAttentionMetadata):
+    """The inherited fields describe the whole batch. Without `ours`, all of it is FlashAttention's."""
+
+    ours: Rows | None = None
+    rest: FlashAttentionMetadata | None = None  # The rows after ours, if there are any
+
+
+class DecodeopsMetadataBuilder(FlashAttentionMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH  # A graph cannot move the boundary of the two parts
+    supports_update_block_table = False
+
+    def __init__(
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self.aot_schedule = False  # FlashAttention's plan would be for rows that it does not get
+        self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> DecodeopsMetadata:
+        common = common_attn_metadata
+        whole = super().build(common_prefix_len, common, fast_build)
+        metadata = DecodeopsMetadata(**vars(whole))
+        if feature := self._unsupported(whole, common_prefix_len):
+            log_fallback("attention", f"{feature} is not supported")
+            return metadata
+
+        longest = min(max(whole.max_query_len, 1), self.reorder_batch_threshold)
+        requests, prefills, tokens, prefill_tokens = split_decodes_and_prefills(common, longest)
+        if prefills and envs.VLLM_BATCH_INVARIANT:
+            # Where a prompt is cut into chunks depends on the batch, and a short chunk passes for a decode.
+            # So a token's bits are its own only if one kernel takes them all.
+            table = whole.block_table[:, : -(-whole.max_seq_len // self.block_size)]
+            starts = common.query_start_loc_cpu.tolist()
+            metadata.ours = rows_in_pieces(whole.num_actual_tokens, table, whole.seq_lens, starts)
+        elif requests:
+            metadata.ours = leading_rows(
+                requests, tokens, whole.block_table, whole.seq_lens, whole.query_start_loc, longest
+            )
+            if prefills:
+                metadata.rest = replace(
+                    whole,
+                    num_actual_tokens=prefill_tokens,
+                    query_start_loc=whole.query_start_loc[requests:] - tokens,
+                    seq_lens=whole.seq_lens[requests:],
+                    block_table=whole.block_table[requests:],
+                )
+        return metadata
+
+    def _unsupported(self, whole: FlashAttentionMetadata, common_prefix_len: int) -> str | None:
+        features = {
+            "attention that is not causal": whole.causal is not True,
+            "speculation with so many tokens": self.reorder_batch_threshold > MAX_QUERY_TOKENS,
+            "cascade attention": common_prefix_len > 0,
+            "decode context parallelism": self.dcp_world_size > 1,
+            "a window with a visible prefix": self.rswa_window is not None,
+            "a bidirectional prefix": self.model_config.is_mm_prefix_lm,
+            "a mask by document": getattr(self, "use_doc_segments", False),  # Not in 0.26
+        }
+        return next((name for name, is_used in features.items() if is_used), None)
+
+
+class DecodeopsImpl(FlashAttentionImpl):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Over an FP8 cache FlashAttention needs an FP8 query, and we need it unrounded. So the layer is told
+        # not to quantise it, while a twin goes on expecting that.
+        self.stock = copy.copy(self)
+        self.supports_quant_query_input = False
+        self.has_fp8_cache = self.kv_cache_dtype.startswith("fp8")
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: DecodeopsMetadata | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if output_scale is not None or output_block_scale is not None:
+            raise NotImplementedError("decodeops attention does not quantise its output")
+        if attn_metadata is None:  # The profiling run
+            return output.zero_()
+        if attn_metadata.ours is None:
+            return self._flash_attention(layer, query, key, value, kv_cache, attn_metadata, output)
+
+        self._decode(layer, query, kv_cache, attn_metadata.ours, output)
+        if attn_metadata.rest is not None:
+            rest = slice(attn_metadata.ours.tokens, None)  # Causal rows read the cache, not `key` and `value`
+            self._flash_attention(layer, query[rest], key, value, kv_cache, attn_metadata.rest, output[rest])
+        return output
+
+    def _decode(self, layer: Any, query: Tensor, kv_cache: Tensor, rows: Rows, output: Tensor) -> None:
+        cache = kv_cache.view(_FP8) if self.has_fp8_cache else kv_cache
+        k_cache, v_cache = cache.transpose(1, 2).split(self.head_size, dim=-1)
+        earlier_keys, _ = self.sliding_window
+        gqa_paged_decode_out(
+            output[: rows.tokens],
+            None,
+            query[: rows.tokens],
+            k_cache,
+            v_cache,
+            None,
+            rows.table,
+            self.scale,
+            seq_lens=rows.seq_lens,
+            q_indptr=rows.q_indptr,
+            max_q_len=rows.max_q_len,
+            k_scale=layer._k_scale if self.has_fp8_cache else None,
+            v_scale=layer._v_scale if self.has_fp8_cache else None,
+            window=earlier_keys + 1 if earlier_keys >= 0 else None,
+            soft_cap=self.logits_soft_cap or None,
+            sinks=self.sinks,
+            alibi_slopes=self.alibi_slopes,
+            batch_invariant=self.batch_invariant_enabled,
+        )
+
+    def _flash_attention(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        metadata: FlashAttentionMetadata,
+        output: Tensor,
+    ) -> Tensor:
+        if self.has_fp8_cache and self.stock.supports_quant_query_input:
+            scales, largest = (
+                layer._q_scale.view(-1, 1),
+                torch.finfo(_FP8).max,
+            )  # One, or one for each KV head
+            scaled = query.reshape(len(query), len(scales), -1) / scales
+            query = scaled.clamp_(-largest, largest).to(_FP8).view(query.shape)
+        return FlashAttentionImpl.forward(self.stock, layer, query, key, value, kv_cache, metadata, output)

@@ -1,0 +1,169 @@
+"""Checkpoints for the serving engines to load, and what the tests of their linear layers share."""
+
+import json
+import shutil
+from importlib import metadata
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from decodeops import formats
+from decodeops.linear import PackedLinear
+from decodeops.reference.codes import join_nibbles
+from support.models import SIZES
+from support.tensors import BF16, F32, Random
+from support.weights import dequantize
+
+GROUP = 64  # SmolLM2's hidden size is no multiple of 128
+_PROJECTIONS = [*(f"self_attn.{x}_proj" for x in "qkvo"), *(f"mlp.{x}_proj" for x in ("gate", "up", "down"))]
+_GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True, "desc_act": False}
+_GPTQ["modules_in_block_to_quantize"] = _PROJECTIONS
+
+
+def _compressed(layout, **weights):
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": GROUP} | weights
+    group = {"targets": ["Linear"], "weights": {"symmetric": True} | weights}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": layout,
+        "config_groups": {"group_0": group},
+        "ignore": ["lm_head"],
+    }
+
+
+CONFIGS = {
+    "gptq": _GPTQ,
+    "gptq-reordered": _GPTQ | {"desc_act": True},
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": GROUP, "zero_point": True, "version": "gemm"},
+    "compressed": _compressed("pack-quantized"),
+    "compressed-asymmetric": _compressed("pack-quantized", symmetric=False),
+    "compressed-nvfp4": _compressed(
+        "nvfp4-pack-quantized", type="float", strategy="tensor_group", group_size=16
+    ),
+    "modelopt": {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": ["lm_head"]},
+}
+EIGHT_BITS = _GPTQ | {"bits": 8}
+
+
+def require_plugin(engine):
+    """The engine's major and minor version. Skips unless it is there and can find the plugin."""
+    try:
+        version = metadata.version(engine)
+    except metadata.PackageNotFoundError:
+        pytest.skip(f"{engine} is not installed", allow_module_level=True)
+    group = {"vllm": "vllm.general_plugins", "sglang": "sglang.srt.plugins"}[engine]
+    if not metadata.entry_points(group=group, name="decodeops"):
+        pytest.skip("decodeops is not installed, so it has no entry points", allow_module_level=True)
+    return tuple(map(int, version.split(".")[:2]))
+
+
+def _words(nibbles):
+    return join_nibbles(nibbles.to(torch.uint8).contiguous()).view(torch.int32)
+
+
+def store(kind, weight):
+    """A matrix's tensors as a checkpoint of this kind has them, and the fp32 matrix that they stand for."""
+    if kind in ("compressed-nvfp4", "modelopt"):
+        codes, scales, alpha = packed = formats.quantize_nvfp4(weight)
+        if kind == "modelopt":
+            tensors = {"weight": codes, "weight_scale_2": alpha[0], "input_scale": torch.tensor(1.0)}
+        else:
+            tensors = {"weight_packed": codes, "weight_global_scale": 1 / alpha}
+        return tensors | {"weight_scale": scales}, dequantize(packed)
+
+    inputs = weight.shape[1]
+    order = Random("order").permutation(inputs) if kind == "gptq-reordered" else torch.arange(inputs)
+    packed = formats.quantize_int4(weight[:, order], GROUP, kind not in ("awq", "compressed-asymmetric"))
+    position = order.argsort()
+    codes, scales = (formats.unpack_int4(packed.weight) + 8)[:, position], packed.scales
+    zeros = torch.full_like(scales, 8) if packed.zeros is None else packed.zeros + 8
+    if kind.startswith("gptq"):
+        tensors = {"qweight": _words(codes).T, "qzeros": _words(zeros.T - 1), "scales": scales.T}
+        tensors["g_idx"] = (position // GROUP).int()
+    elif kind == "awq":
+        rows = torch.arange(len(codes)).view(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]].flatten()
+        tensors = {"qweight": _words(codes[rows].T), "qzeros": _words(zeros[rows].T), "scales": scales.T}
+    else:
+        tensors = {"weight_packed": _words(codes), "weight_scale": scales}
+        tensors["weight_shape"] = torch.tensor(weight.shape)
+        if packed.zeros is not None:
+            tensors["weight_zero_point"] = _words(zeros.T).T
+    return {key: tensor.contiguous() for key, tensor in tensors.items()}, dequantize(packed)[:, position]
+
+
+def write_config(folder, quantization=None):
+    """A small Llama's, with no weights."""
+    config = SIZES | {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "bfloat16"}
+    config |= {"quantization_config": quantization} if quantization else {}
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
+def write_model(kind, source, folder, dequantized):
+    """A copy of a one-file checkpoint in 4 bits, or with the values that those have, in bf16."""
+    from safetensors.torch import load_file, save_file
+
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    tensors = load_file(source / "model.safetensors")
+    for key in [key for key in tensors if key.endswith("_proj.weight")]:
+        stored, values = store(kind, tensors.pop(key))
+        stored = {"weight": values.to(BF16).contiguous()} if dequantized else stored
+        tensors |= {key.removesuffix("weight") + name: tensor for name, tensor in stored.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    if not dequantized:
+        config = json.loads((source / "config.json").read_text()) | {"quantization_config": CONFIGS[kind]}
+        (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+class Projection(NamedTuple):
+    class_name: str
+    sizes: tuple  # The constructor's first arguments
+    parts: dict  # The outputs of each matrix in the checkpoint, by the engines' id for it
+
+
+INPUTS, RANKS = 256, 2
+PROJECTIONS = {
+    "self_attn.qkv_proj": Projection("QKVParallelLinear", (INPUTS, 64, 8, 2), {"q": 512, "k": 128, "v": 128}),
+    "mlp.gate_up_proj": Projection("MergedColumnParallelLinear", (INPUTS, [256, 256]), {0: 256, 1: 256}),
+    "mlp.down_proj": Projection("RowParallelLinear", (INPUTS, 128), {None: 128}),
+}
+
+
+def make_layer(linear_module, quant_config, name):
+    class_name, sizes, _ = PROJECTIONS[name]
+    layer = getattr(linear_module, class_name)(
+        *sizes, bias=True, params_dtype=BF16, quant_config=quant_config, prefix=f"model.layers.0.{name}"
+    )
+    layer.reduce_results = False  # There is no other rank
+    return layer
+
+
+def load_shard(layer, kind, name, rank):
+    """Loads a layer as the engine's models do. Returns this rank's share of the weight and of the bias."""
+    weights, biases = [], []
+    for index, (shard_id, outputs) in enumerate(PROJECTIONS[name].parts.items()):
+        random = Random((name, shard_id))
+        tensors, weight = store(
+            kind, random.normal((outputs, INPUTS), BF16) * 3**index
+        )  # Unlike global scales
+        bias = random.normal((outputs,), BF16)
+        if not hasattr(layer, "g_idx"):  # vLLM 0.36 has dropped it
+            tensors.pop("g_idx", None)
+        for key, tensor in (tensors | {"bias": bias}).items():
+            parameter = getattr(layer, key)
+            parameter.weight_loader(parameter, tensor, *([] if shard_id is None else [shard_id]))
+        is_row_parallel = shard_id is None
+        weights.append(weight.chunk(RANKS, dim=int(is_row_parallel))[rank])
+        biases.append(bias * (rank == 0) if is_row_parallel else bias.chunk(RANKS)[rank])
+    return torch.cat(weights), torch.cat(biases)
+
+
+def assert_takes_over(layer, weight, bias):
+    layer.quant_method.process_weights_after_loading(layer)
+    assert isinstance(layer.packed, PackedLinear)
+    assert [name for name, parameter in layer.named_parameters() if parameter.numel()] == ["bias"]
+    x = Random("x").normal((3, weight.shape[1]), BF16)
+    out, _ = layer(x)
+    torch.testing.assert_close(out.to(F32), x.to(F32) @ weight.T + bias, rtol=2**-8, atol=1e-3)

@@ -1,0 +1,165 @@
+"""SmolLM2 in real vLLM and SGLang servers on a GPU, started by the docs' commands, beside stock ones."""
+
+import os
+import random
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from support import engines
+from support.backends import ROOT
+from support.models import REAL_MODEL
+
+pytestmark = pytest.mark.cuda
+
+# Prompts outgrow the chunk, so prefills mix with decodes. Few batch sizes have a graph, so most are padded.
+LIMITS = {"requests": 32, "length": 1024, "chunk": 256, "cache_tokens": 16384, "token_bytes": 23040}
+GRAPHS = {"vllm": "--cudagraph-capture-sizes 1 4 16 32", "sglang": "--cuda-graph-bs-decode 1 4 16 32"}
+DRAFTS = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}'
+# Mean differences of a sampled token's log-probability. Simulated in fp32, bf16 rounding alone moves it by
+# 0.03 in each of the two servers, and FlashAttention's FP8 queries by 0.16. Hiding one page of keys moves
+# it by 0.14, and hiding a token's own key by 0.5.
+BF16_NOISE, FP8_NOISE = 0.08, 0.3
+
+
+class Setting(NamedTuple):
+    engine: str
+    flags: str = ""
+    weights: str | None = None
+    is_stock_dequantized: bool = False  # Where the engine's 4-bit kernel cannot run this checkpoint exactly
+    environment: dict | None = None
+
+
+SETTINGS = {
+    "vllm-eager": Setting("vllm", "--enforce-eager"),
+    "vllm-graphs": Setting("vllm"),
+    "vllm-fp8": Setting("vllm", "--kv-cache-dtype fp8"),
+    "vllm-drafts": Setting("vllm", f"--speculative-config '{DRAFTS}'"),
+    "vllm-gptq": Setting("vllm", "--linear-backend marlin", "gptq"),
+    "vllm-nvfp4": Setting("vllm", "", "compressed-nvfp4", True),  # vLLM gives q, k and v one global scale
+    "vllm-deterministic": Setting("vllm", "", "gptq", True, {"VLLM_BATCH_INVARIANT": "1"}),
+    "sglang-eager": Setting("sglang", "--cuda-graph-backend-decode disabled"),
+    "sglang-graphs": Setting("sglang"),
+    "sglang-fp8": Setting("sglang", "--kv-cache-dtype fp8_e4m3"),
+    "sglang-gptq": Setting("sglang", "", "gptq", True),  # Its Marlin needs K to be a multiple of 128
+    "sglang-deterministic": Setting("sglang", "--enable-deterministic-inference", "gptq", True),
+}
+
+
+@pytest.fixture(scope="module", params=SETTINGS.values(), ids=SETTINGS)
+def setting(request):
+    engines.require_plugin(request.param.engine)
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def source(setting):
+    """DECODEOPS_TEST_WHOLE_MODEL may name a folder that holds the model."""
+    if folder := os.environ.get("DECODEOPS_TEST_WHOLE_MODEL"):
+        return Path(folder)
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+@pytest.fixture(scope="module")
+def servers(setting, source, tmp_path_factory):
+    """With the plugin, and without."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(ROOT)
+        from benchmark.serving.server import SERVERS
+
+    kind, folder = SERVERS[setting.engine], tmp_path_factory.mktemp("servers")
+    flags = f"{kind.limits(**LIMITS)} {GRAPHS[setting.engine]} {setting.flags}"
+    with ExitStack() as stack:
+        pair = []
+        for name in ("plugin", "stock"):
+            model, dequantized = source, name == "stock" and setting.is_stock_dequantized
+            if setting.weights:
+                model = engines.write_model(setting.weights, source, folder / f"{name}-model", dequantized)
+            server = kind(
+                model, folder / name, flags, plugin=name == "plugin", environment=setting.environment
+            )
+            pair.append(stack.enter_context(server))
+        for server in pair:
+            server.wait_until_ready()
+        yield pair
+
+
+@pytest.fixture(scope="module")
+def text(source):
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_file(str(source / "tokenizer.json")).encode((ROOT / "LICENSE").read_text()).ids
+
+
+def from_clients(server, prompts, counts, clients, **options):
+    with ThreadPoolExecutor(clients) as pool:
+        return list(pool.map(lambda p, count: server.generate([p], count, **options)[0], prompts, counts))
+
+
+def test_log_probabilities_are_the_stock_servers(setting, servers, text, record_property):
+    ours, stock = servers
+    prompts = [text[200 * i : 200 * i + length] for i, length in enumerate([1, 5, 17, 64, 100, 300, 700])]
+    prompts += [text[:160] + text[90 * i : 93 * i] for i in range(2, 16)]  # These share a prefix
+    answers = from_clients(
+        ours, prompts, range(30, 30 + len(prompts)), clients=11, temperature=1, logprobs=True
+    )
+
+    # Scoring our tokens, rather than sampling again, keeps the two servers on one text.
+    expected = [x for p, answer in zip(prompts, answers, strict=True) for x in stock.score(p, answer.tokens)]
+    errors = (torch.tensor([x for answer in answers for x in answer.logprobs]) - torch.tensor(expected)).abs()
+    record_property("log-probabilities", f"mean error {errors.mean():.4f}, largest {errors.max():.3f}")
+    assert errors.mean() < (FP8_NOISE if "fp8" in setting.flags else BF16_NOISE)
+
+
+def test_our_kernels_run(setting, servers, text, record_property):
+    ours, _ = servers
+    kernels = ours.kernels_of(lambda: ours.generate([text[:20]], 4))
+    own = sorted(name for name in kernels if "decodeops::" in name)
+    record_property("kernels", f"{len(own)} of {len(kernels)} are ours")
+    assert any("decode_kernel" in name for name in own), kernels
+    assert any("gemv" in name for name in own) == bool(setting.weights), kernels
+    assert not [name for name in kernels if "marlin" in name.lower() or "machete" in name.lower()]
+    assert "decodeops leaves" not in ours.log.read_text()
+
+
+def test_a_deterministic_answer_ignores_the_batch(setting, servers, text):
+    if not (setting.environment or "deterministic" in setting.flags):
+        pytest.skip("not a deterministic mode")
+    ours, _ = servers
+    prompts = [text[100 * i : 130 * i + 40] for i in range(12)]
+    together = ours.generate(prompts, 64, logprobs=True)
+    assert together[::5] == from_clients(ours, prompts[::5], [64] * 3, clients=1, logprobs=True)
+
+
+def mebibytes(server):
+    """On the host and on the GPU. The driver of some virtual machines reports none of the latter."""
+    import psutil
+
+    root = psutil.Process(server.process.pid)
+    processes = {process.pid: process for process in [root, *root.children(recursive=True)]}
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    rows = [line.split(", ") for line in subprocess.check_output(query, text=True).splitlines()]
+    on_gpu = sum(int(used) for pid, used in rows if int(pid) in processes and used.isdecimal())
+    return sum(process.memory_info().rss for process in processes.values()) >> 20, on_gpu
+
+
+def test_500_requests_leave_memory_flat(servers, text, record_property):
+    ours, draw = servers[0], random.Random(0)
+
+    def serve(requests):
+        prompts = [text[start : start + draw.randint(1, 64)] for start in draw.sample(range(2000), requests)]
+        counts = [draw.randint(1, 32) for _ in prompts]
+        assert [len(answer.tokens) for answer in from_clients(ours, prompts, counts, clients=64)] == counts
+        return mebibytes(ours)
+
+    before, after = serve(128), serve(500)  # The first ones fill the allocators
+    record_property("MiB on the host and the GPU", f"{before} before, {after} after")
+    assert all(late - early < 64 for early, late in zip(before, after, strict=True))
+    assert "Traceback" not in ours.log.read_text().partition("startup complete")[2]

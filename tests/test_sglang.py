@@ -1,0 +1,186 @@
+"""The plugin inside the real SGLang, on CPU tensors. Only its view of the GPU is faked."""
+
+# ruff: noqa: E402  The engine is imported only if it is there
+
+import argparse
+import inspect
+import json
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import decodeops
+from support import engines
+from support.tensors import BF16, E4M3, Random
+
+VERSION = engines.require_plugin("sglang")
+
+from sglang.kernels.ops.attention.decode_attention import decode_attention_fwd
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.layers import linear
+from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+from sglang.srt.layers.attention.triton_backend import ForwardMetadata
+from sglang.srt.layers.quantization import marlin_utils
+from sglang.srt.layers.quantization.awq import awq
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang.srt.model_loader.weight_utils import get_quant_config
+from sglang.srt.plugins import load_plugins
+from sglang.srt.runtime_context import get_context, get_parallel
+from sglang.srt.server_args import ServerArgs
+
+from decodeops.integrations.sglang import attention, register
+
+HEADS, KV_HEADS, HEAD_SIZE, SLOTS = 4, 2, 32, 64
+# Later releases build pools and groups from a whole scheduler's state.
+runs_layers = pytest.mark.skipif(VERSION >= (1, 0), reason="drives the internals of SGLang 0.5")
+KINDS = [kind for kind in engines.CONFIGS if kind != "compressed-nvfp4"]  # SGLang has no scheme for it
+
+
+@pytest.fixture(scope="module", autouse=True)
+def plugins():
+    load_plugins()
+
+
+@pytest.fixture(autouse=True)
+def hopper(monkeypatch):
+    """So that SGLang chooses the methods that it would on a GPU."""
+    for module in (torch.cuda, marlin_utils):
+        monkeypatch.setattr(module, "get_device_capability", lambda *_: (9, 0))
+    for module in (awq, marlin_utils):
+        monkeypatch.setattr(module, "_is_cuda", True, raising=False)
+
+
+@pytest.fixture
+def configure():
+    """Sets the server's arguments, and this process's place among the ranks, until the test ends."""
+    with ExitStack() as stack:
+
+        def set_up(rank=0, ranks=1, **arguments):
+            stack.enter_context(get_context().override_server_args(**arguments))
+            sizes = {"tp_size": ranks, "attn_tp_size": ranks, "attn_dcp_size": 1}
+            stack.enter_context(get_parallel().override(tp_rank=rank, attn_dcp_rank=0, **sizes))
+
+        yield set_up
+
+
+def test_the_flags_parse_and_are_added_once():
+    register()
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    flags = ["--decode-attention-backend", "--quantization"]
+    arguments = parser.parse_args(["--model-path", "m", *(f"{flag}=decodeops" for flag in flags)])
+    assert arguments.decode_attention_backend == arguments.quantization == "decodeops"
+    assert [parser._option_string_actions[flag].choices.count("decodeops") for flag in flags] == [1, 1]
+    assert "decodeops" in ATTENTION_BACKENDS
+
+
+def test_the_kernel_takes_sglangs_arguments_and_their_defaults():
+    theirs = inspect.signature(decode_attention_fwd).parameters.values()
+    _, *ours, _ = inspect.signature(attention.DecodeKernel.__call__).parameters
+    assert ours == [each.name for each in theirs if each.default is each.empty]
+    defaults = {each.name: each.default for each in theirs if each.default is not each.empty}
+    assert attention._unsupported(*[torch.empty(1, 1, 8)] * 4, **defaults) is None
+
+
+@runs_layers
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("window", [None, 4])
+@pytest.mark.parametrize("cache_dtype", [BF16, E4M3])
+def test_decode_reads_what_sglang_wrote(tmp_path, monkeypatch, configure, cache_dtype, window, deterministic):
+    configure(enable_deterministic_inference=deterministic)
+    pool = MHATokenToKVPool(
+        SLOTS, 1, cache_dtype, KV_HEADS, HEAD_SIZE, 1, "cpu", False, enable_alt_stream=False
+    )
+    runner = SimpleNamespace(
+        model_config=ModelConfig(engines.write_config(tmp_path)),
+        server_args=get_context().server_args,
+        req_to_token_pool=SimpleNamespace(size=4, req_to_token=None),
+        token_to_kv_pool=pool,
+        token_to_kv_pool_allocator=None,
+        sliding_window_size=window,
+        device="cpu",
+        gpu_id=0,
+        is_draft_worker=False,
+    )
+    backend = ATTENTION_BACKENDS["decodeops"](runner)
+    layer = RadixAttention(HEADS, HEAD_SIZE, 0.3, KV_HEADS, 0, logit_cap=2.0, sliding_window_size=window)
+    scales = {}
+    if cache_dtype == E4M3:
+        scales = {"k_scale": torch.tensor(0.25), "v_scale": torch.tensor(4.0)}
+        vars(layer).update(scales, k_scale_float=0.25, v_scale_float=4.0)
+    calls, op = [], attention.gqa_paged_decode_out
+    monkeypatch.setattr(attention, "gqa_paged_decode_out", lambda *a, **k: calls.append(k) or op(*a, **k))
+
+    random, steps = Random(), 6
+    slots = random.permutation(SLOTS)[: 2 * steps].view(2, steps) + 1
+    q, k, v = random.normal((2, steps, HEADS + 2 * KV_HEADS, HEAD_SIZE), BF16).split([HEADS, 2, 2], dim=2)
+    stored = [(x / scales.get(name, 1)).to(cache_dtype) for x, name in ((k, "k_scale"), (v, "v_scale"))]
+    for step in range(steps):
+        seen = slots[:, : step + 1][:, -(window or steps) :]
+        indices = {"kv_indptr": torch.arange(4).int() * seen.shape[1], "kv_indices": seen.flatten()}
+        blanks = dict.fromkeys(inspect.signature(ForwardMetadata).parameters)
+        prefix = "window_" if window else ""
+        backend.forward_metadata = ForwardMetadata(**blanks | {prefix + k: x for k, x in indices.items()})
+        batch = SimpleNamespace(out_cache_loc=slots[:, step])
+        out = backend.forward_decode(q[:, step], k[:, step].clone(), v[:, step].clone(), layer, batch)
+        lengths = torch.full((2,), step + 1)
+        expected, _ = decodeops.flash_decode(
+            q[:, step], *stored, lengths, 0.3, window=window, soft_cap=2, **scales
+        )
+        torch.testing.assert_close(out, expected.flatten(1), rtol=2**-7, atol=1e-4)
+    assert [call["batch_invariant"] for call in calls] == [deterministic] * steps
+
+
+def quant_config(folder, quantization, flag="decodeops"):
+    config = ModelConfig(engines.write_config(folder, quantization), quantization=flag)
+    parts = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
+    return get_quant_config(config, LoadConfig(), parts)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_only_the_flag_takes_over_a_config(tmp_path, kind):
+    stock, ours = (quant_config(tmp_path, engines.CONFIGS[kind], flag) for flag in (None, "decodeops"))
+    assert type(stock) is type(ours) and ours.get_name() not in ("gptq", "awq")  # Marlin's, that is
+    assert "get_quant_method" in vars(ours) and "get_quant_method" not in vars(stock)
+    assert list(inspect.signature(ours.get_quant_method).parameters) == ["layer", "prefix"]
+
+
+def test_modelopts_own_file_is_found(tmp_path):
+    settings = {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": [], "kv_cache_quant_algo": None}
+    file = {"producer": {"name": "modelopt"}, "quantization": settings}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(file))
+    config = quant_config(tmp_path, None)
+    assert config.get_name() == "modelopt_fp4" and "get_quant_method" in vars(config)
+
+
+def test_other_checkpoints_stay_sglangs(tmp_path, fallbacks):
+    assert quant_config(tmp_path, {"quant_method": "fp8", "activation_scheme": "dynamic"}).get_name() == "fp8"
+    (line,) = fallbacks()
+    assert "fp8 checkpoints" in line
+
+
+@pytest.fixture
+def make_layer(tmp_path, monkeypatch, configure):
+    monkeypatch.setattr(linear, "get_tp_group", lambda: SimpleNamespace(world_size=1))
+
+    def make(kind, name, rank=0, **arguments):
+        configure(rank, engines.RANKS, **arguments)
+        return engines.make_layer(linear, quant_config(tmp_path, engines.CONFIGS[kind]), name)
+
+    return make
+
+
+@runs_layers
+@pytest.mark.parametrize("rank", range(engines.RANKS))
+@pytest.mark.parametrize("name", engines.PROJECTIONS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_shards_run_on_the_gemvs(make_layer, fallbacks, kind, name, rank):
+    if (kind, name) == ("gptq-reordered", "mlp.down_proj"):
+        pytest.skip("SGLang keeps this one")
+    layer = make_layer(kind, name, rank, enable_deterministic_inference=rank == 1)
+    engines.assert_takes_over(layer, *engines.load_shard(layer, kind, name, rank))
+    assert fallbacks() == [] and layer.packed.batch_invariant == (rank == 1)
