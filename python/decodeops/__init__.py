@@ -3,7 +3,7 @@
 Importing the package registers `torch.ops.decodeops.*`. The functions here are typed wrappers of those ops.
 """
 
-from decodeops import _library  # noqa: F401  Defines the ops, so it comes first
+from decodeops import _library, formats  # noqa: F401  The library defines the ops, so it comes first
 from decodeops.ops.activation import gelu_and_mul, silu_and_mul
 from decodeops.ops.attention import (
     append_kv,
