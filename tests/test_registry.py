@@ -118,7 +118,7 @@ def test_written_tensors_stay_out_of_autograd(op):
 
 @each_op
 def test_op_is_in_the_docs(op):
-    assert f"{op}(" in (backends.ROOT / "docs" / "ops.md").read_text()
+    assert any(f"{op}(" in page.read_text() for page in backends.ROOT.glob("docs/ops/*.md"))
 
 
 IMPORT_SCRIPT = """
