@@ -10,7 +10,7 @@ from typing import Any
 
 import flashinfer
 import torch
-from flashinfer import sampling
+from flashinfer import cake_sampling, sampling
 from flashinfer.decode import BatchDecodeWithPagedKVCacheWrapper, xqa_batch_decode_with_kv_cache
 from flashinfer.jit.core import MissingJITCacheError
 from torch import Tensor
@@ -93,6 +93,7 @@ def _sampling_routes(case: Sample, deterministic: bool) -> dict[str, Callable[[T
     """The seed and offset are given, since torch's generator cannot be asked for them during a capture."""
     options = {"top_p": case.top_p, "deterministic": deterministic, "seed": 0, "offset": 0}
     top_p = partial(sampling.top_p_sampling_from_probs, **options)
+    fused = cake_sampling.top_k_top_p_sampling_from_probs
     joint = partial(sampling.top_k_top_p_sampling_from_probs, filter_apply_order="joint", **options)
 
     def probs(inputs: Tensor) -> Tensor:
@@ -104,6 +105,8 @@ def _sampling_routes(case: Sample, deterministic: bool) -> dict[str, Callable[[T
         "joint": lambda x: joint(probs(x), case.top_k),
         "renormalised": lambda x: top_p(sampling.top_k_renorm_probs(probs(x), case.top_k)),
         "masked": lambda x: top_p(probs(sampling.top_k_mask_logits(x, case.top_k))),
+        "top-k first": lambda x: sampling.top_k_top_p_sampling_from_logits(x, case.top_k, **options),
+        "fused": lambda x: fused(probs(x), case.top_k, case.top_p, philox_seed=0, philox_offset=0),
     }
 
 
