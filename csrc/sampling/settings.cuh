@@ -28,15 +28,16 @@ class PendingSettings {
     if (threadIdx.x == 0) {
       const int64_t top_k = bits_as<int64_t>(widen(top_k_, params_.top_k));
       const float temperature = temperature_.get(params_.temperature, 1);
+      const float top_p = top_p_.get(params_.top_p, 1);
       shared.seed = widen(seed_, params_.seeds);
       shared.offset = widen(offset_, params_.offsets);
       shared.top_k = !(temperature > 0)                     ? 1
                      : top_k > 0 && top_k < params_.columns ? static_cast<int>(top_k)
                                                             : 0;
       shared.temperature = fminf(fmaxf(temperature, 1e-30f), 1e30f);
-      // In these orders, a NaN turns its filter off.
-      shared.top_p = fmaxf(fminf(top_p_.get(params_.top_p, 1), 1), 0);
-      shared.min_p = fminf(fmaxf(min_p_.get(params_.min_p, 0), 0), 1);
+      // A NaN turns its filter off. nvcc makes either clamp to [0, 1] a saturation, which takes NaN to 0.
+      shared.top_p = top_p < 1 ? __saturatef(top_p) : 1;
+      shared.min_p = __saturatef(min_p_.get(params_.min_p, 0));
     }
     __syncthreads();
     return shared;
