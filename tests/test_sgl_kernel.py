@@ -1,12 +1,12 @@
-"""Cross-checks of the tree ops and transfer_kv with sgl-kernel, called as docs/migration.md maps them."""
+"""Cross-checks with sgl-kernel, whose ops are called as docs/migration.md maps them."""
 
 import pytest
 import torch
 
 import decodeops
-from cases import transfer, trees
+from cases import sampling, transfer, trees
 from decodeops.reference.trees import node_randomness
-from support.tensors import BF16, Copier, Random, assert_same_bits
+from support.tensors import BF16, FLOATS, Copier, Random, assert_same_bits, short_name
 
 pytestmark = pytest.mark.cuda
 DEVICE = "cuda"
@@ -19,6 +19,26 @@ def sgl():
 
 def filled(value, *shape):
     return torch.full(shape, value, device=DEVICE)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
+@pytest.mark.parametrize("indices", [None, 3], ids=["all-rows", "some-rows"])
+def test_apply_token_bitmask(sgl, dtype, indices):
+    args = Copier(DEVICE)(sampling.masks(Random(), batch=5, columns=151936, dtype=dtype, indices=indices))
+    theirs = args["logits"].clone()
+    sgl.apply_token_bitmask_inplace_cuda(theirs, args["bitmask"], indices and args["indices"].int())
+    decodeops.apply_token_bitmask(**args)
+    assert_same_bits(args["logits"], theirs)
+
+
+@pytest.mark.usefixtures("sgl")
+@pytest.mark.parametrize(("name", "value"), [("top_k", 50), ("top_p", 0.9)])
+def test_renorm_probs(name, value):
+    """Its Python functions would hand over to FlashInfer. No row has a tie, of which it keeps every token."""
+    probs = Random().uniform((8, 1000), -4, 4).softmax(dim=1).to(DEVICE)
+    theirs = torch.empty_like(probs)
+    getattr(torch.ops.sgl_kernel, f"{name}_renorm_probs")(probs, theirs, None, value)
+    torch.testing.assert_close(decodeops.renorm_probs(probs, **{name: value}), theirs, rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize(

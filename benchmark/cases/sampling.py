@@ -130,12 +130,12 @@ SUITES = [
         "renorm",
         "renorm_probs, 151936 fp32 probabilities",
         [*_cases(Renorm, "top-k 50", top_k=50), *_cases(Renorm, "top-p 0.9", top_p=0.9)],
-        ("floor", "decodeops", "flashinfer"),
+        ("floor", "decodeops", "flashinfer", "sgl-kernel"),
     ),
     Suite(
         "bitmask",
         "apply_token_bitmask, fp32",
         [Bitmask(name="1x151936 from L2", rows=1, from_l2=True), Bitmask(name="64x151936", rows=64)],
-        ("floor", "decodeops"),
+        ("floor", "decodeops", "sgl-kernel"),
     ),
 ]

@@ -1,4 +1,4 @@
-"""sgl-kernel 0.4.5's ops for trees and transfers. The fills that its tree ops need first are not timed."""
+"""sgl-kernel 0.4.5's ops for logits, trees and transfers. The fills before its tree ops are not timed."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,6 +10,7 @@ from sgl_kernel import kvcacheio
 from torch import Tensor
 
 from benchmark.case import Case
+from benchmark.cases.sampling import Bitmask, Renorm
 from benchmark.cases.transfer import WITHIN_GPU, Transfer, TransferInputs
 from benchmark.cases.trees import BuildTree, Packbits, Search, VerifyGreedy, VerifySampling
 from benchmark.contenders import Call, RefusedError, returning, returning_arguments
@@ -20,6 +21,14 @@ VERSION = sgl_kernel.__version__
 
 FULL_MASK, TREE_MASK = 0, 1
 GPU_BLOCKS, HOST_BLOCKS = (264, 1024), (2, 16)  # its default is 2
+
+
+def _renorm(case: Renorm, probs: Tensor) -> Tensor:
+    """Its own kernels: its Python functions hand over to FlashInfer if that is installed."""
+    out, ops = torch.empty_like(probs), torch.ops.sgl_kernel
+    op = ops.top_k_renorm_probs if case.top_k else ops.top_p_renorm_probs
+    op(probs, out, None, case.top_k or case.top_p)
+    return out
 
 
 def _build_tree(case: BuildTree, inputs: Search) -> Call:
@@ -106,6 +115,10 @@ def _by_kernel(case: Transfer, inputs: TransferInputs, blocks: int) -> Call:
 
 def default(case: Case, inputs: Any) -> Iterator[Call]:
     match case:
+        case Renorm():
+            yield Call(partial(_renorm, case), (inputs,))
+        case Bitmask():
+            yield Call(returning_arguments(sgl_kernel.apply_token_bitmask_inplace_cuda), inputs)
         case BuildTree():
             yield _build_tree(case, inputs)
         case VerifySampling():
