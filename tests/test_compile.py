@@ -55,7 +55,7 @@ class OneOp(torch.nn.Module):
     def __init__(self, op, args):
         super().__init__()
         self.op = op
-        self.constants = {name: x for name, x in args.items() if not isinstance(x, torch.Tensor)}
+        self.constants = {name: x for name, x in args.items() if not tensors_in(x)}
 
     def forward(self, tensors):
         return getattr(decodeops, self.op)(**tensors, **self.constants)
@@ -65,7 +65,7 @@ class OneOp(torch.nn.Module):
 @each_op
 def test_export_save_and_load(backend, case):
     def tensors_of(args):
-        return {name: x for name, x in args.items() if isinstance(x, torch.Tensor)}
+        return {name: x for name, x in args.items() if tensors_in(x)}
 
     example = Copier(backend.device)(case.args())
     program = torch.export.export(OneOp(case.op, example), (tensors_of(example),))
