@@ -43,6 +43,16 @@ def _report_ops(run: Run) -> None:
     )
 
 
+def _report_step(run: step_results.Run) -> None:
+    _replace_block(PAGE, "step", step_tables.page(run))
+    _replace_block(
+        ROOT / "README.md",
+        "step",
+        "A whole greedy step of the library's own decoder, on INT4 weights:",
+        step_tables.headline(run),
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmark.report", description=__doc__)
     parser.parse_args()
@@ -52,7 +62,7 @@ def main() -> None:
     if ops.is_file():
         _report_ops(Run.load(ops))
     if step.is_file():
-        _replace_block(PAGE, "step", step_tables.page(step_results.Run.load(step)))
+        _report_step(step_results.Run.load(step))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ def _over(top: float | None, bottom: float | None) -> float | None:
     return top / bottom if top and bottom else None
 
 
-def _steps(run: Run) -> str:
+def _step_rows(run: Run) -> list[dict[str, str]]:
     times = {(s.shape, s.batch, s.engine, s.with_draft): s.milliseconds for s in run.steps}
     floors = {(each.shape, each.batch): each.floor_milliseconds for each in run.breakdowns}
 
@@ -29,7 +29,16 @@ def _steps(run: Run) -> str:
             "Ours with a draft, ms": _milliseconds(times.get((shape, batch, "decodeops", True))),
         }
 
-    return table([row(*case) for case in dict.fromkeys((step.shape, step.batch) for step in run.steps)])
+    return [row(*case) for case in dict.fromkeys((step.shape, step.batch) for step in run.steps)]
+
+
+def _steps(run: Run) -> str:
+    return table(_step_rows(run))
+
+
+def headline(run: Run) -> str:
+    columns = "Shape", "Batch", "decodeops, ms", "vLLM with Marlin, ms", "Speed-up"
+    return table([{column: row[column] for column in columns} for row in _step_rows(run)])
 
 
 def _cells(breakdown: Breakdown) -> dict[str, str]:
