@@ -4,14 +4,20 @@ Names, defaults and the order of arguments are FlashInfer's. docs/flashinfer.md 
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partialmethod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from decodeops.integrations.flashinfer._page_table import (
+    GraphBuffers,
+    PageTable,
+    check_page_table,
+    request_lengths,
+    uniform_q_indptr,
+)
 from decodeops.ops.attention import gqa_paged_decode_out
 
 __all__ = ["BatchDecodeWithPagedKVCacheWrapper"]
@@ -24,15 +30,9 @@ _MAX_Q_LEN = 32
 PagedCache = Tensor | tuple[Tensor, Tensor]
 
 
-class _PageTable(NamedTuple):
-    indptr: Tensor
-    indices: Tensor
-    lengths: Tensor
-
-
 @dataclass(frozen=True)
 class _Plan:
-    table: _PageTable
+    table: PageTable
     q_indptr: Tensor | None
     q_len: int
     q_shape: tuple[int, int, int]
@@ -88,7 +88,7 @@ class BatchDecodeWithPagedKVCacheWrapper:
         self._batch_invariant = batch_invariant
         self._plan: _Plan | None = None
         self._buffers = (
-            _GraphBuffers(
+            GraphBuffers(
                 self.device, paged_kv_indptr_buffer, paged_kv_indices_buffer, paged_kv_last_page_len_buffer
             )
             if use_cuda_graph
@@ -160,16 +160,16 @@ class BatchDecodeWithPagedKVCacheWrapper:
             raise ValueError(f"q_len_per_req must be from 1 to {_MAX_Q_LEN}, got {q_len_per_req}")
         q_dtype, kv_dtype = _dtypes(q_data_type or data_type, kv_data_type or data_type, o_data_type)
 
-        requests = _check_page_table(indptr, indices, last_page_len)
-        lengths = _lengths(indptr, last_page_len.to(indptr.device), page_size)
+        requests = check_page_table(indptr, indices, last_page_len)
+        lengths = request_lengths(indptr, last_page_len.to(indptr.device), page_size)
         if seq_lens is not None and seq_lens.tolist() != lengths.tolist():
             raise ValueError("seq_lens must be the lengths that indptr and last_page_len give")
-        table = _PageTable(indptr, indices, lengths)
+        table = PageTable(indptr, indices, lengths)
         if self._buffers is not None:
             table, q_indptr = self._buffers.fill(table, last_page_len, q_len_per_req, non_blocking)
         else:
-            table = _PageTable(*(part.to(self.device, non_blocking=non_blocking) for part in table))
-            q_indptr = _q_indptr(requests, q_len_per_req, self.device)
+            table = PageTable(*(part.to(self.device, non_blocking=non_blocking) for part in table))
+            q_indptr = uniform_q_indptr(requests, q_len_per_req, self.device)
         if uses_alibi and num_qo_heads not in self._alibi_slopes:
             self._alibi_slopes[num_qo_heads] = _alibi_slopes(num_qo_heads, self.device)
 
@@ -280,48 +280,6 @@ class BatchDecodeWithPagedKVCacheWrapper:
     run_return_lse = partialmethod(run, return_lse=True)
 
 
-class _GraphBuffers:
-    """A page table whose addresses outlast its contents."""
-
-    def __init__(self, device: torch.device, *buffers: Tensor | None) -> None:
-        def checked(name: str, buffer: Tensor | None) -> Tensor:
-            if buffer is None or buffer.device != device:
-                got = None if buffer is None else f"one on {buffer.device}"
-                raise ValueError(f"with use_cuda_graph, {name} must be a tensor on {device}, got {got}")
-            return buffer
-
-        names = [f"paged_kv_{part}_buffer" for part in ("indptr", "indices", "last_page_len")]
-        indptr, indices, self._last_page_len = map(checked, names, buffers)
-        self._requests = _check_page_table(indptr, indices, self._last_page_len, names)
-        self._table = _PageTable(indptr, indices, torch.zeros_like(self._last_page_len))
-        self._q_len: int | None = None
-        self._q_indptr: Tensor | None = None
-
-    def fill(
-        self, table: _PageTable, last_page_len: Tensor, q_len: int, non_blocking: bool
-    ) -> tuple[_PageTable, Tensor | None]:
-        """Copies a plan's table in, and returns the lasting table and `q_indptr`."""
-        indptr, indices, lengths = self._table
-        if len(last_page_len) != self._requests:
-            raise ValueError(
-                f"last_page_len must have the buffers' {self._requests} requests, got {len(last_page_len)}"
-            )
-        if len(table.indices) > len(indices):
-            raise ValueError(
-                f"indices must fit the buffer's {len(indices)} entries, got {len(table.indices)}"
-            )
-        _expect_planned("with use_cuda_graph, q_len_per_req", q_len, self._q_len)
-        if self._q_len is None:
-            self._q_len, self._q_indptr = q_len, _q_indptr(self._requests, q_len, indptr.device)
-
-        indptr.copy_(table.indptr, non_blocking)
-        lengths.copy_(table.lengths, non_blocking)
-        self._last_page_len.copy_(last_page_len, non_blocking)
-        # FlashInfer's callers may overwrite host indices as soon as `plan` returns.
-        indices[: len(table.indices)].copy_(table.indices, non_blocking and table.indices.is_cuda)
-        return self._table, self._q_indptr
-
-
 def _refuse(**asked_for: bool) -> None:
     for name, asked in asked_for.items():
         if asked:
@@ -352,34 +310,6 @@ def _dtypes(
     _expect_supported("o_data_type", out_dtype, (q_dtype,))
     assert isinstance(q_dtype, torch.dtype) and isinstance(kv_dtype, torch.dtype)
     return q_dtype, kv_dtype
-
-
-def _check_page_table(
-    indptr: Tensor,
-    indices: Tensor,
-    last_page_len: Tensor,
-    names: Sequence[str] = ("indptr", "indices", "last_page_len"),
-) -> int:
-    """Returns the number of requests."""
-    for name, part in zip(names, (indptr, indices, last_page_len), strict=True):
-        if part.dim() != 1 or part.dtype not in (torch.int32, torch.int64):
-            raise ValueError(f"{name} must be an int32 or int64 vector, got {part.dtype} {list(part.shape)}")
-    requests = len(last_page_len)
-    if len(indptr) != requests + 1:
-        raise ValueError(
-            f"{names[0]} must have one entry more than {names[2]}'s {requests}, got {len(indptr)}"
-        )
-    return requests
-
-
-def _lengths(indptr: Tensor, last_page_len: Tensor, page_size: int) -> Tensor:
-    """A request without pages, which pads a batch, is empty whatever its `last_page_len` says."""
-    pages = indptr.diff()
-    return ((pages - 1) * page_size + last_page_len).masked_fill_(pages == 0, 0)
-
-
-def _q_indptr(requests: int, q_len: int, device: torch.device) -> Tensor | None:
-    return None if q_len == 1 else torch.arange(0, requests * q_len + 1, q_len, device=device)
 
 
 def _alibi_slopes(heads: int, device: torch.device) -> Tensor:
