@@ -149,6 +149,7 @@ UNSUPPORTED = {
     "transform_config": compressed(group(), transform_config={"config_groups": {"u": {}}}),
     "sparse-24-bitmask": compressed(group(), sparsity_config={"format": "sparse-24-bitmask"}),
     "weights.group_size=32": compressed(group("nvfp4-pack-quantized", type="float")),
+    "weights.symmetric='false'": compressed(group(symmetric="false")),
     "quant_algo='NVFP4_AWQ'": MODELOPT | {"quant_algo": "NVFP4_AWQ"},
     "ModelOpt with group_size=32": MODELOPT | {"group_size": 32},
 }
@@ -242,3 +243,19 @@ def test_parts_that_cannot_share_a_gemv_are_refused():
     }.items():
         with pytest.raises(ValueError, match=reason):
             formats.fuse(parts)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        None,
+        GPTQ | {"dynamic": {"+:(": {}}},
+        GPTQ | {"dynamic": ["mlp"]},
+        MODELOPT | {"quantization": None},
+        compressed(["Linear"]),
+        compressed({}, {}),
+    ],
+)
+def test_a_malformed_config_is_a_value_error(config):
+    with pytest.raises(ValueError, match=r"config (must be a dict|is malformed)"):
+        formats.read_scheme(config, "mlp.up_proj")

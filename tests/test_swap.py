@@ -137,6 +137,11 @@ def test_a_skip_pattern_that_matches_no_layer_is_refused(pattern):
     assert not packed_layers(model)
 
 
+def test_a_layer_type_is_a_class():
+    with pytest.raises(ValueError, match="class Int4Linear or Fp4Linear, got 'int4'"):
+        quantize_linears(nn.Sequential(nn.Linear(64, 8)), "int4")
+
+
 def test_a_failed_call_changes_nothing():
     model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
     model[1].weight[0, 0] = math.nan

@@ -29,6 +29,15 @@ def read_scheme(config: Config, layer: str = "") -> Scheme:
             hf_quant_config.json.
         layer: The layer's full name, for a config that treats layers differently.
     """
+    if not isinstance(config, Mapping):
+        raise ValueError(f"config must be a dict, as from `to_dict()`, got {type(config).__name__}")
+    try:
+        return _read(config, layer)
+    except (AttributeError, KeyError, TypeError, re.error) as error:  # A section is not of its usual form
+        raise ValueError(f"the quantisation config is malformed: {error!r}") from error
+
+
+def _read(config: Config, layer: str) -> Scheme:
     method = config.get("quant_method") or (config.get("producer") or {}).get("name")
     if method is None and "desc_act" in config:  # AutoGPTQ's early files name no method
         method = "gptq"
@@ -122,6 +131,7 @@ def _read_compressed_tensors(config: Config, layer: str) -> Scheme:
         _require(name, "weights.symmetric", weights.get("symmetric", True), True)
         return Scheme("nvfp4-pack-quantized", NVFP4_BLOCK)
     _forbid(name, group, "input_activations")
+    _require(name, "weights.symmetric", weights.get("symmetric", True), True, False)
     _require(name, "weights.strategy", weights.get("strategy"), "group", "channel")
     group_size = _int4_group_size(name, weights.get("group_size") or -1)
     is_reordered = _plain(weights.get("actorder")) in (True, "group", "dynamic")

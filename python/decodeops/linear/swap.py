@@ -34,6 +34,8 @@ def quantize_linears(
     Returns:
         The names of the linear layers that were left as they are, each with the reason.
     """
+    if not (isinstance(layer_type, type) and issubclass(layer_type, (Int4Linear, Fp4Linear))):
+        raise ValueError(f"layer_type must be the class Int4Linear or Fp4Linear, got {layer_type!r}")
     patterns = [skip] if isinstance(skip, str) else list(skip)
     layers = _linear_layers(model)
     for pattern in patterns:
