@@ -53,3 +53,11 @@ def test_the_package_runs_as_a_program():
         [sys.executable, "-m", "decodeops", "check"], capture_output=True, text=True, check=True
     )
     assert ("kernels were not run" in result.stdout) != torch.cuda.is_available()
+
+
+def test_a_closed_pipe_ends_the_program_quietly():
+    command = [sys.executable, "-u", "-m", "decodeops", "check", "--device", "cpu"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert b"BrokenPipe" not in process.stderr.read()
+    assert process.returncode == 141

@@ -64,6 +64,7 @@ def test_the_command_answers_and_stops_at_the_end_token(backend, checkpoint, cap
     out, err = capsys.readouterr()
     assert out == "The capital of France is Paris.\n"
     assert "Loading" in err
+    assert "cut off" not in err
     assert re.search(r"8 tokens, [\d.]+ tokens/s; \d+ of \d+ drafted tokens accepted", err)
 
 
@@ -75,6 +76,7 @@ def test_the_printed_seed_repeats_a_sampled_answer(backend, checkpoint, capsys):
         return capsys.readouterr()
 
     first = answer()
+    assert first.err.endswith("; cut off by --max-new-tokens\n")
     assert answer("--seed", re.search(r"; seed (\d+)", first.err)[1]).out == first.out
 
 
@@ -93,6 +95,27 @@ def test_a_prompt_that_is_too_long_is_refused_before_loading(checkpoint, capsys)
 def test_a_bad_sampling_option_is_refused_before_loading(option, capsys):
     name = option.partition("=")[0].replace("-", "_")
     assert_fails(capsys, f"{name} must be", "Hello", "--model", "none", f"--{option}")
+
+
+def test_a_prompt_in_another_encoding_gets_one_line(checkpoint, capsys):
+    assert_fails(capsys, "not valid UTF-8, at character 3", "caf\udce9", "--model", checkpoint.name)
+
+
+@pytest.mark.parametrize("template", ["{% if %}", "{{ raise_exception('needs a system turn') }}"])
+def test_a_chat_template_that_fails_is_named(tokenizer, template, monkeypatch):
+    monkeypatch.setattr(tokenizer, "chat_template", template)
+    with pytest.raises(ValueError, match="chat template failed"):
+        models.encode_prompt(tokenizer, "Hello")
+
+
+def test_a_model_without_a_chat_template_says_so(checkpoint, tokenizer, monkeypatch, capsys):
+    monkeypatch.setattr(tokenizer, "chat_template", None)
+    monkeypatch.setattr(models.Checkpoint, "tokenizer", lambda self: tokenizer)
+    options = ["--model", checkpoint.name, "--device", "cpu", "--max-new-tokens", "1"]
+    assert cli.main(["generate", "The capital of France is", *options]) == 0
+    out, err = capsys.readouterr()
+    assert out == " Paris\n"
+    assert "has no chat template" in err
 
 
 def test_a_bad_model_gets_one_line(tmp_path, capsys):

@@ -8,7 +8,7 @@ from decodeops import models
 from decodeops.models import generation as generation_module
 from decodeops.models import layout
 from support import backends
-from support.models import random_model, random_tokens, real_checkpoint
+from support.models import random_model, random_tokens, real_checkpoint, save
 
 on_both = backends.on("reference", "cuda")
 PROMPTS = [random_tokens(length, seed=length).tolist() for length in (1, 40, 7)]
@@ -134,6 +134,7 @@ def test_smollm2_repeats_a_text_in_few_steps(backend):
         ([[1], []], 1, None, "at least one token"),
         ([[1, -1]], 1, None, "from 0 to 95, got -1"),
         (["text"], 1, None, "token ids must be"),
+        (torch.ones(1, 2, dtype=torch.int64), 1, None, "must be Python ints"),
         ([[1]], 0, None, "max_new_tokens must be at least 1"),
         ([[1] * 129], 1, None, "a prompt of 129 tokens, with 1 new ones, does not fit a KV cache of 128"),
         ([[1] * 120], 4, models.Speculation(), "and a draft of 5"),
@@ -143,6 +144,21 @@ def test_smollm2_repeats_a_text_in_few_steps(backend):
 def test_bad_requests_are_refused(prompts, count, speculation, message):
     with pytest.raises(ValueError, match=message):
         models.generate(small_model("cpu"), prompts, count, speculation=speculation)
+
+
+def test_a_model_that_was_loaded_in_inference_mode_runs_outside_it(tmp_path):
+    expected = models.generate(models.load(save("qwen2", tmp_path), 1, 16, device="cpu"), [[1, 2]], 3)
+    with torch.inference_mode():
+        model = models.load(tmp_path, 1, 16, device="cpu")
+    assert models.generate(model, [[1, 2]], 3) == expected
+
+
+def test_a_prompt_that_overflows_float16_is_refused(tmp_path):
+    model = models.load(save("qwen2", tmp_path), 1, 16, device="cpu", dtype=torch.float16)
+    assert len(models.generate(model, [[1, 2]], 3)[0]) == 3
+    model.blocks[0].down.weight.mul_(6e4)
+    with pytest.raises(ValueError, match="overflow float16: load the model in bfloat16"):
+        models.generate(model, [[1, 2]], 3)
 
 
 def test_a_generation_notices_that_its_cache_was_taken():

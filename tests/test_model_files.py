@@ -53,6 +53,11 @@ def edit_weights(folder, changes):
         ({"hidden_size": None}, "hidden_size must be a positive integer, got None"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps must be a positive number"),
         ({"rope_scaling": "yarn"}, "rope_scaling must be an object"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false, got 'false'"),
+        (
+            {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"type": "yarn", "factor": 4}},
+            "rope_scaling hides the rope_theta",
+        ),
     ],
 )
 def test_a_config_is_refused_by_name_before_the_weights_are_looked_for(refused, tmp_path, changes, message):
@@ -119,8 +124,30 @@ def test_bad_arguments(refused, tmp_path):
     save("qwen2", tmp_path, torch.float32)
     refused(models.UnsupportedModel, "cannot run in torch.float32: choose a dtype")
     refused(ValueError, "max_length must be from 1 to the model's 16384, got 16385", max_length=16385)
+    refused(ValueError, "dtype must be torch.bfloat16 or torch.float16, got 'bfloat16'", dtype="bfloat16")
     refused(ValueError, "batch_size must be at least 1", batch_size=0)
     refused(ValueError, "quantize must be 'int4' or 'nvfp4', got 'int8'", quantize="int8")
+
+
+def test_a_folder_may_start_at_home_and_a_file_is_no_folder(tmp_path, monkeypatch):
+    save("qwen2", tmp_path / "model")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert models.Checkpoint("~/model").config.layers == 2
+    with pytest.raises(NotADirectoryError, match="is a file: give the folder"):
+        models.load("~/model/model.safetensors")
+
+
+@pytest.mark.parametrize("file", ["hf_quant_config.json", "quantize_config.json", "quant_config.json"])
+def test_each_producers_own_quantisation_file_is_found(tmp_path, file):
+    (save("qwen2", tmp_path) / file).write_text(json.dumps(GPTQ))
+    assert models.Checkpoint(tmp_path).separate_quantization() == GPTQ
+
+
+@pytest.mark.parametrize("contents", ["{}", "version https://git-lfs.github.com/spec/v1"])
+def test_a_damaged_tokenizer_is_named(tmp_path, contents):
+    (save("qwen2", tmp_path) / "tokenizer.json").write_text(contents)
+    with pytest.raises(ValueError, match="cannot load the tokenizer of"):
+        models.Checkpoint(tmp_path).tokenizer()
 
 
 def test_a_tied_head_may_be_stored_only_if_it_is_the_embedding(tmp_path):

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import random
 import sys
 from collections.abc import Sequence
@@ -22,14 +23,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error(f"torch {torch.__version__} sees no CUDA GPU")
-    if args.command == "check":
-        return 0 if check(args.device) else 1
-
     try:
-        _generate(args)
+        if args.command == "check":
+            return 0 if check(args.device) else 1
+        return _generate_or_fail(args)
     except KeyboardInterrupt:
         print()
         return 130
+    except BrokenPipeError:  # The reader has had enough, as `head` does. Python would flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _generate_or_fail(args: argparse.Namespace) -> int:
+    try:
+        _generate(args)
+    except BrokenPipeError:
+        raise
     except ModuleNotFoundError as error:
         return _fail(f"{error}: pip install 'decodeops[generate]'")
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
@@ -79,6 +89,8 @@ def _generate(args: argparse.Namespace) -> None:
     checkpoint = models.Checkpoint(args.model)
     tokenizer = checkpoint.tokenizer()
     prompt = models.encode_prompt(tokenizer, args.prompt)
+    if not tokenizer.chat_template:
+        print(f"{args.model} has no chat template, so it continues the prompt as it is", file=sys.stderr)
     speculation = models.Speculation() if args.speculate else None
     model = models.load(
         checkpoint,
@@ -107,6 +119,8 @@ def _generate(args: argparse.Namespace) -> None:
         report += "; {} of {} drafted tokens accepted".format(*generation.draft_counts())
     if sampling:
         report += f"; seed {sampling.seed}"
+    if generation.tokens[0][-1] not in ends:
+        report += "; cut off by --max-new-tokens"
     print(report, file=sys.stderr)
 
 

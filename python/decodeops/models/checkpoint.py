@@ -5,8 +5,8 @@ The libraries of the `generate` extra are imported where they are used, so that 
 
 import dataclasses
 import json
+import os
 from functools import partial
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,17 @@ from decodeops.models.decoder import DTYPES, Decoder, check_cache_size
 from decodeops.models.projections import Quantizer, choose_quantizer
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_QUANTIZATION_FILES = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
 _DEFAULT_MAX_LENGTH = 4096
 
 
 class Checkpoint:
     """Reads the config at once, so that a model is refused before its weights are downloaded."""
 
-    def __init__(self, name: str | PathLike[str]) -> None:
-        self.name = str(name)
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        self.name = os.path.expanduser(name)
+        if os.path.isfile(self.name):
+            raise NotADirectoryError(f"{self.name} is a file: give the folder that holds config.json")
         self.config = ModelConfig.from_json(_read_json(self._fetch("config.json")))
         if self.config.quantization is not None:
             _refuse_unsupported(self.config.quantization)
@@ -41,7 +44,10 @@ class Checkpoint:
         # Given no vocabulary, transformers would make an empty one.
         if not any(map(self._find, ("tokenizer.json", "tokenizer.model", "vocab.json"))):
             raise FileNotFoundError(f"{self.name} has no tokenizer.json, nor any other vocabulary")
-        return AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+        try:
+            return AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+        except Exception as error:  # The tokenizers library raises no narrower type, and names no file
+            raise ValueError(f"transformers cannot load the tokenizer of {self.name}: {error}") from error
 
     def tensors(self) -> dict[str, Tensor]:
         """Mapped from the files, so they take no memory until they are read."""
@@ -58,7 +64,7 @@ class Checkpoint:
 
     def separate_quantization(self) -> Settings | None:
         """Older producers describe the quantisation in a file of its own, and not in config.json."""
-        path = self._find("hf_quant_config.json") or self._find("quantize_config.json")
+        path = next(filter(None, map(self._find, _QUANTIZATION_FILES)), None)
         return _read_json(path) if path else None
 
     def _shards(self) -> list[Path]:
@@ -91,11 +97,13 @@ class Checkpoint:
             raise FileNotFoundError(f"{self.name!r} is neither a folder nor a name on the hub") from None
         except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
             reason = " ".join(str(error).split())
-            raise FileNotFoundError(f"cannot get {file} of {self.name} from the hub: {reason}") from None
+            raise FileNotFoundError(
+                f"{self.name} is no folder, and its {file} cannot be had from the hub: {reason}"
+            ) from None
 
 
 def load(
-    model: str | PathLike[str] | Checkpoint,
+    model: str | os.PathLike[str] | Checkpoint,
     batch_size: int = 1,
     max_length: int | None = None,
     *,
@@ -124,6 +132,8 @@ def load(
     max_length = min(_DEFAULT_MAX_LENGTH, config.max_positions) if max_length is None else max_length
     check_cache_size(config, batch_size, max_length)
     choose_quantizer(quantize, config.quantization)
+    if dtype is not None and dtype not in DTYPES:
+        raise UnsupportedModel(f"dtype must be torch.bfloat16 or torch.float16, got {dtype!r}")
 
     tensors = checkpoint.tensors()
     if config.quantization is None and any(not each.is_floating_point() for each in tensors.values()):

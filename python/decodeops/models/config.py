@@ -64,7 +64,7 @@ class ModelConfig:
         rotary = _read_rotary(settings, max_positions)
         if rotary.scaling == "yarn":  # Qwen's instructions turn it on without raising the limit
             max_positions = max(max_positions, int(rotary.factor * rotary.original_positions))
-        attention_bias = family != "qwen2" and bool(settings.get("attention_bias"))
+        attention_bias = family != "qwen2" and _flag(settings, "attention_bias")
         return cls(
             vocab_size=_count(settings, "vocab_size"),
             hidden_size=hidden_size,
@@ -78,9 +78,9 @@ class ModelConfig:
             rotary=rotary,
             qkv_bias=attention_bias or family == "qwen2",
             output_bias=attention_bias,
-            mlp_bias=family == "llama" and bool(settings.get("mlp_bias")),
+            mlp_bias=family == "llama" and _flag(settings, "mlp_bias"),
             qk_norm=family == "qwen3",
-            tied_embeddings=bool(settings.get("tie_word_embeddings")),
+            tied_embeddings=_flag(settings, "tie_word_embeddings"),
             end_tokens=read_end_tokens(settings),
             quantization=_section(settings, "quantization_config") or None,
         )
@@ -103,7 +103,7 @@ def _refuse_variants(settings: Settings, architecture: str) -> None:
         raise UnsupportedModel("auto_map is not supported: the model is defined by code of its own")
     for layer_type in settings.get("layer_types") or []:
         _require("layer_types", layer_type, "full_attention")
-    _require("use_sliding_window", bool(settings.get("use_sliding_window")), False)
+    _require("use_sliding_window", _flag(settings, "use_sliding_window"), False)
 
 
 def _read_rotary(settings: Settings, max_positions: int) -> Rotary:
@@ -116,6 +116,10 @@ def _read_rotary(settings: Settings, max_positions: int) -> Rotary:
         raise UnsupportedModel(f"rope_type={scaling!r} with {key}={rope[key]!r} is not supported")
 
     theta = _number(rope, "rope_theta", _number(settings, "rope_theta", 10000))
+    if _number(_section(settings, "rope_parameters"), "rope_theta", theta) != theta:
+        raise ValueError(
+            "config: rope_scaling hides the rope_theta of rope_parameters: move its settings into the latter"
+        )
     if scaling == "default":
         return Rotary(theta)
     factor = _number(rope, "factor")
@@ -141,6 +145,12 @@ def _section(settings: Settings, key: str) -> Settings:
     if not isinstance(section, Mapping):
         raise ValueError(f"config: {key} must be an object, got {section!r}")
     return section
+
+
+def _flag(settings: Settings, key: str) -> bool:
+    if (value := settings.get(key)) not in (None, False, True):
+        raise ValueError(f"config: {key} must be true or false, got {value!r}")
+    return bool(value)
 
 
 def _number(settings: Settings, key: str, default: float | None = None) -> float:

@@ -53,8 +53,9 @@ class DecoderBlock(nn.Module):
         self.batch_size, self.max_length, self.length = batch_size, max_length, 0
         self.is_loaded = False
         shape = (batch_size, max_length, config.kv_heads, config.head_size)
-        self.k_cache = nn.Buffer(torch.empty(shape, device=device, dtype=dtype), persistent=False)
-        self.v_cache = nn.Buffer(torch.empty_like(self.k_cache), persistent=False)
+        with torch.inference_mode(False):  # Or the cache could be written only in that mode
+            self.k_cache = nn.Buffer(torch.empty(shape, device=device, dtype=dtype), persistent=False)
+            self.v_cache = nn.Buffer(torch.empty_like(self.k_cache), persistent=False)
         if cos_sin is None:
             cos_sin = config.rotary.table(max_length, config.head_size).to(device)
         self.register_buffer("cos_sin", cos_sin, persistent=False)
@@ -238,7 +239,11 @@ class Decoder(nn.Module):
         if not self.is_loaded:
             raise RuntimeError("there are no weights yet: call load_weights first")
         for token in tokens:
-            if not isinstance(token, int) or not 0 <= token < self.config.vocab_size:
+            if not isinstance(token, int):
+                raise ValueError(
+                    f"token ids must be Python ints, as from `encode` or `tolist`, got {token!r}"
+                )
+            if not 0 <= token < self.config.vocab_size:
                 raise ValueError(f"token ids must be from 0 to {self.config.vocab_size - 1}, got {token!r}")
 
     def rollback_kv_cache(self, n: int) -> None:

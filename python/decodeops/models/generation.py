@@ -110,6 +110,8 @@ class _Batch:
             tokens = self.history[row, start : min(start + PREFILL_CHUNK, length)]
             at = Placement.span(range(row, row + 1), start, len(tokens), model.max_length, model.device)
             hidden = model.step(tokens, at)
+        if hidden.dtype == torch.float16 and not hidden[-1].isfinite().all():
+            raise ValueError(f"the activations of prompt {row} overflow float16: load the model in bfloat16")
         position = torch.tensor([[length]], device=model.device)
         self.history[row, length : length + 1] = self._choose(hidden[-1:], slice(row, row + 1), position)
 

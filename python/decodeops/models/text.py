@@ -8,10 +8,17 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # What the first bytes of a character
 
 def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:
     """The prompt as a user's turn of the chat template, or as it is for a model that has none."""
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as error:  # Bytes of another encoding on a command line end up so
+        raise ValueError(f"the prompt is not valid UTF-8, at character {error.start}") from None
     if not tokenizer.chat_template:
         return tokenizer.encode(prompt, verbose=False)
     turns = [{"role": "user", "content": prompt}]
-    text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+    try:
+        text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+    except Exception as error:  # A template is a program, and may raise anything
+        raise ValueError(f"the model's chat template failed: {error}") from error
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
