@@ -48,7 +48,7 @@ def _report_step(run: step_results.Run) -> None:
     _replace_block(
         ROOT / "README.md",
         "step",
-        "A whole greedy step of the library's own decoder, on INT4 weights:",
+        "A whole greedy step of the library's own decoder, on random INT4 weights:",
         step_tables.headline(run),
     )
 
