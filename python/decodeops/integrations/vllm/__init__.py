@@ -7,6 +7,13 @@ _BACKEND = f"{__name__}.attention.DecodeopsBackend"
 
 def register() -> None:
     """The entry point, which vLLM calls in each of its processes. It only adds the two names."""
+    try:
+        _add_names()
+    except (ImportError, AttributeError, TypeError) as error:  # It would stop vLLM, whatever the flags
+        log_fallback("everything", f"the plugin does not fit this release of vLLM ({error!r})")
+
+
+def _add_names() -> None:
     from vllm.model_executor.layers.quantization import register_quantization_config
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 

@@ -36,6 +36,10 @@ class DecodeopsBackend(FlashAttentionBackend):
     def get_builder_cls() -> type["DecodeopsMetadataBuilder"]:
         return DecodeopsMetadataBuilder
 
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        return False  # The builder bounds and cuts queries by the host's lengths
+
 
 @dataclass
 class DecodeopsMetadata(FlashAttentionMetadata):
@@ -104,11 +108,12 @@ class DecodeopsMetadataBuilder(FlashAttentionMetadataBuilder):
 class DecodeopsImpl(FlashAttentionImpl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # Over an FP8 cache FlashAttention needs an FP8 query, and we need it unrounded. So the layer is told
-        # not to quantise it, while a twin goes on expecting that.
-        self.stock = copy.copy(self)
-        self.supports_quant_query_input = False
         self.has_fp8_cache = self.kv_cache_dtype.startswith("fp8")
+        # Over an FP8 cache FlashAttention needs an FP8 query, and we need it unrounded. So the layer is told
+        # not to quantise it, and `_flash_attention` does that for its own rows.
+        self.stock_needs_fp8_query: bool = self.has_fp8_cache and self.supports_quant_query_input
+        if self.stock_needs_fp8_query:
+            self.supports_quant_query_input: bool = False
 
     def forward(
         self,
@@ -170,11 +175,12 @@ class DecodeopsImpl(FlashAttentionImpl):
         metadata: FlashAttentionMetadata,
         output: Tensor,
     ) -> Tensor:
-        if self.has_fp8_cache and self.stock.supports_quant_query_input:
-            scales, largest = (
-                layer._q_scale.view(-1, 1),
-                torch.finfo(_FP8).max,
-            )  # One, or one for each KV head
+        stock = self
+        if self.stock_needs_fp8_query:
+            stock = copy.copy(self)  # At each call, since a model may set `scale` as late as its forward pass
+            stock.supports_quant_query_input = True
+            scales = layer._q_scale.view(-1, 1)  # One, or one for each KV head
+            largest = torch.finfo(_FP8).max
             scaled = query.reshape(len(query), len(scales), -1) / scales
             query = scaled.clamp_(-largest, largest).to(_FP8).view(query.shape)
-        return FlashAttentionImpl.forward(self.stock, layer, query, key, value, kv_cache, metadata, output)
+        return FlashAttentionImpl.forward(stock, layer, query, key, value, kv_cache, metadata, output)
