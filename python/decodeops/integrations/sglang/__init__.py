@@ -15,6 +15,7 @@ def register() -> None:
         return
     register_attention_backend(NAME)(_create_backend)
     server_args.add_attention_backend_choices([NAME])
+    server_args.add_deterministic_attention_backend_choices([NAME])
     server_args.add_quantization_method_choices([NAME])
     # The first method to claim a checkpoint gets it, and ModelOpt's claims its own whatever the flag says.
     ours_first = {NAME: DecodeopsConfig, **QUANTIZATION_METHODS}
