@@ -1,5 +1,6 @@
 """The parts of the vLLM and SGLang plugins that need neither engine."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 import decodeops
+from decodeops.integrations import vllm as vllm_plugin
 from decodeops.integrations._quantized import Takeover
 from decodeops.integrations._rows import rows_in_pieces
 from decodeops.integrations.sglang.attention import DecodeKernel
@@ -86,7 +88,7 @@ class Linear(nn.Module):
 def finish_loading(config, layer, prefix="layers.0.gate_up_proj"):
     """Returns whether the engine's own method got the layer."""
     stock = StockConfig()
-    Takeover(stock, config, Linear, bool)(layer, prefix).process_weights_after_loading(layer)
+    Takeover(stock, config, Linear, bool, bool)(layer, prefix).process_weights_after_loading(layer)
     return stock.repacked == [layer]
 
 
@@ -112,6 +114,23 @@ def test_symmetric_gptq_ignores_its_zero_points_as_marlin_does():
     layer = Linear(tensors | {"qzeros": tensors["qzeros"] * 0})
     finish_loading(engines.CONFIGS["gptq"], layer)
     assert_computes(layer, weight)
+
+
+@pytest.mark.parametrize("mark", ["_accepts_prequantized_fp4", "_interleave_for_swiglu_fusion"])
+def test_a_layer_that_sglang_fuses_with_fp4_activations_stays_its_own(fallbacks, mark):
+    tensors, _ = engines.store("modelopt", Random().normal((16, 128), BF16))
+    layer = Linear({name: torch.atleast_1d(tensor) for name, tensor in tensors.items()})
+    setattr(layer, mark, True)
+    assert finish_loading(engines.CONFIGS["modelopt"], layer) and layer.weight.numel()
+    (line,) = fallbacks()
+    assert "FP4 activation" in line
+
+
+def test_a_vllm_that_the_plugin_does_not_fit_still_starts(monkeypatch, fallbacks):
+    monkeypatch.setitem(sys.modules, "vllm.model_executor.layers.quantization", None)
+    vllm_plugin.register()
+    (line,) = fallbacks()
+    assert "does not fit" in line
 
 
 def test_a_fused_layer_has_the_scheme_of_its_parts():

@@ -18,6 +18,7 @@ from support.tensors import BF16, E4M3, Random
 VERSION = engines.require_plugin("sglang")
 
 from sglang.kernels.ops.attention.decode_attention import decode_attention_fwd
+from sglang.srt.arg_groups.overrides import _deterministic_attention_backend
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.layers import linear
@@ -35,8 +36,6 @@ from sglang.srt.server_args import ServerArgs
 from decodeops.integrations.sglang import attention, register
 
 HEADS, KV_HEADS, HEAD_SIZE, SLOTS = 4, 2, 32, 64
-# Later releases build pools and groups from a whole scheduler's state.
-runs_layers = pytest.mark.skipif(VERSION >= (1, 0), reason="drives the internals of SGLang 0.5")
 KINDS = [kind for kind in engines.CONFIGS if kind != "compressed-nvfp4"]  # SGLang has no scheme for it
 
 
@@ -62,6 +61,9 @@ def configure():
         def set_up(rank=0, ranks=1, **arguments):
             stack.enter_context(get_context().override_server_args(**arguments))
             sizes = {"tp_size": ranks, "attn_tp_size": ranks, "attn_dcp_size": 1}
+            if VERSION >= (1, 0):
+                group = SimpleNamespace(world_size=ranks, rank_in_group=rank)
+                sizes |= {"tp_group": group, "moe_tp_size": ranks, "attn_tp_rank": rank, "moe_tp_rank": rank}
             stack.enter_context(get_parallel().override(tp_rank=rank, attn_dcp_rank=0, **sizes))
 
         yield set_up
@@ -78,6 +80,12 @@ def test_the_flags_parse_and_are_added_once():
     assert "decodeops" in ATTENTION_BACKENDS
 
 
+def test_deterministic_inference_accepts_the_backend():
+    flags = {"attention_backend": "fa3", "decode_attention_backend": "decodeops"}
+    arguments = SimpleNamespace(enable_deterministic_inference=True, **flags)
+    assert _deterministic_attention_backend(arguments) == {}
+
+
 def test_the_kernel_takes_sglangs_arguments_and_their_defaults():
     theirs = inspect.signature(decode_attention_fwd).parameters.values()
     _, *ours, _ = inspect.signature(attention.DecodeKernel.__call__).parameters
@@ -86,7 +94,7 @@ def test_the_kernel_takes_sglangs_arguments_and_their_defaults():
     assert attention._unsupported(*[torch.empty(1, 1, 8)] * 4, **defaults) is None
 
 
-@runs_layers
+@pytest.mark.skipif(VERSION >= (1, 0), reason="its back end needs a whole scheduler's state")
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("window", [None, 4])
 @pytest.mark.parametrize("cache_dtype", [BF16, E4M3])
@@ -165,7 +173,7 @@ def test_other_checkpoints_stay_sglangs(tmp_path, fallbacks):
 
 @pytest.fixture
 def make_layer(tmp_path, monkeypatch, configure):
-    monkeypatch.setattr(linear, "get_tp_group", lambda: SimpleNamespace(world_size=1))
+    monkeypatch.setattr(linear, "get_tp_group", lambda: SimpleNamespace(world_size=1), raising=False)
 
     def make(kind, name, rank=0, **arguments):
         configure(rank, engines.RANKS, **arguments)
@@ -174,7 +182,6 @@ def make_layer(tmp_path, monkeypatch, configure):
     return make
 
 
-@runs_layers
 @pytest.mark.parametrize("rank", range(engines.RANKS))
 @pytest.mark.parametrize("name", engines.PROJECTIONS)
 @pytest.mark.parametrize("kind", KINDS)
@@ -184,3 +191,10 @@ def test_shards_run_on_the_gemvs(make_layer, fallbacks, kind, name, rank):
     layer = make_layer(kind, name, rank, enable_deterministic_inference=rank == 1)
     engines.assert_takes_over(layer, *engines.load_shard(layer, kind, name, rank))
     assert fallbacks() == [] and layer.packed.batch_invariant == (rank == 1)
+
+
+def test_offloaded_layers_stay_sglangs(make_layer, fallbacks):
+    layer = make_layer("gptq", "mlp.down_proj", cpu_offload_gb=1)
+    assert "process_weights_after_loading" not in vars(layer.quant_method)
+    (line,) = fallbacks()
+    assert "offloading" in line

@@ -212,6 +212,19 @@ def test_attention_is_flash_attentions(
     assert tokens == stock_tokens and fallbacks() == []
 
 
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_scale_that_is_set_late_reaches_both_kernels(vllm_config, monkeypatch, fp8):
+    """The Transformers models set it in their forward pass."""
+    monkeypatch.setattr(
+        flash_attn, "flash_attn_supports_kv_cache_dtype", lambda *_, **__: True, raising=False
+    )
+    batch = Batch(vllm_config, [(1, 40), (9, 30)], fp8=fp8)
+    batch.q = (batch.q * 2).to(E4M3).to(BF16)
+    expected, _ = batch.run(monkeypatch)
+    batch.q, batch.layer.impl.scale = batch.q / 2, batch.layer.impl.scale * 2
+    torch.testing.assert_close(batch.run(monkeypatch)[0], expected)
+
+
 def test_captured_metadata_follows_vllms_buffers(vllm_config, monkeypatch):
     speculate(vllm_config, 1)
     batch = Batch(vllm_config, [(2, 2), (2, 2), (2, 2)])
@@ -272,6 +285,27 @@ def test_shards_run_on_the_gemvs(make_layer, fallbacks, kind, name, rank):
     layer = make_layer(engines.CONFIGS[kind], name, rank)
     engines.assert_takes_over(layer, *engines.load_shard(layer, kind, name, rank))
     assert fallbacks() == [] and not layer.packed.batch_invariant
+
+
+@pytest.mark.parametrize("kind", ["gptq", "modelopt"])
+def test_one_trace_of_a_layer_serves_every_batch_size(make_layer, kind):
+    """vLLM compiles a model once, and never checks the guards."""
+    layer, graphs = make_layer(engines.CONFIGS[kind], "self_attn.qkv_proj"), []
+    engines.assert_takes_over(layer, *engines.load_shard(layer, kind, "self_attn.qkv_proj", 0))
+    compiled = torch.compile(layer, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for rows in (300, 2, 65):
+        x = Random().normal((rows, engines.INPUTS), BF16)
+        torch._dynamo.mark_dynamic(x, 0)
+        assert_same_bits(compiled(x)[0], layer(x)[0])
+    assert len(graphs) == 1
+
+
+def test_offloaded_layers_stay_vllms(vllm_config, make_layer, fallbacks):
+    vllm_config.offload_config.uva.cpu_offload_gb = 1
+    layer = make_layer(engines.CONFIGS["gptq"], "mlp.down_proj")
+    assert "process_weights_after_loading" not in vars(layer.quant_method)
+    (line,) = fallbacks()
+    assert "offloading" in line
 
 
 def test_batch_invariance_reaches_the_gemvs(make_layer, monkeypatch):

@@ -22,6 +22,8 @@ CONFIG_FILES = ["hf_quant_config.json"]  # Only ModelOpt keeps its config outsid
 _NVFP4 = "modelopt_fp4"
 _READABLE = ("gptq", "awq", "compressed-tensors", _NVFP4)  # Each is a part of the engines' names for it
 _GLOBAL_SCALES = {"nvfp4-pack-quantized": "weight_global_scale", "modelopt": "weight_scale_2"}
+# With these, SGLang's models mark a layer whose FP4 input they make themselves, or whose kernel they call.
+_FUSION_MARKS = ("_accepts_prequantized_fp4", "_interleave_for_swiglu_fusion")
 
 
 def stock_method(config: Config, config_classes: Iterable[Any], **model: Any) -> str:
@@ -50,17 +52,20 @@ class Takeover:
     config: Config
     linear_class: type
     is_deterministic: Callable[[], bool]
+    is_offloading: Callable[[], bool]
 
     def __call__(self, layer: Any, prefix: str) -> Any:
         method = type(self.stock).get_quant_method(self.stock, layer, prefix)
         kind = type(method).__name__
         if method is None or "Unquantized" in kind or "KVCache" in kind:
             return method
-        if isinstance(layer, self.linear_class):
+        if not isinstance(layer, self.linear_class):
+            log_fallback(prefix, f"{type(layer).__name__} is not a linear layer")
+        elif self.is_offloading():  # The engines move the parameters that they made, and no others
+            log_fallback("the linear layers", "offloading weights to the CPU is not supported")
+        else:
             repack = method.process_weights_after_loading
             method.process_weights_after_loading = partial(self._finish_loading, prefix, repack)
-        else:
-            log_fallback(prefix, f"{type(layer).__name__} is not a linear layer")
         return method
 
     def _finish_loading(self, prefix: str, repack: Callable[[Any], None], layer: Any) -> None:
@@ -78,6 +83,8 @@ class Takeover:
 
 def read_shard(config: Config, layer: Any, name: str) -> Int4Weight | Nvfp4Weight:
     """Converts what an engine has loaded into one rank's part of a layer, or raises ValueError."""
+    if any(getattr(layer, mark, False) for mark in _FUSION_MARKS):
+        raise UnsupportedScheme("the model fuses it with an FP4 activation kernel")
     if config.get("quant_method") == _NVFP4:  # The engines rename it
         config = {**config, "quant_method": "modelopt"}
     scheme = read_scheme(config, name)

@@ -24,7 +24,7 @@ class DecodeopsConfig(QuantizationConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> QuantizationConfig:
         stock = get_quantization_config(_stock_method(config)).from_config(config)
-        stock.get_quant_method = Takeover(stock, config, LinearBase, _is_deterministic)
+        stock.get_quant_method = Takeover(stock, config, LinearBase, _is_deterministic, _is_offloading)
         return stock
 
 
@@ -34,3 +34,8 @@ def _stock_method(config: dict[str, Any]) -> str:
 
 def _is_deterministic() -> bool:
     return get_exec().deterministic.enable_deterministic_inference
+
+
+def _is_offloading() -> bool:
+    offload = get_exec().offload
+    return offload.cpu_offload_gb > 0 or offload.offload_group_size > 0

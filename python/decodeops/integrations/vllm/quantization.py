@@ -27,7 +27,7 @@ class DecodeopsConfig(QuantizationConfig):
         from vllm.model_executor.layers.linear import LinearBase  # Too heavy to import with every plugin
 
         stock = get_quantization_config(_stock_method(config)).from_config(config)
-        stock.get_quant_method = Takeover(stock, config, LinearBase, _is_deterministic)
+        stock.get_quant_method = Takeover(stock, config, LinearBase, _is_deterministic, _is_offloading)
         return stock
 
 
@@ -37,3 +37,12 @@ def _stock_method(config: dict[str, Any], hf_config: Any = None) -> str:
 
 def _is_deterministic() -> bool:
     return envs.VLLM_BATCH_INVARIANT
+
+
+def _is_offloading() -> bool:
+    from vllm.config import get_current_vllm_config_or_none
+
+    if (config := get_current_vllm_config_or_none()) is None:
+        return False
+    offload = config.offload_config
+    return offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
