@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-MAX_QUERY_TOKENS = 32
+from decodeops.reference.attention import MAX_QUERY_TOKENS
 
 
 class Rows(NamedTuple):

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from decodeops.ops.attention import flash_decode
+from decodeops.reference.attention import MAX_QUERY_TOKENS
 
-MAX_DECODE_WIDTH = 32  # The most query tokens that `flash_decode` takes for a request
 # cuDNN is left out, as it would build a plan for each new length.
 _PREFILL_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -30,7 +30,7 @@ class Placement(NamedTuple):
         """The same positions, from `start` on, in each of the rows."""
         positions = torch.arange(start, start + width, device=device)
         slots = torch.arange(rows.start, rows.stop, device=device)[:, None] * max_length + positions
-        is_prefill = width > MAX_DECODE_WIDTH
+        is_prefill = width > MAX_QUERY_TOKENS
         return cls(
             slice(rows.start, rows.stop),
             width,

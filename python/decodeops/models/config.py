@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from decodeops.models.rotary import Rotary
+from decodeops.reference.attention import MAX_HEAD_SIZE
 
 Settings = Mapping[str, Any]
 
@@ -18,7 +19,6 @@ _ROPE_SETTINGS = {
 }
 _SHARED_ROPE_SETTINGS = {"rope_type", "type", "rope_theta", "original_max_position_embeddings"}
 _SIZE_MULTIPLE = 8  # The ops read rows in 16-byte pieces
-_MAX_HEAD_SIZE = 512
 
 
 class UnsupportedModel(ValueError):
@@ -57,8 +57,8 @@ class ModelConfig:
         if heads % kv_heads:
             raise ValueError(f"config: num_key_value_heads must divide the {heads} heads, got {kv_heads}")
         head_size = _size(settings, "head_dim", 128 if family == "qwen3" else hidden_size // heads)
-        if head_size > _MAX_HEAD_SIZE:
-            raise UnsupportedModel(f"head_dim={head_size} is not supported: the limit is {_MAX_HEAD_SIZE}")
+        if head_size > MAX_HEAD_SIZE:
+            raise UnsupportedModel(f"head_dim={head_size} is not supported: the limit is {MAX_HEAD_SIZE}")
 
         max_positions = _count(settings, "max_position_embeddings", 2048 if family == "llama" else 32768)
         rotary = _read_rotary(settings, max_positions)

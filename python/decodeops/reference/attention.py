@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+MAX_HEAD_SIZE = 512
+MAX_QUERY_TOKENS = 32  # In a request
 MAX_LENGTH = 2**30
 MAX_LENGTH_TIMES_REQUESTS = 2**34
 

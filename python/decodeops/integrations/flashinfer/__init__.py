@@ -19,13 +19,13 @@ from decodeops.integrations.flashinfer._page_table import (
     uniform_q_indptr,
 )
 from decodeops.ops.attention import gqa_paged_decode_out
+from decodeops.reference.attention import MAX_QUERY_TOKENS
 
 __all__ = ["BatchDecodeWithPagedKVCacheWrapper"]
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _BACKENDS = ("auto", "fa2", "fa3")  # The others read the page table in ways of their own
-_MAX_Q_LEN = 32
 
 PagedCache = Tensor | tuple[Tensor, Tensor]
 
@@ -156,8 +156,8 @@ class BatchDecodeWithPagedKVCacheWrapper:
             _expect_supported("is_causal", is_causal, (None, True))
         if uses_alibi and soft_cap:  # FlashInfer caps the biased logit, and scales it twice
             raise NotImplementedError("logits_soft_cap is not supported with pos_encoding_mode='ALIBI'")
-        if not 1 <= q_len_per_req <= _MAX_Q_LEN:
-            raise ValueError(f"q_len_per_req must be from 1 to {_MAX_Q_LEN}, got {q_len_per_req}")
+        if not 1 <= q_len_per_req <= MAX_QUERY_TOKENS:
+            raise ValueError(f"q_len_per_req must be from 1 to {MAX_QUERY_TOKENS}, got {q_len_per_req}")
         q_dtype, kv_dtype = _dtypes(q_data_type or data_type, kv_data_type or data_type, o_data_type)
 
         requests = check_page_table(indptr, indices, last_page_len)

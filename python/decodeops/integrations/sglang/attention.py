@@ -12,6 +12,7 @@ from torch import Tensor
 
 from decodeops import gqa_paged_decode_out
 from decodeops.integrations._fallback import log_fallback
+from decodeops.reference.attention import MAX_HEAD_SIZE
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 # Keywords that say how the Triton kernel should divide its work, and nothing of the result.
@@ -95,7 +96,7 @@ def _unsupported(
         return "the option xai_temperature_len"
     if k_buffer.dim() != 3 or k_buffer.shape != v_buffer.shape:
         return f"a cache with keys of {list(k_buffer.shape[1:])} and values of {list(v_buffer.shape[1:])}"
-    if q.shape[2] % 8 or q.shape[2] > 512:
+    if q.shape[2] % 8 or q.shape[2] > MAX_HEAD_SIZE:
         return f"head size {q.shape[2]}"
     cache_dtypes = (q.dtype, *_FP8) if q.itemsize == 2 else (q.dtype,)
     if k_buffer.dtype not in cache_dtypes or v_buffer.dtype != k_buffer.dtype or o.dtype != q.dtype:

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from decodeops.integrations.torch_compile._graph import Site, example, match
-from decodeops.reference.attention import MAX_LENGTH_TIMES_REQUESTS
+from decodeops.reference.attention import MAX_HEAD_SIZE, MAX_LENGTH_TIMES_REQUESTS
 
-_MAX_REQUESTS, _MAX_HEADS, _MAX_HEAD_SIZE = 65536, 65535, 512
+_MAX_REQUESTS, _MAX_HEADS = 65536, 65535
 _MAX_FP32_HEAD_SIZE = 256  # Larger ones do not fit the shared memory of every GPU
 _ROW_ALIGNMENT = 16
 
@@ -56,7 +56,7 @@ def _require_shapes(site: Site, q: Tensor, k: Tensor, v: Tensor) -> None:
     # torch has accepted the call, so fewer KV heads mean enable_gqa, or one that is broadcast to that effect.
     site.require(heads >= k.shape[1], "the query is broadcast")
 
-    largest_head = _MAX_FP32_HEAD_SIZE if q.dtype == torch.float32 else _MAX_HEAD_SIZE
+    largest_head = _MAX_FP32_HEAD_SIZE if q.dtype == torch.float32 else MAX_HEAD_SIZE
     for condition in (head_size > 0, head_size % 8 == 0, head_size <= largest_head):
         site.require(condition, "the head size is not supported")
     tokens = requests * k.shape[2]

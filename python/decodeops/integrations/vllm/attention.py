@@ -18,7 +18,8 @@ from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
 from decodeops import gqa_paged_decode_out
 from decodeops.integrations._fallback import log_fallback
-from decodeops.integrations._rows import MAX_QUERY_TOKENS, Rows, leading_rows, rows_in_pieces
+from decodeops.integrations._rows import Rows, leading_rows, rows_in_pieces
+from decodeops.reference.attention import MAX_QUERY_TOKENS
 
 _FP8 = torch.float8_e4m3fn
 
