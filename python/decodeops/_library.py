@@ -35,6 +35,16 @@ def _load() -> Path:
 PATH = _load()
 
 
+def written_arguments(op: str) -> list[str]:
+    schema = getattr(torch.ops.decodeops, op).default._schema
+    return [argument.name for argument in schema.arguments if argument.is_write]
+
+
+def destinations(op: str) -> list[str]:
+    """The arguments of an out form that take the place of the results. Other ops have none."""
+    return written_arguments(op) if op.endswith("_out") else []
+
+
 def build_info() -> dict[str, str]:
     """What the library was built with and for: "cuda", "architectures" and "torch target"."""
     describe = ctypes.CDLL(str(PATH)).decodeops_build_info

@@ -123,13 +123,8 @@ def _tree_and_transfer_samples() -> dict[str, Arguments]:
     }
 
 
-def _written(op: str) -> list[str]:
-    schema = getattr(torch.ops.decodeops, op).default._schema
-    return [argument.name for argument in schema.arguments if argument.is_write]
-
-
 def _compare(op: str, args: Arguments, device: str) -> None:
-    destinations = _written(op) if op.endswith("_out") else []
+    destinations = _library.destinations(op)
     inputs = {name: value for name, value in args.items() if name not in destinations}
     expected = _results(reference, op.removesuffix("_out"), inputs, "cpu")
     actual = _results(decodeops, op, args, device)
@@ -143,4 +138,6 @@ def _results(module: object, op: str, args: Arguments, device: str) -> list[Tens
     """What the op returns, or else writes to, when it is run on copies of the arguments."""
     args = tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), args)
     returned = getattr(module, op)(**args)
-    return tree_leaves([args[name] for name in _written(op)] if returned is None else returned)
+    return tree_leaves(
+        [args[name] for name in _library.written_arguments(op)] if returned is None else returned
+    )

@@ -6,6 +6,8 @@ from functools import wraps
 import torch
 from torch.utils._pytree import tree_leaves
 
+from decodeops import _library
+
 
 def register(
     name: str,
@@ -34,9 +36,7 @@ def _on_one_device(name: str, fake: Callable[..., object], spans_devices: bool) 
     """One meta tensor sends a call to the fake, past the C++ checks, and its result is uninitialised."""
     schema = getattr(torch.ops.decodeops, name).default._schema
     parameters = [argument.name for argument in schema.arguments]
-    destinations = {
-        argument.name for argument in schema.arguments if argument.is_write and name.endswith("_out")
-    }
+    destinations = _library.destinations(name)
 
     @wraps(fake)
     def checked(*args: object, **kwargs: object) -> object:
