@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmark.case import Case, normal
+from benchmark.cases.sampling import VOCABULARY
 from benchmark.contenders import Call
 from benchmark.results import Measurement
 from benchmark.timing import measure
@@ -19,7 +20,6 @@ from decodeops.integrations.torch_compile import Backend
 
 DEVICE = "cuda"
 EPS = 1e-6
-VOCABULARY = 151936
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmark.case import Case, Suite, integers, normal
+from benchmark.cases.sampling import VOCABULARY
 from decodeops import reference
 
-PREFIX, VOCABULARY = 2048, 151936
+PREFIX = 2048
 
 
 class Shape(NamedTuple):
