@@ -8,6 +8,7 @@ import torch
 import decodeops
 from decodeops.reference.philox import philox
 from support import backends
+from support.fit import chi_squared_p_value
 from support.tensors import Random
 
 on_both = backends.on("reference", "cuda")
@@ -15,12 +16,9 @@ SIGNIFICANCE = 1e-5
 
 
 def p_value(counts, probs):
-    """Of Pearson's chi-squared test. An impossible token must never be drawn."""
+    """An impossible token must never be drawn."""
     assert counts[probs == 0].sum() == 0
-    counts, expected = counts[probs > 0], counts.sum() * probs[probs > 0] / probs.sum()
-    assert expected.min() >= 5
-    statistic = ((counts - expected) ** 2 / expected).sum()
-    return torch.special.gammaincc(torch.tensor((len(counts) - 1) / 2).double(), statistic / 2).item()
+    return chi_squared_p_value(counts[probs > 0], counts.sum() * probs[probs > 0] / probs.sum())
 
 
 def token_counts(row, draws, device, vary="offsets", **settings):

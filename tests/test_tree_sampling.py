@@ -10,6 +10,7 @@ import torch
 
 from cases import trees
 from support import backends
+from support.fit import chi_squared_p_value
 from support.tensors import Copier, Random, assert_same_bits
 
 kernels = backends.on("emulator", "cuda")
@@ -25,11 +26,7 @@ NODE_AFTER = {(): 0, (0,): 1, (2,): 2, (0, 1): 4, (0, 3): 5, (2, 2): 6}
 
 
 def p_value(counts, probs):
-    """Of Pearson's chi-squared test."""
-    expected = probs.double() * counts.sum()
-    assert expected.min() > 5
-    statistic = ((counts - expected) ** 2 / expected).sum()
-    return torch.special.gammaincc(torch.tensor((len(counts) - 1) / 2).double(), statistic / 2).item()
+    return chi_squared_p_value(counts, probs.double() * counts.sum())
 
 
 def trials(backend, tree, probs, count, vary, **thresholds):
