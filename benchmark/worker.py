@@ -4,7 +4,7 @@ Workers are forked, which saves importing torch again, so the parent must never 
 """
 
 import functools
-import importlib
+import importlib.util
 import multiprocessing
 import sys
 import traceback
@@ -54,10 +54,18 @@ def _fastest(measurements: list[Measurement]) -> Measurement:
     return best
 
 
-def _measure(adapters: ModuleType, contender: str, case: Case) -> Measurement:
+def _adapters(library: str, case: Case) -> ModuleType:
+    """The library's module for the case's family, or else its general one."""
+    general = f"benchmark.contenders.{library}"
+    special = f"{general}_{type(case).__module__.rpartition('.')[2]}"
+    return importlib.import_module(special if importlib.util.find_spec(special) else general)
+
+
+def _measure(contender: str, case: Case) -> Measurement:
     try:
         inputs, expected = (None, None) if contender == FLOOR else _inputs_and_reference(case)
-        calls = getattr(adapters, CONTENDERS[contender].adapter)(case, inputs)
+        library, adapter = CONTENDERS[contender]
+        calls = getattr(_adapters(library, case), adapter)(case, inputs)
         return _fastest([timing.measure(case, call, expected) for call in calls])
     except RefusedError as error:
         return Measurement("refused", str(error))
@@ -65,10 +73,11 @@ def _measure(adapters: ModuleType, contender: str, case: Case) -> Measurement:
         return Measurement("failed", _describe(error))
 
 
-def _warm_up(adapters: ModuleType, library: str, cases: Sequence[Case]) -> None:
+def _warm_up(library: str, cases: Sequence[Case]) -> None:
     """The workers do this side by side. Later, each would load and compile kernels while the others wait."""
-    if hasattr(adapters, "warm_up"):
-        adapters.warm_up(cases, _make_inputs)
+    for adapters in dict.fromkeys(_adapters(library, case) for case in cases):
+        if hasattr(adapters, "warm_up"):
+            adapters.warm_up([case for case in cases if _adapters(library, case) is adapters], _make_inputs)
     if library != FLOOR:
         for case in {type(case): case for case in reversed(cases)}.values():
             _inputs_and_reference(case)
@@ -85,7 +94,7 @@ def _serve(connection: Connection, library: str, path: Path | None, cases: Seque
         connection.send(Measurement(status, _describe(error)))
         return
     try:
-        _warm_up(adapters, library, cases)
+        _warm_up(library, cases)
     except Exception:
         traceback.print_exc()  # the cases that this affects will fail on their own
     torch.cuda.synchronize()
@@ -95,7 +104,7 @@ def _serve(connection: Connection, library: str, path: Path | None, cases: Seque
     parent = multiprocessing.parent_process()
     assert parent is not None
     while parent.sentinel not in wait((connection, parent.sentinel)):
-        measurement = _measure(adapters, *connection.recv())
+        measurement = _measure(*connection.recv())
         torch.cuda.synchronize()  # after a fault on the GPU this raises, and a new worker takes over
         if torch.cuda.memory_reserved() > MAX_CACHED_BYTES:
             torch.cuda.empty_cache()

@@ -1,6 +1,12 @@
 """The cases of each family of ops."""
 
-from benchmark.cases import attention, conversion, gemv, sampling, small_ops, transfer, trees
+import importlib
+import pkgutil
 
-SUITES = [*attention.SUITES, *gemv.SUITES, *conversion.SUITES, *small_ops.SUITES, *sampling.SUITES]
-SUITES += [*trees.SUITES, *transfer.SUITES]
+from benchmark.case import Suite
+
+SUITES: list[Suite] = [
+    suite
+    for family in pkgutil.iter_modules(__path__, f"{__name__}.")
+    for suite in importlib.import_module(family.name).SUITES
+]

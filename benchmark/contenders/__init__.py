@@ -6,6 +6,8 @@ Each library has a module here, which only that library's worker imports. It hol
 - per contender, a generator `(case, inputs) -> Iterator[Call]`. It does whatever a server does once, such as
   planning or repacking, and yields one call for each setting worth trying. The fastest counts;
 - optionally `warm_up(cases, make_inputs)`, for compiling kernels while the other workers start.
+
+A module `<library>_<family>` takes over the last two for the cases in `benchmark/cases/<family>.py`.
 """
 
 from collections.abc import Callable, Sequence
@@ -69,6 +71,7 @@ CONTENDERS = {
     "xqa": Contender("flashinfer", "xqa"),
     "fa3": Contender("vllm", "fa3"),
     "marlin": Contender("vllm", "marlin"),
+    "vllm": Contender("vllm", "default"),
     "humming": Contender("humming", "linear"),
     "sgl-kernel": Contender("sglang", "default"),
     "cublas": Contender("torch", "cublas"),

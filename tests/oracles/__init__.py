@@ -1,10 +1,9 @@
 """What each op must give: its reference's float64 result, and how far each element may lie from it."""
 
-from oracles import activation, attention, gemv, norm, quantize, rope, sampling, speculative, transfer, trees
+from support.families import tables
 from support.registry import run, written
 
-FAMILIES = (attention, gemv, quantize, norm, activation, rope, sampling, speculative, transfer, trees)
-ORACLES = {op: oracle for family in FAMILIES for op, oracle in family.ORACLES.items()}
+ORACLES = {op: oracle for family in tables(__name__, "ORACLES") for op, oracle in family.items()}
 
 
 def expectations(op, args):
