@@ -4,7 +4,7 @@ from decodeops import reference
 from oracles.expected import Expected
 
 
-def _exactly(function, *names):
+def exactly(function, *names):
     def oracle(**args):
         results = function(**args)
         results = results if len(names) > 1 else [results]
@@ -14,7 +14,7 @@ def _exactly(function, *names):
 
 
 ORACLES = {
-    "dequantize_int4": _exactly(reference.dequantize_int4, "out"),
-    "dequantize_fp4": _exactly(reference.dequantize_fp4, "out"),
-    "quantize_fp4": _exactly(reference.quantize_fp4, "codes", "scales"),
+    "dequantize_int4": exactly(reference.dequantize_int4, "out"),
+    "dequantize_fp4": exactly(reference.dequantize_fp4, "out"),
+    "quantize_fp4": exactly(reference.quantize_fp4, "codes", "scales"),
 }
