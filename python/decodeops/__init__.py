@@ -16,6 +16,7 @@ from decodeops.ops.attention import (
     merge_states,
 )
 from decodeops.ops.gemv import fp4_gemv, gemv, gemv_int4
+from decodeops.ops.moe import moe_align, moe_combine, moe_permute, moe_route
 from decodeops.ops.norm import fused_add_rmsnorm, rmsnorm
 from decodeops.ops.quantize import dequantize_fp4, dequantize_int4, quantize_fp4
 from decodeops.ops.rope import rope, rope_append_kv
@@ -53,6 +54,10 @@ __all__ = [
     "merge_state",
     "merge_state_out",
     "merge_states",
+    "moe_align",
+    "moe_combine",
+    "moe_permute",
+    "moe_route",
     "quantize_fp4",
     "renorm_probs",
     "rmsnorm",

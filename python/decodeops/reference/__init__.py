@@ -7,6 +7,7 @@ the ops' checks. They work in fp32, or in float64 when the activations (`q`, `v`
 from decodeops.reference.activation import gelu_and_mul, silu_and_mul
 from decodeops.reference.attention import append_kv, flash_decode, gqa_paged_decode, merge_state, merge_states
 from decodeops.reference.gemv import fp4_gemv, gemv, gemv_int4
+from decodeops.reference.moe import moe_align, moe_combine, moe_permute, moe_route
 from decodeops.reference.norm import fused_add_rmsnorm, rmsnorm
 from decodeops.reference.quantize import dequantize_fp4, dequantize_int4, quantize_fp4
 from decodeops.reference.rope import rope, rope_append_kv
@@ -32,6 +33,10 @@ __all__ = [
     "gqa_paged_decode",
     "merge_state",
     "merge_states",
+    "moe_align",
+    "moe_combine",
+    "moe_permute",
+    "moe_route",
     "quantize_fp4",
     "renorm_probs",
     "rmsnorm",
