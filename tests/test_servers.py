@@ -20,6 +20,10 @@ pytestmark = pytest.mark.cuda
 # Prompts outgrow the chunk, so prefills mix with decodes. Few batch sizes have a graph, so most are padded.
 LIMITS = {"requests": 32, "length": 1024, "chunk": 256, "cache_tokens": 16384, "token_bytes": 23040}
 GRAPHS = {"vllm": "--cudagraph-capture-sizes 1 4 16 32", "sglang": "--cuda-graph-bs-decode 1 4 16 32"}
+EAGER = {
+    "vllm": "--enforce-eager",
+    "sglang": "--cuda-graph-backend-decode disabled --cuda-graph-backend-prefill disabled",
+}
 DRAFTS = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}'
 # Mean differences of a sampled token's log-probability. Simulated in fp32, bf16 rounding alone moves it by
 # 0.03 in each of the two servers, and FlashAttention's FP8 queries by 0.16. Hiding one page of keys moves
@@ -36,14 +40,14 @@ class Setting(NamedTuple):
 
 
 SETTINGS = {
-    "vllm-eager": Setting("vllm", "--enforce-eager"),
+    "vllm-eager": Setting("vllm", EAGER["vllm"]),
     "vllm-graphs": Setting("vllm"),
     "vllm-fp8": Setting("vllm", "--kv-cache-dtype fp8"),
     "vllm-drafts": Setting("vllm", f"--speculative-config '{DRAFTS}'"),
     "vllm-gptq": Setting("vllm", "--linear-backend marlin", "gptq"),
     "vllm-nvfp4": Setting("vllm", "", "compressed-nvfp4", True),  # vLLM gives q, k and v one global scale
     "vllm-deterministic": Setting("vllm", "", "gptq", True, {"VLLM_BATCH_INVARIANT": "1"}),
-    "sglang-eager": Setting("sglang", "--cuda-graph-backend-decode disabled"),
+    "sglang-eager": Setting("sglang", EAGER["sglang"]),
     "sglang-graphs": Setting("sglang"),
     "sglang-fp8": Setting("sglang", "--kv-cache-dtype fp8_e4m3"),
     "sglang-gptq": Setting("sglang", "", "gptq", True),  # Its Marlin needs K to be a multiple of 128
@@ -69,7 +73,7 @@ def source(setting):
 
 @pytest.fixture(scope="module")
 def servers(setting, source, tmp_path_factory):
-    """With the plugin, and without."""
+    """With the plugin, and without. The stock one only scores prompts, so it needs no graphs."""
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(ROOT)
         from benchmark.serving.server import SERVERS
@@ -82,9 +86,8 @@ def servers(setting, source, tmp_path_factory):
             model, dequantized = source, name == "stock" and setting.is_stock_dequantized
             if setting.weights:
                 model = engines.write_model(setting.weights, source, folder / f"{name}-model", dequantized)
-            server = kind(
-                model, folder / name, flags, plugin=name == "plugin", environment=setting.environment
-            )
+            own = flags if name == "plugin" else f"{flags} {EAGER[setting.engine]}"
+            server = kind(model, folder / name, own, plugin=name == "plugin", environment=setting.environment)
             pair.append(stack.enter_context(server))
         for server in pair:
             server.wait_until_ready()

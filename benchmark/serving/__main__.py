@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -83,23 +84,35 @@ def _milliseconds(server: Server, load: Load) -> float:
     return (long - short) / TIMED_STEPS
 
 
+def _time_in_turn(servers: dict[str, Server], loads: Sequence[Load]) -> dict[str, dict[str, float]]:
+    times: dict[str, dict[str, float]] = {name: {} for name in servers}
+    for load in loads:
+        for name, server in servers.items():
+            times[name][load.name] = _milliseconds(server, load)
+            print(f"{load.name}, {name}: {times[name][load.name]:.3f} ms", file=sys.stderr)
+    return times
+
+
 def _measure(engine: str, weights: str, out: Path) -> dict[str, dict[str, float]]:
-    """The time of each load, by setting. One server runs at a time."""
-    model, times = out.resolve() / weights, {}
+    """The time of each load, by setting. The servers start side by side."""
+    model = out.resolve() / f"{engine}-{weights}"
     model.mkdir(parents=True, exist_ok=True)
     config: dict[str, Any] = SHAPE | {"dtype": "bfloat16", "max_position_embeddings": LIMITS["length"]}
     config |= {"quantization_config": INT4} if weights == "int4" else {}
     (model / "config.json").write_text(json.dumps(config))
     common = f"--load-format dummy --skip-tokenizer-init {SERVERS[engine].limits(**LIMITS)}"
-    for name, flags in ({OURS: "", "default": ""} | MORE_STOCK_SETTINGS.get((engine, weights), {})).items():
-        folder = out / f"{engine}-{weights}-{name}"
-        with SERVERS[engine](model, folder, f"{common} {flags}", plugin=name == OURS) as server:
+    settings = {OURS: "", "default": ""} | MORE_STOCK_SETTINGS.get((engine, weights), {})
+    with ExitStack() as stack:
+        servers = {}
+        for name, flags in settings.items():
+            folder = out / f"{engine}-{weights}-{name}"
+            server = SERVERS[engine](model, folder, f"{common} {flags}", plugin=name == OURS)
+            servers[name] = stack.enter_context(server)
+        for server in servers.values():
             server.wait_until_ready()
-            if "decodeops leaves" in server.log.read_text():
-                raise RuntimeError(f"the plugin must run every layer, but see {server.log}")
-            times[name] = {load.name: _milliseconds(server, load) for load in LOADS[weights]}
-        print(f"{engine}, {weights}, {name}: {times[name]}", file=sys.stderr)
-    return times
+        if "decodeops leaves" in servers[OURS].log.read_text():
+            raise RuntimeError(f"the plugin must run every layer, but see {servers[OURS].log}")
+        return _time_in_turn(servers, LOADS[weights])
 
 
 def _row(weights: str, load: Load, times: dict[str, dict[str, float]]) -> dict[str, str]:
