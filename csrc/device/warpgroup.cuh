@@ -46,8 +46,9 @@ __device__ inline void wgmma(float (&d)[kBands][4], const uint32_t (&a)[4], uint
 #endif
 
 // Starts d = a * b, for kSteps steps of 16 values of k, from b's step `first_step` on. Each warp gives 16
-// rows of a, and gets those rows of d in bands of 8 columns, both laid out as for mma.sync.
-template <class T, int kBands, int kSteps>
+// rows of a, and gets those rows of d in bands of 8 columns, both laid out as for mma.sync. With kAdds it is
+// d += a * b, which may follow another product into d without a wait.
+template <class T, bool kAdds = false, int kBands, int kSteps>
 __device__ inline void start_product(float (&d)[kBands][4], uint32_t (&a)[kSteps][4], SharedAddress b,
                                      int first_step) {
   constexpr int kSlabBytes = kBands * 8 * 128;
@@ -60,14 +61,20 @@ __device__ inline void start_product(float (&d)[kBands][4], uint32_t (&a)[kSteps
   // The empty statements keep the compiler from moving a register's use across the fence or the wait.
 #pragma unroll
   for (int i = 0; i < 4 * kSteps; ++i) asm volatile("" : "+r"(a[i / 4][i % 4]));
+  if constexpr (kAdds) {
+#pragma unroll
+    for (int i = 0; i < 4 * kBands; ++i) asm volatile("" : "+f"(d[i / 4][i % 4]));
+  }
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  wgmma<T, false>(d, a[0], descriptor(first_step));
+  wgmma<T, kAdds>(d, a[0], descriptor(first_step));
 #pragma unroll
   for (int i = 1; i < kSteps; ++i) wgmma<T, true>(d, a[i], descriptor(first_step + i));
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 #else
+  if constexpr (!kAdds) {
 #pragma unroll
-  for (int i = 0; i < 4 * kBands; ++i) d[i / 4][i % 4] = 0;
+    for (int i = 0; i < 4 * kBands; ++i) d[i / 4][i % 4] = 0;
+  }
 #pragma unroll
   for (int i = 0; i < kSteps; ++i) {
     const SharedAddress slab = b + Slab::operand_offset() + (first_step + i) / kStepsPerSlab * kSlabBytes;
@@ -79,6 +86,21 @@ __device__ inline void start_product(float (&d)[kBands][4], uint32_t (&a)[kSteps
       mma<T>(d[band + 1], a[i], columns[1], columns[3]);
     }
   }
+#endif
+}
+
+// Waits for all but the newest kPending products, which frees the registers of their a.
+template <int kPending>
+__device__ inline void wait_for_products() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
+// A thread that has written part of a B operand calls this before the barrier that hands it over.
+__device__ inline void publish_operand() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
 
