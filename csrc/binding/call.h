@@ -5,6 +5,7 @@
 #include <array>
 #include <optional>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "binding/backend.h"
@@ -40,6 +41,9 @@ class Call {
   // The tensor in which a kernel is to write a result: a new one, or an out form's destination, even None.
   // A destination that is not `directly_writable` is filled from a new tensor afterwards.
   const Tensor& output(size_t result, Dims shape, Type type, bool directly_writable = true);
+
+  // For a functional form whose result another op has made.
+  void set_result(size_t result, Tensor tensor) { results_[result] = std::move(tensor); }
 
   // Makes the tensors' device current until the call ends.
   Gpu gpu();

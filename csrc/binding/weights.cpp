@@ -8,9 +8,10 @@
 namespace decodeops::binding {
 namespace {
 
-constexpr int kInt4PerWord = 8;
 constexpr int kGroupStep = 32;
 constexpr int kMaxBatches = 65535;  // A grid's outer dimensions
+
+}  // namespace
 
 // Rows are read in whole vectors, which sets the multiple that K must be.
 WeightShape check_sizes(const Tensor& weight, int per_element, const char* layout) {
@@ -27,21 +28,24 @@ WeightShape check_sizes(const Tensor& weight, int per_element, const char* layou
   return shape;
 }
 
-// Returns the group size.
-int check_groups(const Call& call, const Tensor& scales, const WeightShape& shape) {
+int check_groups(Call& call, const Tensor& scales, const WeightShape& shape) {
+  const Tensor& weight = call.tensor("weight");
+  const bool is_stack = weight.rank() == 3;
   if (const std::optional<int64_t> given = call.integer("group_size")) {
     if (*given < 1 || *given % kGroupStep != 0) {
       call.label("group_size").must_be("a positive multiple of ", kGroupStep, ", got ", *given);
     }
     const int size = static_cast<int>(std::min<int64_t>(*given, shape.k));
-    expect_shape(scales, {shape.n, (shape.k + size - 1) / size}, "[N, ceil(K / group_size)]");
+    expect_shape(scales, weight.shape().with_last((shape.k + size - 1) / size),
+                 is_stack ? "[L, N, ceil(K / group_size)]" : "[N, ceil(K / group_size)]");
     return size;
   }
-  expect_rank(scales, 2, "[N, groups]");
-  const int64_t groups = scales.size(1);
-  expect_shape(scales, {shape.n, groups}, "[N, groups]");
+  const char* layout = is_stack ? "[L, N, groups]" : "[N, groups]";
+  expect_rank(scales, weight.rank(), layout);
+  const int64_t groups = scales.size(-1);
+  expect_shape(scales, weight.shape().with_last(groups), layout);
   if (groups == 0 || shape.k / kGroupStep % groups != 0) {
-    scales.label().must_be("of shape [N, K / G] with G a multiple of ", kGroupStep,
+    scales.label().must_be("of shape [", is_stack ? "L, " : "", "N, K / G] with G a multiple of ", kGroupStep,
                            " that divides K = ", shape.k, ", unless group_size is given, got ",
                            scales.shape());
   }
@@ -58,8 +62,6 @@ void check_alpha(const Tensor& alpha, const WeightShape& shape) {
                           alpha.shape());
   }
 }
-
-}  // namespace
 
 WeightShape check_16_bit_weight(Call& call) {
   const Tensor& weight = call.tensor("weight");

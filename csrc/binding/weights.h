@@ -7,6 +7,7 @@
 namespace decodeops::binding {
 
 constexpr int kMaxMatrixSize = 1 << 24;  // Bounds N and K
+constexpr int kInt4PerWord = 8;
 constexpr int kFp4PerByte = 2;
 constexpr int kFp4PerScale = 16;
 
@@ -22,6 +23,11 @@ struct WeightShape {
 WeightShape check_16_bit_weight(Call& call);  // weight
 WeightShape check_int4_weight(Call& call);    // weight, scales, zeros, group_size, x_perm
 WeightShape check_fp4_weight(Call& call);     // weight, weight_scales, alpha
+
+// Parts of those, for a weight of either rank.
+WeightShape check_sizes(const Tensor& weight, int per_element, const char* layout);
+int check_groups(Call& call, const Tensor& scales, const WeightShape& shape);  // Returns the group size
+void check_alpha(const Tensor& alpha, const WeightShape& shape);
 
 // For a weight of [N, ...] or [L, N, ...], or the scales of an FP4 one. Strides count bytes.
 Strided<const uint8_t, 2> row_starts(const Tensor& tensor);

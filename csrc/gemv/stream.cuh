@@ -61,6 +61,16 @@ class WeightStream {
     }
   }
 
+  // One step of for_each, for a caller with a loop of its own. Stages go round from 0.
+  __device__ Words take(int stage) {
+    wait_for_copies<kStages - 1>();
+    __syncwarp();
+    const Words words(read_source_ + stage * kUnitBytes);
+    __syncwarp();
+    request(stage, kStages < left_--);
+    return words;
+  }
+
  private:
   // Commits a group even after the last unit, so that the wait can always be for a fixed number.
   __device__ void request(int stage, bool exists) {
