@@ -36,6 +36,13 @@ FREE_DIMENSIONS = {
     ("verify_tree_sampling", "target_probs"): {2},
     ("segment_packbits", "x"): {0},
     ("segment_packbits", "y"): {0},
+    ("moe_route", "logits"): {0},
+    ("moe_align", "ids"): {0, 1},
+    ("moe_permute", "x"): {0, 1},
+    ("moe_permute", "pairs"): {0},
+    ("moe_combine", "y"): {0},
+    ("quantize_fp8", "x"): {0, 1},
+    ("quantize_int8", "x"): {0, 1},
 }
 
 

@@ -1,28 +1,17 @@
 // The order of a row's tokens, as integers: larger values first, and among equals the lowest index.
 #pragma once
 
-#include "device/math.cuh"
+#include "device/order.cuh"
 
 namespace decodeops::sampling {
-
-// Keys order as their floats do, and neighbouring floats have neighbouring keys. Both zeros share one.
-__device__ inline uint32_t key_of(float value) {
-  const auto bits = bits_as<uint32_t>(value);
-  return bits >> 31 ? -bits : bits | 1u << 31;
-}
-
-__device__ inline float value_of_key(uint32_t key) {
-  return bits_as<float>(key >> 31 ? key ^ 1u << 31 : -key);
-}
 
 // A key above the complement of an index. No two tokens tie, so "all from this rank up" can name any top set.
 using Rank = unsigned long long;
 
 __device__ inline Rank rank_of(float value, uint32_t index) { return Rank{key_of(value)} << 32 | ~index; }
 
-// As in torch.argmax, NaN beats every number.
 __device__ inline Rank rank_of_any(float value, uint32_t index) {
-  return Rank{value != value ? ~0u : key_of(value)} << 32 | ~index;
+  return Rank{key_of_any(value)} << 32 | ~index;
 }
 
 // Below every token that has this value, and above every smaller one.
