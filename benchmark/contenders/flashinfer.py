@@ -101,13 +101,15 @@ def _sampling_routes(case: Sample, deterministic: bool) -> dict[str, Callable[[T
 
     if case.top_k is None:
         return {"top-p": lambda x: top_p(probs(x))}
-    return {
+    routes = {
         "joint": lambda x: joint(probs(x), case.top_k),
         "renormalised": lambda x: top_p(sampling.top_k_renorm_probs(probs(x), case.top_k)),
         "masked": lambda x: top_p(probs(sampling.top_k_mask_logits(x, case.top_k))),
         "top-k first": lambda x: sampling.top_k_top_p_sampling_from_logits(x, case.top_k, **options),
-        "fused": lambda x: fused(probs(x), case.top_k, case.top_p, philox_seed=0, philox_offset=0),
     }
+    if deterministic:  # It has no other mode
+        routes["fused"] = lambda x: fused(probs(x), case.top_k, case.top_p, philox_seed=0, philox_offset=0)
+    return routes
 
 
 def default(case: Case, inputs: Any) -> Iterator[Call]:
