@@ -61,7 +61,7 @@ def is_resident(op, name):
     """Whether it is a cache or a weight: never copied, so its rows must be dense and aligned."""
     if name == "weight":
         return not op.endswith("rmsnorm")
-    return name in ("k_cache", "v_cache", "dst", "src") or (
+    return name in ("k_cache", "v_cache", "dst", "src", "state", "past_state", "buffers") or (
         op.startswith("flash_decode") and name in ("k", "v")
     )
 

@@ -34,6 +34,7 @@ FREE_DIMENSIONS = {
     ("build_tree", "parent_list"): {1},
     ("build_tree", "selected_index"): {1},
     ("verify_tree_sampling", "target_probs"): {2},
+    ("all_reduce", "x"): {0, 1},
     ("segment_packbits", "x"): {0},
     ("segment_packbits", "y"): {0},
     ("moe_route", "logits"): {0},
