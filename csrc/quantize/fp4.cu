@@ -1,5 +1,6 @@
 // quantize_fp4 and dequantize_fp4: to and from e2m1 codes with an e4m3 scale for every 16.
 #include "quantize/kernels.h"
+#include "quantize/scaling.cuh"
 #include "quantize/tiling.cuh"
 
 namespace decodeops::quantize {
@@ -27,13 +28,6 @@ __device__ inline Octet decode(uint32_t codes, float scale) {
   return values;
 }
 
-// One correction of the estimate lands on a tie of a narrow format only if the true quotient does, and
-// otherwise on the same side of it, at a third of the cost of a division. Infinity gives NaN.
-__device__ inline float divide(float value, float divisor, float reciprocal) {
-  const float estimate = value * reciprocal;
-  return fmaf(fmaf(-estimate, divisor, value), reciprocal, estimate);
-}
-
 // Magnitudes step by 1/2 up to 2, by 1 up to 4, and by 2 up to 6. So a code is the least of three lines,
 // and adding 2^23 rounds each of them to the nearest whole number, ties to even.
 __device__ inline uint32_t nearest_code(float magnitude) {
@@ -58,10 +52,7 @@ __device__ inline uint32_t encode(const Octet& values, float scale) {
 
 // The e4m3 scale of the block that this lane shares with its neighbour. It is NaN unless all 16 are finite.
 __device__ inline uint32_t block_scale(const Octet& values) {
-  uint32_t largest = 0;  // Compared as integers, among which NaN is the largest of all
-#pragma unroll
-  for (int i = 0; i < 8; ++i) largest = max(largest, bits_as<uint32_t>(fabsf(values[i])));
-  largest = max_lanes<1, 2>(largest);
+  const uint32_t largest = max_lanes<1, 2>(largest_magnitude(values));
   return pack_fp8(divide(bits_as<float>(largest), kLargestE2m1, 1 / kLargestE2m1), 0, DType::e4m3);
 }
 

@@ -1,5 +1,5 @@
-// Parameters and launchers of the quantize family. Launchers are never called with an empty output.
-// Everywhere K is a multiple of 32, and the rows of packed codes and of floats are 16-byte aligned.
+// Parameters and launchers of the quantize family. Launchers are never called with only empty outputs.
+// K is a multiple of 32 in the 4-bit formats, and the rows of packed codes and of floats are 16-byte aligned.
 #pragma once
 
 #include "core/gpu.h"
@@ -37,8 +37,22 @@ struct QuantizeFp4Params {
   uint8_t* scales = nullptr;            // e4m3, contiguous [M, K / 16]
 };
 
+// To e4m3 or int8. K and `group_size` are multiples of 8.
+struct QuantizeBytesParams {
+  int m = 0;
+  int k = 0;
+  int group_size = 0;            // At most K, or 0 for one scale in all
+  Rows<1> x;                     // [M, K]
+  const float* scale = nullptr;  // That one scale, if it is not to be found; optional
+  void* codes = nullptr;         // Contiguous [M, K]
+  float* scales = nullptr;       // Contiguous [M, groups], or [1]
+  bool is_int8 = false;
+  bool power_of_two = false;
+};
+
 void dequantize_int4(const DequantizeInt4Params& params, const Gpu& gpu);
 void dequantize_fp4(const DequantizeFp4Params& params, const Gpu& gpu);
 void quantize_fp4(const QuantizeFp4Params& params, const Gpu& gpu);
+void quantize_bytes(const QuantizeBytesParams& params, const Gpu& gpu);
 
 }  // namespace decodeops::quantize

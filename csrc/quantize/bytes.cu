@@ -1,0 +1,209 @@
+// quantize_fp8 and quantize_int8. A scale for each row or group takes one kernel. A scale for the whole
+// tensor is either given, or found by a kernel before.
+#include <algorithm>
+
+#include "core/dispatch.h"
+#include "device/launch.cuh"
+#include "device/warp.cuh"
+#include "quantize/kernels.h"
+#include "quantize/spans.cuh"
+
+namespace decodeops::quantize {
+namespace {
+
+constexpr int kThreads = 256;  // Where a team is a warp or less
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kMaxThreads = 1024;
+constexpr int kReductionBytes = kWarpSize * sizeof(uint32_t);
+constexpr int kSearchOctets = 4;
+
+constexpr float kLargestE4m3 = 448, kLargestInt8 = 127;
+constexpr float kLeastMagnitude = 0x1p-100f;  // Keeps a scale and its reciprocal normal
+
+struct Call : QuantizeBytesParams {
+  Spans spans;
+  int lane_bits = 0;           // A team within a warp has 2^lane_bits lanes
+  uint32_t* maxima = nullptr;  // One from each block of find_largest_kernel
+  int maxima_count = 0;
+};
+
+__device__ inline float scale_for(const Call& call, uint32_t largest) {
+  const float magnitude = bits_as<float>(max(largest, bits_as<uint32_t>(kLeastMagnitude)));
+  const float scale = call.is_int8 ? divide(magnitude, kLargestInt8, 1 / kLargestInt8)
+                                   : divide(magnitude, kLargestE4m3, 1 / kLargestE4m3);
+  if (!call.power_of_two || scale != scale) return scale;
+  return power_of_two(exponent_field(bits_as<float>(bits_as<int>(scale) - 1)) + 1);
+}
+
+// Adding 1.5 * 2^23 rounds to the nearest whole number, and leaves it in the lowest byte.
+__device__ inline uint32_t pack_int8(float low, float high) {
+  constexpr float kRounder = 0x1.8p23f;
+  return __byte_perm(bits_as<uint32_t>(low + kRounder), bits_as<uint32_t>(high + kRounder), 0x40);
+}
+
+// Values that a scale was found from cannot overflow, and are finite unless the scale is NaN.
+template <bool kMayOverflow>
+__device__ inline uint2 encode(const Call& call, Octet values, float reciprocal) {
+  const auto pack_all = [&](auto pack_two) -> uint2 {
+    return {__byte_perm(pack_two(values[0], values[1]), pack_two(values[2], values[3]), 0x5410),
+            __byte_perm(pack_two(values[4], values[5]), pack_two(values[6], values[7]), 0x5410)};
+  };
+#pragma unroll
+  for (float& value : values.value) value = __fmul_rn(value, reciprocal);
+  if (!call.is_int8) return pack_all([](float low, float high) { return pack_fp8(low, high, DType::e4m3); });
+  if constexpr (kMayOverflow) {
+#pragma unroll
+    for (float& value : values.value) value = value != value ? 0 : fminf(fmaxf(value, -kLargestInt8), kLargestInt8);
+  }
+  return reciprocal != reciprocal ? uint2{} : pack_all(pack_int8);
+}
+
+__device__ inline uint2* codes_of(const Call& call, const Share& share) {
+  return static_cast<uint2*>(call.codes) + int64_t{share.row} * (call.k / 8);
+}
+
+__device__ inline uint32_t largest_in_block(uint32_t largest) {
+  uint32_t* by_warp = reinterpret_cast<uint32_t*>(dynamic_shared());
+  largest = __reduce_max_sync(kAllLanes, largest);
+  if (lane_id() == 0) by_warp[threadIdx.x / kWarpSize] = largest;
+  __syncthreads();
+  return __reduce_max_sync(kAllLanes, lane_id() < warp_count() ? by_warp[lane_id()] : 0);
+}
+
+__device__ inline uint32_t largest_in_team(uint32_t largest, int lanes) {
+#pragma unroll
+  for (int bit = 1; bit < kWarpSize; bit *= 2) {
+    if (bit < lanes) largest = max(largest, __shfl_xor_sync(kAllLanes, largest, bit));
+  }
+  return largest;
+}
+
+// Each span has a scale of its own. What does not fit the registers of a whole block is read twice.
+template <DType kDType, int kOctets, bool kWholeBlock>
+__global__ void __launch_bounds__(kWholeBlock ? kMaxThreads : kThreads)
+    quantize_spans_kernel(const __grid_constant__ Call call) {
+  warm_parameters(call);
+  const int team_size = kWholeBlock ? blockDim.x : 1 << call.lane_bits;
+  const int member = kWholeBlock ? threadIdx.x : threadIdx.x & (team_size - 1);
+  const uint32_t span =
+      kWholeBlock ? blockIdx.x : blockIdx.x * (kThreads >> call.lane_bits) + (threadIdx.x >> call.lane_bits);
+  const Share share = call.spans.share(span, member, team_size);
+  const char* row = typed_row_at<kDType>(call.x, share.row);
+  uint2* codes = codes_of(call, share);
+  wait_for_prior_kernels();
+  let_next_kernel_start();
+
+  const Held<kDType, kOctets> held(row, share);
+  uint32_t largest = held.largest();
+#pragma unroll 1
+  for (int i = kOctets; kWholeBlock && share.has(i); ++i) {
+    largest = max(largest, largest_magnitude(load_octet(row, share.octet(i), kDType)));
+  }
+  const float scale = scale_for(call, kWholeBlock ? largest_in_block(largest) : largest_in_team(largest, team_size));
+  const float reciprocal = __frcp_rn(scale);
+  if (member == 0 && share.has(0)) call.scales[span] = scale;
+#pragma unroll
+  for (int i = 0; i < kOctets; ++i) {
+    if (share.has(i)) codes[share.octet(i)] = encode<false>(call, held[i], reciprocal);
+  }
+#pragma unroll 1
+  for (int i = kOctets; kWholeBlock && share.has(i); ++i) {
+    codes[share.octet(i)] = encode<false>(call, load_octet(row, share.octet(i), kDType), reciprocal);
+  }
+}
+
+// A warp to a span, here and in the next kernel.
+template <DType kDType>
+__global__ void __launch_bounds__(kMaxThreads) find_largest_kernel(const __grid_constant__ Call call) {
+  warm_parameters(call);
+  wait_for_prior_kernels();
+  let_next_kernel_start();
+
+  uint32_t largest = 0;
+  for (uint32_t span = blockIdx.x * warp_count() + threadIdx.x / kWarpSize; span < call.spans.count();
+       span += gridDim.x * warp_count()) {
+    const Share share = call.spans.share(span, lane_id(), kWarpSize);
+    largest = max(largest, Held<kDType, kSearchOctets>(typed_row_at<kDType>(call.x, share.row), share).largest());
+  }
+  largest = largest_in_block(largest);
+  if (threadIdx.x == 0) call.maxima[blockIdx.x] = largest;
+}
+
+template <DType kDType, int kOctets>
+__global__ void __launch_bounds__(kThreads) quantize_tensor_kernel(const __grid_constant__ Call call) {
+  warm_parameters(call);
+  const Share share = call.spans.share(blockIdx.x * kWarps + threadIdx.x / kWarpSize, lane_id(), kWarpSize);
+  const char* row = typed_row_at<kDType>(call.x, share.row);
+  uint2* codes = codes_of(call, share);
+  if (!call.maxima) wait_for_prior_kernels();  // Else find_largest_kernel has waited for x
+  const Held<kDType, kOctets> held(row, share);
+  if (call.maxima) wait_for_prior_kernels();
+  let_next_kernel_start();
+
+  const int thread = threadIdx.x;
+  const float scale = call.scale ? *call.scale
+                                 : scale_for(call, largest_in_block(thread < call.maxima_count ? call.maxima[thread] : 0));
+  const float reciprocal = __frcp_rn(scale);
+  if (blockIdx.x == 0 && thread == 0) *call.scales = scale;
+#pragma unroll
+  for (int i = 0; i < kOctets; ++i) {
+    if (share.has(i)) codes[share.octet(i)] = encode<true>(call, held[i], reciprocal);
+  }
+}
+
+template <DType kDType, int kOctets>
+void quantize_spans(const QuantizeBytesParams& params, const Gpu& gpu) {
+  Call call = {params, Spans(params.m, params.k / 8, params.group_size / 8)};
+  const int team_size = ceil_div(params.group_size / 8, kOctets);
+  if (team_size > kWarpSize) {
+    const int threads = std::min(round_up(team_size, kWarpSize), kMaxThreads);
+    return launch<quantize_spans_kernel<kDType, kOctets, true>>(
+        gpu, {dim3(call.spans.count()), threads, kReductionBytes}, call);
+  }
+  while (1 << call.lane_bits < team_size) ++call.lane_bits;
+  const dim3 grid(ceil_div<uint32_t>(call.spans.count(), kThreads >> call.lane_bits));
+  launch<quantize_spans_kernel<kDType, kOctets, false>>(gpu, {grid, kThreads}, call);
+}
+
+// Leaves at most one maximum for each thread of a block of quantize_tensor_kernel.
+template <DType kDType>
+void find_largest(Call& next, const Gpu& gpu) {
+  Call call = next;
+  call.spans = Spans(call.m, call.k / 8, kWarpSize * kSearchOctets);
+  const int most_blocks = std::min(kThreads, gpu.device.multiprocessors);
+  const uint32_t warps = std::clamp<uint32_t>(ceil_div<uint32_t>(call.spans.count(), most_blocks), 4, kWarpSize);
+  next.maxima_count = static_cast<int>(std::min<uint32_t>(ceil_div(call.spans.count(), warps), most_blocks));
+  next.maxima = call.maxima = static_cast<uint32_t*>(gpu.scratch(next.maxima_count * sizeof(uint32_t)));
+  launch<find_largest_kernel<kDType>>(
+      gpu, {dim3(next.maxima_count), static_cast<int>(warps) * kWarpSize, kReductionBytes}, call);
+}
+
+template <DType kDType, int kOctets>
+void quantize_tensor(const QuantizeBytesParams& params, const Gpu& gpu) {
+  Call call = {params, Spans(params.m, params.k / 8, kWarpSize * kOctets)};
+  if (!params.scale && params.m > 0) find_largest<kDType>(call, gpu);
+  const dim3 grid(std::max(ceil_div<uint32_t>(call.spans.count(), kWarps), 1u));
+  launch<quantize_tensor_kernel<kDType, kOctets>>(gpu, {grid, kThreads, kReductionBytes}, call);
+}
+
+template <DType kDType, int kOctets>
+void quantize_by(QuantizeBytesParams params, const Gpu& gpu) {
+  if (params.group_size == 0 && params.m == 1 && !params.scale && params.k <= 8 * kOctets * kMaxThreads)
+    params.group_size = params.k;  // The row's scale is the tensor's
+  if (params.group_size == 0) return quantize_tensor<kDType, kOctets>(params, gpu);
+  quantize_spans<kDType, kOctets>(params, gpu);
+}
+
+}  // namespace
+
+// A small call ends soonest if each thread does little. A large one needs more loads in flight.
+void quantize_bytes(const QuantizeBytesParams& params, const Gpu& gpu) {
+  const bool is_small = int64_t{params.m} * params.k <= int64_t{8 * kMaxThreads} * gpu.device.multiprocessors;
+  with_float_type(params.x.dtype, [&](auto dtype) {
+    constexpr DType kDType = decltype(dtype)::value;
+    if (is_small && params.group_size <= 8 * kMaxThreads) return quantize_by<kDType, 1>(params, gpu);
+    quantize_by<kDType, 4>(params, gpu);
+  });
+}
+
+}  // namespace decodeops::quantize
