@@ -19,6 +19,7 @@ from decodeops.ops.gemv import fp4_gemv, gemv, gemv_int4
 from decodeops.ops.moe import moe_align, moe_combine, moe_permute, moe_route
 from decodeops.ops.norm import fused_add_rmsnorm, rmsnorm
 from decodeops.ops.quantize import dequantize_fp4, dequantize_int4, quantize_fp4
+from decodeops.ops.quantize8 import quantize_fp8, quantize_int8
 from decodeops.ops.rope import rope, rope_append_kv
 from decodeops.ops.sampling import apply_token_bitmask, argmax, renorm_probs, sample
 from decodeops.ops.speculative import find_candidate_draft
@@ -59,6 +60,8 @@ __all__ = [
     "moe_permute",
     "moe_route",
     "quantize_fp4",
+    "quantize_fp8",
+    "quantize_int8",
     "renorm_probs",
     "rmsnorm",
     "rope",

@@ -36,7 +36,7 @@ def cases_of(op):
     for (name, scaling), dtype in product(SCALINGS.items(), FLOATS):
         yield case(f"{name}-{short_name(dtype)}", dtype=dtype, sanitize=True, **scaling)
     for name, scaling in SCALINGS.items():
-        yield case(f"{name}-many", batch=40, k=2056, **scaling)
+        yield case(f"{name}-many", batch=50, k=2056, **scaling)
         yield case(f"{name}-vector", batch=(), **scaling)
         yield case(f"{name}-3d-x", batch=(2, 3), k=8, **scaling)
         yield case(f"{name}-empty", batch=0, **scaling)

@@ -10,6 +10,7 @@ from decodeops.reference.gemv import fp4_gemv, gemv, gemv_int4
 from decodeops.reference.moe import moe_align, moe_combine, moe_permute, moe_route
 from decodeops.reference.norm import fused_add_rmsnorm, rmsnorm
 from decodeops.reference.quantize import dequantize_fp4, dequantize_int4, quantize_fp4
+from decodeops.reference.quantize8 import quantize_fp8, quantize_int8
 from decodeops.reference.rope import rope, rope_append_kv
 from decodeops.reference.sampling import apply_token_bitmask, argmax, renorm_probs, sample
 from decodeops.reference.speculative import find_candidate_draft
@@ -38,6 +39,8 @@ __all__ = [
     "moe_permute",
     "moe_route",
     "quantize_fp4",
+    "quantize_fp8",
+    "quantize_int8",
     "renorm_probs",
     "rmsnorm",
     "rope",
