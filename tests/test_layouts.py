@@ -61,9 +61,17 @@ def is_resident(op, name):
     """Whether it is a cache or a weight: never copied, so its rows must be dense and aligned."""
     if name == "weight":
         return not op.endswith("rmsnorm")
-    return name in ("k_cache", "v_cache", "dst", "src", "state", "past_state", "buffers") or (
-        op.startswith("flash_decode") and name in ("k", "v")
-    )
+    return name in (
+        "k_cache",
+        "v_cache",
+        "latent_cache",
+        "rope_cache",
+        "dst",
+        "src",
+        "state",
+        "past_state",
+        "buffers",
+    ) or (op.startswith("flash_decode") and name in ("k", "v"))
 
 
 def assert_same_results(backend, case, change):

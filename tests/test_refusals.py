@@ -14,6 +14,7 @@ each_op = pytest.mark.parametrize("case", TYPICAL, ids=str)
 # Dimensions whose size no other argument has to match.
 FREE_DIMENSIONS = {
     ("gqa_paged_decode", "kv_indices"): {0},
+    ("mla_paged_decode", "kv_indices"): {0},
     ("merge_states", "v"): {3},
     ("gemv", "x"): {0},
     ("gemv_int4", "x"): {0},

@@ -5,7 +5,7 @@ all of the engine's dependencies.
 """
 
 import runpy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata, util
 from pathlib import Path
@@ -34,7 +34,10 @@ torch.ops.load_library(str(PACKAGE / "vllm_flash_attn" / "_vllm_fa3_C.abi3.so"))
 FA3_MAX_SPLITS = 32  # the engine's setting for CUDA graphs
 
 
-def fa3(case: Attention, inputs: AttentionInputs) -> Iterator[Call]:
+def plan_fa3(
+    case: Attention, inputs: AttentionInputs, key_dim: int, value_dim: int, splits: int = FA3_MAX_SPLITS
+) -> Callable[..., tuple[Tensor, ...]]:
+    """FlashAttention-3 with its schedule made, as a function of q, k and v."""
     common = {
         "cu_seqlens_q": inputs.q_indptr,
         "seqused_k": inputs.seq_lens,
@@ -43,15 +46,15 @@ def fa3(case: Attention, inputs: AttentionInputs) -> Iterator[Call]:
         "is_causal": True,
         "window_size_left": -1,
         "window_size_right": -1,
-        "num_splits": FA3_MAX_SPLITS,
+        "num_splits": splits,
         "sm_margin": 0,
     } | dict.fromkeys(("cu_seqlens_k", "cu_seqlens_k_new", "seqused_q", "leftpad_k", "pack_gqa"))
     schedule = torch.ops._vllm_fa3_C.get_scheduler_metadata(
         batch_size=case.batch,
         num_heads=case.q_heads,
         num_heads_k=case.kv_heads,
-        headdim=case.head_dim,
-        headdim_v=case.head_dim,
+        headdim=key_dim,
+        headdim_v=value_dim,
         qkv_dtype=case.cache_dtype,
         page_size=inputs.k.shape[1],
         max_seqlen_k_new=0,
@@ -59,7 +62,7 @@ def fa3(case: Attention, inputs: AttentionInputs) -> Iterator[Call]:
         **common,
     )
     scale = torch.ones(case.batch, case.kv_heads, device=inputs.q.device) if case.is_fp8 else None
-    forward = partial(
+    return partial(
         torch.ops._vllm_fa3_C.fwd,
         page_table=inputs.block_table,
         softmax_scale=case.sm_scale,
@@ -73,6 +76,10 @@ def fa3(case: Attention, inputs: AttentionInputs) -> Iterator[Call]:
         **dict.fromkeys(("rotary_cos", "rotary_sin", "seqlens_rotary")),
         **common,
     )
+
+
+def fa3(case: Attention, inputs: AttentionInputs) -> Iterator[Call]:
+    forward = plan_fa3(case, inputs, case.head_dim, case.head_dim)
     # An FP8 cache needs an FP8 query. The engine fuses that cast into another kernel, so it is not timed.
     yield Call(
         lambda q, k, v: forward(q, k, v)[0],
