@@ -32,7 +32,7 @@ def _copied_arguments(call: Call) -> list[Tensor | None]:
 
 
 def _input_sets(case: Case, call: Call) -> list[list[Tensor | None]]:
-    set_bytes = sum(x.nbytes for x in call.arguments if x is not None)
+    set_bytes = call.bytes_read or sum(x.nbytes for x in call.arguments if x is not None)
     count = 1 if case.from_l2 else math.ceil(ROTATION_BYTES / set_bytes)
     return [list(call.arguments), *(_copied_arguments(call) for _ in range(count - 1))]
 

@@ -35,6 +35,8 @@ class Call:
     tolerance: float = TOLERANCE
     # Pairs of a tensor and the values that it holds only while the graph is being captured.
     stand_ins: Sequence[tuple[Tensor, Tensor]] = ()
+    # Given if a call reads only a part of its arguments, so that it takes more copies to outgrow L2.
+    bytes_read: int | None = None
 
 
 def returning_arguments(run: Callable[..., Any]) -> Callable[..., tuple[Tensor, ...]]:
