@@ -48,8 +48,9 @@ def _suite_table(run: Run, suite: SuiteResult) -> str:
         cells["Speed-up"] = " / ".join(filter(None, speedups))
         cells["Of floor"] = percent(case.share_of_floor(OURS))
         cells["Time over plain"] = ratio(cost) if suite.variant_of else ""
+        ours = case.measurements.get(OURS)
+        cells["Note"] = ours.note if ours and ours.ok else ""
         if suite.name == SCRATCH_SUITE:
-            ours = case.measurements.get(OURS)
             cells["Scratch bytes"] = f"{ours.scratch_bytes:,}" if ours and ours.ok else ""
         return cells
 
