@@ -1,5 +1,6 @@
-// Schemas, checks and allocation of the speculative family.
+// Schemas, checks and allocation of the ops that build and verify trees of drafts.
 #include "binding/checks.h"
+#include "binding/dense.h"
 #include "binding/in_place.h"
 #include "binding/registry.h"
 #include "binding/to_views.h"
@@ -10,44 +11,13 @@ namespace {
 
 using namespace binding;
 
-constexpr int kMaxTokens = 1 << 30;
+constexpr int kMaxTopk = 1 << 30;
 constexpr int kMaxTrees = kMaxInt / kMaxNodes;  // So that an int32 can name any node of the batch
 constexpr int kMaxTreesInFullMask = 1 << 16;    // Each adds up the lengths before its own
 
 IndexRows index_rows(Tensor& tensor) {
   const Indices dense_rows = indices(tensor);
   return {dense_rows, tensor.stride(0)};
-}
-
-void find_candidate_draft_op(Call& call) {
-  Tensor& history = call.tensor("history");
-  Tensor& lengths = call.tensor("lengths");
-  expect_indices(history);
-  expect_rank(history, 2, "[batch, max_length]");
-  DraftParams params;
-  params.rows = expect_count(history, "rows", history.size(0), 0, kMaxInt);
-  params.max_length = expect_count(history, "columns", history.size(1), 0, kMaxTokens);
-  expect_indices(lengths);
-  expect_shape(lengths, {params.rows}, "[batch]");
-  params.ngram = expect_within(call, "ngram", 1, kMaxTokens);
-  params.max_draft = expect_within(call, "max_draft", 0, kMaxTokens);
-  if (!call.runs_kernels()) return call.run_reference();
-
-  const Tensor& drafts = call.output(0, {params.rows, params.max_draft}, Type::i32);
-  if (drafts.elements() == 0) return;
-  params.history = indices(history);
-  params.row_stride = history.stride(0);
-  params.lengths = indices(lengths);
-  params.drafts = static_cast<int32_t*>(drafts.data());
-  find_candidate_draft(params, call.gpu());
-}
-
-bool is_dense(const Tensor& tensor) {
-  int64_t stride = 1;
-  for (int dim = tensor.rank() - 1; dim >= 0; stride *= tensor.size(dim--)) {
-    if (tensor.size(dim) > 1 && tensor.stride(dim) != stride) return false;
-  }
-  return reinterpret_cast<uintptr_t>(tensor.data()) % kVectorBytes == 0;
 }
 
 // One of build_tree's results.
@@ -93,7 +63,7 @@ void build_tree_op(Call& call) {
   expect_shape(parent_list, {params.trees, params.groups}, "[batch, groups]");
   expect_indices(seq_lens);
   expect_shape(seq_lens, {params.trees}, "[batch]");
-  params.topk = expect_within(call, "topk", 1, kMaxTokens);
+  params.topk = expect_within(call, "topk", 1, kMaxTopk);
 
   const Result positions = {{int64_t{params.trees} * params.nodes}, Type::i64, "[batch * nodes]"};
   const Result links = {{params.trees, params.nodes}, Type::i64, "[batch, nodes]"};
@@ -230,8 +200,6 @@ void segment_packbits_op(Call& call) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
-  define<find_candidate_draft_op>(
-      m, "find_candidate_draft(Tensor history, Tensor lengths, int ngram=3, int max_draft=5) -> Tensor");
   define_with_out_form<build_tree_op>(
       m,
       "build_tree(Tensor parent_list, Tensor selected_index, Tensor seq_lens, int topk, *, "

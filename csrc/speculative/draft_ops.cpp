@@ -1,0 +1,44 @@
+// Schema, checks and allocation of prompt lookup.
+#include "binding/checks.h"
+#include "binding/registry.h"
+#include "binding/to_views.h"
+#include "speculative/kernels.h"
+
+namespace decodeops::speculative {
+namespace {
+
+using namespace binding;
+
+constexpr int kMaxTokens = 1 << 30;
+
+void find_candidate_draft_op(Call& call) {
+  Tensor& history = call.tensor("history");
+  Tensor& lengths = call.tensor("lengths");
+  expect_indices(history);
+  expect_rank(history, 2, "[batch, max_length]");
+  DraftParams params;
+  params.rows = expect_count(history, "rows", history.size(0), 0, kMaxInt);
+  params.max_length = expect_count(history, "columns", history.size(1), 0, kMaxTokens);
+  expect_indices(lengths);
+  expect_shape(lengths, {params.rows}, "[batch]");
+  params.ngram = expect_within(call, "ngram", 1, kMaxTokens);
+  params.max_draft = expect_within(call, "max_draft", 0, kMaxTokens);
+  if (!call.runs_kernels()) return call.run_reference();
+
+  const Tensor& drafts = call.output(0, {params.rows, params.max_draft}, Type::i32);
+  if (drafts.elements() == 0) return;
+  params.history = indices(history);
+  params.row_stride = history.stride(0);
+  params.lengths = indices(lengths);
+  params.drafts = static_cast<int32_t*>(drafts.data());
+  find_candidate_draft(params, call.gpu());
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
+  define<find_candidate_draft_op>(
+      m, "find_candidate_draft(Tensor history, Tensor lengths, int ngram=3, int max_draft=5) -> Tensor");
+}
+
+}  // namespace decodeops::speculative
