@@ -7,9 +7,7 @@
 namespace decodeops::speculative {
 
 __device__ inline PendingIndex fetch_cell(const IndexRows& rows, int row, int column) {
-  PendingIndex index;
-  index.fetch(rows.indices, row * rows.stride + column);
-  return index;
+  return fetch_index(rows.indices, row * rows.stride + column);
 }
 
 }  // namespace decodeops::speculative
