@@ -5,6 +5,7 @@ Importing the package registers `torch.ops.decodeops.*`. The functions here are 
 
 from decodeops import _library, formats  # noqa: F401  The library defines the ops, so it comes first
 from decodeops.ops.activation import gelu_and_mul, silu_and_mul
+from decodeops.ops.all_reduce import all_reduce
 from decodeops.ops.attention import (
     append_kv,
     flash_decode,
@@ -16,6 +17,7 @@ from decodeops.ops.attention import (
     merge_states,
 )
 from decodeops.ops.gemv import fp4_gemv, gemv, gemv_int4
+from decodeops.ops.lightning import lightning_attention_decode
 from decodeops.ops.moe import moe_align, moe_combine, moe_permute, moe_route
 from decodeops.ops.norm import fused_add_rmsnorm, rmsnorm
 from decodeops.ops.quantize import dequantize_fp4, dequantize_int4, quantize_fp4
@@ -35,6 +37,7 @@ from decodeops.ops.trees import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "all_reduce",
     "append_kv",
     "apply_token_bitmask",
     "argmax",
@@ -52,6 +55,7 @@ __all__ = [
     "gemv_int4",
     "gqa_paged_decode",
     "gqa_paged_decode_out",
+    "lightning_attention_decode",
     "merge_state",
     "merge_state_out",
     "merge_states",

@@ -5,8 +5,10 @@ the ops' checks. They work in fp32, or in float64 when the activations (`q`, `v`
 """
 
 from decodeops.reference.activation import gelu_and_mul, silu_and_mul
+from decodeops.reference.all_reduce import all_reduce
 from decodeops.reference.attention import append_kv, flash_decode, gqa_paged_decode, merge_state, merge_states
 from decodeops.reference.gemv import fp4_gemv, gemv, gemv_int4
+from decodeops.reference.lightning import lightning_attention_decode
 from decodeops.reference.moe import moe_align, moe_combine, moe_permute, moe_route
 from decodeops.reference.norm import fused_add_rmsnorm, rmsnorm
 from decodeops.reference.quantize import dequantize_fp4, dequantize_int4, quantize_fp4
@@ -18,6 +20,7 @@ from decodeops.reference.transfer import transfer_kv
 from decodeops.reference.trees import build_tree, segment_packbits, verify_tree_greedy, verify_tree_sampling
 
 __all__ = [
+    "all_reduce",
     "append_kv",
     "apply_token_bitmask",
     "argmax",
@@ -32,6 +35,7 @@ __all__ = [
     "gemv",
     "gemv_int4",
     "gqa_paged_decode",
+    "lightning_attention_decode",
     "merge_state",
     "merge_states",
     "moe_align",
