@@ -1,0 +1,217 @@
+// Schemas, checks and allocation of the sparse family.
+#include "binding/caches.h"
+#include "binding/checks.h"
+#include "binding/logits.h"
+#include "binding/registry.h"
+#include "binding/to_views.h"
+#include "sparse/kernels.h"
+
+namespace decodeops::sparse {
+namespace {
+
+using namespace binding;
+
+constexpr size_t kOut = 0, kLse = 1;
+
+int groups_of(int queries) { return (queries + kGroupQueries - 1) / kGroupQueries; }
+
+IndexTensor index_tensor(Tensor& tensor) {
+  const Indices entries = indices(tensor);  // Which may replace the tensor, and so its strides
+  return {entries, {tensor.stride(0), tensor.stride(1), tensor.stride(2)}};
+}
+
+int check_width(const Tensor& tensor) {
+  return expect_count(tensor, "entries in a row", tensor.size(-1), 0, kMaxListWidth);
+}
+
+void vertical_slash_indices_op(Call& call) {
+  Tensor& verticals = call.tensor("verticals");
+  Tensor& slashes = call.tensor("slashes");
+
+  IndicesParams params;
+  for (const Tensor* choices : {&verticals, &slashes}) {
+    expect_indices(*choices);
+    expect_rank(*choices, 3, "[requests, heads, choices]");
+    expect_shape(*choices, {verticals.size(0), verticals.size(1), choices->size(2)},
+                 "[requests, heads, choices]");
+  }
+  params.requests = expect_count(verticals, "requests", verticals.size(0), 0, kMaxRequests);
+  params.heads = expect_count(verticals, "heads", verticals.size(1), 1, kMaxHeads);
+  params.vertical_width = check_width(verticals);
+  params.slash_width = check_width(slashes);
+  for (const char* name : {"q_lens", "kv_lens"}) {
+    expect_indices(call.tensor(name));
+    expect_shape(call.tensor(name), {params.requests}, "[requests]");
+  }
+  for (const char* name : {"vertical_counts", "slash_counts"}) {
+    expect_indices(call.tensor(name));
+    expect_shape(call.tensor(name), {params.heads}, "[heads]");
+  }
+  params.max_q_len = expect_within(call, "max_q_len", 0, kMaxLength);
+  if (!call.runs_kernels()) return call.run_reference();
+
+  params.groups = groups_of(params.max_q_len);
+  const auto output = [&](size_t result, Dims shape) {
+    return static_cast<int*>(call.output(result, shape, Type::i32).data());
+  };
+  params.block_count = output(0, {params.requests, params.heads, params.groups});
+  params.block_offset = output(1, {params.requests, params.heads, params.groups, params.slash_width});
+  params.column_count = output(2, {params.requests, params.heads, params.groups});
+  params.column_index = output(3, {params.requests, params.heads, params.groups, params.vertical_width});
+  if (params.requests == 0 || params.groups == 0) return;
+
+  params.causal = call.flag("causal");
+  params.verticals = index_tensor(verticals);
+  params.slashes = index_tensor(slashes);
+  params.q_lens = indices(call.tensor("q_lens"));
+  params.kv_lens = indices(call.tensor("kv_lens"));
+  params.vertical_counts = indices(call.tensor("vertical_counts"));
+  params.slash_counts = indices(call.tensor("slash_counts"));
+  vertical_slash_indices(params, call.gpu());
+}
+
+// Checks q, k, v and the indptrs, which say whether the requests are packed along one dimension.
+void check_tokens(Call& call, AttentionParams& params) {
+  const Tensor &q = call.tensor("q"), &k = call.tensor("k"), &v = call.tensor("v");
+  const Tensor &q_indptr = call.tensor("q_indptr"), &kv_indptr = call.tensor("kv_indptr");
+  if (q_indptr && !kv_indptr) call.label("kv_indptr").must_be("given with q_indptr, got None");
+  if (kv_indptr && !q_indptr) call.label("q_indptr").must_be("given with kv_indptr, got None");
+
+  expect_type(q, {Type::f16, Type::bf16});
+  const char* layout = q_indptr ? "[tokens, heads, head_size] with q_indptr"
+                                : "[requests, tokens, heads, head_size] without q_indptr";
+  for (const Tensor* rows : {&q, &k, &v}) {
+    expect_type_of(*rows, q);
+    expect_rank(*rows, q_indptr ? 3 : 4, layout);
+  }
+  if (q_indptr) {
+    expect_indices(q_indptr);
+    expect_rank(q_indptr, 1, "[requests + 1]");
+    params.requests = expect_count(q_indptr, "entries", q_indptr.size(0), 1, kMaxRequests + 1) - 1;
+    expect_indices(kv_indptr);
+    expect_shape(kv_indptr, q_indptr.shape(), "[requests + 1]");
+    expect_shape(k, {k.size(0), k.size(1), q.size(2)}, "[tokens, kv_heads, head_size]");
+  } else {
+    params.requests = expect_count(q, "requests", q.size(0), 0, kMaxRequests);
+    expect_shape(k, {q.size(0), k.size(1), k.size(2), q.size(3)}, "[requests, tokens, kv_heads, head_size]");
+  }
+  if (!v.shape().equals(k.shape())) v.label().must_be("of shape ", k.shape(), " as k is, got ", v.shape());
+
+  params.q_tokens = expect_count(q, "tokens", q.size(-3), 0, kMaxLength);
+  params.kv_tokens = expect_count(k, "tokens", k.size(-3), 0, kMaxLength);
+  params.q_heads = expect_count(q, "heads", q.size(-2), 1, kMaxHeads);
+  params.kv_heads = expect_count(k, "heads", k.size(-2), 1, kMaxHeads);
+  if (params.q_heads % params.kv_heads != 0) {
+    q.label().must_be("of a number of heads that is a multiple of k's ", params.kv_heads, ", got ",
+                      params.q_heads);
+  }
+  if (q.size(-1) == 0 || q.size(-1) > kMaxHeadSize || q.size(-1) % 8 != 0) {
+    q.label().must_be("of a head size that is a positive multiple of 8 up to ", kMaxHeadSize, ", got ",
+                      q.shape());
+  }
+  params.head_size = static_cast<int>(q.size(-1));
+}
+
+// Returns the list's width.
+int check_list(const Tensor& counts, const Tensor& entries, const AttentionParams& params) {
+  expect_indices(counts);
+  expect_shape(counts, {params.requests, params.q_heads, params.groups}, "[requests, q_heads, groups]");
+  expect_indices(entries);
+  const char* layout = "[requests, q_heads, groups, entries]";
+  expect_rank(entries, 4, layout);
+  expect_shape(entries, {params.requests, params.q_heads, params.groups, entries.size(3)}, layout);
+  return check_width(entries);
+}
+
+void check_lists(Call& call, AttentionParams& params) {
+  const Tensor& block_count = call.tensor("block_count");
+  expect_rank(block_count, 3, "[requests, q_heads, groups]");
+  params.groups = call.tensor("q_indptr")
+                      ? expect_count(block_count, "groups", block_count.size(2), 0, groups_of(kMaxLength))
+                      : groups_of(params.q_tokens);
+  params.blocks.width = check_list(block_count, call.tensor("block_offset"), params);
+  params.columns.width = check_list(call.tensor("column_count"), call.tensor("column_index"), params);
+}
+
+void check_destinations(const Call& call, const Tensor& q) {
+  const Tensor &out = call.destination(kOut), &lse = call.destination(kLse);
+  expect_type_of(out, q);
+  expect_shape(out, q.shape(), "[..., heads, head_size]");
+  expect_writable(out);
+  expect_type(lse, {Type::f32});
+  expect_shape(lse, q.shape().without_last(), "[..., heads]");
+  expect_writable(lse);
+}
+
+// Packed requests lack the first dimension.
+Rows<3> token_rows(const Tensor& tensor) {
+  return {
+      tensor.data(), {broadcast_stride(tensor, -4), tensor.stride(-3), tensor.stride(-2)}, dtype_of(tensor)};
+}
+
+void sparse_attention_op(Call& call) {
+  Tensor &q = call.tensor("q"), &k = call.tensor("k"), &v = call.tensor("v");
+  const Tensor& slopes = call.tensor("alibi_slopes");
+
+  AttentionParams params;
+  check_tokens(call, params);
+  check_lists(call, params);
+  params.sm_scale = expect_sm_scale(call, params.head_size);
+  params.soft_cap = expect_soft_cap(call);
+  expect_float(slopes);
+  if (slopes.rank() == 2) {
+    expect_shape(slopes, {params.requests, params.q_heads}, "[requests, q_heads]");
+  } else {
+    expect_shape(slopes, {params.q_heads}, "[requests, q_heads] or [q_heads]");
+  }
+  check_destinations(call, q);
+  if (!call.runs_kernels()) return call.run_reference();
+
+  // Some blocks are still reading their inputs when others write their output.
+  const Tensor& wanted = call.destination(kOut);
+  const bool directly_writable = wanted.has_rows_aligned_to(kVectorBytes) && !wanted.may_overlap(q) &&
+                                 !wanted.may_overlap(k) && !wanted.may_overlap(v);
+  const Tensor& out = call.output(kOut, q.shape(), q.type(), directly_writable);
+  const Tensor& lse = call.output(kLse, q.shape().without_last(), Type::f32);
+  if (out.elements() == 0) return;
+
+  for (Tensor* rows : {&q, &k, &v}) align_rows(*rows, kVectorBytes);
+  params.q = token_rows(q);
+  params.k = token_rows(k);
+  params.v = token_rows(v);
+  params.out = token_rows(out);
+  if (lse) {
+    params.lse = {static_cast<float*>(lse.data()),
+                  {broadcast_stride(lse, -3), lse.stride(-2), lse.stride(-1)}};
+  }
+  params.q_indptr = indices(call.tensor("q_indptr"));
+  params.kv_indptr = indices(call.tensor("kv_indptr"));
+  params.blocks.counts = index_tensor(call.tensor("block_count"));
+  params.blocks.entries = index_tensor(call.tensor("block_offset"));
+  params.columns.counts = index_tensor(call.tensor("column_count"));
+  params.columns.entries = index_tensor(call.tensor("column_index"));
+  params.alibi_slopes = floats(slopes);
+  params.alibi_request_stride = broadcast_stride(slopes, -2);
+  params.causal = call.flag("causal");
+  params.lse_base2 = call.flag("lse_base2");
+  sparse_attention(params, call.gpu());
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
+  define<vertical_slash_indices_op>(
+      m,
+      "vertical_slash_indices(Tensor verticals, Tensor slashes, Tensor q_lens, Tensor kv_lens, "
+      "SymInt max_q_len, *, bool causal=True, Tensor? vertical_counts=None, Tensor? slash_counts=None) "
+      "-> (Tensor, Tensor, Tensor, Tensor)");
+  define_with_out_form<sparse_attention_op>(
+      m,
+      "sparse_attention(Tensor q, Tensor k, Tensor v, Tensor block_count, Tensor block_offset, "
+      "Tensor column_count, Tensor column_index, float? sm_scale=None, *, bool causal=True, "
+      "Tensor? q_indptr=None, Tensor? kv_indptr=None, float? soft_cap=None, Tensor? alibi_slopes=None, "
+      "bool lse_base2=False) -> (Tensor, Tensor)",
+      "Tensor(a!) out, Tensor(b!)? lse");
+}
+
+}  // namespace decodeops::sparse
