@@ -5,14 +5,6 @@
 
 namespace decodeops {
 
-// wgmma reads shared memory by a path of its own. A thread whose stores or copies it is to see calls this
-// once they have landed, and before the barrier.
-__device__ inline void publish_to_products() {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
-}
-
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 // clang-format off

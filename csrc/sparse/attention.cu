@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads, kIsHopper ? 3 : 2)
     if (threadIdx.x < kBlockKeys) shared.keys(tile)[KeyTiles::row()] = key;
     commit_copies();
     wait_for_copies<0>();
-    publish_to_products();
+    publish_operand();
     __syncthreads();
     tiles.fetch(tile + 1);
     const auto key_in_row = [&](int row) { return shared.keys(tile)[row]; };
