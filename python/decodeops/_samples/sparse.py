@@ -11,7 +11,7 @@ def samples() -> dict[str, Arguments]:
     lengths = torch.tensor([200, 200])
     pattern: Arguments = {
         "verticals": torch.tensor([0, 1, 90, 150]).repeat(2, 4, 1),
-        "slashes": torch.tensor([[[170, 2, 1, 0]], [[100, 99, 70, 0]]]).repeat(1, 4, 1),
+        "slashes": torch.tensor([[[170, 2, 1, 0]], [[40, 39, 20, 0]]]).repeat(1, 4, 1),
         "q_lens": lengths,
         "kv_lens": lengths,
         "max_q_len": 200,
