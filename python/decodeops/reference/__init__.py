@@ -15,6 +15,7 @@ from decodeops.reference.quantize import dequantize_fp4, dequantize_int4, quanti
 from decodeops.reference.quantize8 import quantize_fp8, quantize_int8
 from decodeops.reference.rope import rope, rope_append_kv
 from decodeops.reference.sampling import apply_token_bitmask, argmax, renorm_probs, sample
+from decodeops.reference.sparse import sparse_attention, vertical_slash_indices
 from decodeops.reference.speculative import find_candidate_draft
 from decodeops.reference.transfer import transfer_kv
 from decodeops.reference.trees import build_tree, segment_packbits, verify_tree_greedy, verify_tree_sampling
@@ -52,7 +53,9 @@ __all__ = [
     "sample",
     "segment_packbits",
     "silu_and_mul",
+    "sparse_attention",
     "transfer_kv",
     "verify_tree_greedy",
     "verify_tree_sampling",
+    "vertical_slash_indices",
 ]
