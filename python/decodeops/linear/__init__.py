@@ -1,6 +1,15 @@
-"""4-bit replacements for `nn.Linear`, and the calls that put them into a model."""
+"""4-bit replacements for `nn.Linear`, the calls that put them into a model, and a layer of routed experts."""
 
+from decodeops.linear.experts import ExpertWeights, expert_layer
 from decodeops.linear.modules import Fp4Linear, Int4Linear, PackedLinear
 from decodeops.linear.swap import load_linears, quantize_linears
 
-__all__ = ["Fp4Linear", "Int4Linear", "PackedLinear", "load_linears", "quantize_linears"]
+__all__ = [
+    "ExpertWeights",
+    "Fp4Linear",
+    "Int4Linear",
+    "PackedLinear",
+    "expert_layer",
+    "load_linears",
+    "quantize_linears",
+]

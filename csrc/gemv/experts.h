@@ -1,0 +1,58 @@
+// Parameters and launchers of moe_gemv. They are never called with an empty output.
+#pragma once
+
+#include "gemv/kernels.h"
+
+namespace decodeops::gemv {
+
+constexpr int kMaxExperts = 1024;
+constexpr int kMaxExpertRows = 1 << 18;
+constexpr int kMaxPairs = 1 << 27;
+constexpr int kMaxChoices = 32;
+constexpr int kMaxCombinedChoices = 8;
+
+// A pair is a token and one of its choices of expert, numbered token * top_k + choice.
+//
+// In the Problem that goes with this, L counts the experts and M the tokens. x is [M, top_k, K] and `out` is
+// [M, top_k, N]. If it is gated, the first half of an expert's rows are the gates. `constant_weights` covers
+// the ids too.
+struct Routing {
+  Indices ids;  // [pairs]
+  int top_k = 0;
+  int first_expert = 0;
+  Strided<const float, 1> input_scales;  // [L]; optional
+
+  // [top_k]; optional. `out` and the residual are then [N], and the choices are added up under these weights.
+  // That needs a single token, no gate, and at most kMaxCombinedChoices.
+  Floats weights;
+
+  // [pairs]; optional. It gets each pair's number, or -1 if its expert is not here: moe_combine's `rows`. The
+  // outputs of such pairs then need not be zeros.
+  int* kept_pairs = nullptr;
+};
+
+enum class ExpertFormat { plain, fp8, int4, fp4 };
+
+struct ExpertScales {
+  ExpertFormat format = ExpertFormat::plain;
+  // [L, N, groups], or for FP8 [L, N / 128, groups] and optional. Rows are dense, and FP4's 4-byte aligned.
+  Rows<2> scales;
+  Strided<const int8_t, 2> zeros;  // Of INT4, shaped as `scales`; optional
+  int group_size = 0;
+};
+
+// x is fp16 or bf16.
+void moe_gemv(const Problem& problem, const Routing& routing, const ExpertScales& scales, const Gpu& gpu);
+
+struct QuantizedRows {
+  Rows<1> codes;   // [rows, K] of e4m3, or [rows, K / 2] of e2m1x2; rows are 16-byte aligned
+  Rows<1> scales;  // fp32 [rows, K / 128] and optional, or e4m3 [rows, K / 16]
+  Rows<1> out;     // [rows, K] of fp16 or bf16; rows are 16-byte aligned
+  int rows = 0;
+  int k = 0;
+};
+
+// Turns an FP8 or FP4 x into one that moe_gemv takes.
+void dequantize_rows(const QuantizedRows& params, const Gpu& gpu);
+
+}  // namespace decodeops::gemv

@@ -1,0 +1,66 @@
+// What the expert kernel adds to formats.cuh.
+#pragma once
+
+#include "gemv/bytes.cuh"
+
+namespace decodeops::gemv {
+
+// e4m3 weights with an fp32 scale for every block of 128 x 128, or with none. A unit lies within one block.
+template <class T>
+struct BlockFp8 {
+  using Operand = T;
+  using Words = DealtOctets;
+  static constexpr int kInputs = kScaleBlock, kSpanRounds = 4;
+  static constexpr bool kInterleaved = false, kIsFp4 = false;
+  static constexpr float kOutputScale = 1;
+
+  // The window has a single row.
+  struct ScaleRows {
+    SharedAddress row = 0;
+
+    ScaleRows() = default;
+    __device__ ScaleRows(const SideArrays& sides, const ScaleWindow& window, int)
+        : row(window.scales_of(sides, 0)) {}
+  };
+
+  struct Scales {
+    float scale;
+
+    __device__ Scales(const SideArrays& sides, const ScaleRows& rows, int chunk)
+        : scale(sides.scales.data ? load_shared<float>(rows.row + chunk * sizeof(float)) : 1) {}
+  };
+
+  class Span {
+   public:
+    __device__ Span(const Scales& scales, int) : scale_(scales.scale) {}
+    __device__ float scale(int) const { return scale_; }
+
+    __device__ void decode(uint32_t (&pairs)[4], const Words& words, int row, int round) const {
+      for (int i = 0; i < 2; ++i) {
+        const uint2 four = widen<T, ByteType::e4m3>(words.row[row][2 * round + i]);
+        pairs[2 * i] = four.x, pairs[2 * i + 1] = four.y;
+      }
+    }
+
+   private:
+    float scale_;
+  };
+};
+
+// The weight rows that share a row of scales, or 0 if there are no scales.
+template <class Format>
+constexpr int kRowsPerScale = 1;
+template <class T>
+constexpr int kRowsPerScale<BlockFp8<T>> = kScaleBlock;
+template <class T>
+constexpr int kRowsPerScale<Plain<T>> = 0;
+
+// The rows of scales in a window.
+template <class Format>
+constexpr int kWindowRows = kRowsPerScale<Format> == 1 ? kUnitRows : 1;
+
+// The scales of 4-bit weights need the room of one stage.
+template <class Format>
+constexpr int kExpertStages = kRowsPerScale<Format> == 1 ? 3 : 4;
+
+}  // namespace decodeops::gemv

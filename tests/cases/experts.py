@@ -1,0 +1,166 @@
+"""Cases of moe_gemv, chosen to meet every format and the edges of its bands, slabs, windows and schedule."""
+
+import math
+
+import torch
+
+from cases import gemv
+from cases.case import Case
+from support.tensors import BF16, E4M3, F16, F32, short_name
+
+# A name for each decoder, and what selects it.
+FORMATS = {
+    "plain": {"kind": "plain"},
+    "fp8": {"kind": "fp8"},
+    "int4": {"kind": "int4"},
+    "int4-zeros": {"kind": "int4", "zeros": 8},
+    "int4-g32": {"kind": "int4", "zeros": 8, "group": 32},
+    "fp4": {"kind": "fp4"},
+}
+
+
+def _fp8(random, shape):
+    """Every e4m3 code but the two NaNs."""
+    codes = random.integers(shape, 0, 0x7F, torch.uint8) | random.integers(shape, 0, 2, torch.uint8) << 7
+    return codes.view(E4M3)
+
+
+def weights(random, kind, experts, n, k, dtype=BF16, **options):
+    """The arguments that make up the experts' weights."""
+    if kind == "fp8":
+        blocks = (experts, math.ceil(n / 128), math.ceil(k / 128))
+        return {"weight": _fp8(random, (experts, n, k)), "weight_scales": random.normal(blocks) / 2**12}
+    make = {"plain": gemv.plain, "int4": gemv.int4, "fp4": gemv.fp4}[kind]
+    args = make(random, n=experts * n, k=k, dtype=dtype, **options)
+    del args["x"]
+    return {
+        "weight_scales" if name == "scales" else name: (
+            value.view(experts, n, value.shape[-1]) if isinstance(value, torch.Tensor) else value
+        )
+        for name, value in args.items()
+    }
+
+
+def choices(random, tokens, top_k, experts, crowded=0):
+    """Distinct experts for each token. The first `crowded` tokens all choose expert 1."""
+    scores = random.uniform((tokens, experts))
+    scores[:crowded, min(1, experts - 1)] = 2
+    return scores.topk(top_k).indices.int()
+
+
+def product(
+    random,
+    kind="plain",
+    experts=6,
+    n=40,
+    k=512,
+    batch=3,
+    top_k=2,
+    dtype=BF16,
+    x_for_each=False,
+    quantized_x=False,
+    all_experts=None,
+    crowded=0,
+    alpha=None,
+    input_scales=False,
+    routing_weights=None,
+    residual=False,
+    zeros=None,
+    group=None,
+    scale_dtype=None,
+    **options,
+):
+    """Arguments of `moe_gemv`. `alpha` is a shape, `routing_weights` a dtype, and `zeros` a bound."""
+    int4 = {"zeros": zeros, "group": group or 128, "scale_dtype": scale_dtype} if kind == "int4" else {}
+    args = weights(random, kind, experts, n, k, dtype, **int4)
+    rows = (batch, top_k) if x_for_each else (batch,)
+    if not quantized_x:
+        args["x"] = random.normal((*rows, k), dtype)
+    elif kind == "fp8":
+        args["x"] = _fp8(random, (*rows, k))
+        args["x_scales"] = random.normal((*rows, math.ceil(k / 128))) / 2**7
+    else:
+        packed = gemv.fp4(random, n=1, k=k, batch=rows, dtype=gemv.FP4)
+        args["x"], args["x_scales"] = packed["x"], packed["x_scales"]
+    args["expert_ids"] = choices(random, batch, top_k, all_experts or experts, crowded)
+    if alpha is not None:
+        args["alpha"] = random.uniform(alpha, -0.3, 0.3)
+    if input_scales:
+        args["input_scales"] = random.uniform((experts,), 0.5, 2)
+    if routing_weights:
+        args["routing_weights"] = random.uniform((batch, top_k), -1, 1, routing_weights)
+    if residual:
+        outputs = n // 2 if options.get("gated") else n
+        args["residual"] = random.normal((batch, outputs), options.get("out_dtype", dtype))
+    return args | options
+
+
+def _case(name, **parameters):
+    return Case("moe_gemv", name, product, **parameters)
+
+
+def _cases_of_each_format():
+    for name, setting in FORMATS.items():
+        for dtype in (F16, BF16):
+            # One expert has two bands, and K ends within a unit.
+            shape = {"experts": 3, "n": 32, "k": 416, "batch": 10, "crowded": 9, "gated": dtype == F16}
+            yield _case(f"{name}-{short_name(dtype)}", dtype=dtype, sanitize=True, **shape, **setting)
+        yield _case(f"{name}-split-k", experts=2, n=32, k=2336, batch=2, top_k=1, gated=True, **setting)
+        one_token = {"batch": 1, "top_k": 3, "x_for_each": True, "routing_weights": F32, "residual": True}
+        yield _case(f"{name}-one-token-combined", n=24, sanitize=True, **one_token, **setting)
+        # Eight bands, whose x comes in several slabs, and then a second pass.
+        crowd = {"experts": 2, "n": 16, "k": 800, "batch": 70, "top_k": 1, "crowded": 67}
+        yield _case(f"{name}-crowded", sanitize=True, **crowd, **setting)
+
+
+def _real_layers():
+    """Qwen3-30B-A3B's matrices, and DeepSeek-V3's in one of eight shards, with fewer experts."""
+    layers = {"qwen3": (128, 2048, 768, 8), "deepseek": (33, 7168, 256, 9)}
+    for layer, (experts, hidden, intermediate, top_k) in layers.items():
+        for name, setting in FORMATS.items():
+            for batch in (1, 4, 64):
+                common = {"experts": experts, "batch": batch, "top_k": top_k, "crowded": 40, "large": True}
+                up = {"n": 2 * intermediate, "k": hidden, "gated": True}
+                down = {"n": hidden, "k": intermediate, "x_for_each": True, "routing_weights": F32}
+                yield _case(f"{layer}-{name}-t{batch}-up", **common, **up, **setting)
+                yield _case(
+                    f"{layer}-{name}-t{batch}-down", constant_experts=True, **common, **down, **setting
+                )
+
+
+_SCALED = {"x_for_each": True, "batch": 4, "k": 256, "alpha": (6, 40), "input_scales": True}
+_SHARD = {"experts": 3, "all_experts": 8, "first_expert": 2, "top_k": 4}
+_COMBINED = {"x_for_each": True, "routing_weights": BF16, "residual": True}
+
+CASES = [
+    _case("typical", kind="int4", zeros=8, **_SCALED),
+    _case("fused-typical", kind="fp4", quantized_x=True, sanitize=True, **_SCALED | _COMBINED),
+    _case("empty", batch=0),
+    _case("empty-combined", batch=0, **_COMBINED),
+    _case("no-outputs", n=0, gated=True),
+    *_cases_of_each_format(),
+    _case("fp8-x", kind="fp8", quantized_x=True, n=300, k=272, input_scales=True, sanitize=True),
+    _case("fp8-x-for-each", kind="fp8", quantized_x=True, x_for_each=True, out_dtype=F16),
+    _case("fp8-ups-start-within-a-block", kind="fp8", experts=2, n=288, k=144, gated=True),
+    _case("fp4-x", kind="fp4", quantized_x=True, alpha=(6, 1), out_dtype=F32),
+    _case("odd-sizes", n=37, k=72, out_dtype=F32),
+    _case("odd-gated", n=74, k=8, gated=True, alpha=(74,)),
+    _case("int4-g96-f32-scales", kind="int4", group=96, k=1120, zeros=128, scale_dtype=F32),
+    _case("int4-one-group", kind="int4", group=800, k=800, n=17, scale_dtype=F16),
+    _case("int4-many-windows", kind="int4", group=32, experts=2, n=20, k=2080, batch_invariant=True),
+    _case("many-rounds", kind="int4", experts=5, n=2100, k=32, batch=9, crowded=9),
+    _case("many-rounds-of-slabs", kind="fp4", experts=1, n=3200, k=288, batch=60, top_k=1, large=True),
+    _case("1024-experts", experts=1024, n=8, k=8, batch=2, top_k=32),
+    _case("one-token", batch=1, top_k=5, gated=True, kind="int4", alpha=(6, 40), sanitize=True),
+    _case("one-token-long-k", batch=1, top_k=6, n=8, k=4104, out_dtype=F32, **_COMBINED),
+    _case("one-token-nine-choices", batch=1, top_k=9, experts=9, all_experts=12, k=64, **_COMBINED),
+    _case("one-token-gated-combined", batch=1, n=48, gated=True, **_COMBINED),
+    _case("shard", batch=5, sanitize=True, **_SHARD),
+    _case("shard-combined", batch=5, kind="fp8", constant_experts=True, sanitize=True, **_SHARD, **_COMBINED),
+    _case("shard-one-token", batch=1, kind="fp4", **_SHARD),
+    _case("shard-one-token-combined", batch=1, kind="int4", constant_experts=True, **_SHARD, **_COMBINED),
+    _case("shard-out-of-use", experts=2, first_expert=100),
+    _case("two-grid-rows", experts=2, all_experts=64, n=8, k=8, batch=1400, top_k=3, routing_weights=F32),
+    _case("prefill", kind="fp8", experts=16, n=1536, k=2048, batch=3000, top_k=4, gated=True, large=True),
+    *_real_layers(),
+]
