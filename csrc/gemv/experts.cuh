@@ -30,13 +30,14 @@ struct Role {
 template <class Format>
 class ExpertPass {
   static constexpr int kStages = kExpertStages<Format>;
+  static constexpr int kMostBands = kExpertBands<Format>;
   static constexpr int kStagesAheadOfX = 2;
   // Decoded at once for all bands. A whole span would not fit in the registers beside their sums.
   static constexpr int kStepRounds = Format::kSpanRounds > 1 ? 2 : 1;
   using Stream = WeightStream<typename Format::Words, kStages, true>;
   using Reader = typename XSlab<Format>::Reader;
   using ScaleRows = typename Format::ScaleRows;
-  using Sums = float[kMaxExpertBands][1][4];
+  using Sums = float[kMostBands][1][4];
 
  public:
   __device__ ExpertPass(const ExpertCall& call, const Role& role, const Pass& pass)
@@ -86,10 +87,10 @@ class ExpertPass {
   // The first 16 lanes get the tile's alphas, and the next the expert's input scale.
   __device__ float fetch_factors() const {
     if (expert_ < 0 || !call_.has_factors) return 1;
-    const int lane = pinned(lane_id());
+    const int lane = pinned(lane_id()), first_row = Role(call_).first_row + output_;
     const float* factor = nullptr;
     if (call_.alpha.data && lane < kUnitRows && output_ + lane < call_.outputs)
-      factor = &element_at(call_.alpha, expert_, Role(call_).first_row + output_ + lane);
+      factor = &element_at(call_.alpha, expert_, first_row + lane);
     if (call_.routing.input_scales.data && lane == kInputScaleLane)
       factor = &element_at(call_.routing.input_scales, expert_);
     return factor ? *factor : 1;
@@ -97,7 +98,8 @@ class ExpertPass {
 
   // For a lone token: the tile's residual, and then the warp's routing weight.
   __device__ float& addend(const Role& role, int index) const {
-    return at<float>(dynamic_shared() + call_.addends_offset + (role.warp * kWarpSize + index) * sizeof(float));
+    return at<float>(dynamic_shared() + call_.addends_offset +
+                     (role.warp * kWarpSize + index) * sizeof(float));
   }
 
   __device__ void fetch_addends(const Role& role) const {
@@ -125,8 +127,9 @@ class ExpertPass {
         const Role role(call_);
         window_end = min(chunk + call_.window_chunks, end_chunk);
         const bool ends_tile = window_end == end_chunk;
-        scale_rows = windows_.turn(place(role, output_, chunk), ends_tile ? place(role, output_ + kUnitRows, role.first_chunk)
-                                                                          : place(role, output_, window_end));
+        scale_rows = windows_.turn(place(role, output_, chunk),
+                                   ends_tile ? place(role, output_ + kUnitRows, role.first_chunk)
+                                             : place(role, output_, window_end));
       }
       const int end = min(slab_end, window_end);
       if (columns_ <= 8) {
@@ -135,7 +138,7 @@ class ExpertPass {
         while (++chunk < end);
       } else {
 #pragma unroll 1
-        do multiply_unit<kMaxExpertBands>(sums, scale_rows, x, chunk);
+        do multiply_unit<kMostBands>(sums, scale_rows, x, chunk);
         while (++chunk < end);
       }
     }
@@ -169,18 +172,19 @@ class ExpertPass {
   }
 
   template <int kBands>
-  __device__ void multiply_step(Sums& sums, const typename Format::Span& span, const typename Format::Words& words,
-                                const Reader& x, int first_round) const {
+  __device__ void multiply_step(Sums& sums, const typename Format::Span& span,
+                                const typename Format::Words& words, Reader x, int first_round) const {
     uint32_t a[kStepRounds][2][4];
 #pragma unroll
     for (int i = 0; i < kStepRounds; ++i) decode_round(a[i][0], a[i][1], span, words, first_round + i);
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       if (band > 1 && 8 * band >= columns_) break;
+      if (band > 0) x.next_band();
       float step_sums[1][4] = {};
 #pragma unroll
       for (int i = 0; i < kStepRounds; ++i) {
-        const uint4 b = x.load(band, first_round + i);
+        const uint4 b = x.load(first_round + i);
         mma<typename Format::Operand>(step_sums[0], a[i][0], b.x, b.y);
         mma<typename Format::Operand>(step_sums[0], a[i][1], b.z, b.w);
       }
@@ -194,7 +198,8 @@ class ExpertPass {
     const int lane = pinned(lane_id()), columns = call_.combines() ? 1 : columns_;
     const float weight = call_.combines() ? addend(role, kUnitRows) : 1;
     const float common = Format::kOutputScale * from_lane(factors, kInputScaleLane) * weight;
-    const float upper = common * from_lane(factors, lane / 4), lower = common * from_lane(factors, lane / 4 + 8);
+    const float upper = common * from_lane(factors, lane / 4),
+                lower = common * from_lane(factors, lane / 4 + 8);
 #pragma unroll 1
     for (int first = 0;; first += 8) {
       const float* band = sums[0][0];
@@ -206,7 +211,7 @@ class ExpertPass {
       if (role.member == 0 && column + 1 < columns) store(role, lane / 4, column + 1, values.y, values.w);
       if (first + 8 >= columns) return;
 #pragma unroll
-      for (int i = 4; i < 4 * kMaxExpertBands; ++i) sums[i / 4 - 1][0][i % 4] = sums[i / 4][0][i % 4];
+      for (int i = 4; i < 4 * kMostBands; ++i) sums[i / 4 - 1][0][i % 4] = sums[i / 4][0][i % 4];
     }
   }
 
@@ -219,7 +224,8 @@ class ExpertPass {
     if (role.member != 0) return values;
     const auto sum_from = [&](int first, int step) {
       float4 sum = {};
-      add_each<4>(sum, call_.members.value >> call_.gated, [&](int i) { return mine[(first + i * step) * kWarpSize]; });
+      add_each<4>(sum, call_.members.value >> call_.gated,
+                  [&](int i) { return mine[(first + i * step) * kWarpSize]; });
       return sum;
     };
     const float4 sum = sum_from(0, 1 + call_.gated);
@@ -253,8 +259,8 @@ class ExpertPass {
 // A lone token's choices are their own schedule.
 __device__ inline Pass pass_of_one_token(const ExpertCall& call, const Role& role) {
   const int choice = call.combines() ? role.member : static_cast<int>(blockIdx.y);
-  return {call.local_expert(from_lane(load_index(call.routing.ids, choice), 0)), static_cast<int>(blockIdx.x), 1,
-          call.combines() ? call.pairs : 1};
+  return {call.local_expert(from_lane(load_index(call.routing.ids, choice), 0)), static_cast<int>(blockIdx.x),
+          1, call.combines() ? call.pairs : 1};
 }
 
 __device__ inline void mark_pair(const ExpertCall& call, int pair, bool is_kept) {
@@ -275,10 +281,11 @@ __global__ void __launch_bounds__(kMaxExpertWarps* kWarpSize, kIsHopper ? 2 : 1)
   if (!call.has_one_token()) schedule.prepare();
   if (!call.constant_weights) wait_for_prior_kernels(), let_next_kernel_start();
 
-  Pass pass;
-  call.has_one_token() ? void(pass = pass_of_one_token(call, Role(call))) : schedule.read_ids();
-  while (call.has_one_token() || schedule.next(pass)) {
+  if (!call.has_one_token()) schedule.read_ids();
+  while (true) {
     const Role role(call);
+    const Pass pass = call.has_one_token() ? pass_of_one_token(call, role) : schedule.next();
+    if (pass.rounds == 0) break;
     ExpertPass<Format>(call, role, pass).run(role, [&](const PairList& list) {
       if (!call.has_one_token()) return schedule.list_pairs(pass, list);
       list.set(lane_id(), lane_id());
@@ -302,7 +309,7 @@ template <class Format>
 void launch_experts(ExpertCall call, const Gpu& gpu) {
   call.chunks = ceil_div(call.k, Format::kInputs);
   call.row_bytes = call.k / 8 * (8 * kUnitRowBytes / Format::kInputs);
-  const UnitFacts unit = {Format::kInputs, kExpertStages<Format>, kWindowRows<Format>};
+  const UnitFacts unit = {Format::kInputs, kExpertStages<Format>, kWindowRows<Format>, kExpertBands<Format>};
   const LaunchShape shape = plan_experts(call, unit, gpu.device);
   launch<experts_kernel<Format>>(gpu, shape, call);
 }

@@ -8,10 +8,9 @@
 namespace decodeops::gemv {
 
 constexpr int kMaxExpertWarps = 8;
-constexpr int kMaxExpertBands = 8;  // Of 8 columns of the B operand
-constexpr int kMaxExpertColumns = 8 * kMaxExpertBands;
-constexpr int kPairsAtOnce = 4096;  // Each row of the grid sorts so many pairs by itself
-constexpr int kPassCost = 8;        // Of a round with one band
+constexpr int kMaxExpertColumns = 64;  // Of the B operand, in bands of 8
+constexpr int kPairsAtOnce = 4096;     // Each row of the grid sorts so many pairs by itself
+constexpr int kPassCost = 8;           // Of a round with one band
 
 // Some rounds of one expert, for some of its pairs.
 struct Pass {
@@ -35,7 +34,7 @@ struct ExpertCall : Call {
   Divisor top_k;
   int pairs = 0;
   bool has_factors = false;  // Alpha or input scales
-  int outputs = 0;  // N, or half of it if gated
+  int outputs = 0;           // N, or half of it if gated
 
   Divisor members;
   int teams = 0;
@@ -46,13 +45,13 @@ struct ExpertCall : Call {
   Divisor blocks;        // In a row of the grid
 
   int window_chunks = 0, window_bytes = 0;  // Of one window of scales; each warp has two
-  bool has_short_windows = false;  // Of fewer units than a ring
+  bool has_short_windows = false;           // Of fewer units than a ring
 
-  // Shared memory holds the rings, x, the scales, the members' sums, the addends, each warp's list of pairs and
-  // progress, the experts' counts and the ids, in this order.
+  // Shared memory holds the rings, x, the scales, the members' sums, the addends, each warp's list of pairs
+  // and progress, the experts' counts and the ids, in this order.
   int x_offset = 0, x_chunks = 0;  // A chunk is one column's inputs to one unit
-  int scales_offset = 0, sums_offset = 0, addends_offset = 0, lists_offset = 0, progress_offset = 0, counts_offset = 0,
-      ids_offset = 0;
+  int scales_offset = 0, sums_offset = 0, addends_offset = 0, lists_offset = 0, progress_offset = 0,
+      counts_offset = 0, ids_offset = 0;
 
   // Such a call needs no schedule: each block makes one round, and the grid has a row for each choice.
   __host__ __device__ bool has_one_token() const { return m == 1; }
@@ -66,7 +65,7 @@ struct ExpertCall : Call {
 
 // What a plan needs to know of a format.
 struct UnitFacts {
-  int inputs, stages, scale_rows;
+  int inputs, stages, scale_rows, bands;
 };
 
 // Completes the call.

@@ -63,4 +63,8 @@ constexpr int kWindowRows = kRowsPerScale<Format> == 1 ? kUnitRows : 1;
 template <class Format>
 constexpr int kExpertStages = kRowsPerScale<Format> == 1 ? 3 : 4;
 
+// The scales of small groups need the registers of half the sums.
+template <class Format>
+constexpr int kExpertBands = Format::kSpanRounds > 1 ? 8 : 4;
+
 }  // namespace decodeops::gemv

@@ -64,7 +64,7 @@ int lay_out(ExpertCall& call, const UnitFacts& unit, const DeviceFacts& device) 
   const int rest = place(0), share = (device.max_shared_bytes + 1024) / kBlocksPerMultiprocessor - 1024;
   const int room = std::clamp(kLeastXBytes, share - rest, device.max_shared_bytes - rest);
   const int row_chunks = call.splits * call.split_chunks;
-  const int columns = std::min(call.combines() ? call.pairs : call.m, kMaxExpertColumns);
+  const int columns = std::min(call.combines() ? call.pairs : call.m, 8 * unit.bands);
   call.x_chunks = std::min(room / chunk_bytes, columns * row_chunks);
   call.pass_columns = Divisor(std::min(columns, call.x_chunks / (call.splits > 1 ? row_chunks : 1)));
   return place(call.x_chunks * chunk_bytes);

@@ -13,7 +13,8 @@ namespace decodeops::gemv {
 class PairList {
  public:
   __device__ PairList(const ExpertCall& call, int warp)
-      : list_(shared_address(dynamic_shared()) + call.lists_offset + warp * kMaxExpertColumns * sizeof(int16_t)) {}
+      : list_(shared_address(dynamic_shared()) + call.lists_offset +
+              warp * kMaxExpertColumns * sizeof(int16_t)) {}
 
   __device__ static int first_pair(const ExpertCall& call) {
     return blockIdx.y * (call.has_one_token() ? 1 : kPairsAtOnce);
@@ -51,17 +52,16 @@ class Schedule {
     find_stretch();
   }
 
-  // Returns false once the block's stretch has no more.
-  __device__ bool next(Pass& pass) {
-    if (at_.columns_left == 0 && !next_expert(at_.pass)) return false;
+  // It has no rounds once the block's stretch is done.
+  __device__ Pass next() {
+    if (at_.columns_left == 0 && !next_expert(at_.pass)) return {};
     at_.pass.columns = min(at_.columns_left, call_.pass_columns.value);
     at_.columns_left -= at_.pass.columns;
-    pass = at_.pass;
     Progress& progress = parked();
     __syncwarp();
     if (lane_id() == 0) progress = at_;  // The pass needs the registers
     __syncwarp();
-    return true;
+    return at_.pass;
   }
 
   // Lists the expert's next pairs. It is apart from next(), so that weights can be on their way meanwhile.

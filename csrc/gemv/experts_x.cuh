@@ -18,11 +18,9 @@ class XSlab {
     SharedAddress first, last;  // Spare columns repeat the last one
     int band_bytes;
 
-    __device__ uint4 load(int band, int round) const {
-      const SharedAddress column = band == 0 ? first : min(first + band * band_bytes, last);
-      return load_shared((column ^ round % 2 * 64) + round / 2 * 128);
-    }
+    __device__ uint4 load(int round) const { return load_shared((first ^ round % 2 * 64) + round / 2 * 128); }
 
+    __device__ void next_band() { first = min(first + band_bytes, last); }
     __device__ void next_unit() { first += kChunkBytes, last += kChunkBytes; }
   };
 
