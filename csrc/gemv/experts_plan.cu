@@ -1,6 +1,5 @@
 // Chooses the expert kernel's shape. Only sizes are known here: the ids stay on the device.
 #include <algorithm>
-#include <cstdlib>
 
 #include "gemv/experts_call.cuh"
 #include "gemv/stream.cuh"
@@ -8,10 +7,6 @@
 namespace decodeops::gemv {
 namespace {
 
-int knob(const char* name, int otherwise) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : otherwise;
-}  // KNOB
 constexpr int kBlocksPerMultiprocessor = 2;
 constexpr int kLeastXBytes = 32 * 1024;
 constexpr int kMostWindowBytes = 1536;
@@ -30,8 +25,8 @@ void size_windows(ExpertCall& call, const UnitFacts& unit) {
 // cannot wait for each other's inputs, so x must then fit whole.
 void choose_splits(ExpertCall& call, const UnitFacts& unit, int64_t warps, const DeviceFacts& device) {
   const auto pays = [&](int splits) {
-    return warps * splits <= knob("MOE_WARPS", kMaxExpertWarps) * device.multiprocessors &&
-           call.chunks >= 2 * splits && splits * (1 + call.gated) <= kMaxExpertWarps &&
+    return warps * splits <= kMaxExpertWarps * device.multiprocessors && call.chunks >= 2 * splits &&
+           splits * (1 + call.gated) <= kMaxExpertWarps &&
            int64_t{call.m} * round_up(call.chunks, splits) * 2 * unit.inputs <= device.max_shared_bytes / 7;
   };
   while (!call.batch_invariant && !call.combines() && pays(2 * call.splits)) call.splits *= 2;
@@ -43,7 +38,6 @@ void choose_teams(ExpertCall& call, int experts, const DeviceFacts& device) {
   const int tiles = ceil_div(call.outputs, kUnitRows);
   call.teams = std::min(
       {kMaxExpertWarps / call.members.value, tiles, ceil_div(experts * tiles, device.multiprocessors)});
-  call.teams = knob(call.gated ? "MOE_TEAMS_UP" : "MOE_TEAMS_DOWN", call.teams);
   call.rounds = ceil_div(tiles, call.teams);
 }
 
@@ -85,8 +79,7 @@ LaunchShape plan_experts(ExpertCall& call, const UnitFacts& unit, const DeviceFa
   size_windows(call, unit);
   const int shared_bytes = lay_out(call, unit, device);
 
-  call.blocks = Divisor(
-      std::min(experts * call.rounds, knob("MOE_BLOCKS", kBlocksPerMultiprocessor * device.multiprocessors)));
+  call.blocks = Divisor(std::min(experts * call.rounds, kBlocksPerMultiprocessor * device.multiprocessors));
   const dim3 grid = call.has_one_token() ? dim3(call.rounds, call.combines() ? 1 : call.pairs)
                                          : dim3(call.blocks.value, ceil_div(call.pairs, kPairsAtOnce));
   return {grid, call.teams * call.members.value * kWarpSize, shared_bytes};

@@ -1,0 +1,247 @@
+"""moe_gemv's edges, refusals and bounds, and the expert layer."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import decodeops
+from cases import BY_NAME, experts
+from decodeops import reference
+from decodeops.linear import ExpertWeights, expert_layer
+from decodeops.reference.experts import expert_matrix
+from oracles import assert_right
+from support import backends
+from support.memory import bytes_allocated
+from support.tensors import BF16, E4M3, F16, F32, Copier, Random, assert_same_bits, bits, embedded
+from test_graphs import capture
+from test_oracles import assert_caught
+from test_refusals import assert_refused
+
+OP = "moe_gemv"
+each_format = pytest.mark.parametrize("setting", experts.FORMATS.values(), ids=experts.FORMATS)
+WEIGHT_PARTS = ("weight", "weight_scales", "zeros")
+
+
+@each_format
+def test_a_dropped_column_is_caught(setting):
+    args = experts.product(Random(), k=8192, **setting)
+    assert_caught(OP, args, {"x": args["x"].index_fill(1, torch.tensor(-1), 0)})
+
+
+def test_faults_in_routing_are_caught():
+    args = BY_NAME["moe_gemv-fused-typical"].args()
+    assert_caught(OP, args, {"expert_ids": args["expert_ids"].flip(1)})
+    assert_caught(OP, args, {"routing_weights": args["routing_weights"] * 1.02})
+    assert_caught(OP, args, {"input_scales": args["input_scales"].roll(1)})
+    gated = experts.product(Random(), gated=True)
+    assert_caught(OP, gated, {"weight": gated["weight"].roll(20, dims=1)})
+
+
+def test_fp8_blocks_are_128_on_each_side():
+    scales = torch.tensor([[[1.0, 2.0], [3.0, 5.0]]])
+    weight, x = torch.ones(1, 129, 144).to(E4M3), torch.ones(1, 144)
+    out = reference.moe_gemv(weight, x, torch.tensor([[0]]), scales).flatten().tolist()
+    assert out == [128 * 1 + 16 * 2] * 128 + [128 * 3 + 16 * 5]
+
+
+@each_format
+@pytest.mark.parametrize("batch", [1, 3])
+def test_experts_out_of_use_reach_no_result(backend, setting, batch):
+    args = experts.product(Random(), experts=8, n=16, k=288, batch=batch, **setting)
+    expected = backend.moe_gemv(**args)
+    unused = sorted(set(range(8)) - set(args["expert_ids"].flatten().tolist()))
+    for name in args.keys() & WEIGHT_PARTS:
+        bits(args[name]).view(torch.uint8)[unused] = 0xFF
+    assert_same_bits(backend.moe_gemv(**args), expected)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("bad_id", [-1, 1, 8, 2**31 - 1, 2**32 + 2, -(2**63)])
+def test_a_choice_that_is_not_here_adds_nothing(backend, batch, bad_id):
+    args = experts.product(Random(), k=64, batch=batch, x_for_each=True, first_expert=2)
+    args["expert_ids"] = args["expert_ids"].long() + 2
+    expected = backend.moe_gemv(**args)
+    args["expert_ids"][0, 1], args["x"][0, 1], expected[0, 1] = bad_id, math.nan, 0
+    assert_same_bits(assert_right(backend, OP, args), expected)
+
+    weights = torch.ones(batch, 2)
+    weights[0, 1] = math.nan
+    assert_same_bits(backend.moe_gemv(**args, routing_weights=weights)[0], expected[0, 0])
+
+
+@pytest.mark.parametrize("batch", [1, 2, 9])
+def test_a_token_may_choose_an_expert_twice(backend, batch):
+    args = experts.product(Random(), n=16, k=512, batch=batch, top_k=3, x_for_each=True)
+    assert_right(backend, OP, args | {"expert_ids": torch.full((batch, 3), 4)})
+
+
+@each_format
+def test_nan_stays_in_its_token(backend, setting):
+    args = experts.product(Random(), experts=2, n=16, k=64, batch=10, **setting)
+    expected = backend.moe_gemv(**args)
+    args["x"][9, 5] = expected[9] = math.nan
+    assert_same_bits(backend.moe_gemv(**args), expected)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_fp8_needs_no_block_scales_and_keeps_nan(backend, dtype):
+    args = experts.product(Random(), "fp8", n=20, k=48, dtype=dtype, alpha=(6, 1), gated=True, out_dtype=F32)
+    del args["weight_scales"]
+    bits(args["weight"])[:, 3, 7] = 0x7F
+    (out,) = assert_right(backend, OP, args)
+    assert out.isnan().nonzero()[:, 2].unique().tolist() == [3]
+
+
+@each_format
+def test_a_token_does_not_feel_the_others(backend, setting):
+    shape = {"experts": 2, "n": 16, "k": 1056, "batch": 20, "gated": True, "routing_weights": F32}
+    args = experts.product(Random(), batch_invariant=True, **shape, **setting)
+    expected = backend.moe_gemv(**args)
+    for tokens in ([7], [19, 0]):
+        chosen = {name: args[name][tokens] for name in ("x", "expert_ids", "routing_weights")}
+        assert_same_bits(backend.moe_gemv(**args | chosen), expected[tokens])
+
+
+@pytest.mark.parametrize("name", ["plain-bf16", "fp8-x", "fp4-one-token-combined", "int4-g32-f16"])
+@pytest.mark.parametrize("aligned", [False, True])
+def test_tensors_may_be_views(backend, name, aligned):
+    args = BY_NAME[f"{OP}-{name}"].args()
+    views = {
+        key: embedded(value, aligned=aligned or key == "weight")
+        for key, value in args.items()
+        if isinstance(value, torch.Tensor)
+    }
+    assert_same_bits(backend.moe_gemv(**args | views), backend.moe_gemv(**args))
+
+
+@backends.on("emulator", "cuda")
+def test_weights_and_scales_are_not_copied(backend):
+    args = experts.product(Random(device=backend.device), "int4", experts=64, k=768, zeros=8)
+    assert bytes_allocated(backend.device, lambda: backend.moe_gemv(**args)) < args["zeros"].nbytes
+
+
+def ones(*shape, dtype=F32):
+    return torch.ones(shape).to(dtype)
+
+
+# The case to start from, the argument that is blamed, and the changes.
+REFUSALS = {
+    "f32-weights": ("odd-sizes", "weight", {"weight": ones(6, 37, 72), "x": ones(3, 72)}),
+    "f32-x": ("typical", "x", {"x": ones(4, 256)}),
+    "x-of-another-dtype": ("odd-sizes", "x", {"x": ones(3, 72, dtype=F16)}),
+    "fp8-x-for-int4": ("typical", "x", {"x": ones(4, 256, dtype=E4M3)}),
+    "no-experts": ("odd-sizes", "weight", {"weight": ones(0, 37, 72, dtype=BF16)}),
+    "1025-experts": ("odd-sizes", "weight", {"weight": ones(1025, 1, 72, dtype=BF16)}),
+    "33-choices": ("odd-sizes", "expert_ids", {"expert_ids": ones(3, 33, dtype=torch.int32)}),
+    "no-choices": ("odd-sizes", "expert_ids", {"expert_ids": ones(3, 0, dtype=torch.int32)}),
+    "misaligned-weights": ("odd-sizes", "weight", {"weight": ones(6, 37, 73, dtype=BF16)[..., 1:]}),
+    "int4-without-scales": ("typical", "weight_scales", {"weight_scales": None}),
+    "fp4-without-scales": ("fp4-x", "weight_scales", {"weight_scales": None}),
+    "scales-for-bf16": ("odd-sizes", "weight_scales", {"weight_scales": ones(6, 1, 1)}),
+    "zeros-for-fp8": ("fp8-x", "zeros", {"zeros": ones(6, 3, 3, dtype=torch.int8)}),
+    "group-size-for-fp8": ("fp8-x", "group_size", {"group_size": 128}),
+    "fp8-x-without-scales": ("fp8-x", "x_scales", {"x_scales": None}),
+    "scales-for-bf16-x": ("odd-sizes", "x_scales", {"x_scales": ones(3, 1)}),
+    "odd-gated": ("odd-sizes", "weight", {"gated": True}),
+    "ups-across-fp8-blocks": ("fp8-x", "weight", {"gated": True}),
+    "odd-combined": ("odd-sizes", "weight", {"routing_weights": ones(3, 2)}),
+    "residual-alone": ("fused-typical", "residual", {"routing_weights": None}),
+    "negative-first-expert": ("typical", "first_expert", {"first_expert": -1}),
+}
+
+
+@pytest.mark.parametrize(("name", "argument", "changes"), REFUSALS.values(), ids=REFUSALS)
+def test_refused(backend, name, argument, changes):
+    assert_refused(backend, OP, BY_NAME[f"{OP}-{name}"].args() | changes, f"{argument} must be")
+
+
+def layer(random, kind, batch, count=8, hidden=256, intermediate=128, top_k=3, **options):
+    """Arguments of `expert_layer`."""
+
+    def stack(n, k):
+        args = experts.weights(random, kind, count, n, k, **options)
+        alpha = random.uniform((count, 1), 1 / 64, 1 / 32) if kind == "fp4" else None
+        return ExpertWeights(*(args.get(name) for name in WEIGHT_PARTS), alpha)
+
+    return {
+        "x": random.normal((batch, hidden), BF16),
+        "gate_up": stack(2 * intermediate, hidden),
+        "down": stack(hidden, intermediate),
+        "routing_weights": random.uniform((batch, top_k)),
+        "expert_ids": experts.choices(random, batch, top_k, count),
+        "residual": random.normal((batch, hidden), BF16),
+    }
+
+
+def assert_is_the_layer(out, x, gate_up, down, routing_weights, expert_ids, residual):
+    """Token by token in float64. Three roundings to bf16 cost about 0.003 of a row's norm."""
+
+    def matrix(stack, expert):
+        parts = (None if part is None else part[expert] for part in stack[:3])
+        values = expert_matrix(*parts, None, torch.float64)
+        return values if stack.alpha is None else values * stack.alpha[expert]
+
+    for token, row in enumerate(out):
+        expected = residual[token].double()
+        for expert, weight in zip(expert_ids[token].tolist(), routing_weights[token], strict=True):
+            gate, up = (matrix(gate_up, expert) @ x[token].double()).chunk(2)
+            expected += weight * (matrix(down, expert) @ (F.silu(gate) * up))
+        assert (row - expected).norm() < 0.006 * expected.norm()
+
+
+@backends.on("reference", "cuda")
+@each_format
+@pytest.mark.parametrize("batch", [1, 5])
+def test_the_layer_is_right(backend, setting, batch):
+    args = layer(Random(), batch=batch, **setting)
+    assert_is_the_layer(backend.call(expert_layer, **args), **args)
+
+
+@backends.on("reference", "cuda")
+@pytest.mark.parametrize("batch", [1, 5])
+def test_the_shards_of_a_layer_add_up_to_it(backend, batch):
+    args = layer(Random(), "fp8", batch)
+    out = args["residual"]
+    for first in (0, 4):
+        shard = {
+            name: ExpertWeights(*(part[first:][:4] for part in args[name][:2]))
+            for name in ("gate_up", "down")
+        }
+        out = backend.call(expert_layer, **args | shard | {"residual": out}, first_expert=first)
+    assert_is_the_layer(out, **args)
+
+
+@backends.on("reference", "cuda")
+def test_the_layer_compiles_once_for_any_batch(backend):
+    compiled = torch.compile(expert_layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for batch, stance in ((5, "default"), (9, "fail_on_recompile")):
+        args = Copier(backend.device)(layer(Random(), "int4", batch))
+        with torch.compiler.set_stance(stance):
+            assert_same_bits(compiled(**args), expert_layer(**args))
+
+
+@pytest.mark.cuda
+@each_format
+@pytest.mark.parametrize("batch", [1, 16])
+def test_a_graph_of_layers_follows_the_router(setting, batch):
+    """Each layer routes on the result of the one before, so an id that is read too early would show."""
+    random = Random(device="cuda")
+    args = layer(random, batch=batch, count=32, hidden=2048, intermediate=768, **setting)
+    x, stacks, gain = args["x"], (args["gate_up"], args["down"]), torch.ones(2048, device="cuda")
+
+    def step(between):
+        rows = x
+        for _ in range(4):
+            weights, ids = decodeops.moe_route(rows[:, :32], 8)
+            between()
+            rows = decodeops.rmsnorm(expert_layer(rows, *stacks, weights, ids), gain)
+        return rows
+
+    graph, out = capture(lambda: step(lambda: None))
+    for _ in range(3):
+        x.copy_(random.normal(x.shape))
+        graph.replay()
+        assert out.isfinite().all()
+        assert_same_bits(out, step(torch.cuda.synchronize))
