@@ -16,6 +16,7 @@ from decodeops.ops.attention import (
     merge_state_out,
     merge_states,
 )
+from decodeops.ops.experts import moe_gemv
 from decodeops.ops.gemv import fp4_gemv, gemv, gemv_int4
 from decodeops.ops.lightning import lightning_attention_decode
 from decodeops.ops.moe import moe_align, moe_combine, moe_permute, moe_route
@@ -62,6 +63,7 @@ __all__ = [
     "merge_states",
     "moe_align",
     "moe_combine",
+    "moe_gemv",
     "moe_permute",
     "moe_route",
     "quantize_fp4",

@@ -7,6 +7,7 @@ the ops' checks. They work in fp32, or in float64 when the activations (`q`, `v`
 from decodeops.reference.activation import gelu_and_mul, silu_and_mul
 from decodeops.reference.all_reduce import all_reduce
 from decodeops.reference.attention import append_kv, flash_decode, gqa_paged_decode, merge_state, merge_states
+from decodeops.reference.experts import moe_gemv
 from decodeops.reference.gemv import fp4_gemv, gemv, gemv_int4
 from decodeops.reference.lightning import lightning_attention_decode
 from decodeops.reference.moe import moe_align, moe_combine, moe_permute, moe_route
@@ -41,6 +42,7 @@ __all__ = [
     "merge_states",
     "moe_align",
     "moe_combine",
+    "moe_gemv",
     "moe_permute",
     "moe_route",
     "quantize_fp4",
