@@ -96,7 +96,7 @@ def test_fp8_needs_no_block_scales_and_keeps_nan(backend, dtype):
 
 @each_format
 def test_a_token_does_not_feel_the_others(backend, setting):
-    shape = {"experts": 2, "n": 16, "k": 1056, "batch": 20, "gated": True, "routing_weights": F32}
+    shape = {"experts": 2, "n": 32, "k": 1056, "batch": 20, "gated": True, "routing_weights": F32}
     args = experts.product(Random(), batch_invariant=True, **shape, **setting)
     expected = backend.moe_gemv(**args)
     for tokens in ([7], [19, 0]):
