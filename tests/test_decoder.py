@@ -3,17 +3,20 @@
 import dataclasses
 import json
 import math
+from functools import partial
 
 import pytest
 import torch
 
 from decodeops import formats, models
 from decodeops.linear import Fp4Linear, Int4Linear, PackedLinear
+from decodeops.models import layout, mixture
 from decodeops.models.projections import QUANTIZERS, SideBySide
 from support import backends
 from support.compression import compress, preset
 from support.models import (
     FAMILIES,
+    MIXTURES,
     edit_config,
     random_model,
     random_tokens,
@@ -141,6 +144,105 @@ def test_a_gptq_checkpoint_with_activation_order_and_a_quantised_head(backend, t
         Int4Linear,
     ]
     assert_computes(model, twin, F16)
+
+
+@pytest.fixture
+def assert_mixture_computes(monkeypatch):
+    """`assert_computes` for a model with experts.
+
+    Rounding can swap two experts that all but tie, which changes a token's logits by far more than rounding.
+    So the twin follows our choices, with weights of its own, once it has agreed that they are as good as any.
+    """
+    choices = []
+
+    def recorded(*args, route=mixture.moe_route, **options):
+        weights, ids = route(*args, **options)
+        choices.append(ids.long().cpu().unflatten(0, (len(TOKENS), -1)))
+        return weights, ids
+
+    def follow(ids, router, inputs, outputs):
+        logits = outputs[0].float()
+        if outputs[0].dtype == F32:
+            shortfalls = logits.topk(router.top_k).values - logits.gather(1, ids)
+            assert shortfalls.abs().max() < 0.1 * logits.std()  # Neighbours lie about 0.4 of these apart
+            assert (shortfalls == 0).float().mean() > 0.95
+        weights = logits.softmax(dim=1).gather(1, ids)
+        weights = weights / weights.sum(dim=1, keepdim=True) if router.norm_topk_prob else weights
+        return outputs[0], weights.to(outputs[1].dtype), ids
+
+    def check(model, twin, dtype=BF16):
+        monkeypatch.setattr(mixture, "moe_route", recorded)
+        ours = in_passes(model, TOKENS)
+        routers = [module for name, module in twin.named_modules() if name.endswith(layout.ROUTER)]
+        for index, router in enumerate(routers):
+            ids = torch.cat(choices[index :: len(routers)], dim=1).flatten(0, 1)
+            router.register_forward_hook(partial(follow, ids))
+        exact = twin(TOKENS).logits
+        assert_as_close(ours, twin.to(dtype)(TOKENS).logits, exact)
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"), [*((family, BF16) for family in MIXTURES), ("qwen3-moe", F16)], ids=str
+)
+def test_a_mixture_of_experts(backend, family, dtype, tmp_path, assert_mixture_computes):
+    model = models.load(save(family, tmp_path, dtype), 2, 80, device=backend.device)
+    assert_mixture_computes(model, random_model(family, dtype), dtype)
+
+
+def matrices_of(twin):
+    """Views of those that are quantised, by the names that checkpoints give them."""
+    tensors = layout.unstack_experts(twin.state_dict())
+    return {
+        name.removesuffix(".weight"): each for name, each in tensors.items() if name.endswith("proj.weight")
+    }
+
+
+@pytest.mark.parametrize(("quantize", "code"), [("int4", torch.int32), ("nvfp4", torch.uint8)])
+def test_quantising_experts_at_load(backend, quantize, code, tmp_path, assert_mixture_computes):
+    model = models.load(save("qwen3-moe", tmp_path), 2, 80, device=backend.device, quantize=quantize)
+    experts = model.blocks[1].experts
+    assert [each.weight.dtype for each in experts.children()] == [BF16, code, code]
+    twin = random_model("qwen3-moe")
+    for weight in matrices_of(twin).values():
+        weight.copy_(dequantize(QUANTIZERS[quantize](weight.to(backend.device, BF16))))
+    assert_mixture_computes(model, twin)
+
+
+def write_gptq_mixture(folder, changed="", order=None):
+    """The layer whose name ends in `changed` is in activation `order`, or without one stays in 16 bits."""
+    twin = random_model("qwen3-moe", F16)
+    tensors = {name: tensor.half() for name, tensor in layout.unstack_experts(twin.state_dict()).items()}
+    for name, weight in matrices_of(twin).items():
+        columns = order if changed and name.endswith(changed) else torch.arange(weight.shape[1])
+        if columns is not None:
+            tensors |= {f"{name}.{key}": tensor for key, tensor in gptq_tensors(weight, columns).items()}
+            del tensors[f"{name}.weight"]
+    write_checkpoint(folder, twin, tensors)
+    edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 32})
+    return twin
+
+
+def test_a_gptq_checkpoint_of_experts(backend, tmp_path, assert_mixture_computes):
+    twin = write_gptq_mixture(tmp_path)
+    model = models.load(tmp_path, 2, 80, device=backend.device)
+    assert model.blocks[0].experts.down.weight.dtype == torch.int32
+    assert_mixture_computes(model, twin, F16)
+
+
+@pytest.mark.parametrize(
+    ("order", "message"),
+    [
+        (None, "in 16 bits is not supported: it must be in INT4 with groups of 32"),
+        (Random().permutation(128), "is in activation order"),
+    ],
+    ids=["formats", "order"],
+)
+def test_experts_that_cannot_be_stacked_are_named(backend, tmp_path, order, message):
+    write_gptq_mixture(tmp_path, "1.mlp.experts.5.up_proj", order)
+    with pytest.raises(models.UnsupportedModel, match=f"model.layers.1.mlp.experts.5.up_proj {message}"):
+        models.load(tmp_path, device=backend.device)
 
 
 def new_block(device, max_length=80):

@@ -11,12 +11,13 @@ from support import backends
 from support.models import random_model, random_tokens, real_checkpoint, save
 
 on_both = backends.on("reference", "cuda")
+each_family = pytest.mark.parametrize("family", ["qwen3", "qwen3-moe"])
 PROMPTS = [random_tokens(length, seed=length).tolist() for length in (1, 40, 7)]
 SPECULATIONS = [None, models.Speculation(ngram=1, max_draft=3)]
 
 
-def small_model(device, batch_size=3, max_length=128, quantize=None, batch_invariant=True):
-    twin = random_model("qwen3")
+def small_model(device, batch_size=3, max_length=128, quantize=None, batch_invariant=True, family="qwen3"):
+    twin = random_model(family)
     config = models.ModelConfig.from_json(twin.config.to_dict())
     model = models.Decoder(config, batch_size, max_length, device=device, batch_invariant=batch_invariant)
     model.load_weights(twin.state_dict(), quantize=quantize)
@@ -36,8 +37,9 @@ def greedy(model, prompt, count):
 
 
 @on_both
-def test_a_batch_gives_each_prompt_its_own_greedy_tokens(backend):
-    alone, model = small_model(backend.device, 1), small_model(backend.device, 4)
+@each_family
+def test_a_batch_gives_each_prompt_its_own_greedy_tokens(backend, family):
+    alone, model = (small_model(backend.device, rows, family=family) for rows in (1, 4))
     expected = [greedy(alone, prompt, 24) for prompt in PROMPTS]
     assert models.generate(model, PROMPTS, 24) == expected
     for count in (1, 2, 3):
@@ -83,12 +85,13 @@ def test_sampled_tokens_are_those_of_the_op_with_or_without_speculation(backend)
 
 
 @on_both
-@pytest.mark.parametrize("quantize", [None, "int4", "nvfp4"])
-def test_speculation_gives_exactly_the_plain_tokens(backend, quantize):
+@pytest.mark.parametrize(
+    ("family", "quantize"), [("qwen3", None), ("qwen3", "int4"), ("qwen3", "nvfp4"), ("qwen3-moe", None)]
+)
+def test_speculation_gives_exactly_the_plain_tokens(backend, family, quantize):
     count, speculation = 40, SPECULATIONS[1]
-    model = small_model(
-        backend.device, 3, 40 + count + speculation.max_draft, quantize
-    )  # Not a slot to spare
+    max_length = 40 + count + speculation.max_draft  # Not a slot to spare
+    model = small_model(backend.device, 3, max_length, quantize, family=family)
     generation = models.Generation(model, PROMPTS, count, speculation=speculation)
     pieces = list(generation)
     assert [[token for piece in pieces for token in piece[row]] for row in range(3)] == generation.tokens
@@ -171,8 +174,9 @@ def test_a_generation_notices_that_its_cache_was_taken():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("speculation", SPECULATIONS, ids=["plain", "speculative"])
-def test_steps_are_replayed_and_read_in_bulk(speculation, monkeypatch):
-    model = small_model("cuda")
+@each_family
+def test_steps_are_replayed_and_read_in_bulk(family, speculation, monkeypatch):
+    model = small_model("cuda", family=family)
     generation = models.Generation(model, PROMPTS[:1], 100, speculation=speculation)
     monkeypatch.setattr(model, "step", lambda *args: pytest.fail("a step ran outside the graph"))
     reads = len(list(generation))

@@ -7,9 +7,11 @@ import torch
 
 from decodeops import models
 from decodeops.models import checkpoint as checkpoint_module
-from support.models import FAMILIES, LLAMA3, SIZES, edit_config, random_model, save
+from support.models import EXPERTS, FAMILIES, LLAMA3, SIZES, edit_config, random_model, save
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+MOE = {"model_type": "qwen3_moe", **EXPERTS}
+YARN = {"rope_type": "yarn", "factor": 4}
 
 
 @pytest.fixture
@@ -58,6 +60,19 @@ def edit_weights(folder, changes):
             {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"type": "yarn", "factor": 4}},
             "rope_scaling hides the rope_theta",
         ),
+        ({"layer_types": 3}, "layer_types must be a list, got 3"),
+        ({"rope_scaling": YARN, "rope_theta": 1}, "rope_theta must be above 1 with rope_type='yarn', got 1"),
+        ({"rope_scaling": YARN | {"factor": 1e308}}, "factor must be a positive number that fp32 can hold"),
+        ({"rope_scaling": YARN, "max_position_embeddings": 10**400}, "max_position_embeddings=1000"),
+        ({"model_type": "qwen2_moe"}, "model_type='qwen2_moe'"),
+        (MOE | {"num_experts": 1025}, "num_experts=1025 is not supported: the limit is 1024"),
+        (MOE | {"num_experts": 64, "num_experts_per_tok": 33}, "num_experts_per_tok=33 is not supported"),
+        (MOE | {"num_experts_per_tok": 9}, "num_experts_per_tok must be at most the 8 experts, got 9"),
+        (MOE | {"moe_intermediate_size": 60}, "moe_intermediate_size=60"),
+        (MOE | {"mlp_only_layers": ["0"]}, "mlp_only_layers must be a list of integers"),
+        (MOE | {"decoder_sparse_step": 0}, "decoder_sparse_step must be a positive integer"),
+        (MOE | {"quantization_config": {"quant_method": "fp8"}}, "quant_method='fp8'"),
+        (MOE | {"quantization_config": GPTQ | {"desc_act": True}}, "desc_act.* not supported for experts"),
     ],
 )
 def test_a_config_is_refused_by_name_before_the_weights_are_looked_for(refused, tmp_path, changes, message):
@@ -86,6 +101,27 @@ def test_a_config_is_refused_by_name_before_the_weights_are_looked_for(refused, 
 def test_a_config_that_disagrees_with_the_weights(refused, tmp_path, changes, message):
     edit_config(save("qwen2", tmp_path), **changes)
     refused(ValueError, message)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_local_experts": 9}, r"0.mlp.gate.weight must be \[9, 128\] by the config, got \[8, 128\]"),
+        ({"moe_intermediate_size": 32}, r"experts.0.gate_proj.weight must be \[32, 128\]"),
+        ({"mlp_only_layers": [1]}, "lack model.layers.1.mlp.gate_proj.weight"),
+    ],
+)
+def test_a_config_that_disagrees_with_the_experts(refused, tmp_path, changes, message):
+    edit_config(save("qwen3-moe", tmp_path), **changes)
+    refused(ValueError, message)
+
+
+def test_surplus_and_misshapen_experts(refused, tmp_path):
+    shared, stack = "model.layers.0.mlp.shared_expert.up_proj.weight", "model.layers.0.mlp.experts.down_proj"
+    edit_weights(save("qwen3-moe", tmp_path), {shared: torch.zeros(64, 128)})
+    refused(ValueError, f"hold {shared}, for which the config has no place")
+    edit_weights(tmp_path, {shared: None, stack: torch.zeros(128, 64)})
+    refused(ValueError, rf"{stack} must be \[experts, outputs, inputs\], got \[128, 64\]")
 
 
 def test_missing_and_mistyped_tensors(refused, tmp_path):

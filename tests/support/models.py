@@ -32,12 +32,18 @@ FAMILIES = {
     "llama3": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
     "llama-biases": ("llama", {"rope_parameters": LINEAR, "attention_bias": True, "mlp_bias": True}),
 }
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+MIXTURES = {
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "head_dim": 64}),
+    "qwen3-moe-listed": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [1], "moe_intermediate_size": 40}),
+    "qwen3-moe-stepped": ("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2, "attention_bias": True}),
+}
 
 
 def random_model(family, dtype=torch.bfloat16):
     """In fp32, with values that `dtype` holds. transformers would leave the norms 1 and the biases 0."""
     transformers = pytest.importorskip("transformers")
-    model_type, settings = json.loads(json.dumps(FAMILIES[family]))
+    model_type, settings = json.loads(json.dumps((FAMILIES | MIXTURES)[family]))
     config = transformers.AutoConfig.for_model(model_type, **SIZES, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(0)

@@ -1,7 +1,7 @@
 """A small decoder for Qwen and Llama models, built from the ops, and generation with it."""
 
 from decodeops.models.checkpoint import Checkpoint, load
-from decodeops.models.config import ModelConfig, UnsupportedModel
+from decodeops.models.config import Mixture, ModelConfig, UnsupportedModel
 from decodeops.models.decoder import Decoder, DecoderBlock
 from decodeops.models.generation import Generation, Sampling, Speculation, generate
 from decodeops.models.text import encode_prompt, stream_text
@@ -11,6 +11,7 @@ __all__ = [
     "Decoder",
     "DecoderBlock",
     "Generation",
+    "Mixture",
     "ModelConfig",
     "Sampling",
     "Speculation",

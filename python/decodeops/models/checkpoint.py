@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from decodeops.formats import UnsupportedScheme, read_scheme
+from decodeops.formats import UnsupportedScheme
 from decodeops.models import layout
 from decodeops.models.config import ModelConfig, Settings, UnsupportedModel, read_end_tokens
 from decodeops.models.decoder import DTYPES, Decoder, check_cache_size
@@ -33,7 +33,7 @@ class Checkpoint:
             raise NotADirectoryError(f"{self.name} is a file: give the folder that holds config.json")
         self.config = ModelConfig.from_json(_read_json(self._fetch("config.json")))
         if self.config.quantization is not None:
-            _refuse_unsupported(self.config.quantization)
+            _refuse_unsupported(self.config.quantization, self.config)
         if path := self._find("generation_config.json"):
             end_tokens = read_end_tokens(_read_json(path)) or self.config.end_tokens
             self.config = dataclasses.replace(self.config, end_tokens=end_tokens)
@@ -113,7 +113,7 @@ def load(
     batch_invariant: bool = False,
     progress: bool = False,
 ) -> Decoder:
-    """A Qwen2, Qwen3 or Llama model. Its files are checked before any memory is taken.
+    """A Qwen2, Qwen3, Qwen3-MoE or Llama model. Its files are checked before any memory is taken.
 
     Args:
         model: A Hugging Face name or a folder.
@@ -154,10 +154,12 @@ def load(
     return decoder
 
 
-def _refuse_unsupported(quantization: Settings) -> None:
+def _refuse_unsupported(quantization: Settings, config: ModelConfig) -> None:
+    block = config.layers - 1 if config.mixture else 0  # The first blocks may lack experts
+    layer = layout.expert_name(0, "up_proj") if config.mixture_of(block) else "mlp.up_proj"
     try:
-        read_scheme(quantization, f"{layout.block_prefix(0)}mlp.up_proj")
-    except UnsupportedScheme:
+        layout.read_layer_scheme(quantization, layout.block_prefix(block) + layer)
+    except (UnsupportedScheme, UnsupportedModel):
         raise
     except ValueError:
         pass  # A config that lists its layers may leave this one unquantised

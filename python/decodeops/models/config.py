@@ -3,14 +3,20 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from decodeops.models.rotary import Rotary
 from decodeops.reference.attention import MAX_HEAD_SIZE
+from decodeops.reference.moe import MAX_CHOICES, MAX_EXPERTS
 
 Settings = Mapping[str, Any]
 
-_ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+_ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+}
 _ROPE_SETTINGS = {
     "default": set(),
     "linear": {"factor"},
@@ -19,10 +25,22 @@ _ROPE_SETTINGS = {
 }
 _SHARED_ROPE_SETTINGS = {"rope_type", "type", "rope_theta", "original_max_position_embeddings"}
 _SIZE_MULTIPLE = 8  # The ops read rows in 16-byte pieces
+_LARGEST_COUNT = 2**31 - 1
+_LEAST_NUMBER, _LARGEST_NUMBER = 2.0**-126, 2.0**127
 
 
 class UnsupportedModel(ValueError):
     """The model may be sound, but the decoder would not compute what it defines."""
+
+
+class Mixture(NamedTuple):
+    """The experts that take the place of a block's MLP."""
+
+    experts: int
+    top_k: int
+    intermediate_size: int  # Of one expert
+    renormalize: bool = False
+    dense_blocks: tuple[int, ...] = ()  # Which keep a plain MLP
 
 
 @dataclass(frozen=True)
@@ -44,6 +62,10 @@ class ModelConfig:
     tied_embeddings: bool = False
     end_tokens: tuple[int, ...] = ()
     quantization: Settings | None = None  # A 4-bit checkpoint's `quantization_config`
+    mixture: Mixture | None = None
+
+    def mixture_of(self, block: int) -> Mixture | None:
+        return self.mixture if self.mixture and block not in self.mixture.dense_blocks else None
 
     @classmethod
     def from_json(cls, settings: Settings) -> "ModelConfig":
@@ -57,19 +79,19 @@ class ModelConfig:
         if heads % kv_heads:
             raise ValueError(f"config: num_key_value_heads must divide the {heads} heads, got {kv_heads}")
         head_size = _size(settings, "head_dim", 128 if family == "qwen3" else hidden_size // heads)
-        if head_size > MAX_HEAD_SIZE:
-            raise UnsupportedModel(f"head_dim={head_size} is not supported: the limit is {MAX_HEAD_SIZE}")
+        _require_at_most("head_dim", head_size, MAX_HEAD_SIZE)
 
         max_positions = _count(settings, "max_position_embeddings", 2048 if family == "llama" else 32768)
         rotary = _read_rotary(settings, max_positions)
         if rotary.scaling == "yarn":  # Qwen's instructions turn it on without raising the limit
             max_positions = max(max_positions, int(rotary.factor * rotary.original_positions))
         attention_bias = family != "qwen2" and _flag(settings, "attention_bias")
+        layers = _count(settings, "num_hidden_layers")
         return cls(
             vocab_size=_count(settings, "vocab_size"),
             hidden_size=hidden_size,
             intermediate_size=_size(settings, "intermediate_size"),
-            layers=_count(settings, "num_hidden_layers"),
+            layers=layers,
             heads=heads,
             kv_heads=kv_heads,
             head_size=head_size,
@@ -79,10 +101,11 @@ class ModelConfig:
             qkv_bias=attention_bias or family == "qwen2",
             output_bias=attention_bias,
             mlp_bias=family == "llama" and _flag(settings, "mlp_bias"),
-            qk_norm=family == "qwen3",
+            qk_norm=family in ("qwen3", "qwen3_moe"),
             tied_embeddings=_flag(settings, "tie_word_embeddings"),
             end_tokens=read_end_tokens(settings),
             quantization=_section(settings, "quantization_config") or None,
+            mixture=_read_mixture(settings, layers) if family == "qwen3_moe" else None,
         )
 
 
@@ -101,9 +124,26 @@ def _refuse_variants(settings: Settings, architecture: str) -> None:
     _require("rope_interleaved", settings.get("rope_interleaved", False), False)
     if "AutoModelForCausalLM" in _section(settings, "auto_map"):
         raise UnsupportedModel("auto_map is not supported: the model is defined by code of its own")
-    for layer_type in settings.get("layer_types") or []:
+    for layer_type in _list(settings, "layer_types"):
         _require("layer_types", layer_type, "full_attention")
     _require("use_sliding_window", _flag(settings, "use_sliding_window"), False)
+
+
+def _read_mixture(settings: Settings, layers: int) -> Mixture | None:
+    key = "num_local_experts" if "num_local_experts" in settings else "num_experts"  # transformers 5 has both
+    if settings.get(key) == 0:
+        return None
+    experts, top_k = _count(settings, key), _count(settings, "num_experts_per_tok")
+    if top_k > experts:
+        raise ValueError(f"config: num_experts_per_tok must be at most the {experts} experts, got {top_k}")
+    _require_at_most(key, experts, MAX_EXPERTS)
+    _require_at_most("num_experts_per_tok", top_k, MAX_CHOICES)
+    listed, step = _list(settings, "mlp_only_layers"), _count(settings, "decoder_sparse_step", 1)
+    if not all(isinstance(block, int) for block in listed):
+        raise ValueError(f"config: mlp_only_layers must be a list of integers, got {listed!r}")
+    dense_blocks = tuple(block for block in range(layers) if block in listed or (block + 1) % step)
+    inner = _size(settings, "moe_intermediate_size")
+    return Mixture(experts, top_k, inner, _flag(settings, "norm_topk_prob"), dense_blocks)
 
 
 def _read_rotary(settings: Settings, max_positions: int) -> Rotary:
@@ -129,6 +169,8 @@ def _read_rotary(settings: Settings, max_positions: int) -> Rotary:
     if scaling == "llama3":
         turns = _number(rope, "low_freq_factor"), _number(rope, "high_freq_factor")
         return Rotary(theta, "llama3", factor, original, turns)
+    if theta <= 1:  # It is the base of a logarithm
+        raise ValueError(f"config: rope_theta must be above 1 with rope_type='yarn', got {theta!r}")
     turns = _number(rope, "beta_slow", 1), _number(rope, "beta_fast", 32)
     amplitude = _number(rope, "attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
     return Rotary(theta, "yarn", factor, original, turns, amplitude)
@@ -138,6 +180,18 @@ def _require(key: str, value: Any, *supported: Any) -> None:
     if value not in supported:
         choices = " or ".join(map(repr, supported))
         raise UnsupportedModel(f"{key}={value!r} is not supported: it must be {choices}")
+
+
+def _require_at_most(key: str, value: int, limit: int) -> None:
+    if value > limit:
+        raise UnsupportedModel(f"{key}={value} is not supported: the limit is {limit}")
+
+
+def _list(settings: Settings, key: str) -> list[Any]:
+    items = [] if settings.get(key) is None else settings[key]
+    if not isinstance(items, list):
+        raise ValueError(f"config: {key} must be a list, got {items!r}")
+    return items
 
 
 def _section(settings: Settings, key: str) -> Settings:
@@ -155,8 +209,8 @@ def _flag(settings: Settings, key: str) -> bool:
 
 def _number(settings: Settings, key: str, default: float | None = None) -> float:
     value = default if settings.get(key) is None else settings[key]
-    if not isinstance(value, (int, float)) or not 0 < value < math.inf:
-        raise ValueError(f"config: {key} must be a positive number, got {value!r}")
+    if not isinstance(value, (int, float)) or not _LEAST_NUMBER <= value <= _LARGEST_NUMBER:
+        raise ValueError(f"config: {key} must be a positive number that fp32 can hold, got {value!r}")
     return float(value)
 
 
@@ -164,6 +218,7 @@ def _count(settings: Settings, key: str, default: int | None = None) -> int:
     value = default if settings.get(key) is None else settings[key]
     if not isinstance(value, int) or value <= 0:
         raise ValueError(f"config: {key} must be a positive integer, got {value!r}")
+    _require_at_most(key, value, _LARGEST_COUNT)
     return value
 
 

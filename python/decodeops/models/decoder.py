@@ -1,4 +1,4 @@
-"""The transformer of Qwen2, Qwen3 and Llama."""
+"""The transformer of Qwen2, Qwen3, Qwen3-MoE and Llama."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,13 +11,14 @@ import decodeops
 from decodeops.models import layout
 from decodeops.models.cache import Placement, attend
 from decodeops.models.config import ModelConfig
+from decodeops.models.mixture import MixtureMlp
 from decodeops.models.projections import FloatLinear, Loader, Quantizer, choose_quantizer, project
 
 DTYPES = (torch.bfloat16, torch.float16)
 
 
 class DecoderBlock(nn.Module):
-    """Attention and a gated MLP, each after an RMSNorm, with a KV cache of `batch_size` rows.
+    """Attention and a gated MLP or a mixture of them, each after an RMSNorm, with a KV cache of `batch_size` rows.
 
     Args:
         config: The model's sizes.
@@ -27,6 +28,7 @@ class DecoderBlock(nn.Module):
         dtype: bf16 or fp16, of the activations, the cache and unquantised weights.
         batch_invariant: Gives a token the same bits whatever else a pass of up to 32 tokens a row holds.
         cos_sin: A rotary table to share with other blocks.
+        index: The block's place in the model, which decides whether it has experts.
 
     Attributes:
         length: The tokens that `forward` has put in each row of the cache.
@@ -44,12 +46,13 @@ class DecoderBlock(nn.Module):
         dtype: torch.dtype = torch.bfloat16,
         batch_invariant: bool = False,
         cos_sin: Tensor | None = None,
+        index: int = 0,
     ) -> None:
         super().__init__()
         check_cache_size(config, batch_size, max_length)
         if dtype not in DTYPES:
             raise ValueError(f"dtype must be bfloat16 or float16, got {dtype}")
-        self.config, self.batch_invariant = config, batch_invariant
+        self.config, self.index, self.batch_invariant = config, index, batch_invariant
         self.batch_size, self.max_length, self.length = batch_size, max_length, 0
         self.is_loaded = False
         shape = (batch_size, max_length, config.kv_heads, config.head_size)
@@ -73,14 +76,19 @@ class DecoderBlock(nn.Module):
         """
         config, device, dtype = self.config, self.k_cache.device, self.k_cache.dtype
         quantizer = choose_quantizer(quantize, config.quantization)
-        layout.check_tensors(layout.block_shapes(config, prefix), tensors, config.quantization, prefix)
-        load = Loader(tensors, prefix, device, dtype, config.quantization, quantizer, self.batch_invariant)
-        self.qkv, self.out, self.gate_up, self.down = (
-            load.linear("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", bias=config.qkv_bias),
-            load.linear("self_attn.o_proj", bias=config.output_bias),
-            load.linear("mlp.gate_proj", "mlp.up_proj", bias=config.mlp_bias, gated=True),
-            load.linear("mlp.down_proj", bias=config.mlp_bias),
+        own = layout.unstack_experts(
+            {name: each for name, each in tensors.items() if name.startswith(prefix)}
         )
+        layout.check_tensors(layout.block_shapes(config, prefix, self.index), own, config.quantization)
+        load = Loader(own, prefix, device, dtype, config.quantization, quantizer, self.batch_invariant)
+        qkv = load.linear("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", bias=config.qkv_bias)
+        out = load.linear("self_attn.o_proj", bias=config.output_bias)
+        if mixture := config.mixture_of(self.index):
+            self.qkv, self.out, self.experts = qkv, out, MixtureMlp(mixture, load)
+        else:
+            gate_up = load.linear("mlp.gate_proj", "mlp.up_proj", bias=config.mlp_bias, gated=True)
+            down = load.linear("mlp.down_proj", bias=config.mlp_bias)
+            self.qkv, self.out, self.gate_up, self.down = qkv, out, gate_up, down
         self.attention_norm = nn.Buffer(load.tensor("input_layernorm.weight"))
         self.mlp_norm = nn.Buffer(load.tensor("post_attention_layernorm.weight"))
         self.q_norm = nn.Buffer(load.tensor("self_attn.q_norm.weight")) if config.qk_norm else None
@@ -108,6 +116,8 @@ class DecoderBlock(nn.Module):
         )
         x = project(self.out, attend(q, *caches, at, self.batch_invariant).flatten(1), residual=x)
 
+        if config.mixture_of(self.index):
+            return self.experts(decodeops.rmsnorm(x, self.mlp_norm, eps), residual=x)
         inner = project(self.gate_up, x, norm_weight=self.mlp_norm, norm_eps=eps, gated=True)
         return project(self.down, inner, residual=x)
 
@@ -169,8 +179,8 @@ class Decoder(nn.Module):
         options: dict[str, Any] = {"device": device, "dtype": dtype, "batch_invariant": batch_invariant}
         first = DecoderBlock(config, batch_size, max_length, **options)
         self.blocks = [first] + [
-            DecoderBlock(config, batch_size, max_length, **options, cos_sin=first.cos_sin)
-            for _ in range(config.layers - 1)
+            DecoderBlock(config, batch_size, max_length, **options, cos_sin=first.cos_sin, index=index)
+            for index in range(1, config.layers)
         ]
         self.layers = nn.ModuleList(self.blocks)  # Registers them. The plain list keeps their type
         self.is_loaded = False
@@ -192,7 +202,7 @@ class Decoder(nn.Module):
         quantize: str | Quantizer | None = None,
         progress: Callable[[list[DecoderBlock]], Iterable[DecoderBlock]] = iter,
     ) -> None:
-        """`DecoderBlock.load_weights` for a whole model. `quantize` leaves the embedding and the head."""
+        """`DecoderBlock.load_weights` for a whole model. `quantize` leaves the embedding, routers and head."""
         config, first = self.config, self.blocks[0]
         layout.check_model(config, tensors)
         packed_head, head = layout.is_packed(tensors, layout.HEAD), tensors.get(f"{layout.HEAD}.weight")

@@ -1,17 +1,22 @@
 """The tensors that a config calls for, by their Hugging Face names, and whether a checkpoint has them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from torch import Tensor
 
 from decodeops.formats import read_scheme
 from decodeops.formats._checks import FLOATS
-from decodeops.models.config import ModelConfig, Settings
+from decodeops.formats.schemes import Scheme
+from decodeops.models.config import ModelConfig, Settings, UnsupportedModel
 
 Tensors = Mapping[str, Tensor]
 Shapes = dict[str, tuple[int, ...]]
+_Layer = tuple[str, int, int, bool]  # Its name, outputs and inputs, and whether it has a bias
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head"
+ROUTER, _EXPERTS = "mlp.gate", "mlp.experts"
+_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _WEIGHT_NAMES = ("weight", "qweight", "weight_packed")
 
 
@@ -19,9 +24,42 @@ def block_prefix(index: int) -> str:
     return f"model.layers.{index}."
 
 
-def block_shapes(config: ModelConfig, prefix: str = "") -> Shapes:
-    """One block's tensors, as an unquantised checkpoint holds them."""
-    hidden, inner = config.hidden_size, config.intermediate_size
+def expert_name(expert: int, projection: str) -> str:
+    return f"{_EXPERTS}.{expert}.{projection}"
+
+
+def unstack_experts(tensors: Tensors) -> Tensors:
+    """Checkpoints name each expert's matrices, but transformers holds them in stacks. This gives views."""
+    unstacked = dict(tensors)
+    for name, stack in tensors.items():
+        prefix, is_expert, kind = name.partition(f"{_EXPERTS}.")
+        if not is_expert or kind not in _STACKS:
+            continue
+        if stack.dim() != 3:
+            raise ValueError(f"{name} must be [experts, outputs, inputs], got {list(stack.shape)}")
+        for expert, matrix in enumerate(unstacked.pop(name)):
+            for projection, part in zip(_STACKS[kind], matrix.tensor_split(len(_STACKS[kind])), strict=True):
+                unstacked[f"{prefix}{expert_name(expert, projection)}.weight"] = part
+    return unstacked
+
+
+def _mlp_layers(config: ModelConfig, index: int) -> list[_Layer]:
+    def gated(name: Callable[[str], str], inner: int) -> list[_Layer]:
+        sizes = {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}
+        return [(name(projection), *size, config.mlp_bias) for projection, size in sizes.items()]
+
+    hidden, mixture = config.hidden_size, config.mixture_of(index)
+    if mixture is None:
+        return gated("mlp.{}".format, config.intermediate_size)
+    layers = [(ROUTER, mixture.experts, hidden, False)]
+    for expert in range(mixture.experts):
+        layers += gated(partial(expert_name, expert), mixture.intermediate_size)
+    return layers
+
+
+def block_shapes(config: ModelConfig, prefix: str = "", index: int = 0) -> Shapes:
+    """The tensors of the block at `index`, as an unquantised checkpoint holds them."""
+    hidden = config.hidden_size
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
     shapes: Shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
     for layer, outputs, inputs, has_bias in [
@@ -29,9 +67,7 @@ def block_shapes(config: ModelConfig, prefix: str = "") -> Shapes:
         ("self_attn.k_proj", keys, hidden, config.qkv_bias),
         ("self_attn.v_proj", keys, hidden, config.qkv_bias),
         ("self_attn.o_proj", hidden, queries, config.output_bias),
-        ("mlp.gate_proj", inner, hidden, config.mlp_bias),
-        ("mlp.up_proj", inner, hidden, config.mlp_bias),
-        ("mlp.down_proj", hidden, inner, config.mlp_bias),
+        *_mlp_layers(config, index),
     ]:
         shapes[f"{layer}.weight"] = (outputs, inputs)
         if has_bias:
@@ -51,14 +87,14 @@ def check_model(config: ModelConfig, tensors: Tensors) -> None:
     """`check_tensors` for a whole model."""
     shapes: Shapes = {EMBEDDING: (config.vocab_size, config.hidden_size), FINAL_NORM: (config.hidden_size,)}
     for index in range(config.layers):
-        shapes |= block_shapes(config, block_prefix(index))
+        shapes |= block_shapes(config, block_prefix(index), index)
     if not config.tied_embeddings or any(f"{HEAD}.{name}" in tensors for name in _WEIGHT_NAMES):
         shapes[f"{HEAD}.weight"] = shapes[EMBEDDING]
-    check_tensors(shapes, tensors, config.quantization)
+    check_tensors(shapes, unstack_experts(tensors), config.quantization)
 
 
-def check_tensors(shapes: Shapes, tensors: Tensors, quantization: Settings | None, prefix: str = "") -> None:
-    """Raises ValueError if a tensor is missing or misshapen, or if a weight under `prefix` would go unused.
+def check_tensors(shapes: Shapes, tensors: Tensors, quantization: Settings | None) -> None:
+    """Raises ValueError if a tensor is missing or misshapen, or if a weight would go unused.
 
     It reads no matrix, so tensors that are mapped from a file stay on the disk.
     """
@@ -73,11 +109,18 @@ def check_tensors(shapes: Shapes, tensors: Tensors, quantization: Settings | Non
 
     for name, tensor in tensors.items():
         layer, _, kind = name.rpartition(".")
-        if not name.startswith(prefix) or name in shapes:
+        if name in shapes:
             continue
         # AutoGPTQ gives every layer a bias, of zeros where the model has none.
         if (kind in _WEIGHT_NAMES and f"{layer}.weight" not in shapes) or (kind == "bias" and tensor.any()):
             raise ValueError(f"the weights hold {name}, for which the config has no place")
+
+
+def read_layer_scheme(quantization: Settings, layer: str) -> Scheme:
+    scheme = read_scheme(quantization, layer)
+    if scheme.needs_group_index and _EXPERTS in layer:
+        raise UnsupportedModel("activation order (desc_act or actorder='group') is not supported for experts")
+    return scheme
 
 
 def _check_packed(
@@ -85,7 +128,7 @@ def _check_packed(
 ) -> None:
     if quantization is None:
         raise ValueError(f"{layer} is quantised, but the config has no quantization_config")
-    scheme, (n, k) = read_scheme(quantization, layer), shape
+    scheme, (n, k) = read_layer_scheme(quantization, layer), shape
     codes, packed_shape, companions = {
         "gptq": ("qweight", (k // 8, n), ["scales", "qzeros"]),
         "gptq_v2": ("qweight", (k // 8, n), ["scales", "qzeros"]),

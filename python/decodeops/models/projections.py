@@ -121,12 +121,15 @@ class Loader:
         stored = self.tensors[self.prefix + name].detach()
         return stored.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def linear(self, *layers: str, bias: bool = False, gated: bool = False) -> nn.Module:
+    def linear(
+        self, *layers: str, bias: bool = False, gated: bool = False, out_dtype: torch.dtype | None = None
+    ) -> nn.Module:
         """One layer whose outputs are those of all `layers`, in a single GEMV where they allow it.
 
         With `gated` they are a gate and an up projection, whose rows alternate in a single GEMV.
+        `out_dtype` is for a single layer, if it is in 16 bits.
         """
-        weights = [self._weight(layer) for layer in layers]
+        weights = [self.weight(layer) for layer in layers]
         biases = [self.tensor(f"{layer}.bias") if bias else None for layer in layers]
         try:
             fused = torch.cat(weights) if all(map(torch.is_tensor, weights)) else formats.fuse(weights)
@@ -134,9 +137,10 @@ class Loader:
             return SideBySide(map(self._layer, weights, biases))
         arrange = _interleave if gated else lambda stacked: stacked
         fused_bias = arrange(torch.cat([each for each in biases if each is not None])) if bias else None
-        return self._layer(arrange(fused), fused_bias)
+        return self._layer(arrange(fused), fused_bias, out_dtype)
 
-    def _weight(self, layer: str) -> Any:
+    def weight(self, layer: str) -> Any:
+        """A matrix, an `Int4Weight` or an `Nvfp4Weight`."""
         name = self.prefix + layer
         if self.quantization is not None and is_packed(self.tensors, name):
             keys = [key for key in self.tensors if key.startswith(f"{name}.")]
@@ -148,9 +152,9 @@ class Loader:
         except ValueError as error:
             raise ValueError(f"{name} cannot be quantised: {error}") from None
 
-    def _layer(self, weight: Any, bias: Tensor | None) -> nn.Module:
+    def _layer(self, weight: Any, bias: Tensor | None, out_dtype: torch.dtype | None = None) -> nn.Module:
         if isinstance(weight, formats.Int4Weight):
             return Int4Linear.from_packed(weight, bias, batch_invariant=self.batch_invariant)
         if isinstance(weight, formats.Nvfp4Weight):
             return Fp4Linear.from_packed(weight, bias, batch_invariant=self.batch_invariant)
-        return FloatLinear(weight, bias, self.batch_invariant)
+        return FloatLinear(weight, bias, self.batch_invariant, out_dtype)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+MAX_EXPERTS, MAX_CHOICES = 1024, 32
 DROPPED = -1  # The row of a pair whose expert lives elsewhere
 
 
