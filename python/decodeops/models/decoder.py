@@ -18,7 +18,7 @@ DTYPES = (torch.bfloat16, torch.float16)
 
 
 class DecoderBlock(nn.Module):
-    """Attention and a gated MLP or a mixture of them, each after an RMSNorm, with a KV cache of `batch_size` rows.
+    """Attention and a gated MLP or experts, each after an RMSNorm, with a KV cache of `batch_size` rows.
 
     Args:
         config: The model's sizes.
@@ -73,6 +73,7 @@ class DecoderBlock(nn.Module):
                 or 4-bit as `config.quantization` describes.
             prefix: Such as "model.layers.0.".
             quantize: "int4", "nvfp4", or a function such as `formats.quantize_int4`, for float weights.
+                It leaves a router as it is.
         """
         config, device, dtype = self.config, self.k_cache.device, self.k_cache.dtype
         quantizer = choose_quantizer(quantize, config.quantization)
@@ -202,7 +203,7 @@ class Decoder(nn.Module):
         quantize: str | Quantizer | None = None,
         progress: Callable[[list[DecoderBlock]], Iterable[DecoderBlock]] = iter,
     ) -> None:
-        """`DecoderBlock.load_weights` for a whole model. `quantize` leaves the embedding, routers and head."""
+        """`DecoderBlock.load_weights` for a whole model. `quantize` leaves the embedding and the head."""
         config, first = self.config, self.blocks[0]
         layout.check_model(config, tensors)
         packed_head, head = layout.is_packed(tensors, layout.HEAD), tensors.get(f"{layout.HEAD}.weight")

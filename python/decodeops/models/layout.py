@@ -119,7 +119,7 @@ def check_tensors(shapes: Shapes, tensors: Tensors, quantization: Settings | Non
 def read_layer_scheme(quantization: Settings, layer: str) -> Scheme:
     scheme = read_scheme(quantization, layer)
     if scheme.needs_group_index and _EXPERTS in layer:
-        raise UnsupportedModel("activation order (desc_act or actorder='group') is not supported for experts")
+        raise UnsupportedModel("activation order (desc_act or actorder) is not supported for experts")
     return scheme
 
 
