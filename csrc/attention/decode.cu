@@ -2,14 +2,13 @@
 #include <algorithm>
 
 #include "attention/schedule.cuh"
+#include "attention/splits.cuh"
 #include "device/launch.cuh"
 
 namespace decodeops::attention {
 
 template <class Cache>
 void launch_decode(DecodeCall& call, const Gpu& gpu);
-
-void launch_merge_splits(const DecodeCall& call, const Gpu& gpu);
 
 void plan_splits(DecodeCall& call, int blocks_per_worker, const Gpu& gpu) {
   // Memory is saturated with a few workers fewer. If that lets each take whole requests of a batch of equal
@@ -34,7 +33,7 @@ void plan_splits(DecodeCall& call, int blocks_per_worker, const Gpu& gpu) {
   call.partial_softmax = reinterpret_cast<Softmax*>(call.partial_values + rows * call.head_size);
 }
 
-void decode(const DecodeParams& params, const Gpu& gpu) {
+DecodeCall derive_call(const DecodeParams& params) {
   DecodeCall call;
   static_cast<DecodeParams&>(call) = params;
   call.page_size = Divisor(std::max(1, params.table.page_size));
@@ -42,7 +41,11 @@ void decode(const DecodeParams& params, const Gpu& gpu) {
   call.max_length =
       static_cast<int>(std::min<int64_t>(kMaxLength, kMaxLengthTimesRequests / std::max(1, params.requests)));
   call.cache_is_aligned = is_aligned(params.k) && is_aligned(params.v) && params.head_size % 16 == 0;
+  return call;
+}
 
+void decode(const DecodeParams& params, const Gpu& gpu) {
+  DecodeCall call = derive_call(params);
   switch (params.k.dtype) {
     case DType::f16: launch_decode<half>(call, gpu); break;
     case DType::bf16: launch_decode<bfloat16>(call, gpu); break;
@@ -50,9 +53,7 @@ void decode(const DecodeParams& params, const Gpu& gpu) {
     case DType::e5m2: launch_decode<e5m2>(call, gpu); break;
     default: launch_decode<float>(call, gpu);
   }
-
-  if (call.requests > 0 && (call.batch_invariant ? call.slots_per_request : call.workers.value) > 1)
-    launch_merge_splits(call, gpu);
+  merge_splits(call, gpu);
 }
 
 }  // namespace decodeops::attention

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "attention/feeder.cuh"
+#include "attention/plan.cuh"
 #include "attention/queries.cuh"
 #include "attention/unowned.cuh"
 #include "attention/warp_state.cuh"
@@ -29,10 +30,9 @@ class DecodeBlock {
   // Shared memory holds this, the rings, and the math warps' results. Segments are numbered from the block's
   // start, and each is one phase of `results_full` and `results_free`.
   struct alignas(128) Control {
-    Agenda guess, agenda;
-    bool guess_holds;
+    Plan plan;
     Staged queries[2];
-    Barrier guess_checked, queries_full[2], results_full, results_free;
+    Barrier queries_full[2], results_full, results_free;
   };
 
  public:
@@ -60,7 +60,7 @@ class DecodeBlock {
     if (threadIdx.x == kWarpSize) {
       control_.queries_full[0].init(kWarpSize);
       control_.queries_full[1].init(kWarpSize);
-      control_.guess_checked.init(kWarpSize);
+      control_.plan.init();
       control_.results_full.init(call_.math_warps * kWarpSize);
       control_.results_free.init(kStewardThreads);
     }
@@ -68,61 +68,23 @@ class DecodeBlock {
   }
 
  private:
-  // The first agenda is a guess, from the lengths as they stand while earlier kernels still run. Work starts
-  // on it as soon as they end, and a steward checks it meanwhile. A wrong guess writes nothing, and is
-  // followed by the true agenda.
-  __device__ void wait_for_inputs() const {
-    wait_for_prior_kernels();
-    let_next_kernel_start();  // Only now: merge_splits reads the lengths before its own wait
-  }
-
-  __device__ bool holds(const Agenda& agenda) const {
-    control_.guess_checked.wait(0);
-    return &agenda != &control_.guess || control_.guess_holds;
-  }
-
-  template <class Work, class Refill>
-  __device__ void for_each_agenda(Work work, Refill refill) const {
-    const Agenda* agenda = &control_.guess;
-    for (int first = 0;; agenda = &control_.agenda) {
-      work(*agenda, first);
-      const bool is_done = holds(*agenda);
-      if (is_done && agenda->is_last) return;
-      first += agenda->count;
-      sync_warps();
-      if (is_done) refill();
-      sync_warps();
-    }
-  }
-
   __device__ void run_math(int warp) const {
     warm_parameters(call_);
     sync_warps();
-    for_each_agenda([&](const Agenda& agenda, int first) { attend(agenda, first, warp); }, [] {});
+    control_.plan.for_each_agenda([&](const Agenda& agenda, int first) { attend(agenda, first, warp); },
+                                  [] {});
   }
 
   __device__ void run_steward(int warp, int worker) const {
     const bool plans = warp == kStewardWarps - 1;
-    Line line;
-#pragma unroll 1
-    for (int is_guess = 1; is_guess >= 0; --is_guess) {
-      if (!is_guess) sync_warps();
-      if (!is_guess && warp >= kLoaderWarps) wait_for_inputs();
-      if (!plans) continue;
-      line = Line::near_share(call_, worker);
-      (is_guess ? control_.guess : control_.agenda).fill(call_, line, worker, first_row_);
-    }
+    Plan& plan = control_.plan;
+    Line line = plan.draw_up(call_, worker, first_row_, plans, warp >= kLoaderWarps);
     if (warp == kLoaderWarps && first_row_ == 0) write_unowned_tokens(call_, worker, kv_head_);
-    if (plans) {
-      __syncwarp();
-      const bool same = control_.agenda.equals(control_.guess);
-      if (lane_id() == 0) control_.guess_holds = same;
-      control_.guess_checked.arrive();
-    }
-    for_each_agenda([&](const Agenda& agenda, int first) { serve(agenda, first, warp); },
-                    [&] {
-                      if (plans) control_.agenda.fill(call_, line, worker, first_row_);
-                    });
+    if (plans) plan.check_guess();
+    plan.for_each_agenda([&](const Agenda& agenda, int first) { serve(agenda, first, warp); },
+                         [&] {
+                           if (plans) plan.agenda.fill(call_, line, worker, first_row_);
+                         });
   }
 
   __device__ int ring_bytes() const { return call_.stages * 2 * kTileBytes; }
@@ -139,7 +101,7 @@ class DecodeBlock {
     Feeder<Cache, kHeadSize> feeder(call_, agenda, warp, kv_head_);
     const uint32_t key_offset = pinned(Math::key_offset()),
                    value_offset = pinned(Math::value_offset() + kTileBytes);
-    if (&agenda == &control_.guess) wait_for_inputs();
+    if (control_.plan.is_guess(agenda)) wait_for_inputs();
     feeder.fetch_page();
 #pragma unroll 1
     for (SharedAddress stage = ring; stage < ring + ring_bytes(); stage += 2 * kTileBytes) {
@@ -214,7 +176,7 @@ class DecodeBlock {
 
   __device__ void serve(const Agenda& agenda, int first, int warp) const {
     Loader loader(call_, kv_head_, first_row_);
-    if (&agenda == &control_.guess && warp < kLoaderWarps) wait_for_inputs();
+    if (control_.plan.is_guess(agenda) && warp < kLoaderWarps) wait_for_inputs();
     for (int i = -2; i < agenda.count; ++i) {
       const int number = first + i;
       const bool loads_ahead = warp == (number & 1) && i + 2 < agenda.count;
@@ -222,7 +184,7 @@ class DecodeBlock {
       if (loads_ahead) loader.fetch(agenda.segments[i + 2].request);
       if (loads_ahead && i < 0) loader.load_head_terms();
       if (i >= 0) {
-        const bool writes = holds(agenda);
+        const bool writes = control_.plan.holds(agenda);
         control_.results_full.wait(number & 1);
         if (writes) write_results(agenda.segments[i], queries);
         control_.results_free.arrive();

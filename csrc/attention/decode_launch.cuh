@@ -4,12 +4,10 @@
 #include <algorithm>
 
 #include "attention/decode.cuh"
+#include "attention/splits.cuh"
 #include "device/launch.cuh"
 
 namespace decodeops::attention {
-
-// Fills in how the keys are shared out, and allocates the partial results.
-void plan_splits(DecodeCall& call, int blocks_per_worker, const Gpu& gpu);
 
 // The most bands whose accumulators fit in so many registers.
 template <class Cache, int kHeadSize>

@@ -1,58 +1,38 @@
 // Copies a warp's tiles from the cache to its ring in shared memory, ahead of the arithmetic.
 #pragma once
 
-#include "attention/schedule.cuh"
+#include "attention/row_finder.cuh"
 #include "device/tile.cuh"
 
 namespace decodeops::attention {
 
-struct alignas(128) FilledRow {
-  uint32_t words[512];
-
-  constexpr explicit FilledRow(uint32_t fill) : words() {
-    for (uint32_t& word : words) word = fill;
-  }
-};
-
-// Copied in place of rows that must not be read, and of rows whose page does not exist. All ones is NaN in
-// every cache dtype.
-static __device__ const FilledRow kZeroRow(0), kNanRow(~0u);
+__device__ inline Turns own_tiles(const DecodeCall& call, const Segment& segment, int warp) {
+  return {segment.first_tile_of(call, warp), segment.end_tile, segment.request.length};
+}
 
 // Goes through the same tiles as the arithmetic does, but earlier, so the stream of copies runs on across
-// the ends of requests. Its page lookups run a tile earlier still.
+// the ends of requests.
 template <class Cache, int kHeadSize>
 class Feeder {
   using Tile = Swizzled<kHeadSize * sizeof(Cache)>;
   static constexpr int kLanesPerRow = Tile::kChunks < 8 ? Tile::kChunks : 8;  // A 128-byte line per request
 
  public:
-  // Lanes 0 to 15 find the rows of K, and the others those of V.
   __device__ Feeder(const DecodeCall& call, const Agenda& agenda, int warp, int kv_head)
-      : call_(call), segment_(agenda.segments), segments_left_(agenda.count), warp_(warp) {
-    const Rows<3> cache = lane_id() < kTileKeys ? call.k : call.v;
-    origin_ = reinterpret_cast<uintptr_t>(cache.data) + kv_head * cache.stride[2] * sizeof(Cache);
-    page_bytes_ = cache.stride[0] * sizeof(Cache);
-    row_bytes_ = cache.stride[1] * sizeof(Cache);
+      : call_(call), finder_(call, agenda, warp, kv_head) {
     first_row_ = pinned(lane_id() / kLanesPerRow);
     first_byte_ = pinned(lane_id() % kLanesPerRow * 16);
     target_ = pinned(Tile::offset(lane_id() / kLanesPerRow, lane_id() % kLanesPerRow));
-    move_to_next_tile();
-    if (next_entry_.data) prefetch_line(next_entry_.data);
   }
 
-  // Must follow the constructor, which reads nothing that an earlier kernel may still write.
-  __device__ void fetch_page() {
-    if (next_entry_.data) next_page_.fetch(next_entry_, 0);
-  }
+  __device__ void fetch_page() { finder_.fetch_page(); }
 
   // Starts on the next tile. Each copy commits a group even when the tiles have run out, so that the
   // arithmetic can always wait for a fixed number of groups.
   __device__ void copy_keys(SharedAddress keys) {
-    has_tile_ = segments_left_ >= 0;
+    has_tile_ = finder_.has_tile();
     if (has_tile_) {
-      row_ = next_row();
-      move_to_next_tile();
-      fetch_page();  // Loads return in order, so this one must go ahead of the copies
+      row_ = finder_.take_row();
       copy_rows(keys, 0);
     }
     commit_copies();
@@ -64,32 +44,6 @@ class Feeder {
   }
 
  private:
-  __device__ void move_to_next_tile() {
-    const PageTable& table = call_.table;
-    next_entry_ = {nullptr, table.pages.is_64_bit};
-    while (tile_ >= end_tile_) {
-      if (--segments_left_ < 0) return;
-      const Segment& segment = *segment_++;
-      const Request& request = segment.request;
-      tile_ = segment.first_tile_of(call_, warp_), end_tile_ = segment.end_tile;
-      first_key_ = request.first_key, length_ = request.length;
-      entries_ = skip_indices(table.pages, request.index * table.row_stride + request.first_entry);
-      next_page_ = {request.index, 0};  // Stays so for a dense cache
-    }
-    const int key = tile_ * kTileKeys + lane_id() % kTileKeys, entry = call_.page_size.divide(key);
-    tile_ = tile_after(call_, tile_);
-    next_is_read_ = key >= first_key_ && key < length_;
-    next_offset_ = key - entry * call_.page_size.value;
-    if (next_is_read_ && table.pages.data) next_entry_ = skip_indices(entries_, entry);
-  }
-
-  __device__ uint64_t next_row() const {
-    const auto page = static_cast<uint32_t>(next_page_.get());
-    const uint64_t row = origin_ + page * page_bytes_ + next_offset_ * row_bytes_;
-    const auto stand_in = reinterpret_cast<uintptr_t>(next_is_read_ ? &kNanRow : &kZeroRow);
-    return next_is_read_ && page < static_cast<uint32_t>(call_.table.page_count) ? row : stand_in;
-  }
-
   __device__ void copy_rows(SharedAddress tile, int first_lane) const {
     // FP8 rows need only be aligned to 8 bytes.
     sizeof(Cache) > 1 || call_.cache_is_aligned ? copy_rows<16>(tile, first_lane)
@@ -115,18 +69,8 @@ class Feeder {
   }
 
   const DecodeCall& call_;
-  uint64_t origin_, page_bytes_, row_bytes_;
+  RowFinder<Cache, own_tiles> finder_;
   uint32_t first_row_, first_byte_, target_;
-
-  const Segment* segment_;
-  int segments_left_;
-  const int warp_;
-  int tile_ = 0, end_tile_ = 0, first_key_ = 0, length_ = 0;
-  Indices entries_, next_entry_;
-
-  PendingIndex next_page_;
-  uint32_t next_offset_ = 0;
-  bool next_is_read_ = false;
 
   bool has_tile_ = false;
   uint64_t row_ = 0;

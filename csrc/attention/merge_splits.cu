@@ -3,6 +3,7 @@
 
 #include "attention/result.cuh"
 #include "attention/schedule.cuh"
+#include "attention/splits.cuh"
 #include "device/launch.cuh"
 
 namespace decodeops::attention {
@@ -130,7 +131,9 @@ __global__ void __launch_bounds__(kMergeWarps* kWarpSize, 4)
 
 }  // namespace
 
-void launch_merge_splits(const DecodeCall& decode, const Gpu& gpu) {
+void merge_splits(const DecodeCall& decode, const Gpu& gpu) {
+  if (decode.requests == 0 || (decode.batch_invariant ? decode.slots_per_request : decode.workers.value) <= 1)
+    return;
   MergeSplitsCall call;
   static_cast<DecodeCall&>(call) = decode;
   const int workers = call.workers.value;

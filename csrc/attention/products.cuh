@@ -46,6 +46,33 @@ struct Products {
     }
   }
 
+  // The A operands of an even block of 16 columns, and of the next.
+  __device__ static void load_keys(uint32_t (&even)[4], uint32_t (&odd)[4], SharedAddress keys, int block) {
+    if constexpr (kIsFp8) {
+      uint32_t bytes[4];
+      load_matrices(bytes, Tile::skip_chunks(keys, block));
+      widen(even, bytes[0], bytes[1]);
+      widen(odd, bytes[2], bytes[3]);
+    } else {
+      load_matrices(even, Tile::skip_chunks(keys, 2 * block));
+      load_matrices(odd, Tile::skip_chunks(keys, 2 * block + 2));
+    }
+  }
+
+  __device__ static void load_values(uint32_t (&even)[4], uint32_t (&odd)[4], SharedAddress values,
+                                     int block) {
+    if constexpr (kIsFp8) {
+      // ldmatrix transposes byte pairs, so a word holds two columns of two keys.
+      uint32_t bytes[4];
+      load_matrices_transposed(bytes, Tile::skip_chunks(values, block));
+      widen_transposed(even, bytes[0], bytes[2]);
+      widen_transposed(odd, bytes[1], bytes[3]);
+    } else {
+      load_matrices_transposed(even, Tile::skip_chunks(values, 2 * block));
+      load_matrices_transposed(odd, Tile::skip_chunks(values, 2 * block + 2));
+    }
+  }
+
   __device__ static void score(SharedAddress keys, SharedAddress queries, float (&scores)[kBands][4]) {
     // Few bands take two chains of sums each, so that an MMA need not wait for the one before.
     constexpr int kLast = kBands < 4 ? 1 : 0;
@@ -53,15 +80,7 @@ struct Products {
 #pragma unroll
     for (int block = 0; block < kBlocks; block += 2) {
       uint32_t k[2][4];
-      if constexpr (kIsFp8) {
-        uint32_t bytes[4];
-        load_matrices(bytes, Tile::skip_chunks(keys, block));
-        widen(k[0], bytes[0], bytes[1]);
-        widen(k[1], bytes[2], bytes[3]);
-      } else {
-        load_matrices(k[0], Tile::skip_chunks(keys, 2 * block));
-        load_matrices(k[1], Tile::skip_chunks(keys, 2 * block + 2));
-      }
+      load_keys(k[0], k[1], keys, block);
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
         uint32_t q[4];
@@ -86,16 +105,7 @@ struct Products {
 #pragma unroll
     for (int block = 0; block < kBlocks; block += 2) {
       uint32_t v[2][4];
-      if constexpr (kIsFp8) {
-        // ldmatrix transposes byte pairs, so a word holds two columns of two keys.
-        uint32_t bytes[4];
-        load_matrices_transposed(bytes, Tile::skip_chunks(values, block));
-        widen_transposed(v[0], bytes[0], bytes[2]);
-        widen_transposed(v[1], bytes[1], bytes[3]);
-      } else {
-        load_matrices_transposed(v[0], Tile::skip_chunks(values, 2 * block));
-        load_matrices_transposed(v[1], Tile::skip_chunks(values, 2 * block + 2));
-      }
+      load_values(v[0], v[1], values, block);
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
         mma<Operand>(out[band][block], v[0], w[band][0], w[band][1]);

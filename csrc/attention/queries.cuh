@@ -22,6 +22,17 @@ struct alignas(16) RowRules {
   }
 };
 
+// The mask row of one of a request's query tokens.
+__device__ inline uint32_t visible_keys(const DecodeCall& call, const Request& request, int q_token) {
+  if (!call.tree_mask.data) return (2u << q_token) - 1;
+  uint32_t visible = 0;
+#pragma unroll 4
+  for (int j = 0; j < request.q_len; ++j) {
+    visible |= uint32_t{element_at(call.tree_mask, request.q_begin + q_token, j) != 0} << j;
+  }
+  return visible;
+}
+
 // The tiles in which every row sees every key, with no bias. Most are so.
 struct PlainTiles {
   int first, end;
@@ -33,6 +44,33 @@ struct PlainTiles {
   }
 
   __device__ bool contain(int tile) const { return first <= tile && tile < end; }
+};
+
+// FP8 widens cheaply only to fp16, so a bf16 query joins it there. A power of two brings a row's largest
+// value to the top of fp16's range, which keeps every value within 2^-31 of it exact.
+template <int kLanesPerRow>
+class Fp16Fit {
+ public:
+  // Each lane shows all its octets of the row, and then the lanes agree.
+  __device__ void show(uint4 pairs) {
+    for (const float value : unpack_octet(pairs, DType::bf16).value) largest_ = fmaxf(largest_, fabsf(value));
+  }
+
+  __device__ void agree() {
+    excess_ = max(exponent_field(max_lanes<1, kLanesPerRow>(largest_)) - (127 + 15), -126);
+  }
+
+  __device__ uint4 convert(uint4 pairs) const {
+    Octet scaled = unpack_octet(pairs, DType::bf16);
+    for (float& value : scaled.value) value *= power_of_two(127 - excess_);
+    return pack_octet(scaled, DType::f16);
+  }
+
+  __device__ float factor_on_scores() const { return power_of_two(127 + excess_); }
+
+ private:
+  float largest_ = 0;
+  int excess_ = 0;
 };
 
 template <class Math, int kRows>
@@ -93,7 +131,7 @@ class QueryLoader {
 #pragma unroll
       for (int i = 0; i < kOctets; ++i) Math::store_query(queries.rows[index(pass)], octet(i), row.q[i]);
       if (octet(0) != 0) continue;
-      const uint32_t visible = row.q_token < request.q_len ? visible_keys(request, row.q_token) : 0;
+      const uint32_t visible = row.q_token < request.q_len ? visible_keys(call_, request, row.q_token) : 0;
       queries.rules[index(pass)] = {scale, row.terms.slope, visible,
                                     request.prefix() + max(__popc(visible), 1) - 1};
       queries.destinations[index(pass)] = {{call_, request.q_begin + row.q_token, row.head},
@@ -114,33 +152,16 @@ class QueryLoader {
   __device__ static int index(int pass) { return pass * kRowsPerPass + lane_id() / kLanesPerRow; }
   __device__ static int octet(int i) { return i * kLanesPerRow + lane_id() % kLanesPerRow; }
 
-  __device__ uint32_t visible_keys(const Request& request, int q_token) const {
-    if (!call_.tree_mask.data) return (2u << q_token) - 1;
-    uint32_t visible = 0;
-#pragma unroll 4
-    for (int j = 0; j < request.q_len; ++j) {
-      visible |= uint32_t{element_at(call_.tree_mask, request.q_begin + q_token, j) != 0} << j;
-    }
-    return visible;
-  }
-
-  // FP8 widens cheaply only to fp16, so q joins it there. A power of two brings the row's largest value to
-  // the top of fp16's range, which keeps every bf16 value within 2^-31 of it exact. Returns its inverse.
+  // Returns the factor on the row's scores.
   __device__ static float fit_to_fp16(uint4 (&q)[kOctets], DType dtype) {
     if (dtype == DType::f16) return 1;
-    float largest = 0;
+    Fp16Fit<kLanesPerRow> fit;
 #pragma unroll
-    for (const uint4& pairs : q) {
-      for (const float value : unpack_octet(pairs, DType::bf16).value) largest = fmaxf(largest, fabsf(value));
-    }
-    const int excess = max(exponent_field(max_lanes<1, kLanesPerRow>(largest)) - (127 + 15), -126);
+    for (const uint4& pairs : q) fit.show(pairs);
+    fit.agree();
 #pragma unroll
-    for (uint4& pairs : q) {
-      Octet scaled = unpack_octet(pairs, DType::bf16);
-      for (float& value : scaled.value) value *= power_of_two(127 - excess);
-      pairs = pack_octet(scaled, DType::f16);
-    }
-    return power_of_two(127 + excess);
+    for (uint4& pairs : q) pairs = fit.convert(pairs);
+    return fit.factor_on_scores();
   }
 
   const DecodeCall& call_;

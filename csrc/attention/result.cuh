@@ -51,6 +51,14 @@ struct HeadTerms {
   }
 };
 
+__device__ inline void store_columns(char* row, int column, DType dtype, float4 v) {
+  if (dtype == DType::f32) {
+    at<float4>(row + 4 * column) = v;
+  } else {
+    at<uint2>(row + 2 * column) = {pack(v.x, v.y, dtype), pack(v.z, v.w, dtype)};
+  }
+}
+
 // Where a row's result goes.
 struct alignas(16) ResultRow {
   char* values;
@@ -62,14 +70,20 @@ struct alignas(16) ResultRow {
       : values(row_at(call.out, token, head)), lse(&element_at(call.lse, token, head)) {}
 
   __device__ void store(const DecodeCall& call, int column, float4 v, float log_sum) const {
-    if (call.out.dtype == DType::f32) {
-      at<float4>(values + 4 * column) = v;
-    } else {
-      at<uint2>(values + 2 * column) = {pack(v.x, v.y, call.out.dtype), pack(v.z, v.w, call.out.dtype)};
-    }
+    store_columns(values, column, call.out.dtype, v);
     if (column == 0 && call.lse.data) *lse = log_sum;
   }
 };
+
+// The factor that takes unnormalised values to the output.
+__device__ inline float normaliser(Softmax softmax, float v_scale) {
+  return softmax.sum == 0 ? 0 : __fdividef(v_scale, softmax.sum);
+}
+
+__device__ inline float log_sum_of(const DecodeCall& call, Softmax softmax) {
+  const float lse = __fadd_rn(softmax.max, __log2f(softmax.sum));
+  return call.lse_base2 ? lse : lse * kLn2;
+}
 
 // All that finishing a row needs. It is worked out long before the result exists.
 struct Destination {
@@ -82,10 +96,8 @@ struct Destination {
       const Partial sink_part[] = {{{sink, 1}}};
       result.add(sink_part);
     }
-    const Softmax softmax = result.softmax;
-    result.scale_values(softmax.sum == 0 ? 0 : __fdividef(v_scale, softmax.sum));
-    const float lse = __fadd_rn(softmax.max, __log2f(softmax.sum));
-    row.store(call, column, result.values, call.lse_base2 ? lse : lse * kLn2);
+    result.scale_values(normaliser(result.softmax, v_scale));
+    row.store(call, column, result.values, log_sum_of(call, result.softmax));
   }
 };
 
