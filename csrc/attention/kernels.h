@@ -54,6 +54,13 @@ struct DecodeParams {
 // Serves both flash_decode and gqa_paged_decode.
 void decode(const DecodeParams& params, const Gpu& gpu);
 
+constexpr int kLatentSize = 512;
+constexpr int kRopeSize = 64;
+
+// Latent attention. `v` is the latent cache, which `q` meets too, and `k` is the rotary cache, which `q_rope`
+// meets. All rows are 16-byte aligned. There is one KV head, and no window, soft cap, sinks or ALiBi.
+void decode_latent(const DecodeParams& params, const Rows<2>& q_rope, const Gpu& gpu);
+
 // Attention over a part of the keys.
 struct State {
   Rows<2> v;            // [tokens, heads, head_size]; any alignment

@@ -8,8 +8,10 @@ namespace decodeops::attention {
 using namespace binding;
 
 STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
+  const std::string common_options =
+      "bool lse_base2=False, Tensor? q_indptr=None, SymInt max_q_len=1, Tensor? tree_mask=None, ";
   const std::string options =
-      "bool lse_base2=False, Tensor? q_indptr=None, SymInt max_q_len=1, Tensor? tree_mask=None, "
+      common_options +
       "Tensor? k_scale=None, Tensor? v_scale=None, int? window=None, float? soft_cap=None, "
       "Tensor? sinks=None, Tensor? alibi_slopes=None, bool batch_invariant=False";
   const std::string destinations = "Tensor(a!) out, Tensor(b!)? lse";
@@ -24,6 +26,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
       "gqa_paged_decode(Tensor q, Tensor k_cache, Tensor v_cache, Tensor? kv_indptr, Tensor kv_indices, "
       "float? sm_scale=None, *, Tensor? seq_lens=None, " +
           options + ") -> (Tensor, Tensor)",
+      destinations);
+  define_with_out_form<mla_paged_decode_op>(
+      m,
+      "mla_paged_decode(Tensor q, Tensor q_rope, Tensor latent_cache, Tensor rope_cache, Tensor? kv_indptr, "
+      "Tensor kv_indices, float sm_scale, *, Tensor? seq_lens=None, " +
+          common_options + "Tensor? kv_scale=None, bool batch_invariant=False) -> (Tensor, Tensor)",
       destinations);
   define_with_out_form<merge_state_op>(
       m,

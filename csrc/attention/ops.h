@@ -8,6 +8,7 @@ namespace decodeops::attention {
 
 void flash_decode_op(binding::Call& call);
 void gqa_paged_decode_op(binding::Call& call);
+void mla_paged_decode_op(binding::Call& call);
 void merge_state_op(binding::Call& call);
 void merge_states_op(binding::Call& call);
 void append_kv_op(binding::Call& call);

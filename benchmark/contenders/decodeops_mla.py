@@ -1,0 +1,33 @@
+"""decodeops' latent attention."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import decodeops
+from benchmark.cases.attention import AttentionInputs
+from benchmark.cases.mla import LatentAttention, split
+from benchmark.contenders import Call
+
+
+def plain(case: LatentAttention, inputs: AttentionInputs, **options: Any) -> Iterator[Call]:
+    if case.is_fp8:
+        options["kv_scale"] = torch.ones(1, device=inputs.q.device)
+    if case.q_len > 1:
+        options |= {"q_indptr": inputs.q_indptr, "max_q_len": case.q_len}
+    table = None, inputs.block_table
+
+    def run(q: Tensor, cache: Tensor) -> Tensor:
+        parts = *split(q), *split(cache[:, :, 0])
+        return decodeops.mla_paged_decode(*parts, *table, case.sm_scale, seq_lens=inputs.seq_lens, **options)[
+            0
+        ]
+
+    # A server captures its graphs before any request arrives.
+    yield Call(run, (inputs.q, inputs.k), stand_ins=[(inputs.seq_lens, torch.ones(case.batch))])
+
+
+def batch_invariant(case: LatentAttention, inputs: AttentionInputs) -> Iterator[Call]:
+    return plain(case, inputs, batch_invariant=True)

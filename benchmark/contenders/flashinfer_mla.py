@@ -1,0 +1,43 @@
+"""FlashInfer's BatchMLAPagedAttentionWrapper, with both of its back ends for Hopper."""
+
+from collections.abc import Iterator
+
+from flashinfer.mla import BatchMLAPagedAttentionWrapper
+from torch import Tensor
+
+from benchmark.cases.attention import AttentionInputs
+from benchmark.cases.mla import LATENT_SIZE, ROPE_SIZE, LatentAttention, split
+from benchmark.contenders import Call
+from benchmark.contenders.flashinfer import _refusing_unbuilt_modules, _workspace
+
+
+def _planned(case: LatentAttention, inputs: AttentionInputs, backend: str) -> Call:
+    wrapper = BatchMLAPagedAttentionWrapper(_workspace(inputs), backend=backend)
+    with _refusing_unbuilt_modules():
+        wrapper.plan(
+            qo_indptr=inputs.q_indptr,
+            kv_indptr=inputs.kv_indptr,
+            kv_indices=inputs.kv_indices,
+            kv_len_arr=inputs.seq_lens,
+            num_heads=case.q_heads,
+            head_dim_ckv=LATENT_SIZE,
+            head_dim_kpe=ROPE_SIZE,
+            page_size=inputs.k.shape[1],
+            causal=case.q_len > 1,
+            sm_scale=case.sm_scale,
+            q_data_type=inputs.q.dtype,
+            kv_data_type=case.cache_dtype,
+            scale_mode="kv-per-tensor" if case.is_fp8 else "default",
+        )
+    scales = {"ckv_scale": 1.0, "kpe_scale": 1.0} if case.is_fp8 else {}
+
+    def run(q: Tensor, cache: Tensor) -> Tensor:
+        out: Tensor = wrapper.run(query=split(q), kv_cache=split(cache[:, :, 0]), **scales)
+        return out
+
+    return Call(run, (inputs.q, inputs.k), setting=f"{backend} back end")
+
+
+def default(case: LatentAttention, inputs: AttentionInputs) -> Iterator[Call]:
+    for backend in ("fa3", "fa2"):
+        yield _planned(case, inputs, backend)

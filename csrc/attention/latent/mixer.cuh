@@ -1,0 +1,178 @@
+// The warps that add up the latents by their weights, and write the results. One of them plans on the side.
+//
+// A lane's sums[block][band][2 * i + j] is column Latents::out_column(block, i) of its warp's slice, for
+// query row lane_row(2 * band + j).
+#pragma once
+
+#include "attention/latent/ring.cuh"
+#include "attention/result.cuh"
+
+namespace decodeops::attention::latent {
+
+// Lanes that differ in this bit of their ids trade, so that one has both their a's and the other both b's.
+__device__ inline void trade(float& a, float& b, int lane_bit) {
+  const bool is_upper = lane_id() & lane_bit;
+  const float received = __shfl_xor_sync(kAllLanes, is_upper ? a : b, lane_bit);
+  a = is_upper ? received : a;
+  b = is_upper ? b : received;
+}
+
+template <class Cache, int kRows>
+class Mixer {
+  using Shared = Ring<Cache, kRows>;
+  using Latents = typename Shared::Latents;
+  using Notes = StepNotes<kRows>;
+  static constexpr int kBands = Shared::kBands, kBlocks = kSliceSize / 16;
+  static constexpr int kTargetsPerLane = ceil_div(kRows, kWarpSize);
+  using Sums = float[kBlocks][kBands][4];
+
+ public:
+  __device__ Mixer(const DecodeCall& call, Shared& ring, int first_row, int warp)
+      : call_(call), ring_(ring), first_row_(first_row), warp_(warp) {}
+
+  __device__ void run(int worker) {
+    const bool plans = warp_ == kMixerWarps - 1;
+    Plan& plan = ring_.plan;
+    const Line line = plan.draw_up(call_, worker, first_row_, plans, true);
+    if (plans && lane_id() == 0) ring_.line = line;
+    if (plans) plan.check_guess();
+    plan.for_each_agenda([&](const Agenda& agenda, int) { mix_segments(agenda); },
+                         [&] {
+                           if (plans) refill_agenda(worker);
+                         });
+  }
+
+ private:
+  __device__ void refill_agenda(int worker) const {
+    Line line = ring_.line;
+    ring_.plan.agenda.fill(call_, line, worker, first_row_);
+    if (lane_id() == 0) ring_.line = line;
+  }
+
+  __device__ void mix_segments(const Agenda& agenda) {
+#pragma unroll 1
+    for (int number = 0, count = uniform(agenda.count); number < count; ++number) {
+      const Segment& segment = agenda.segments[number];
+      Sums sums = {};
+      for_each_step(call_, segment, [&](int, bool is_last) {
+        Notes& notes = ring_.notes[position_.stage];
+        notes.weighed.wait(position_.parity);
+        if (notes.has_raise()) rescale(sums, notes);
+        mix(sums);
+        if (!is_last) hand_back_stage();
+      });
+      Target targets[kTargetsPerLane];
+      if (uniform(ring_.plan.holds(agenda))) {
+#pragma unroll
+        for (int i = 0; i < kTargetsPerLane; ++i)
+          targets[i] = close_row(segment, ring_.notes[position_.stage], i * kWarpSize + lane_id());
+      }
+      hand_back_stage();
+      write_values(sums, targets, uniform(segment.slot) == Segment::kWhole ? call_.out.dtype : DType::f32);
+    }
+  }
+
+  __device__ void hand_back_stage() {
+    ring_.notes[position_.stage].mixed.arrive();
+    position_.advance(call_);
+  }
+
+  __device__ static void rescale(Sums& sums, const Notes& notes) {
+#pragma unroll
+    for (int i = 0; i < 2 * kBands; ++i) {
+      const float factor = notes.factors[lane_row(i)];
+#pragma unroll
+      for (int k = 0; k < 2 * kBlocks; ++k) sums[k / 2][i / 2][k % 2 * 2 + i % 2] *= factor;
+    }
+  }
+
+  // Each batch of operands is loaded while the one before is multiplied. They get what registers are left.
+  __device__ void mix(Sums& sums) const {
+    using Tile = typename Latents::Tile;
+    constexpr int kBatch = kRows > 32 ? 1 : 2;
+    const SharedAddress slice = Tile::skip_chunks(ring_.latents(position_) + Latents::value_offset(),
+                                                  warp_ * (Tile::kChunks / kMixerWarps));
+    const SharedAddress weights = uniform(ring_.weights(position_));
+#pragma unroll
+    for (int first = 0; first < kStepKeys / kTileKeys; first += kBatch) {
+#pragma unroll
+      for (int block = 0; block < kBlocks; block += 2) {
+        uint32_t even[kBatch][4], odd[kBatch][4];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i)
+          Latents::load_values(even[i], odd[i], Tile::skip_rows(slice, (first + i) * kTileKeys), block);
+        start_product<typename Shared::Operand, true>(sums[block], even, weights, first);
+        start_product<typename Shared::Operand, true>(sums[block + 1], odd, weights, first);
+        wait_for_products<kBatch>();
+      }
+    }
+#pragma unroll
+    for (auto& block : sums) finish_product(block);
+  }
+
+  // Where a row's sums go, and the factor on them. Lane l works these out for rows l and l + 32.
+  struct Target {
+    uint64_t values = 0;  // 0 for a row that does not exist
+    float factor = 1 / Shared::kWeightScale;
+  };
+
+  // Also writes what the row has beside its values: its LSE, or its softmax if it is a partial result.
+  __device__ Target close_row(const Segment& segment, const Notes& notes, int own_row) const {
+    const Request& request = segment.request;
+    const int row = first_row_ + own_row, q_token = call_.group.divide(row);
+    Target target;
+    if (own_row >= kRows || q_token >= request.q_len) return target;
+    const float4 tiles = at<float4>(notes.sums[own_row]);
+    const Softmax total = {notes.references[own_row],
+                           request.is_broken ? NAN : (tiles.x + tiles.y) + (tiles.z + tiles.w)};
+    if (segment.slot == Segment::kWhole) {
+      const ResultRow result(call_, request.q_begin + q_token, row - q_token * call_.q_heads);
+      if (warp_ == 0 && call_.lse.data) *result.lse = log_sum_of(call_, total);
+      target.values = reinterpret_cast<uintptr_t>(result.values);
+      target.factor *= normaliser(total, ring_.kv_scale);
+    } else {
+      const int64_t partial = call_.partial_row(segment.slot, 0, 0) + row;
+      if (warp_ == 0) call_.partial_softmax[partial] = total;
+      target.values = reinterpret_cast<uintptr_t>(call_.partial_values + partial * kLatentSize);
+    }
+    return target;
+  }
+
+  __device__ void write_values(const Sums& sums, const Target (&targets)[kTargetsPerLane],
+                               DType dtype) const {
+    const int first_column = warp_ * kSliceSize + gathered_column();
+#pragma unroll
+    for (int i = 0; i < 2 * kBands; ++i) {
+      const Target& held = targets[i / 2 * kBandRows / kWarpSize];
+      const uint64_t row = from_lane(held.values, lane_row(i));
+      const float factor = from_lane(held.factor, lane_row(i));
+#pragma unroll
+      for (int block = 0; block < kBlocks; block += 2) {
+        Partial part = {{}, gather_columns(sums[block][i / 2], sums[block + 1][i / 2], i % 2)};
+        part.scale_values(factor);
+        if (row)
+          store_columns(pinned(reinterpret_cast<char*>(row)), first_column + 16 * block, dtype, part.values);
+      }
+    }
+  }
+
+  // Of two blocks, and the j-th of a lane's rows in a band: the four columns from gathered_column() on.
+  __device__ static float4 gather_columns(const float (&even)[4], const float (&odd)[4], int j) {
+    float4 four = {even[j], even[2 + j], odd[j], odd[2 + j]};
+    if constexpr (!Latents::kIsFp8) trade(four.x, four.y, 4), trade(four.z, four.w, 4);
+    constexpr int kLaneBit = Latents::kIsFp8 ? 4 : 8;
+    trade(four.x, four.z, kLaneBit), trade(four.y, four.w, kLaneBit);
+    return four;
+  }
+
+  __device__ static int gathered_column() {
+    return Latents::kIsFp8 ? quad_id() % 2 * 16 + quad_id() / 2 * 4 : quad_id() % 4 * 8 + quad_id() / 4 * 4;
+  }
+
+  const DecodeCall& call_;
+  Shared& ring_;
+  const int first_row_, warp_;
+  RingPosition position_;
+};
+
+}  // namespace decodeops::attention::latent

@@ -1,0 +1,93 @@
+// Brings a segment's query rows to shared memory, as the B operand of the scores.
+#pragma once
+
+#include "attention/latent/ring.cuh"
+
+namespace decodeops::attention::latent {
+
+// By the four scorers. Rows run through the heads first, then through the request's tokens. Missing rows are
+// zeros. A thread has one chunk of every slab of its rows.
+template <class Cache, int kRows>
+class QueryLoader {
+  using Shared = Ring<Cache, kRows>;
+  static constexpr int kLanesPerRow = Slab::kChunks;
+  static constexpr int kRowsPerPass = kScorerWarps * kWarpSize / kLanesPerRow;
+  static constexpr int kSlabBytes = kRows * kSlabRowBytes;
+
+ public:
+  __device__ QueryLoader(const LatentCall& call, Shared& ring, int first_row)
+      : call_(call), ring_(ring), first_row_(first_row) {}
+
+  // Starts the copies, in a group of their own.
+  __device__ void copy(const Request& request) const {
+#pragma unroll 1
+    for (int pass = 0; pass < kRows / kRowsPerPass; ++pass) {
+      const int row = row_of(pass);
+      const int q_token = call_.group.divide(first_row_ + row);
+      const int head = first_row_ + row - q_token * call_.q_heads;
+      const bool exists = q_token < request.q_len;
+      const int token = request.q_begin + (exists ? q_token : 0);
+      const char* latent = row_at(call_.q, token, head) + 16 * chunk();
+      const char* rope = row_at(call_.q_rope, token, head) + 16 * chunk();
+#pragma unroll
+      for (int slab = 0; slab < kQuerySlabs; ++slab) {
+        copy_async<16>(address(row, chunk()) + slab * kSlabBytes,
+                       slab < kQuerySlabs - 1 ? latent + slab * kSlabRowBytes : rope, exists);
+      }
+    }
+    commit_copies();
+  }
+
+  // Follows the wait for those copies. `scale` takes a score to a base-2 logit.
+  __device__ void prepare(const Request& request, float scale) const {
+#pragma unroll 1
+    for (int pass = 0; pass < kRows / kRowsPerPass; ++pass) {
+      const int row = row_of(pass);
+      float row_scale = scale;
+      if constexpr (Shared::Latents::kIsFp8) row_scale *= suit_fp8(row);
+      const int q_token = call_.group.divide(first_row_ + row);
+      if (chunk() == 0) {
+        ring_.scales[row] = row_scale;
+        ring_.visible[row] = q_token < request.q_len ? visible_keys(call_, request, q_token) : 0;
+      }
+    }
+    publish_operand();
+  }
+
+ private:
+  // Pinned, or their addresses would sit in registers from one segment to the next.
+  __device__ static int row_of(int pass) { return pass * kRowsPerPass + pinned(threadIdx.x) / kLanesPerRow; }
+  __device__ static int chunk() { return threadIdx.x % kLanesPerRow; }
+
+  __device__ SharedAddress address(int row, int chunk) const {
+    return shared_address(ring_.queries) + Slab::offset(row, chunk);
+  }
+
+  // Makes a row fp16, with its pairs in the order of Products::store_query. Returns the factor on its scores.
+  __device__ float suit_fp8(int row) const {
+    const bool is_bf16 = call_.q.dtype == DType::bf16;
+    Fp16Fit<kLanesPerRow> fit;
+    if (is_bf16) {
+#pragma unroll 3
+      for (int slab = 0; slab < kQuerySlabs; ++slab)
+        fit.show(load_shared(address(row, chunk()) + slab * kSlabBytes));
+      fit.agree();
+    }
+#pragma unroll 3
+    for (int slab = 0; slab < kQuerySlabs; ++slab) {
+      uint4 pairs = load_shared(address(row, chunk()) + slab * kSlabBytes);
+      if (is_bf16) pairs = fit.convert(pairs);
+      __syncwarp();
+      const int offset = slab * kSlabBytes + chunk() % 2 * 8;
+      store_shared<uint2>(address(row, chunk() & ~1) + offset, {pairs.x, pairs.z});
+      store_shared<uint2>(address(row, chunk() | 1) + offset, {pairs.y, pairs.w});
+    }
+    return fit.factor_on_scores();
+  }
+
+  const LatentCall& call_;
+  Shared& ring_;
+  const int first_row_;
+};
+
+}  // namespace decodeops::attention::latent

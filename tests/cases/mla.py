@@ -1,0 +1,127 @@
+"""Cases of latent attention, chosen to meet every kernel and the edges of its steps and splits."""
+
+from itertools import cycle, product
+
+import torch
+
+from cases import attention, attention_inputs
+from cases.attention import TRACES, dtypes_name
+from cases.attention_inputs import with_out
+from cases.case import Case
+from decodeops.reference.mla import LATENT_SIZE, ROPE_SIZE
+from support.tensors import BF16, E4M3, E5M2, F16, F32, embedded
+
+OP = "mla_paged_decode"
+DTYPES = [pair for pair in attention.DTYPES if F32 not in pair]
+PARTS = [LATENT_SIZE, ROPE_SIZE]
+RAGGED = [37, 0, 70]
+
+
+def latent(random, lengths, heads=16, caches=1, scale=None, sm_scale=192**-0.5, **parameters):
+    """Arguments of `mla_paged_decode`. `scale` is the dtype of `kv_scale`; the rest is as for `decode`."""
+    args = attention_inputs.decode(
+        random, lengths, heads=(heads, 1), head_size=sum(PARTS), sm_scale=sm_scale, **parameters
+    )
+    del args["v_cache"]
+    args["q"], args["q_rope"] = args["q"].split(PARTS, dim=2)
+    latents, ropes = args.pop("k_cache")[:, :, 0].split(PARTS, dim=2)
+    if caches == 2:
+        latents, ropes = latents.contiguous(), embedded(ropes)
+    if scale:
+        args["kv_scale"] = random.uniform((1,), 0.3, 1.5, scale)
+    return args | {"latent_cache": latents, "rope_cache": ropes}
+
+
+def typical(random, batch):
+    """Every option at once, with shapes that stay the same from seed to seed while the lengths move."""
+    lengths = (3 + random.permutation(batch) * 11 % 30).tolist()
+    q_lens = [1 + request % 3 for request in range(batch)]
+    options = {"q_lens": q_lens, "max_q_len": 3, "mask": "tree", "scale": F32}
+    return latent(random, lengths, heads=2, table="flat", page_size=8, **options)
+
+
+def case(name, lengths, **parameters):
+    return Case(OP, name, latent, lengths=lengths, **parameters)
+
+
+def kernel_cases():
+    """Every cache dtype and size of block. The GPU also takes each through several turns of its ring."""
+    tables = cycle(["block", "flat"])
+    for (dtype, cache), heads in product(DTYPES, (16, 32, 64)):
+        name = f"{dtypes_name(dtype, cache)}-heads{heads}"
+        common = {"dtype": dtype, "cache": cache, "heads": heads, "scale": None if cache == dtype else F32}
+        is_distinct = (dtype, cache) not in [(F16, E4M3), (BF16, E5M2)]
+        if is_distinct or heads == 16:
+            yield case(name, [70], table=next(tables), sanitize=is_distinct, **common)
+        yield case(f"{name}-long", [50000, 0, 333, 9000], table=next(tables), large=True, **common)
+    for heads in (1, 5, 20, 72):
+        yield case(f"heads{heads}", [20], heads=heads)
+
+
+def length_cases():
+    for invariant in (False, True):
+        name = "-invariant" * invariant
+        common = {"heads": 3, "batch_invariant": invariant}
+        yield case(f"step-edges{name}", [0, 1, 15, 16, 17, 63, 64, 65, 129], **common)
+        yield case(f"one-long{name}", [1100], table="flat", **common)
+        yield case(f"no-keys{name}", [0, 0], **common)
+        lengths = [request * 37 % 700 for request in range(5000)]
+        yield case(f"batch5000{name}", [length // 20 for length in lengths], large=True, **common)
+        yield case(f"batch200{name}", lengths[:200], large=True, **common | {"heads": 40})
+    # One block goes round its ring within a request, and from one request to the next.
+    for cache in (BF16, E4M3):
+        name = f"{dtypes_name(BF16, cache)}-round-the-ring"
+        yield case(name, [330, 1, 70], cache=cache, batch_invariant=True, sanitize=True)
+
+
+def addressing_cases():
+    for page_size, table in [(1, "block"), (3, "flat"), (48, "block"), (64, "flat")]:
+        yield case(f"{table}-page{page_size}", RAGGED, table=table, page_size=page_size)
+    yield case("no-seq-lens", RAGGED, table="flat", page_size=1, seq_lens=None)
+    yield case("int64", RAGGED, table="flat", index=torch.int64, heads=4, q_lens=[2, 0, 1])
+    yield case("two-caches", RAGGED, caches=2)
+    yield case("two-fp8-caches", RAGGED, caches=2, cache=E4M3, scale=BF16)
+
+
+def option_cases():
+    yield case("base2", RAGGED, lse_base2=True)
+    yield case("sm-scale-zero", RAGGED, sm_scale=0.0)
+    yield case("sm-scale-negative", RAGGED, sm_scale=-0.1, scale=F16)
+    yield case("causal", [66, 5], q_lens=[4, 1], heads=5, spare_tokens=2, sanitize=True)
+    yield case("causal-32", [80], q_lens=[32], heads=1, cache=E5M2)
+    yield case("causal-more-queries-than-keys", [2, 0], q_lens=[4, 1], heads=2)
+    yield case("tree", [130, 9], q_lens=[7, 3], heads=2, mask="tree")
+    yield case("any-mask", [5, 3], q_lens=[5, 2], heads=2, mask="any")
+    yield case("tokens-but-no-requests", [], q_lens=[], spare_tokens=3)
+
+
+def large_cases():
+    shapes = {
+        "trace64": (TRACES["trace64"], {"table": "flat", "page_size": 1, "seq_lens": None}),
+        "trace64-heads128": (TRACES["trace64"], {"heads": 128, "page_size": 64}),
+        "trace64-heads128-e4m3": (TRACES["trace64"], {"heads": 128, "cache": E4M3, "scale": F32}),
+        "trace16-2-queries": (TRACES["trace16"], {"q_lens": [2] * 16, "caches": 2}),
+        "trace16-heads128-tree": (TRACES["trace16"], {"heads": 128, "q_lens": [8, 3] * 8, "mask": "tree"}),
+        "1x128k": ([131072], {}),
+        "1x128k-invariant": ([131072], {"batch_invariant": True}),
+    }
+    for name, (lengths, parameters) in shapes.items():
+        yield case(name, lengths, large=True, **parameters)
+
+
+def contract_cases():
+    for op, make in [(OP, typical), (f"{OP}_out", with_out(typical))]:
+        yield Case(op, "typical", make, batch=2)
+        yield Case(op, "empty", make, batch=0)
+    for name, parameters in {"strided": {"strided": True}, "no-lse": {"lse": False}}.items():
+        yield Case(f"{OP}_out", name, with_out(latent), lengths=[150, 0, 4], **parameters)
+
+
+CASES = [
+    *kernel_cases(),
+    *length_cases(),
+    *addressing_cases(),
+    *option_cases(),
+    *large_cases(),
+    *contract_cases(),
+]
