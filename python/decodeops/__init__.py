@@ -19,6 +19,7 @@ from decodeops.ops.attention import (
 from decodeops.ops.experts import moe_gemv
 from decodeops.ops.gemv import fp4_gemv, gemv, gemv_int4
 from decodeops.ops.lightning import lightning_attention_decode
+from decodeops.ops.mla import mla_paged_decode, mla_paged_decode_out
 from decodeops.ops.moe import moe_align, moe_combine, moe_permute, moe_route
 from decodeops.ops.norm import fused_add_rmsnorm, rmsnorm
 from decodeops.ops.quantize import dequantize_fp4, dequantize_int4, quantize_fp4
@@ -61,6 +62,8 @@ __all__ = [
     "merge_state",
     "merge_state_out",
     "merge_states",
+    "mla_paged_decode",
+    "mla_paged_decode_out",
     "moe_align",
     "moe_combine",
     "moe_gemv",

@@ -10,6 +10,7 @@ from decodeops.reference.attention import append_kv, flash_decode, gqa_paged_dec
 from decodeops.reference.experts import moe_gemv
 from decodeops.reference.gemv import fp4_gemv, gemv, gemv_int4
 from decodeops.reference.lightning import lightning_attention_decode
+from decodeops.reference.mla import mla_paged_decode
 from decodeops.reference.moe import moe_align, moe_combine, moe_permute, moe_route
 from decodeops.reference.norm import fused_add_rmsnorm, rmsnorm
 from decodeops.reference.quantize import dequantize_fp4, dequantize_int4, quantize_fp4
@@ -40,6 +41,7 @@ __all__ = [
     "lightning_attention_decode",
     "merge_state",
     "merge_states",
+    "mla_paged_decode",
     "moe_align",
     "moe_combine",
     "moe_gemv",
