@@ -1,9 +1,8 @@
 #include "attention/decode_arguments.h"
 
-#include <cmath>
-
 #include "attention/ops.h"
 #include "binding/checks.h"
+#include "binding/logits.h"
 #include "binding/to_views.h"
 
 namespace decodeops::attention {
@@ -55,9 +54,7 @@ void check_page_table(Call& call, const Tensor& cache, DecodeParams& params) {
 }
 
 void check_softmax(const Call& call, DecodeParams& params) {
-  const double sm_scale = call.real("sm_scale").value_or(1 / std::sqrt(params.head_size));
-  params.sm_scale = static_cast<float>(sm_scale);
-  if (!std::isfinite(params.sm_scale)) call.label("sm_scale").must_be("finite in float32, got ", sm_scale);
+  params.sm_scale = expect_sm_scale(call, params.head_size);
   params.lse_base2 = call.flag("lse_base2");
   params.batch_invariant = call.flag("batch_invariant");
 }

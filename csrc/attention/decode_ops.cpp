@@ -1,10 +1,10 @@
 // Checks and allocation of flash_decode and gqa_paged_decode, which differ only in how they find keys.
 #include <algorithm>
-#include <cmath>
 
 #include "attention/decode_arguments.h"
 #include "attention/ops.h"
 #include "binding/checks.h"
+#include "binding/logits.h"
 #include "binding/to_views.h"
 
 namespace decodeops::attention {
@@ -39,12 +39,7 @@ void check_heads(const Tensor& q, const Tensor& k, const Options& options, Decod
 
 void check_scalars(const Call& call, DecodeParams& params) {
   check_softmax(call, params);
-  if (const std::optional<double> soft_cap = call.real("soft_cap")) {
-    params.soft_cap = static_cast<float>(*soft_cap);
-    if (params.soft_cap < 0 || !std::isnormal(params.soft_cap) || *soft_cap > 1e30) {
-      call.label("soft_cap").must_be("positive in float32 and at most 1e30, got ", *soft_cap);
-    }
-  }
+  params.soft_cap = expect_soft_cap(call);
   if (const std::optional<int64_t> window = call.integer("window")) {
     if (*window < 1) call.label("window").must_be("at least 1, got ", *window);
     params.window = static_cast<int>(std::min<int64_t>(*window, kMaxLength));
