@@ -70,6 +70,13 @@ WeightShape check_16_bit_weight(Call& call) {
   return check_sizes(weight, 1, "[N, K]");
 }
 
+WeightShape check_8_bit_weight(Call& call) {
+  const Tensor& weight = call.tensor("weight");
+  expect_type(weight, {Type::e4m3, Type::e5m2, Type::i8});
+  if (weight.rank() != 3) expect_rank(weight, 2, "[N, K] or [L, N, K]");
+  return check_sizes(weight, 1, "[N, K]");
+}
+
 WeightShape check_int4_weight(Call& call) {
   const Tensor& weight = call.tensor("weight");
   const Tensor& scales = call.tensor("scales");

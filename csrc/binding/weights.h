@@ -21,6 +21,7 @@ struct WeightShape {
 
 // Each checks the arguments that make up a weight. All ops give them the same names.
 WeightShape check_16_bit_weight(Call& call);  // weight
+WeightShape check_8_bit_weight(Call& call);   // weight
 WeightShape check_int4_weight(Call& call);    // weight, scales, zeros, group_size, x_perm
 WeightShape check_fp4_weight(Call& call);     // weight, weight_scales, alpha
 

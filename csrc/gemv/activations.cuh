@@ -1,6 +1,7 @@
 // How x becomes the B operand.
 #pragma once
 
+#include "gemv/bytes.cuh"
 #include "gemv/call.cuh"
 #include "gemv/formats.cuh"
 
@@ -13,6 +14,12 @@ __host__ __device__ inline bool is_operand_already(const Problem& problem) {
 
 template <class Format>
 constexpr bool kTakesFp4 = std::is_same_v<Format, Fp4<half>>;
+
+// An INT8 x that meets INT4 weights in fp16.
+template <class Format>
+constexpr bool kTakesInt8 = false;
+template <int kSpanInputs, bool kMayHaveZeros>
+constexpr bool kTakesInt8<Int4<half, kSpanInputs, kMayHaveZeros>> = true;
 
 // Eight values of an FP4 x, on their way from memory. They are exact in fp16.
 struct Fp4Octet {
@@ -51,6 +58,23 @@ __device__ inline Octet load_x(const Problem& p, int batch, int m, int octet) {
     }
   } else {
     x = load_octet(row, octet, p.x.dtype);
+  }
+  return x;
+}
+
+// Of an 8-bit x, without its scales.
+__device__ inline Octet load_byte_x(const Problem& p, int batch, int m, int octet) {
+  if (8 * octet >= p.k) return {};
+  const char* row = row_at(p.x, batch, m);
+  const auto widened = [&](uint2 bytes) {
+    return unpack_octet(widen_octet<half>(bytes, p.bytes.x_type), DType::f16);
+  };
+  if (!p.x_perm.data) return widened(at<uint2>(row + 8 * octet));
+  Octet x;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int source = load_index(p.x_perm, 8 * octet + i);
+    x[i] = source >= 0 && source < p.k ? widened({at<uint8_t>(row + source), 0})[0] : NAN;
   }
   return x;
 }

@@ -27,6 +27,16 @@ __device__ inline uint2 widen(uint32_t word) {
   }
 }
 
+template <class T>
+__device__ inline uint4 widen_octet(uint2 words, ByteType type) {
+  const auto join = [](uint2 low, uint2 high) { return uint4{low.x, low.y, high.x, high.y}; };
+  switch (type) {
+    case ByteType::e4m3: return join(widen<T, ByteType::e4m3>(words.x), widen<T, ByteType::e4m3>(words.y));
+    case ByteType::e5m2: return join(widen<T, ByteType::e5m2>(words.x), widen<T, ByteType::e5m2>(words.y));
+    default: return join(widen<T, ByteType::int8>(words.x), widen<T, ByteType::int8>(words.y));
+  }
+}
+
 // The lanes of a quad take turns at the octets of their rows, so x can stay in its own order.
 struct DealtOctets {
   uint32_t row[2][8];  // Round r has words 2r and 2r + 1

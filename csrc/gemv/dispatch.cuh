@@ -7,7 +7,7 @@
 namespace decodeops::gemv {
 
 template <class Format>
-bool launch_product(const Problem& problem, const SideArrays& sides, const Gpu& gpu) {
+Call call_for(const Problem& problem, const SideArrays& sides) {
   Call call;
   static_cast<Problem&>(call) = problem;
   call.sides = sides;
@@ -18,15 +18,33 @@ bool launch_product(const Problem& problem, const SideArrays& sides, const Gpu& 
   call.fuses_outputs = problem.gated || problem.residual.data;
   call.out_rows = problem.m;
   call.terms = problem.x.dtype == DType::f32 ? 3 : 1;
-  // The wide kernel adds in one order for every number of rows.
-  const auto narrow =
-      problem.batch_invariant
-          ? std::nullopt
-          : plan_narrow(call, Format::kInputs,
-                        narrow_stages<Format>(problem.m * int64_t{call.terms} > 8 ? 2 : 1), gpu.device);
-  if (problem.norm_weight.data && !(narrow && narrow->can_normalize())) return false;
-  narrow ? launch_narrow<Format>(*narrow, gpu) : launch_wide<Format>(call, gpu);
+  return call;
+}
+
+// Says whether it launched.
+template <class Format>
+bool try_narrow(const Problem& problem, const SideArrays& sides, const Gpu& gpu) {
+  if (problem.batch_invariant) return false;  // The wide kernel adds in one order for every number of rows
+  const auto call = plan_narrow(call_for<Format>(problem, sides), narrow_format<Format>(), gpu.device);
+  if (!call || (problem.norm_weight.data && !call->can_normalize())) return false;
+  launch_narrow<Format>(*call, gpu);
   return true;
 }
+
+template <class Format>
+bool launch_product(const Problem& problem, const SideArrays& sides, const Gpu& gpu) {
+  if (!problem.has_byte_x() && try_narrow<Format>(problem, sides, gpu)) return true;
+  if (problem.norm_weight.data) return false;
+  launch_wide<Format>(call_for<Format>(problem, sides), gpu);
+  return true;
+}
+
+// Whether INT4's scales change within 128 inputs.
+inline bool has_short_groups(const Problem& problem, const SideArrays& sides) {
+  return sides.group.value % 128 != 0 && sides.group.value < problem.k;
+}
+
+// Launches a narrow kernel that takes an 8-bit x as it is, if there is one for the problem, and says so.
+bool multiply_keeping_byte_x(const Problem& problem, const SideArrays& sides, const Gpu& gpu);
 
 }  // namespace decodeops::gemv

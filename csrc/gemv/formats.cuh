@@ -60,26 +60,38 @@ struct DealtWords {
   }
 };
 
+// For the formats that have nothing in a ScaleWindow.
+struct NoScaleRows {
+  NoScaleRows() = default;
+  __device__ NoScaleRows(const SideArrays&, const ScaleWindow&, int) {}
+  __device__ void next_tile(const SideArrays&) {}
+};
+
+struct NoScales {
+  __device__ NoScales(const SideArrays&, const NoScaleRows&, int) {}
+};
+
+// The formats of byte_formats.cuh derive from these.
+struct BlockScaled {};               // ByteOperands' scales go on each unit's sums
+struct KeepsByteX : BlockScaled {};  // And x stays in 8 bits
+
+template <class Format>
+constexpr bool kIsBlockScaled = std::is_base_of_v<BlockScaled, Format>;
+template <class Format>
+constexpr bool kKeepsByteX = std::is_base_of_v<KeepsByteX, Format>;
+
 // fp16 or bf16 weights.
 template <class T>
 struct Plain {
   using Operand = T;
   using Words = WordRuns<false>;
+  using ScaleRows = NoScaleRows;
+  using Scales = NoScales;
   static constexpr int kInputs = 64, kSpanRounds = 2;
   static constexpr bool kInterleaved = false, kIsFp4 = false;
   static constexpr float kOutputScale = 1;
 
   __device__ static int slot_of(int octet) { return octet; }
-
-  struct ScaleRows {
-    ScaleRows() = default;
-    __device__ ScaleRows(const SideArrays&, const ScaleWindow&, int) {}
-    __device__ void next_tile(const SideArrays&) {}
-  };
-
-  struct Scales {
-    __device__ Scales(const SideArrays&, const ScaleRows&, int) {}
-  };
 
   struct Span {
     __device__ Span(const Scales&, int) {}
@@ -132,7 +144,8 @@ struct Int4 {
 
   struct Scales {
     float scale[kReads];
-    uint32_t offset[kReads];
+    int zero[kReads];
+    uint32_t offset[kReads];  // The zero point as `decode` takes it
 
     __device__ Scales(const SideArrays& sides, const ScaleRows& rows, int chunk) {
 #pragma unroll
@@ -142,10 +155,10 @@ struct Int4 {
         const uint32_t word = load_shared<uint32_t>(entry & ~3u) >> entry % 4 * 8;
         scale[i] = sides.dtype == DType::f16 ? unpack<half>(word).x
                                              : bits_as<float>(word << (32 - 8 * sides.scales.entry_bytes));
-        const int zero = kMayHaveZeros && (kSpanInputs == 128 || sides.zeros.data)
-                             ? load_shared<int8_t>(rows.zeros + group)
-                             : 0;
-        const float addend = (-8 - zero) / kOutputScale;
+        zero[i] = kMayHaveZeros && (kSpanInputs == 128 || sides.zeros.data)
+                      ? load_shared<int8_t>(rows.zeros + group)
+                      : 0;
+        const float addend = (-8 - zero[i]) / kOutputScale;
         offset[i] = pack<T>(addend, addend);
       }
     }

@@ -5,7 +5,7 @@ namespace {
 
 template <class Operand>
 bool launch_int4(const Problem& problem, const SideArrays& sides, const Gpu& gpu) {
-  if (sides.group.value % 128 != 0 && sides.group.value < problem.k) {
+  if (has_short_groups(problem, sides)) {
     return launch_product<Int4<Operand, 32, true>>(problem, sides, gpu);
   } else if (sides.zeros.data) {
     return launch_product<Int4<Operand, 128, true>>(problem, sides, gpu);
@@ -31,8 +31,9 @@ bool gemv_int4(const Problem& problem, const Int4Scales& scales, const Gpu& gpu)
   };
   const SideArrays sides = {side(scales.scales, bytes_of(scales.dtype)), side(scales.zeros, 1),
                             Divisor(scales.group_size), scales.dtype};
-  return problem.x.dtype == DType::f16 ? launch_int4<half>(problem, sides, gpu)
-                                       : launch_int4<bfloat16>(problem, sides, gpu);
+  if (multiply_keeping_byte_x(problem, sides, gpu)) return true;
+  return problem.x.dtype == DType::f16 || problem.has_byte_x() ? launch_int4<half>(problem, sides, gpu)
+                                                               : launch_int4<bfloat16>(problem, sides, gpu);
 }
 
 }  // namespace decodeops::gemv

@@ -3,15 +3,26 @@
 
 #include "core/gpu.h"
 #include "core/views.h"
+#include "gemv/byte_type.h"
 
 namespace decodeops::gemv {
+
+// The scales of 8-bit operands, other than those for whole rows of weights. Each is optional, and a stride of
+// 0 repeats a value.
+struct ByteOperands {
+  Strided<const float, 3> block_scales;  // [L, N / 128, K / 128]
+  Strided<const float, 3> x_scales;      // [L, M, K / 128]. Under INT4 they do not change along K
+  ByteType x_type = ByteType::e4m3;
+
+  bool changes_along_k() const { return block_scales.stride[2] != 0 || x_scales.stride[2] != 0; }
+};
 
 // out[l, m, n] = alpha[l, n] * sum over k of x[l, m, k] * w[l, n, k] + bias[l, n]
 struct Problem {
   int batches = 1;  // L
   int m = 0;
   int n = 0;
-  int k = 0;  // A multiple of 32, and not 0
+  int k = 0;  // Not 0, and a whole number of 16-byte vectors of weights
 
   Strided<const uint8_t, 2> weight;  // Where row [l, n] starts; rows are dense and 16-byte aligned
   bool constant_weights = false;     // Nothing in flight writes the weights, their scales or their zeros
@@ -26,12 +37,17 @@ struct Problem {
   int64_t bias_batch_stride = 0;
   Rows<2> out;  // [L, M, N]; contiguous and 16-byte aligned
 
-  // The fusions, in the order that they apply. They need L = 1 and a floating-point x.
+  // The fusions, in the order that they apply. They need L = 1, and the norm a floating-point x.
   Floats norm_weight;  // [K], dense and 16-byte aligned; optional. x is replaced by its RMSNorm
   float norm_eps = 0;
   bool gated = false;  // Outputs 2i and 2i + 1 become one, silu(first) * second, so `out` is [M, N / 2]
   Floats residual;  // Added to `out`, whose shape and dtype it has; rows are whole 16-byte vectors; optional
   int64_t residual_row_stride = 0;
+
+  ByteOperands bytes;
+
+  // DType has no integers, so every 8-bit x has the dtype e4m3, and `bytes` has its true type.
+  constexpr bool has_byte_x() const { return x.dtype == DType::e4m3; }
 };
 
 struct Int4Scales {
@@ -48,7 +64,24 @@ struct Fp4Scales {
 // These return false, having launched nothing, if the kernel that suits the problem cannot apply its norm.
 bool gemv_int4(const Problem& problem, const Int4Scales& scales, const Gpu& gpu);
 bool fp4_gemv(const Problem& problem, const Fp4Scales& scales, const Gpu& gpu);
-// The weights have x's dtype, fp16 or bf16, and K need only be a multiple of 8.
-bool gemv(const Problem& problem, const Gpu& gpu);
+bool scaled_gemv(const Problem& problem, ByteType weight_type, const Gpu& gpu);
+bool gemv(const Problem& problem, const Gpu& gpu);  // The weights have x's dtype, fp16 or bf16
+
+// The rest go around torch's matrix product.
+
+struct ByteMatrix {
+  int rows = 0, columns = 0;
+  Strided<const uint8_t, 1> bytes;  // Where a row starts; rows are dense and 16-byte aligned
+  ByteType type = ByteType::e4m3;
+  Strided<const float, 2> scales;  // [rows / rows_per_scale, columns / 128]
+  int rows_per_scale = 1;
+  void* out = nullptr;  // Contiguous bf16
+};
+
+void dequantize_bytes(const ByteMatrix& matrix, const Gpu& gpu);
+
+// Makes some rows of the output from their unscaled sums, which are contiguous: int32 for an INT8 x, and
+// otherwise fp32. N is a multiple of 8, and the scales are for whole rows.
+void scale_sums(const Problem& problem, const void* sums, int first_m, int rows, const Gpu& gpu);
 
 }  // namespace decodeops::gemv

@@ -1,6 +1,9 @@
 #include "gemv/many_rows.h"
 
+#include <algorithm>
 #include <vector>
+
+#include "gemv/byte_args.h"
 
 #define DECODEOPS_QUOTE(text) #text
 #define DECODEOPS_QUALIFY(space, op) DECODEOPS_QUOTE(space) "::" op
@@ -28,7 +31,6 @@ StableIValue x_dtype(Call& call) {
 }
 
 // The op takes over the arguments.
-
 Tensor dispatch(const Call& call, const char* op, const char* overload, std::vector<StableIValue> stack) {
   const Label label = call.label("a result");
   if (torch_call_dispatcher(op, overload, stack.data(), TORCH_ABI_VERSION) != TORCH_SUCCESS) {
@@ -37,13 +39,95 @@ Tensor dispatch(const Call& call, const char* op, const char* overload, std::vec
   return {ivalue::to<AtenTensorHandle>(stack[0]), label};
 }
 
+bool is_plain_product(Call& call, const Problem& problem) {
+  return !problem.batch_invariant && !problem.x_perm.data && !problem.gated && !problem.residual.data &&
+         call.tensor("weight").rank() == 2;
+}
+
+Tensor dequantized(Call& call, ByteMatrix matrix) {
+  Tensor out =
+      Tensor::allocate({matrix.rows, matrix.columns}, Type::bf16, call.device(), call.label("a temporary"));
+  matrix.out = out.data();
+  dequantize_bytes(matrix, call.gpu());
+  return out;
+}
+
+// Of fp32 or int32, without any scale. torch's own scales come in fewer kinds, and differ between its
+// versions.
+Tensor byte_sums(Call& call, const Tensor& x, const Tensor& transposed_weight) {
+  if (x.type() == Type::i8)
+    return dispatch(call, "aten::_int_mm", "", {required(x), required(transposed_weight)});
+  Tensor one = Tensor::allocate({1}, Type::f32, call.device(), call.label("a temporary"));
+  one = dispatch(call, "aten::ones_like", "",
+                 {required(one), optional({}), optional({}), optional({}), optional({}), optional({})});
+  return dispatch(
+      call, "aten::_scaled_mm", "",
+      {required(x), required(transposed_weight), required(one), required(one), optional({}), optional({}),
+       ivalue::from(std::optional(aoti_torch_dtype_float32())), ivalue::from(false)});
+}
+
 }  // namespace
 
+// An 8-bit x would be dequantised to bf16.
 bool suits_torch(Call& call, const Problem& problem, int most_rows) {
-  const Tensor &x = call.tensor("x"), &bias = call.tensor("bias");
-  return problem.m > most_rows && !problem.batch_invariant && !problem.x_perm.data && !problem.gated &&
-         !problem.residual.data && call.tensor("weight").rank() == 2 && bytes_of(problem.x.dtype) == 2 &&
-         problem.out.dtype == problem.x.dtype && (!bias || bias.type() == x.type());
+  const Tensor& bias = call.tensor("bias");
+  const DType dtype = problem.has_byte_x() ? DType::bf16 : problem.x.dtype;
+  return problem.m > most_rows && is_plain_product(call, problem) && bytes_of(dtype) == 2 &&
+         problem.out.dtype == dtype && (!bias || problem.bias.dtype == dtype);
+}
+
+bool suits_torch_in_8_bits(Call& call, const Problem& problem) {
+  constexpr int kMostInt8Inputs = (1 << 17) - 1;  // More could overflow int32
+  const Type type = call.tensor("weight").type();
+  if (problem.m <= kMost8BitRows || !is_plain_product(call, problem) || call.tensor("x").type() != type)
+    return false;
+  const bool has_row_scales = problem.alpha.data && !problem.bytes.changes_along_k();
+  const bool suits_cublas =
+      problem.n % 16 == 0 && std::min(problem.x.stride[1], problem.weight.stride[1]) >= problem.k;
+  // GPUs with clusters, Hopper's and later, all have FP8 tensor cores.
+  return has_row_scales && suits_cublas &&
+         (type == Type::i8 ? problem.k <= kMostInt8Inputs
+                           : type == Type::e4m3 && call.gpu().device.clusters[2] > 0);
+}
+
+// Passes bound the memory of the sums. They are even, since torch refuses INT8 products of 16 rows or fewer.
+void multiply_bytes_by_torch(Call& call, const Problem& problem) {
+  constexpr int kMostPassRows = 2048;
+  const Tensor weight = call.tensor("weight").view({problem.k, problem.n}, {1, problem.weight.stride[1]});
+  const Tensor x = call.tensor("x").view({problem.m, problem.k}, {problem.x.stride[1], 1});
+  for (int passes = (problem.m - 1) / kMostPassRows + 1, first = 0; passes > 0; --passes) {
+    const int rows = (problem.m - first) / passes;
+    const Tensor part = dispatch(
+        call, "aten::narrow", "",
+        {required(x), ivalue::from(int64_t{0}), ivalue::from(int64_t{first}), ivalue::from(int64_t{rows})});
+    scale_sums(problem, byte_sums(call, part, weight).data(), first, rows, call.gpu());
+    first += rows;
+  }
+}
+
+void dequantize_x(Call& call, Problem& problem) {
+  if (!problem.has_byte_x()) return;
+  const auto& [scales, strides] = problem.bytes.x_scales;
+  const Tensor& x = call.tensor("x") =
+      dequantized(call, {problem.m,
+                         problem.k,
+                         {static_cast<const uint8_t*>(problem.x.data), {problem.x.stride[1]}},
+                         problem.bytes.x_type,
+                         {scales, {strides[1], strides[2]}}});
+  problem.x = {x.data(), {0, problem.k}, DType::bf16};
+}
+
+Tensor dequantized_bytes(Call& call, const Problem& problem) {
+  ByteMatrix matrix = {problem.n,
+                       problem.k,
+                       {problem.weight.data, {problem.weight.stride[1]}},
+                       byte_type_of(call.tensor("weight")),
+                       {problem.alpha.data, {problem.alpha.stride[1], 0}}};
+  if (const auto& [scales, strides] = problem.bytes.block_scales; scales) {
+    matrix.scales = {scales, {strides[1], strides[2]}};
+    matrix.rows_per_scale = kScaleBlock;
+  }
+  return dequantized(call, matrix);
 }
 
 Tensor dequantized_int4(Call& call) {

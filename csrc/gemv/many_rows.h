@@ -8,12 +8,22 @@
 namespace decodeops::gemv {
 
 constexpr int kMost16BitRows = 16;
+constexpr int kMost8BitRows = 64;  // Where torch can multiply the bytes themselves
+constexpr int kMostWidened8BitRows = 256;
 constexpr int kMost4BitRows = 384;
 
 // Whether the call has more than `most_rows`, and asks for nothing that torch's product lacks.
 bool suits_torch(binding::Call& call, const Problem& problem, int most_rows);
 
+// Whether torch has a product of the call's 8-bit operands, and the call has enough rows for it.
+bool suits_torch_in_8_bits(binding::Call& call, const Problem& problem);
+void multiply_bytes_by_torch(binding::Call& call, const Problem& problem);
+
+// Replaces an 8-bit x, in the call and in the problem, by its values in bf16.
+void dequantize_x(binding::Call& call, Problem& problem);
+
 // The call's weights, in x's dtype.
+binding::Tensor dequantized_bytes(binding::Call& call, const Problem& problem);  // In bf16
 binding::Tensor dequantized_int4(binding::Call& call);
 binding::Tensor dequantized_fp4(binding::Call& call);
 

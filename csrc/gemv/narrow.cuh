@@ -10,6 +10,7 @@
 #include "device/launch.cuh"
 #include "device/logistic.cuh"
 #include "gemv/narrow_residual.cuh"
+#include "gemv/narrow_table.cuh"
 #include "gemv/narrow_x.cuh"
 #include "gemv/output.cuh"
 #include "gemv/stream.cuh"
@@ -18,19 +19,33 @@ namespace decodeops::gemv {
 
 constexpr int kNarrowThreads = kNarrowWarps * kWarpSize;
 
-constexpr int kMaxNarrowColumns = 16;
+// What the shape of a launch depends on.
+struct NarrowFormat {
+  int unit_inputs, x_element_bytes;
+  int lane_bytes;  // Of x, which a lane reads in one piece
+  bool is_fp4, is_block_scaled;
 
-// Two bands of FP4 are bound by arithmetic, and their scales need the room more than the rings do.
+  // Two bands of FP4 are bound by arithmetic, and their scales need the room more than the rings do.
+  constexpr int stages(int bands) const { return bands > 1 && is_fp4 ? 1 : 2; }
+  // Between columns of x, so that those that are read together share no bank.
+  constexpr int x_padding() const { return lane_bytes > 16 ? 16 : 4 * lane_bytes; }
+};
+
 template <class Format>
-constexpr int narrow_stages(int bands) {
-  return bands > 1 && Format::kIsFp4 ? 1 : 2;
+constexpr NarrowFormat narrow_format() {
+  if constexpr (kKeepsByteX<Format>) {
+    return {Format::kInputs, 1, Format::kLaneBytes, false, true};
+  } else {
+    return {Format::kInputs, 2, 16, Format::kIsFp4, kIsBlockScaled<Format>};
+  }
 }
 
 // The grid is [panel, split, batch].
 template <class Format, int kBands, bool kLean>
 class NarrowBlock {
-  static constexpr int kStages = narrow_stages<Format>(kBands);
-  static constexpr bool kTakesOnlyOperands = kLean || kBands > 1;
+  static constexpr int kStages = narrow_format<Format>().stages(kBands);
+  static constexpr int kLaneBytes = narrow_format<Format>().lane_bytes;
+  static constexpr bool kTakesOnlyOperands = kLean || kBands > 1 || kIsBlockScaled<Format>;
   using Stream = WeightStream<typename Format::Words, kStages, true>;
   using ScaleRows = typename Format::ScaleRows;
 
@@ -64,6 +79,7 @@ class NarrowBlock {
     wait_for_prior_kernels();
     let_next_kernel_start();
     x.request();
+    if (kIsBlockScaled<Format>) ScaleTable::request(call_, batch_, first_row_, first_chunk_, warp);
     if (call_.residual_bytes) PanelResidual(call_, first_row_).request(warp);
     if (!call_.constant_weights) window.request(call_.sides, rows_, thread, kNarrowThreads);
     commit_copies();
@@ -73,12 +89,11 @@ class NarrowBlock {
     const ScaleRows scale_rows(call_.sides, window, tile * kUnitRows);
 
     call_.constant_weights ? wait_for_copies<kStages - 1>() : wait_for_copies<kStages>();
-    x.arrange_for_format();
+    if constexpr (!kKeepsByteX<Format>) x.arrange_for_format();
     if (thread < rows_) affine(thread) = pending.get(call_);
-
     __syncthreads();
 
-    multiply(stream, scale_rows, warp + tile, chunk);
+    multiply(stream, scale_rows, ScaleTable(call_, first_row_, tile), warp + tile, chunk);
     write_outputs();
     if (splits() > 1) meet_cluster();  // Shared memory must outlast its readers
   }
@@ -98,23 +113,48 @@ class NarrowBlock {
     return at<Affine>(dynamic_shared() + call_.affine_offset + row * sizeof(Affine));
   }
 
-  __device__ void multiply(Stream& stream, ScaleRows scale_rows, int slot, int chunk) const {
+  __device__ void multiply(Stream& stream, ScaleRows scale_rows, ScaleTable table, int slot,
+                           int chunk) const {
     SharedAddress x[kBands];
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       // Spare columns repeat the last one, which shared memory broadcasts for free.
       const int column = min(8 * band + quad_id(), call_.columns - 1);
       x[band] = pinned(shared_address(dynamic_shared()) + call_.x_offset + column * call_.x_pitch +
-                       quad_lane() * 16);
+                       quad_lane() * kLaneBytes);
     }
     float sums[kBands][4] = {};
     stream.for_each([&](const typename Format::Words& words) {
       const typename Format::Scales scales(call_.sides, scale_rows, first_chunk_ + chunk);
+      if constexpr (kIsBlockScaled<Format>) {
+        float unit_sums[kBands][4] = {};
+        add_unit(unit_sums, words, scales, x, chunk);
+        table.add_scaled(sums, unit_sums, chunk);
+      } else {
+        add_unit(sums, words, scales, x, chunk);
+      }
+      if (++chunk == call_.split_chunks || stream.is_at_last()) {
+        hand_over(slot++, sums);
+        scale_rows.next_tile(call_.sides);
+        table.next_tile();
+        chunk = 0;
+      }
+    });
+  }
+
+  __device__ static void add_unit(float (&sums)[kBands][4], const typename Format::Words& words,
+                                  const typename Format::Scales& scales, const SharedAddress (&x)[kBands],
+                                  int chunk) {
+    if constexpr (kKeepsByteX<Format>) {
+      SharedAddress unit_x[kBands];
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) unit_x[band] = x[band] + chunk * Format::kInputs;
+      Format::add_unit(sums, words, scales, unit_x);
+    } else {
       float span_sums[kBands][4] = {};
 #pragma unroll
       for (int first = 0; first < Format::kInputs / 32; first += Format::kSpanRounds) {
         const typename Format::Span span(scales, first / Format::kSpanRounds);
-
 #pragma unroll
         for (int round = first; round < first + Format::kSpanRounds; ++round) {
           uint32_t a[2][4];
@@ -131,12 +171,7 @@ class NarrowBlock {
         add_span(sums, span_sums, span.scale(0), span.scale(1));
         memset(span_sums, 0, sizeof(span_sums));
       }
-      if (++chunk == call_.split_chunks || stream.is_at_last()) {
-        hand_over(slot++, sums);
-        scale_rows.next_tile(call_.sides);
-        chunk = 0;
-      }
-    });
+    }
   }
 
   __device__ void hand_over(int slot, float (&sums)[kBands][4]) const {
@@ -242,7 +277,7 @@ __global__ void __launch_bounds__(kNarrowThreads, kBands == 1 && kIsHopper ? 2 :
 }
 
 // The panels and splits that should finish soonest, or nothing if x does not fit.
-std::optional<NarrowCall> plan_narrow(const Call& call, int unit_inputs, int stages,
+std::optional<NarrowCall> plan_narrow(const Call& call, const NarrowFormat& format,
                                       const DeviceFacts& device);
 
 // Asks for more shared memory than it needs where that keeps the blocks apart.
@@ -252,9 +287,11 @@ template <class Format>
 void launch_narrow(const NarrowCall& call, const Gpu& gpu) {
   const LaunchShape shape = narrow_shape(call, gpu.device);
   if (call.columns > 8) return launch<narrow_kernel<Format, 2, false>>(gpu, shape, call);
-  constexpr bool kHasLean = Format::kSpanRounds > 1;  // Small groups are bound by arithmetic anyway
-  call.is_lean() ? launch<narrow_kernel<Format, 1, kHasLean>>(gpu, shape, call)
-                 : launch<narrow_kernel<Format, 1, false>>(gpu, shape, call);
+  // Block-scaled formats have little code to leave out, and small groups are bound by arithmetic anyway.
+  if constexpr (!kIsBlockScaled<Format>) {
+    if (call.is_lean()) return launch<narrow_kernel<Format, 1, (Format::kSpanRounds > 1)>>(gpu, shape, call);
+  }
+  launch<narrow_kernel<Format, 1, false>>(gpu, shape, call);
 }
 
 }  // namespace decodeops::gemv

@@ -6,25 +6,28 @@
 namespace decodeops::gemv {
 namespace {
 
-void lay_out(NarrowCall& call, int unit_inputs) {
+void lay_out(NarrowCall& call, const NarrowFormat& format) {
   const int tiles = ceil_div(call.panel_rows, kUnitRows);
-  call.x_bytes = 2 * call.split_chunks * unit_inputs;
-  call.x_pitch = call.x_bytes + 64;  // Two columns that are read together share no bank
+  call.x_bytes = format.x_element_bytes * call.split_chunks * format.unit_inputs;
+  call.x_pitch = call.x_bytes + format.x_padding();
   call.scales_offset = call.x_offset + (call.columns + (call.norm_weight.data != nullptr)) * call.x_pitch;
   call.sums_offset = call.scales_offset + call.sides.window_bytes(tiles * kUnitRows);
   call.affine_offset = call.sums_offset + (kNarrowWarps + tiles) * call.columns * kUnitRows * sizeof(float);
   call.residual_offset = call.affine_offset + tiles * kUnitRows * sizeof(Affine);
   // One piece more, since a panel may start anywhere within the first.
   call.residual_pitch = call.residual.data ? tiles * kUnitRows * call.residual_bytes + 16 : 0;
-  call.shared_bytes = call.residual_offset + call.m * call.residual_pitch;
+  call.table_offset = call.residual_offset + call.m * call.residual_pitch;
+  call.table_lines = call.bytes.changes_along_k() ? call.split_chunks : format.is_block_scaled;
+  call.table_pitch = call.table_lines > 1 ? ScaleTable::kLineBytes : 0;
+  call.shared_bytes = call.table_offset + call.table_lines * ScaleTable::kLineBytes;
 }
 
 // Takes as few whole waves of blocks as shared memory allows. Returns their number, or 0 if none do.
-int choose_panels(NarrowCall& call, int unit_inputs, const DeviceFacts& device) {
-  if (int64_t{call.split_chunks} * unit_inputs * call.columns > device.max_shared_bytes) return 0;
-  call.sides.size_windows(call.split_chunks * unit_inputs);
+int choose_panels(NarrowCall& call, const NarrowFormat& format, const DeviceFacts& device) {
+  if (int64_t{call.split_chunks} * format.unit_inputs * call.columns > device.max_shared_bytes) return 0;
+  call.sides.size_windows(call.split_chunks * format.unit_inputs);
   call.panel_rows = 0;
-  lay_out(call, unit_inputs);
+  lay_out(call, format);
   const int row_bytes = call.sides.window_bytes(1) + call.columns * sizeof(float) + sizeof(Affine) +
                         call.m * call.residual_bytes;
   const int most_rows = std::min(
@@ -35,12 +38,18 @@ int choose_panels(NarrowCall& call, int unit_inputs, const DeviceFacts& device) 
   const int64_t waves = ceil_div<int64_t>(int64_t{ceil_div(call.n, most_rows)} * call.batches, clusters);
   call.panel_rows = std::max<int>(kUnitRows, ceil_div<int64_t>(call.n, waves * clusters / call.batches));
   call.panel_rows = round_up(call.panel_rows, 4);  // For whole vectors of outputs
-  lay_out(call, unit_inputs);
+  lay_out(call, format);
   return static_cast<int>(std::min<int64_t>(waves, INT32_MAX));
 }
 
 int units_per_warp(const NarrowCall& call) {
   return ceil_div(ceil_div(call.panel_rows, kUnitRows) * call.split_chunks, kNarrowWarps);
+}
+
+// Every block converts x anew, which pays for one band only. Block-scaled formats have no code for it.
+int most_rows_of_x(const Call& call, const NarrowFormat& format) {
+  if (is_operand_already(call) || format.x_element_bytes == 1) return kMaxNarrowColumns;
+  return format.is_block_scaled ? 0 : 8 / call.terms;
 }
 
 // Costs are rough times on an H200, in microseconds.
@@ -53,23 +62,22 @@ float cost_of_block(const NarrowCall& call) {
 
 }  // namespace
 
-std::optional<NarrowCall> plan_narrow(const Call& common, int unit_inputs, int stages,
+std::optional<NarrowCall> plan_narrow(const Call& common, const NarrowFormat& format,
                                       const DeviceFacts& device) {
-  // Every block converts x anew, which pays for one band only.
-  if (common.m > (is_operand_already(common) ? kMaxNarrowColumns : 8 / common.terms)) return {};
+  if (common.m > most_rows_of_x(common, format)) return {};
   NarrowCall call = {};
   static_cast<Call&>(call) = common;
   call.columns = call.m * call.terms;
   call.residual_bytes = call.residual.data ? bytes_of(call.residual.dtype) : 0;
   call.one_over_k = 1.0f / call.k;
-  call.x_offset = kNarrowWarps * stages * kUnitBytes;
+  call.x_offset = kNarrowWarps * format.stages(ceil_div(call.columns, 8)) * kUnitBytes;
 
   std::optional<NarrowCall> best;
   float best_cost = INFINITY;
   for (int splits = 1; splits <= call.most_splits(device); ++splits) {
     call.split_chunks = ceil_div(call.chunks, splits);
     call.splits = ceil_div(call.chunks, call.split_chunks);
-    const int waves = choose_panels(call, unit_inputs, device);
+    const int waves = choose_panels(call, format, device);
     if (waves == 0) continue;
     const float cost = waves * cost_of_block(call);
     if (cost < best_cost) best = call, best_cost = cost;
@@ -91,7 +99,7 @@ LaunchShape narrow_shape(const NarrowCall& call, const DeviceFacts& device) {
   LaunchShape shape = {dim3(ceil_div(call.n, call.panel_rows), call.splits, call.batches), kNarrowThreads,
                        call.shared_bytes, call.splits};
   const bool has_places = last_launch.threads == shape.threads && last_launch.blocks() == shape.blocks() &&
-                          last_launch.shared_bytes + shape.shared_bytes + 1024 <= device.max_shared_bytes;
+                          fit_together(last_launch.shared_bytes, shape.shared_bytes, device);
   if (!has_places && shape.blocks() <= device.multiprocessors)
     shape.shared_bytes = std::max(shape.shared_bytes, device.solitary_shared_bytes());
   return shape;

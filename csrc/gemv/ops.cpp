@@ -7,6 +7,7 @@
 #include "binding/registry.h"
 #include "binding/to_views.h"
 #include "binding/weights.h"
+#include "gemv/byte_args.h"
 #include "gemv/kernels.h"
 #include "gemv/many_rows.h"
 
@@ -26,6 +27,9 @@ Problem problem_for(const Call& call, const WeightShape& shape) {
   problem.batch_invariant = call.flag("batch_invariant");
   return problem;
 }
+
+bool is_packed_fp4(const Tensor& x) { return x.type() == Type::u8 || x.type() == Type::e2m1x2; }
+bool is_8_bit(const Tensor& x) { return x.element_bytes() == 1 && !is_packed_fp4(x); }
 
 // Returns M.
 int check_x(const Tensor& x, int columns, const Tensor& weight) {
@@ -56,13 +60,14 @@ std::vector<int64_t> check_fusions(Call& call, Problem& problem, Type out_type) 
                &norm_weight = call.tensor("norm_weight");
   problem.gated = call.flag("gated");
   problem.norm_eps = expect_non_negative(call, "norm_eps");
-  if (call.tensor("weight").rank() == 3 || !is_float(x.type())) {
-    const char* when = is_float(x.type()) ? "with a batch of weights" : "when x is packed FP4";
+  if (call.tensor("weight").rank() == 3 || is_packed_fp4(x)) {
+    const char* when = is_packed_fp4(x) ? "when x is packed FP4" : "with a batch of weights";
     if (problem.gated) call.label("gated").must_be("False ", when, ", got True");
     for (const Tensor* tensor : {&residual, &norm_weight}) {
       if (*tensor) tensor->label().must_be("None ", when, ", got a tensor");
     }
   }
+  if (norm_weight && is_8_bit(x)) norm_weight.label().must_be("None when x is ", x.type(), ", got a tensor");
   if (problem.gated && problem.n % 2 != 0) {
     call.label("weight").must_be("of an even number of rows when gated, got ", problem.n);
   }
@@ -83,7 +88,8 @@ std::pair<int64_t, int64_t> activation_strides(Tensor& tensor, const Tensor& wei
 void set_x(Problem& problem, Tensor& x, const Tensor& weight) {
   align_rows(x, kVectorBytes);
   const auto [batch_stride, row_stride] = activation_strides(x, weight);
-  problem.x = {x.data(), {batch_stride, row_stride}, dtype_of(x)};
+  problem.x = {x.data(), {batch_stride, row_stride}, is_8_bit(x) ? DType::e4m3 : dtype_of(x)};
+  problem.bytes.x_type = byte_type_of(x);
 }
 
 // Fills in the operands that every GEMV has.
@@ -116,6 +122,7 @@ void normalize_first(Call& call, Problem& problem) {
 
 void run_torch(Call& call, Problem& problem, const Tensor& weight, const Tensor& out) {
   normalize_first(call, problem);
+  dequantize_x(call, problem);
   multiply_by_torch(call, problem, weight, out);
 }
 
@@ -160,18 +167,21 @@ void gemv_int4_op(Call& call) {
 
   const WeightShape shape = check_int4_weight(call);
   Problem problem = problem_for(call, shape);
-  expect_float(x);
+  expect_type(x, {Type::f16, Type::bf16, Type::f32, Type::i8});
   problem.m = check_x(x, problem.k, weight);
+  check_x_scales(call, problem, false);
   check_bias(bias, weight, problem);
-  const auto out_shape = check_fusions(call, problem, x.type());
+  const Type out_type = expect_float_dtype(call, "out_dtype", is_8_bit(x) ? Type::bf16 : x.type());
+  const auto out_shape = check_fusions(call, problem, out_type);
   if (!call.runs_kernels()) return call.run_reference();
 
-  const Tensor& out = call.output(0, out_shape, x.type());
+  const Tensor& out = call.output(0, out_shape, out_type);
   if (out.elements() == 0) return;
   set_operands(call, problem, out);
+  set_x_scales(call, problem);
   problem.x_perm = indices(call.tensor("x_perm"));
   // Weights are known to be within fp16's range only if their scales are fp16 themselves.
-  if ((x.type() == Type::bf16 || scales.type() == Type::f16) && suits_torch(call, problem, kMost4BitRows)) {
+  if ((x.type() != Type::f16 || scales.type() == Type::f16) && suits_torch(call, problem, kMost4BitRows)) {
     return run_torch(call, problem, dequantized_int4(call), out);
   }
   align_weight_part(problem, scales, scales.element_bytes());
@@ -179,6 +189,32 @@ void gemv_int4_op(Call& call) {
   const Int4Scales views{strided<const void, 2>(scales), dtype_of(scales), strided<const int8_t, 2>(zeros),
                          shape.group_size};
   run_kernels(call, problem, gemv_int4, views);
+}
+
+void scaled_gemv_op(Call& call) {
+  const Tensor& weight = call.tensor("weight");
+  Tensor& x = call.tensor("x");
+
+  Problem problem = problem_for(call, check_8_bit_weight(call));
+  check_weight_scales(call, problem);
+  expect_type(x, {Type::e4m3, Type::e5m2, Type::i8, Type::f16, Type::bf16, Type::f32});
+  problem.m = check_x(x, problem.k, weight);
+  check_x_scales(call, problem, true);
+  check_bias(call.tensor("bias"), weight, problem);
+  const Type out_type = expect_float_dtype(call, "out_dtype", is_8_bit(x) ? Type::bf16 : x.type());
+  const auto out_shape = check_fusions(call, problem, out_type);
+  if (!call.runs_kernels()) return call.run_reference();
+
+  const Tensor& out = call.output(0, out_shape, out_type);
+  if (out.elements() == 0) return;
+  set_operands(call, problem, out);
+  set_weight_scales(call, problem);
+  set_x_scales(call, problem);
+  if (suits_torch_in_8_bits(call, problem)) return multiply_bytes_by_torch(call, problem);
+  if (out_type == Type::bf16 && suits_torch(call, problem, kMostWidened8BitRows)) {
+    return run_torch(call, problem, dequantized_bytes(call, problem), out);
+  }
+  run_kernels(call, problem, scaled_gemv, byte_type_of(weight));
 }
 
 // Returns M.
@@ -237,8 +273,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
       m, "gemv(Tensor weight, Tensor x, Tensor? bias=None, *, ScalarType? out_dtype=None, " + options);
   define<gemv_int4_op>(m,
                        "gemv_int4(Tensor weight, Tensor scales, Tensor x, Tensor? zeros=None, "
-                       "Tensor? bias=None, *, int? group_size=None, Tensor? x_perm=None, " +
+                       "Tensor? bias=None, *, int? group_size=None, Tensor? x_perm=None, "
+                       "Tensor? x_scales=None, ScalarType? out_dtype=None, " +
                            options);
+  define<scaled_gemv_op>(m,
+                         "scaled_gemv(Tensor weight, Tensor weight_scales, Tensor x, Tensor? x_scales=None, "
+                         "Tensor? bias=None, *, ScalarType? out_dtype=None, " +
+                             options);
   define<fp4_gemv_op>(m,
                       "fp4_gemv(Tensor weight, Tensor weight_scales, Tensor x, Tensor? x_scales=None, "
                       "Tensor? alpha=None, Tensor? bias=None, ScalarType? out_dtype=None, *, " +

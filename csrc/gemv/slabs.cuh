@@ -11,6 +11,13 @@ namespace decodeops::gemv {
 constexpr int kSlabThreads = 256;
 constexpr int kMaxSlabStages = 8;
 
+// A stage is 128 inputs, or a unit if that is shorter.
+template <class Format>
+constexpr int kStageInputs = std::min(128, Format::kInputs);
+
+// Under a block-scaled format a stage ends with a scale for each column, padded to keep the next one aligned.
+constexpr int kStageScaleBytes = 1024;
+
 struct SlabCall : Call {
   int first_m = 0;    // Of this pass
   int bands = 0;      // Of 8 columns, in a column tile
@@ -40,6 +47,16 @@ __global__ void __launch_bounds__(kSlabThreads) write_slabs_kernel(const __grid_
   if (octet >= call.chunks * kUnitOctets) return;
 
   char* slab = call.slabs_of(batch, m / call.tile_rows) + int64_t{round / 2} * 8 * call.bands * 128;
+  if constexpr (kIsBlockScaled<Format>) {
+    const int chunk = octet / kUnitOctets;
+    slab += int64_t{chunk} * kStageScaleBytes;
+    if (octet % kUnitOctets < call.terms) {
+      const Strided<const float, 3>& scales = call.bytes.x_scales;
+      const int column = m % call.tile_rows * call.columns_per_row() + octet % kUnitOctets;
+      at<float>(slab + 2 * 8 * call.bands * 128 + column * sizeof(float)) =
+          scales.data ? element_at(scales, batch, call.first_m + m, chunk) : 1;
+    }
+  }
   const auto write = [&](int term, uint4 arranged) {
     const uint32_t pairs[] = {arranged.x, arranged.y, arranged.z, arranged.w};
     const int column = m % call.tile_rows * call.columns_per_row() + term;
@@ -52,13 +69,11 @@ __global__ void __launch_bounds__(kSlabThreads) write_slabs_kernel(const __grid_
     x.fetch(call, batch, call.first_m + m, octet);
     return write(0, x.arranged());
   }
-  Octet x = load_x(call, batch, call.first_m + m, octet);
+  Octet x = kIsHalf<typename Format::Operand> && call.has_byte_x()
+                ? load_byte_x(call, batch, call.first_m + m, octet)
+                : load_x(call, batch, call.first_m + m, octet);
   for (int term = 0; term < call.terms; ++term) write(term, take_term<Format>(x));
 }
-
-// A stage is 128 inputs, or a unit if that is shorter.
-template <class Format>
-constexpr int kStageInputs = std::min(128, Format::kInputs);
 
 struct SlabBarriers {
   Barrier full[kMaxSlabStages], free[kMaxSlabStages];

@@ -10,6 +10,7 @@
 #include "gemv/slabs.cuh"
 #include "gemv/stream.cuh"
 #include "gemv/wide_fusions.cuh"
+#include "gemv/wide_scales.cuh"
 
 namespace decodeops::gemv {
 
@@ -21,15 +22,25 @@ constexpr int kWindowUnits = 4;  // More than a ring holds, so a window of scale
 // memory.
 struct WideFormat {
   int unit_inputs, stage_inputs;
-  bool has_short_spans;
+  bool has_short_spans, is_block_scaled;
+
+  // Block-scaled formats hand many rows to torch sooner, and have only the tiles that suit the rest.
+  constexpr int least_bands() const { return is_block_scaled ? 4 : 2; }
+  constexpr int most_bands() const { return is_block_scaled ? 8 : 16; }
+  constexpr int stage_bytes(int bands) const {
+    return stage_inputs * 2 * 8 * bands + (is_block_scaled ? kStageScaleBytes : 0);
+  }
 
   // Whether two blocks fit in a multiprocessor's registers.
   constexpr bool fits_twice(int bands) const { return bands <= (has_short_spans ? 4 : 8); }
-  constexpr int ring_stages(int bands) const { return bands <= 4 && !has_short_spans ? 3 : 2; }
+  constexpr int ring_stages(int bands) const {
+    return is_block_scaled ? 4 : bands <= 4 && !has_short_spans ? 3 : 2;
+  }
 };
 
 template <class Format>
-constexpr WideFormat kWideFormat = {Format::kInputs, kStageInputs<Format>, Format::kSpanRounds == 1};
+constexpr WideFormat kWideFormat = {Format::kInputs, kStageInputs<Format>, Format::kSpanRounds == 1,
+                                    kIsBlockScaled<Format>};
 
 struct WideCall : SlabCall {
   int teams_log2 = 0;
@@ -47,13 +58,14 @@ template <class Format, int kBands>
 class WideBlock {
   static constexpr int kStageRounds = kStageInputs<Format> / 32,
                        kStagesPerUnit = Format::kInputs / kStageInputs<Format>;
-  static constexpr int kStageBytes = kStageInputs<Format> * 2 * 8 * kBands;
+  static constexpr int kStageBytes = kWideFormat<Format>.stage_bytes(kBands);
   static constexpr int kSpans = Format::kInputs / 32 / Format::kSpanRounds;
   // With registers to spare, a span is decoded while the one before is still being multiplied.
   static constexpr bool kOverlaps = kIsHopper && !kWideFormat<Format>.fits_twice(kBands);
 
   using Stream = WeightStream<typename Format::Words, kWideFormat<Format>.ring_stages(kBands), false>;
   using Slabs = SlabRing<kStageBytes>;
+  using Scales = UnitScales<kIsBlockScaled<Format>>;
   using Sums = float[kBands][4];
 
  public:
@@ -76,6 +88,7 @@ class WideBlock {
     }
     __syncthreads();
     request_window(0);
+    Scales unit_scales(call_, batch(), first_row_, first_chunk_);
     stream.start();
     Slabs slabs(dynamic_shared() + team_ * call_.slab_stages * kStageBytes, call_.slab_stages,
                 barriers()[team_],
@@ -84,7 +97,7 @@ class WideBlock {
     slabs.start();
 
     Sums sums = {};
-    multiply(stream, slabs, sums);
+    multiply(stream, slabs, unit_scales, sums);
     write_outputs(sums);
   }
 
@@ -110,7 +123,7 @@ class WideBlock {
       window_at(unit).request(call_.sides, min(kUnitRows, call_.n - first_row_), lane_id(), kWarpSize);
   }
 
-  __device__ void multiply(Stream& stream, Slabs& slabs, Sums& sums) const {
+  __device__ void multiply(Stream& stream, Slabs& slabs, Scales& unit_scales, Sums& sums) const {
     Sums span_sums = {};
     typename Format::ScaleRows scale_rows;
     int unit = 0;
@@ -144,6 +157,8 @@ class WideBlock {
             a[~span & 1][i / 4][i % 4] = pinned(a[~span & 1][i / 4][i % 4]);
         }
         finish_product(span_sums);
+        if constexpr (kIsBlockScaled<Format>)
+          unit_scales.apply(span_sums, unit - 1, slabs.stage() + kStageBytes - kStageScaleBytes);
         if (round + Format::kSpanRounds == kStageRounds) slabs.release();
         add_span(sums, span_sums, span_scales[span % 2][0], span_scales[span % 2][1]);
       }
@@ -189,11 +204,14 @@ class WideBlock {
     return sum_lanes<1, 2>(quad_lane() % 2 == 0 ? first + second : first);
   }
 
+  // Whether the scales of x have yet to be applied.
+  __device__ bool scales_rows() const { return kTakesInt8<Format> && call_.has_byte_x(); }
+
   __device__ void write_outputs(const Sums& sums) const {
     const int n = first_row_ + quad_id();
     PendingAffine pending[2];
     for (int half = 0; half < 2; ++half) pending[half].fetch(call_, batch(), min(n + 8 * half, call_.n - 1));
-    call_.fuses_outputs ? write_fused(sums, n, pending) : write_plain(sums, n, pending);
+    call_.fuses_outputs || scales_rows() ? write_fused(sums, n, pending) : write_plain(sums, n, pending);
   }
 
   // The residual is fetched two bands ahead, which for most shapes is all of it before the barriers.
@@ -207,6 +225,7 @@ class WideBlock {
     for (int band = part_; band < kBands; band += parts) {
       float4 sum = add_parts(band);
       if (call_.terms > 1) sum.x = add_terms(sum.x, sum.y), sum.z = add_terms(sum.z, sum.w);
+      if (scales_rows()) sum = outputs.scaled_by_row(band, sum);
       outputs.write(band, {affine[0](sum.x), affine[0](sum.y), affine[1](sum.z), affine[1](sum.w)}, residual);
       residual = next;
       if (band + 2 * parts < kBands) next = outputs.fetch(band + 2 * parts);
@@ -271,10 +290,10 @@ void launch_wide(const Call& whole, const Gpu& gpu) {
     const dim3 by_tile(ceil_div(call.n, call.block_rows()) * call.column_tiles, call.splits, call.batches);
     const LaunchShape shape = {by_tile, kWideThreads, call.shared_bytes, call.splits};
     switch (call.bands) {
-      case 2: launch<wide_kernel<Format, 2>>(gpu, shape, call); break;
+      case 2: launch<wide_kernel<Format, kWideFormat<Format>.least_bands()>>(gpu, shape, call); break;
       case 4: launch<wide_kernel<Format, 4>>(gpu, shape, call); break;
       case 8: launch<wide_kernel<Format, 8>>(gpu, shape, call); break;
-      default: launch<wide_kernel<Format, 16>>(gpu, shape, call);
+      default: launch<wide_kernel<Format, kWideFormat<Format>.most_bands()>>(gpu, shape, call);
     }
   }
 }

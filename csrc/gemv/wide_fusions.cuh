@@ -1,4 +1,4 @@
-// The wide kernel's outputs, where they are gated or have a residual.
+// The wide kernel's outputs, where they are gated, have a residual, or lack the scales of an INT8 x.
 #pragma once
 
 #include "device/logistic.cuh"
@@ -28,6 +28,14 @@ class FusedOutputs {
       if (at.exists) residual.values[i] = {call_.residual, at.column, at.m * call_.residual_row_stride};
     }
     return residual;
+  }
+
+  __device__ float4 scaled_by_row(int band, float4 sums) const {
+    const auto scale = [&](int i) {
+      return element_at(call_.bytes.x_scales, 0, min(place(band, i).m, first_m_ + rows_ - 1), 0);
+    };
+    const float first = scale(0), second = scale(1);
+    return {sums.x * first, sums.y * second, sums.z * first, sums.w * second};
   }
 
   // The whole warp calls it: a gate's partner is the next weight row, four lanes on.

@@ -26,12 +26,13 @@ class Planner {
 
     const bool is_paired = runs_in_pairs(best);
     for (WideCall deeper = best; ++deeper.slab_stages <= kMaxSlabStages; best = deeper) {
-      if (shared_bytes(deeper) > (is_paired ? most_paired_bytes() : device_.max_shared_bytes)) break;
+      if (is_paired ? !fits_twice(deeper) : shared_bytes(deeper) > device_.max_shared_bytes) break;
     }
     // A block that can have a multiprocessor to itself asks for enough memory to make sure of one.
     best.shared_bytes = std::max(shared_bytes(best), is_paired ? 0 : device_.solitary_shared_bytes());
     best.rings_offset = rings_offset(best);
-    best.tile_bytes = int64_t{best.chunks} * format_.unit_inputs * 2 * 8 * best.bands;
+    best.tile_bytes =
+        int64_t{best.chunks} * (format_.unit_inputs / format_.stage_inputs) * format_.stage_bytes(best.bands);
     return best;
   }
 
@@ -46,8 +47,9 @@ class Planner {
   }
 
   WideCall cheapest(int m, int fewest_splits, int most_splits) const {
-    WideCall best = shaped(m, 2, fewest_splits, 0);  // This one always fits
-    for (int bands = 2; bands <= 16 && (bands == 2 || 4 * bands / call_.columns_per_row() < m); bands *= 2) {
+    WideCall best = shaped(m, format_.least_bands(), fewest_splits, 0);  // This one always fits
+    for (int bands = format_.least_bands(); bands <= format_.most_bands(); bands *= 2) {
+      if (bands > format_.least_bands() && 4 * bands / call_.columns_per_row() >= m) break;
       for (int splits = fewest_splits; splits <= most_splits; ++splits) {
         for (int teams_log2 = 0; teams_log2 <= (call_.batch_invariant ? 0 : 1); ++teams_log2) {
           const WideCall call = shaped(m, bands, splits, teams_log2);
@@ -59,7 +61,7 @@ class Planner {
   }
 
   int rings_offset(const WideCall& call) const {
-    const int slabs = call.slab_stages * format_.stage_inputs * 2 * 8 * call.bands << call.teams_log2;
+    const int slabs = call.slab_stages * format_.stage_bytes(call.bands) << call.teams_log2;
     const int inbox = round_up(call.bands, call.parts()) * kWideThreads * sizeof(float4);
     return std::max(slabs, inbox);
   }
@@ -70,17 +72,16 @@ class Planner {
     return rings_offset(call) + kWideWarps * per_warp + 2 * sizeof(SlabBarriers);
   }
 
-  int most_paired_bytes() const { return device_.max_shared_bytes / 2 - 1024; }
+  bool fits_twice(const WideCall& call) const {
+    return format_.fits_twice(call.bands) && fit_together(shared_bytes(call), shared_bytes(call), device_);
+  }
 
   int64_t blocks_in_turn(const WideCall& call) const {
     const int64_t tiles = int64_t{call.batches} * ceil_div(call.n, call.block_rows()) * call.column_tiles;
     return ceil_div<int64_t>(tiles, device_.clusters[call.splits]);
   }
 
-  bool runs_in_pairs(const WideCall& call) const {
-    return blocks_in_turn(call) > 1 && format_.fits_twice(call.bands) &&
-           shared_bytes(call) <= most_paired_bytes();
-  }
+  bool runs_in_pairs(const WideCall& call) const { return blocks_in_turn(call) > 1 && fits_twice(call); }
 
   // A rough time on an H200, in microseconds.
   float cost(const WideCall& call) const {

@@ -233,6 +233,8 @@ def int4_cases():
         yield case(f"{name}-m8-long-k", dtype=dtype, sanitize=dtype in HALVES, **shape)
     yield case("windows-across-groups", n=64, k=17408, group=1024, zeros=8, batch=17)
     yield case("sharded-layer", n=136, k=10944, group=64, zeros=8)
+    for rows in (2, 20):
+        yield case(f"m{rows}-to-f32", batch=rows, out_dtype=F32)
     yield case("vector", batch=())
     yield case("3d-x", batch=(2, 3))
     yield case("constant-weights", n=200, k=1024, zeros=8, constant_weights=True, sanitize=True)

@@ -1,6 +1,7 @@
 """Error bounds of the GEMV family. Products are exact, so whatever x's dtype, only fp32 sums add error.
 
-With many rows, 4-bit weights may first be rounded to x's dtype. The bound then grows by just that rounding.
+With many rows, 4-bit weights and an INT8 x may first be rounded to 16 bits. The bound then grows by just that
+rounding.
 """
 
 from functools import partial
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from decodeops import reference
+from decodeops.reference.gemv import result_dtype, scaled_x
 from oracles import activation, norm
 from oracles.expected import Expected, roundoff
 from support.tensors import E4M3, F16, F32, bits
@@ -19,11 +21,15 @@ MOST_EXACT_ROWS = 384
 STEEPEST_SILU = 1.1
 
 
-def _rounding_of_weights(x, matrix):
-    if x.element_size() != 2 or x.shape[:-1].numel() <= MOST_EXACT_ROWS:
+def rounding_of_operands(x, matrix, dtype):
+    x_rounding, rounding = ((each.float().to(dtype).double() - each).abs() for each in (x, matrix))
+    return x.abs() @ rounding.T + x_rounding @ (matrix.abs() + rounding).T
+
+
+def _rounding_for_many_rows(x, matrix, dtype):
+    if dtype.itemsize != 2 or x.shape[:-1].numel() <= MOST_EXACT_ROWS:
         return 0
-    rounding = matrix.float().to(x.dtype).double() - matrix
-    return x.double().abs() @ rounding.abs().T
+    return rounding_of_operands(x.double(), matrix, dtype)
 
 
 def gemv(weight, x, bias=None, out_dtype=None, **speed_options):
@@ -33,14 +39,17 @@ def gemv(weight, x, bias=None, out_dtype=None, **speed_options):
 
 
 def gemv_int4(weight, scales, x, zeros=None, bias=None, group_size=None, x_perm=None, **options):
-    out = reference.gemv_int4(weight, scales, x.double(), zeros, bias, group_size=group_size, x_perm=x_perm)
+    dtype, operand_dtype = result_dtype(x, options.get("out_dtype")), result_dtype(x, None)
+    x = scaled_x(x, options.get("x_scales"), torch.float64)
+    out = reference.gemv_int4(weight, scales, x, zeros, bias, group_size=group_size, x_perm=x_perm)
     inputs = x if x_perm is None else x[..., x_perm.clamp(0, x.shape[-1] - 1)]
     matrix = reference.dequantize_int4(weight, scales, zeros, group_size=group_size, out_dtype=torch.float64)
-    terms = inputs.double().abs() @ matrix.abs().T
+    terms = inputs.abs() @ matrix.abs().T
     if bias is not None:
         terms += bias.abs()
-    rounding = 0 if options.get("batch_invariant") or x_perm is not None else _rounding_of_weights(x, matrix)
-    return (Expected("out", out, x.dtype, FP32_ERROR * terms + rounding),)
+    is_exact = options.get("batch_invariant") or x_perm is not None or dtype != operand_dtype
+    rounding = 0 if is_exact else _rounding_for_many_rows(x, matrix, dtype)
+    return (Expected("out", out, dtype, FP32_ERROR * terms + rounding),)
 
 
 def _magnitude(tensor):
@@ -59,9 +68,8 @@ def fp4_gemv(out_dtype=None, constant_weights=False, batch_invariant=False, **te
     weights = (tensors["weight"], tensors["weight_scales"], tensors.get("alpha"))
     rounding = 0
     if not batch_invariant and weights[0].dim() == 2:
-        rounding = _rounding_of_weights(
-            tensors["x"], reference.dequantize_fp4(*weights, out_dtype=torch.float64)
-        )
+        matrix = reference.dequantize_fp4(*weights, out_dtype=torch.float64)
+        rounding = _rounding_for_many_rows(tensors["x"], matrix, tensors["x"].dtype)
     return (Expected("out", out, dtype, FP32_ERROR * terms + rounding),)
 
 
@@ -75,14 +83,14 @@ def _matrix(weight, scales=None, weight_scales=None, **args):
     return weight.double()
 
 
-def _with_fusions(product, x, norm_weight=None, norm_eps=1e-6, gated=False, residual=None, **args):
+def with_fusions(product, matrix_of, x, norm_weight=None, norm_eps=1e-6, gated=False, residual=None, **args):
     """Carries the product's bound through the fusions, none of which adds a rounding to the result."""
     doubt = 0
     if norm_weight is not None:
         # A normalised value that lies close to a tie may round either way.
         exact = reference.rmsnorm(x.double(), norm_weight, norm_eps)
         low, x, high = ((exact * (1 + side * norm.RELATIVE_ERROR)).to(x.dtype) for side in (-1, 0, 1))
-        doubt = (high.double() - low.double()).abs() @ _matrix(**args).abs().T
+        doubt = (high.double() - low.double()).abs() @ matrix_of(**args).abs().T
     if gated or residual is not None:
         args["batch_invariant"] = True  # Like that option, these keep the weights exact for many rows
     (plain,) = product(x=x, **args)
@@ -95,4 +103,4 @@ def _with_fusions(product, x, norm_weight=None, norm_eps=1e-6, gated=False, resi
     return (Expected("out", out if residual is None else out + residual, plain.dtype, slack),)
 
 
-ORACLES = {each.__name__: partial(_with_fusions, each) for each in (gemv, gemv_int4, fp4_gemv)}
+ORACLES = {each.__name__: partial(with_fusions, each, _matrix) for each in (gemv, gemv_int4, fp4_gemv)}

@@ -4,6 +4,7 @@ from decodeops.formats.checkpoints import from_checkpoint
 from decodeops.formats.fusion import fuse
 from decodeops.formats.int4 import Int4Weight, quantize_int4
 from decodeops.formats.nvfp4 import Nvfp4Weight, quantize_nvfp4, swizzle_scales, unswizzle_scales
+from decodeops.formats.qserve import from_qserve_per_channel, from_qserve_per_group
 from decodeops.formats.schemes import Scheme, UnsupportedScheme, read_scheme
 from decodeops.reference.codes import pack_fp4, pack_int4, unpack_fp4, unpack_int4
 
@@ -13,6 +14,8 @@ __all__ = [
     "Scheme",
     "UnsupportedScheme",
     "from_checkpoint",
+    "from_qserve_per_channel",
+    "from_qserve_per_group",
     "fuse",
     "pack_fp4",
     "pack_int4",

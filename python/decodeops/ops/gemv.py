@@ -7,6 +7,7 @@ from torch import Tensor
 
 from decodeops import reference
 from decodeops.ops._register import register
+from decodeops.reference.gemv import result_dtype
 
 
 def gemv(
@@ -54,7 +55,7 @@ def gemv(
     )
 
 
-def _result(
+def fake_result(
     weight: Tensor, x: Tensor, dtype: torch.dtype | None, gated: bool = False, **options: object
 ) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[-2] // (2 if gated else 1)), dtype=dtype)
@@ -63,7 +64,7 @@ def _result(
 def _gemv_fake(
     weight: Tensor, x: Tensor, *args: object, out_dtype: torch.dtype | None = None, **options: Any
 ) -> Tensor:
-    return _result(weight, x, out_dtype, **options)
+    return fake_result(weight, x, out_dtype, **options)
 
 
 register("gemv", _gemv_fake, reference.gemv)
@@ -78,6 +79,8 @@ def gemv_int4(
     *,
     group_size: int | None = None,
     x_perm: Tensor | None = None,
+    x_scales: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
     constant_weights: bool = False,
     batch_invariant: bool = False,
     norm_weight: Tensor | None = None,
@@ -90,12 +93,14 @@ def gemv_int4(
     Args:
         weight: int32 [N, K/8]: signed 4-bit codes, lowest nibble first. K is a multiple of 32.
         scales: [N, groups], of any float dtype.
-        x: [..., K].
+        x: Float or int8 [..., K].
         zeros: int8, shaped as `scales`.
         bias: [N], of any float dtype.
         group_size: The inputs that share a scale, a multiple of 32. It is K / groups by default; when it is
             given, the last group may be short.
         x_perm: [K]. The product is taken with `x[..., x_perm]`, as activation-order checkpoints need.
+        x_scales: fp32, for an int8 x: one value, or one for each row ([...] or [..., 1]).
+        out_dtype: x's dtype by default, or bf16 for an int8 x.
         constant_weights: A promise that no kernel still running writes `weight`, `scales` or `zeros`, which
             lets them be read before the previous kernel ends.
         batch_invariant: Gives a row of x the same bits whatever the other rows, and however many they are.
@@ -105,7 +110,7 @@ def gemv_int4(
         residual: Of the result's shape and dtype. It is added last, before the one rounding.
 
     Returns:
-        [..., N] in x's dtype.
+        [..., N].
     """
     return torch.ops.decodeops.gemv_int4.default(
         weight,
@@ -115,6 +120,8 @@ def gemv_int4(
         bias,
         group_size=group_size,
         x_perm=x_perm,
+        x_scales=x_scales,
+        out_dtype=out_dtype,
         constant_weights=constant_weights,
         batch_invariant=batch_invariant,
         norm_weight=norm_weight,
@@ -124,8 +131,15 @@ def gemv_int4(
     )
 
 
-def _gemv_int4_fake(weight: Tensor, scales: Tensor, x: Tensor, *args: object, **options: Any) -> Tensor:
-    return _result(weight, x, x.dtype, **options)
+def _gemv_int4_fake(
+    weight: Tensor,
+    scales: Tensor,
+    x: Tensor,
+    *args: object,
+    out_dtype: torch.dtype | None = None,
+    **options: Any,
+) -> Tensor:
+    return fake_result(weight, x, result_dtype(x, out_dtype), **options)
 
 
 register("gemv_int4", _gemv_int4_fake, reference.gemv_int4)
@@ -198,7 +212,7 @@ def _fp4_gemv_fake(
     **options: Any,
 ) -> Tensor:
     dtype = out_dtype or (x.dtype if x_scales is None else torch.float16)
-    return _result(weight, x, dtype, **options)
+    return fake_result(weight, x, dtype, **options)
 
 
 register("fp4_gemv", _fp4_gemv_fake, reference.fp4_gemv)

@@ -6,24 +6,40 @@ import torch
 from torch import Tensor
 
 from decodeops.reference.activation import silu_and_mul
+from decodeops.reference.codes import SCALE_BLOCK
 from decodeops.reference.norm import rmsnorm
 from decodeops.reference.quantize import dequantize_fp4, dequantize_int4
 
 
-def _product(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
+def product(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
     """x @ weight.mT. A BLAS orders its sums by the shapes and by the alignment of each row."""
     if not batch_invariant or x.dim() == 1 or x.numel() == 0:
         return x.contiguous() @ weight.mT
     matrices = weight if weight.dim() == 3 else [weight] * len(x)
     parts = zip(x, matrices, strict=True)
-    return torch.stack([_product(part.clone(), matrix, batch_invariant) for part, matrix in parts])
+    return torch.stack([product(part.clone(), matrix, batch_invariant) for part, matrix in parts])
 
 
-def _normalized(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+def normalized(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return x if weight is None else rmsnorm(x, weight, eps)
 
 
-def _finish(out: Tensor, gated: bool, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
+def scaled_x(x: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The values that an 8-bit x stands for, or those of a float one."""
+    if scales is None:
+        return x.to(dtype)
+    if scales.dim() < x.dim():
+        scales = scales[..., None]
+    if scales.shape[-1] > 1:
+        scales = scales.repeat_interleave(SCALE_BLOCK, dim=-1)[..., : x.shape[-1]]
+    return x.to(dtype) * scales
+
+
+def result_dtype(x: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
+    return out_dtype or (torch.bfloat16 if x.element_size() == 1 else x.dtype)
+
+
+def finish(out: Tensor, gated: bool, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Gates, adds the residual, and only then rounds."""
     if gated and out.shape[-1] > 0:
         out = silu_and_mul(torch.cat([out[..., 0::2], out[..., 1::2]], dim=-1))
@@ -46,12 +62,12 @@ def gemv(
     residual: Tensor | None = None,
 ) -> Tensor:
     """x @ weight.T + bias."""
-    x = _normalized(x, norm_weight, norm_eps)
+    x = normalized(x, norm_weight, norm_eps)
     dtype = torch.promote_types(x.dtype, torch.float32)
-    out = _product(x.to(dtype), weight.to(dtype).contiguous(), batch_invariant)
+    out = product(x.to(dtype), weight.to(dtype).contiguous(), batch_invariant)
     if bias is not None:
         out = out + bias
-    return _finish(out, gated, residual, out_dtype or x.dtype)
+    return finish(out, gated, residual, out_dtype or x.dtype)
 
 
 def gemv_int4(
@@ -63,6 +79,8 @@ def gemv_int4(
     *,
     group_size: int | None = None,
     x_perm: Tensor | None = None,
+    x_scales: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
     constant_weights: bool = False,
     batch_invariant: bool = False,
     norm_weight: Tensor | None = None,
@@ -70,17 +88,19 @@ def gemv_int4(
     gated: bool = False,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """x[..., x_perm] @ w.T + bias."""
-    x = _normalized(x, norm_weight, norm_eps)
-    dtype = torch.promote_types(x.dtype, torch.float32)
+    """(x * x_scales)[..., x_perm] @ w.T + bias."""
+    x = normalized(x, norm_weight, norm_eps)
+    out_dtype = result_dtype(x, out_dtype)
+    dtype = torch.promote_types(out_dtype, torch.float32)
+    x = scaled_x(x, x_scales, dtype)
     if x_perm is not None:
         exists = (x_perm >= 0) & (x_perm < x.shape[-1])
         x = x[..., x_perm * exists].masked_fill(~exists, math.nan)
     matrix = dequantize_int4(weight, scales, zeros, group_size=group_size, out_dtype=dtype)
-    out = _product(x.to(dtype), matrix, batch_invariant)
+    out = product(x, matrix, batch_invariant)
     if bias is not None:
         out = out + bias
-    return _finish(out, gated, residual, x.dtype)
+    return finish(out, gated, residual, out_dtype)
 
 
 def fp4_gemv(
@@ -100,11 +120,11 @@ def fp4_gemv(
     residual: Tensor | None = None,
 ) -> Tensor:
     """alpha * (x @ w.T) + bias. For an FP4 x, it is `out_dtype` that asks for float64."""
-    x = _normalized(x, norm_weight, norm_eps)
+    x = normalized(x, norm_weight, norm_eps)
     out_dtype = out_dtype or (x.dtype if x_scales is None else torch.float16)
     dtype = torch.promote_types(out_dtype, torch.float32)
     x = x.to(dtype) if x_scales is None else dequantize_fp4(x, x_scales, out_dtype=dtype)
-    out = _product(x, dequantize_fp4(weight, weight_scales, out_dtype=dtype), batch_invariant)
+    out = product(x, dequantize_fp4(weight, weight_scales, out_dtype=dtype), batch_invariant)
 
     def for_each_row(values: Tensor) -> Tensor:
         """From [L, N], or what broadcasts to it, to what broadcasts to `out`."""
@@ -114,4 +134,4 @@ def fp4_gemv(
         out = out * for_each_row(alpha)
     if bias is not None:
         out = out + for_each_row(bias)
-    return _finish(out, gated, residual, out_dtype)
+    return finish(out, gated, residual, out_dtype)

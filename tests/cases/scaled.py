@@ -1,0 +1,192 @@
+"""Cases of `scaled_gemv`, and of `gemv_int4` under an INT8 x."""
+
+import math
+from functools import partial
+from itertools import cycle, product
+
+import torch
+
+from cases import gemv
+from cases.case import Case
+from support.tensors import BF16, E4M3, E5M2, F16, F32, FLOATS, short_name
+
+I8 = torch.int8
+BYTES = (E4M3, E5M2, I8)
+BLOCK = 128
+# What shares a scale in the weight, and in x.
+SCALINGS = {"tensor": ("tensor", "tensor"), "row": ("row", "row"), "block": ("block", "group")}
+
+
+def name_of(dtype):
+    return "int8" if dtype == I8 else short_name(dtype)
+
+
+def codes(random, shape, dtype):
+    """Every finite code, and the factor that brings them to about 1."""
+    raw = random.integers(shape, 0, 256, torch.uint8)
+    if dtype == I8:
+        return raw.view(I8), 1 / 128
+    finite = raw.view(dtype).float().isfinite()
+    return (raw * finite).view(dtype), 4 / torch.finfo(dtype).max
+
+
+def scales(random, shape, size):
+    signs = 2 * random.integers(shape, 0, 2) - 1
+    return signs * size * random.uniform(shape, -2, 0).exp2()
+
+
+def scaled_x(random, outer, k, dtype, scaling):
+    shape = {
+        "tensor": (),
+        "one": (1,),
+        "matrix": (*outer[:1], 1, 1),
+        "row": (*outer, 1),
+        "flat": outer,
+        "group": (*outer, math.ceil(k / BLOCK)),
+    }[scaling]
+    x, size = codes(random, (*outer, k), dtype)
+    return {"x": x, "x_scales": scales(random, shape, size)}
+
+
+def scaled(
+    random,
+    n=40,
+    k=512,
+    batch=1,
+    matrices=None,
+    dtype=E4M3,
+    x_dtype=None,
+    scaling=("row", "row"),
+    bias=None,
+    bias_shape=None,
+    **options,
+):
+    """Arguments of `scaled_gemv`. `matrices` is L, and `bias` a dtype."""
+    stack = () if matrices is None else (matrices,)
+    outer = (*stack, *gemv.outer_shape(batch))
+    shape = {
+        "tensor": (),
+        "one": (1,),
+        "matrix": (*stack, 1, 1),
+        "row": (*stack, n, 1),
+        "flat": (n,),
+        "block": (*stack, math.ceil(n / BLOCK), math.ceil(k / BLOCK)),
+    }[scaling[0]]
+    weight, size = codes(random, (*stack, n, k), dtype)
+    args = {"weight": weight, "weight_scales": scales(random, shape, size / 4)}
+    if x_dtype in FLOATS:
+        args["x"] = random.normal((*outer, k), x_dtype)
+    else:
+        args |= scaled_x(random, outer, k, x_dtype or dtype, scaling[1])
+    if bias:
+        args["bias"] = random.normal(bias_shape or (n,), bias)
+    return args | options
+
+
+def w4a8(random, k=512, batch=1, scaling="row", **parameters):
+    """Arguments of `gemv_int4`."""
+    args = gemv.int4(random, k=k, batch=0, **parameters)
+    return args | scaled_x(random, gemv.outer_shape(batch), k, I8, scaling)
+
+
+def fused(random, make=scaled, **parameters):
+    """With every fusion that x's dtype allows."""
+    args = make(random, **parameters)
+    x = args["x"]
+    if x.dtype in FLOATS:
+        args |= {"norm_weight": random.uniform(x.shape[-1:], -1, 1, x.dtype), "norm_eps": 1e-3}
+    dtype = args.get("out_dtype", x.dtype if x.dtype in FLOATS else BF16)
+    return args | {"gated": True, "residual": random.normal((*x.shape[:-1], len(args["weight"]) // 2), dtype)}
+
+
+def scaled_cases():
+    def case(name, make=scaled, **parameters):
+        return Case("scaled_gemv", name, make, **{"out_dtype": F32} | parameters)
+
+    block = SCALINGS["block"]
+    for (dtype, x_dtype), rows in product([(E4M3, E4M3), (I8, I8), (E4M3, BF16), (I8, F16)], (1, 9, 17, 35)):
+        name, types = f"{name_of(dtype)}-{name_of(x_dtype)}-m{rows}", {"dtype": dtype, "x_dtype": x_dtype}
+        yield case(f"{name}-block", n=150, k=400, batch=rows, scaling=block, sanitize=True, **types)
+        yield case(f"{name}-row", k=272, batch=rows, bias=F16, **types)
+    for dtype, x_dtype, rows in product(BYTES, (*BYTES, *FLOATS), (2, 18)):
+        name = f"{name_of(dtype)}-{name_of(x_dtype)}-m{rows}"
+        yield case(name, n=20, k=272, batch=rows, dtype=dtype, x_dtype=x_dtype, scaling=block)
+    rows = cycle((1, 3, 16, 8, 20))
+    for of_weight, of_x in product(("tensor", "one", "matrix", "row", "flat", "block"), repeat=2):
+        scaling = of_weight, of_x.replace("block", "group")
+        shape = {"n": 132, "k": 144, "batch": next(rows), "matrices": 2, "dtype": I8}
+        yield case("stack-{}-{}".format(*scaling), scaling=scaling, **shape)
+    for dtype, (n, k) in product(
+        (E4M3, I8), [(1, 16), (15, 112), (17, 128), (129, 144), (1700, 32), (7, 2064)]
+    ):
+        yield case(f"{name_of(dtype)}-n{n}-k{k}", n=n, k=k, batch=next(rows), dtype=dtype, scaling=block)
+    for out_dtype, batch in product((None, F16), (2, 20)):
+        name = f"m{batch}-to-{short_name(out_dtype or BF16)}"
+        yield case(name, k=144, batch=batch, out_dtype=out_dtype, bias=BF16, scaling=("flat", "flat"))
+    for x_dtype in (E4M3, BF16):
+        common = {"x_dtype": x_dtype, "scaling": block, "sanitize": True}
+        yield case(f"{name_of(x_dtype)}-long-k", n=20, k=gemv.LONG_K, batch=16, **common)
+        for rows in (1, 12, 20):
+            yield case(f"fused-{name_of(x_dtype)}-m{rows}", fused, n=150, k=144, batch=rows, **common)
+    yield case("tall-panels", n=6000, k=144, dtype=I8, scaling=block)
+    yield case("wide-long-k", n=5, k=33 * 8 * BLOCK + 16, scaling=block, batch_invariant=True)
+    yield case("several-passes", n=3, k=16, batch=4100, batch_invariant=True)
+    yield case("stack-bias", matrices=3, k=144, batch=2, bias=BF16, bias_shape=(3, 40))
+    yield case("stack-of-none", matrices=0)
+    yield case("no-outputs", n=0)
+    yield case("no-blocks", n=0, scaling=block)
+    yield case("constant-weights", n=200, k=1024, constant_weights=True, scaling=block, sanitize=True)
+    for name, scaling in SCALINGS.items():
+        yield case(f"vector-{name}", batch=(), scaling=scaling)
+        yield case(f"3d-x-{name}", batch=(2, 3), scaling=scaling)
+        for dtype in (E4M3, I8):
+            many = {"n": 48, "k": 144, "dtype": dtype, "scaling": scaling, "sanitize": name != "tensor"}
+            yield case(f"{name_of(dtype)}-many-rows-{name}", batch=(7, 37), out_dtype=None, bias=BF16, **many)
+    yield case("many-rows-in-passes", n=16, k=32, batch=2051, dtype=I8)
+    yield case("many-rows-odd-n", n=17, k=32, batch=70)
+    yield case("bf16-many-rows", n=150, k=144, batch=257, x_dtype=BF16, scaling=block, out_dtype=None)
+    everything = {"n": 136, "k": 272, "matrices": 2, "scaling": block, "bias": F16, "bias_shape": (2, 136)}
+    yield case("typical", batch=4, **everything)
+    yield case("empty", batch=0, **everything)
+    yield case("fused-typical", fused, k=272, batch=4, x_dtype=BF16, bias=BF16, out_dtype=None)
+
+    matrices = [(4864, 896), (4096, 14336), (28672, 4096), (2112, 7168)]
+    kinds = {
+        "e4m3-row": {},
+        "e4m3-block": {"scaling": block},
+        "int8-row": {"dtype": I8},
+        "bf16": {"x_dtype": BF16},
+    }
+    for (name, kind), (n, k), batch in product(kinds.items(), matrices, (1, 16, 32, 64)):
+        yield case(f"{name}-{n}x{k}-m{batch}", n=n, k=k, batch=batch, large=True, **kind)
+    for (name, kind), batch in product(kinds.items(), (65, 256, 2500)):
+        yield case(f"{name}-m{batch}", n=2112, k=7168, batch=batch, out_dtype=None, large=True, **kind)
+    yield case("latent-heads", n=512, k=128, matrices=128, batch=16, scaling=SCALINGS["tensor"], large=True)
+
+
+def w4a8_cases():
+    def case(name, make=w4a8, **parameters):
+        return Case("gemv_int4", f"int8-{name}", make, **{"out_dtype": F32} | parameters)
+
+    for rows, (group, zeros) in product((1, 9, 17, 70), gemv.INT4_VARIANTS):
+        name = f"m{rows}-g{group}" + "-zeros" * bool(zeros)
+        yield case(name, k=640, batch=rows, group=group, zeros=zeros, bias=F16, sanitize=zeros is None)
+    for rows in (3, 16, 20):
+        yield case(f"m{rows}-any-zeros", batch=rows, zeros=128, scale_dtype=F32)
+        yield case(
+            f"m{rows}-per-channel", k=416, group=416, batch=rows, zeros=8, scale_dtype=F16, out_dtype=F16
+        )
+        yield case(f"m{rows}-perm", k=288, batch=rows, perm=torch.int64, scaling="flat", out_dtype=None)
+        yield Case("gemv_int4", f"int8-m{rows}-fused", partial(fused, make=w4a8), k=288, batch=rows)
+    yield case("long-k", n=20, k=gemv.LONG_K, batch=16, group=256, zeros=8, sanitize=True)
+    yield case("vector", batch=(), scaling="tensor")
+    yield case("many-rows", k=160, batch=(5, 77), zeros=8, out_dtype=None)
+    yield case("several-passes", n=3, k=32, batch=4100, batch_invariant=True)
+    yield case("constant-weights", n=200, k=1024, zeros=8, constant_weights=True)
+    yield case("typical", k=288, batch=4, zeros=8, bias=BF16)
+    yield case("empty", batch=0)
+    for (n, k), batch in product([(4864, 896), (4096, 14336), (28672, 4096)], (1, 16, 64)):
+        yield case(f"{n}x{k}-m{batch}", n=n, k=k, batch=batch, zeros=8, scale_dtype=F32, large=True)
+
+
+CASES = [*scaled_cases(), *w4a8_cases()]

@@ -1,0 +1,222 @@
+"""Products of 8-bit operands: every code, where each scale applies, refusals, and QServe's weights."""
+
+import math
+
+import pytest
+import torch
+
+import decodeops
+from cases import BY_NAME, scaled
+from cases.scaled import BYTES, I8, SCALINGS, name_of
+from decodeops import formats
+from oracles import assert_right, expectations
+from support import backends, qserve
+from support.memory import bytes_allocated
+from support.registry import run
+from support.tensors import BF16, E4M3, F16, F32, Copier, Random, assert_same_bits, bits, embedded
+from test_oracles import assert_caught
+from test_refusals import assert_refused
+
+BLOCK = SCALINGS["block"]
+ONE = torch.tensor(1.0)
+each_kernel = pytest.mark.parametrize("rows", [1, 12, 20])
+
+
+def every_code(dtype):
+    """Each is alone in its row, and they take turns at the 16 columns."""
+    codes = torch.arange(256, dtype=torch.uint8)
+    return (torch.eye(16, dtype=torch.uint8).repeat(16, 1) * codes[:, None]).view(dtype), codes.view(
+        dtype
+    ).float()
+
+
+@pytest.mark.parametrize("dtype", BYTES, ids=name_of)
+@pytest.mark.parametrize("x_dtype", [None, F16, BF16], ids=str)
+def test_every_weight_code(backend, dtype, x_dtype):
+    weight, values = every_code(dtype)
+    x = torch.ones(16).to(x_dtype or dtype)
+    out = backend.scaled_gemv(weight, ONE, x, None if x_dtype else ONE, out_dtype=F32)
+    torch.testing.assert_close(out, values, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", BYTES, ids=name_of)
+@pytest.mark.parametrize("rows", [16, 256])
+def test_every_activation_code(backend, dtype, rows):
+    x, values = every_code(dtype)
+    weight = torch.ones(1, 16).to(dtype)
+    out = torch.cat([backend.scaled_gemv(weight, ONE, part, ONE, out_dtype=F32) for part in x.split(rows)])
+    torch.testing.assert_close(out[:, 0], values, rtol=0, atol=0, equal_nan=True)
+
+
+@each_kernel
+def test_each_scale_meets_its_own_block(backend, rows):
+    weight, x = torch.ones(130, 144).to(E4M3), torch.ones(rows, 144).to(E4M3)
+    weight_scales, x_scales = torch.tensor([[1.0, 2], [3, 5]]), torch.tensor([7.0, 11]).expand(rows, 2)
+    out = backend.scaled_gemv(weight, weight_scales, x, x_scales, out_dtype=F32)
+    assert out.tolist() == [[128 * 7 + 16 * 22] * 128 + [128 * 21 + 16 * 55] * 2] * rows
+
+
+@each_kernel
+@pytest.mark.parametrize("name", ["weight", "weight_scales", "x", "x_scales"])
+def test_a_nan_reaches_its_outputs_alone(backend, name, rows):
+    """K ends inside a unit, whose remainder lies over the start of the next row."""
+    args = scaled.scaled(Random(), n=140, k=144, batch=rows, scaling=BLOCK)
+    bits(args[name])[-1, 0] = -1
+    (out,) = assert_right(backend, "scaled_gemv", args)
+    assert out.isnan().sum() == {"weight": rows, "weight_scales": 12 * rows}.get(name, 140)
+
+
+@pytest.mark.parametrize("rows", [1, 65])
+def test_int8_sums_may_pass_32_bits(backend, rows):
+    if backend.name == "emulator" and rows > 1:
+        pytest.skip("too slow")
+    weight, x = (torch.full((count, 2**17), -128, dtype=I8) for count in (16, rows))
+    assert backend.scaled_gemv(weight, ONE, x, ONE).eq(2.0**31).all()
+
+
+@each_kernel
+def test_scales_come_before_bias_and_rounding(backend, rows):
+    weight, x = (torch.full((count, 256), 448.0).to(E4M3) for count in (1, rows))  # The sum is beyond fp16
+    out = backend.scaled_gemv(weight, ONE / 2**10, x, ONE / 2**9, torch.tensor([-97.0]), out_dtype=F16)
+    assert out.eq(256 * 448**2 / 2**19 - 97).all()
+
+
+@each_kernel
+def test_a_bad_permutation_of_an_int8_x_gives_nan(backend, rows):
+    args = scaled.w4a8(Random(), k=64, batch=rows, perm=torch.int64)
+    args["x_perm"][5] = 2**40
+    assert backend.gemv_int4(**args).isnan().all()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "scaled_gemv-e4m3-e4m3-m17-block",
+        "scaled_gemv-3d-x-block",
+        "scaled_gemv-3d-x-row",
+        "scaled_gemv-m2-to-f16",
+        "scaled_gemv-e4m3-many-rows-row",
+        "scaled_gemv-int8-many-rows-row",
+        "scaled_gemv-e4m3-many-rows-block",
+        "gemv_int4-int8-m17-g128",
+    ],
+)
+def test_any_layout_on_every_path(backend, name):
+    case = BY_NAME[name]
+    args = case.args()
+    for key, tensor in args.items():
+        if isinstance(tensor, torch.Tensor):
+            args[key] = embedded(
+                tensor, aligned=key in ("weight", "x"), inner_step=1 + key.endswith("_scales")
+            )
+    assert_right(backend, case.op, args)
+
+
+@backends.on("emulator", "cuda")
+def test_few_rows_copy_nothing(backend):
+    """Engines hold the scales of groups column by column."""
+    args = scaled.scaled(Random(device=backend.device), n=256, batch=4, scaling=BLOCK)
+    args |= {"weight": embedded(args["weight"]), "x_scales": args["x_scales"].T.contiguous().T}
+    assert bytes_allocated(backend.device, lambda: backend.scaled_gemv(**args)) == 4 * 256 * BF16.itemsize
+
+
+@pytest.mark.parametrize("make", [scaled.scaled, scaled.w4a8], ids=["block", "w4a8"])
+def test_a_row_does_not_feel_the_other_rows(backend, make):
+    op, options = ("scaled_gemv", {"scaling": BLOCK}) if make is scaled.scaled else ("gemv_int4", {})
+    args = make(Random(), n=5, k=1056, batch=70, batch_invariant=True, out_dtype=F32, **options)
+    (whole,) = run(backend, op, args)
+    for rows in (slice(69, 70), slice(3, 9), slice(30, 63)):
+        assert_same_bits(
+            run(backend, op, args | {name: args[name][rows] for name in ("x", "x_scales")}), whole[rows]
+        )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["e4m3-many-rows-row", "int8-many-rows-row", "e4m3-many-rows-block"])
+def test_many_rows_replay(name):
+    case = BY_NAME[f"scaled_gemv-{name}"]
+    args = Copier("cuda")(case.args())
+    decodeops.scaled_gemv(**args)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = decodeops.scaled_gemv(**args)
+    args["x_scales"] *= 3
+    graph.replay()
+    expectations(case.op, args)[0].check(out)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, I8], ids=name_of)
+def test_a_dropped_column_or_a_neighbours_scale_is_caught(dtype):
+    args = scaled.scaled(Random(), k=16384, dtype=dtype, scaling=BLOCK)
+    bits(args["x"])[:, -1] = 0x70
+    assert_caught("scaled_gemv", args, {"x": bits(args["x"]).index_fill(1, torch.tensor(-1), 0).view(dtype)})
+    for name in ("weight_scales", "x_scales"):
+        assert_caught(
+            "scaled_gemv", args, {name: torch.cat([args[name][:, :-1], args[name][:, -2:-1]], dim=1)}
+        )
+
+
+@pytest.mark.parametrize("name", ["e4m3-many-rows-row", "e4m3-many-rows-block"])
+def test_a_dropped_column_is_caught_among_many_rows(name):
+    args = BY_NAME[f"scaled_gemv-{name}"].args()
+    assert_caught("scaled_gemv", args, {"x": bits(args["x"]).index_fill(2, torch.tensor(-1), 0).view(E4M3)})
+
+
+FP8, FLOAT_X, W4A8 = "scaled_gemv-e4m3-e4m3-m9-row", "scaled_gemv-e4m3-bf16-m9-row", "gemv_int4-int8-m9-g128"
+REFUSALS = {
+    "raw-bytes": (FP8, {"weight": torch.zeros(40, 272, dtype=torch.uint8)}),
+    "column-major-weight": (FP8, {"weight": torch.zeros(272, 40, dtype=I8).T}),
+    "k-of-8": (FP8, {"weight": torch.zeros(40, 8, dtype=I8)}),
+    "transposed-row-scales": (FP8, {"weight_scales": torch.ones(1, 40)}),
+    "groups-of-single-rows": (FP8, {"weight_scales": torch.ones(40, 3)}),
+    "bf16-scales": (FP8, {"weight_scales": torch.ones(40, dtype=BF16)}),
+    "no-x-scales": (FP8, {"x_scales": None}),
+    "groups-of-64": (FP8, {"x_scales": torch.ones(9, 5)}),
+    "scales-of-a-float-x": (FLOAT_X, {"x_scales": ONE}),
+    "norm-of-an-fp8-x": (FP8, {"norm_weight": torch.ones(272)}),
+    "fp8-result": (FP8, {"out_dtype": E4M3}),
+    "gated-stack": ("scaled_gemv-typical", {"gated": True}),
+    "fp8-x-under-int4": (W4A8, {"x": torch.zeros(9, 640).to(E4M3)}),
+    "int8-x-without-scales": (W4A8, {"x_scales": None}),
+    "groups-of-x-under-int4": (W4A8, {"x_scales": torch.ones(9, 5)}),
+}
+
+
+@pytest.mark.parametrize(("name", "change"), REFUSALS.values(), ids=REFUSALS)
+def test_refused(backend, name, change):
+    case, (argument,) = BY_NAME[name], change
+    assert_refused(backend, case.op, case.args() | change, f"{argument} must be")
+
+
+@pytest.mark.parametrize("kind", ["per_channel", "per_group"])
+def test_qserve_weights_convert_exactly(kind):
+    stored, matrix = getattr(qserve, kind)(Random(), 96, 384)
+    packed = getattr(formats, f"from_qserve_{kind}")(**stored)
+    assert torch.equal(decodeops.dequantize_int4(**packed._asdict(), out_dtype=F32).double(), matrix)
+
+
+def test_qserve_rows_of_zeros():
+    by_channel, by_group = (make(Random(), 32, 128)[0] for make in (qserve.per_channel, qserve.per_group))
+    for tensor in (by_channel["wscales"], by_channel["w_szs"], by_group["zeros"], by_group["scales_i8"]):
+        tensor.zero_()
+    for packed in (formats.from_qserve_per_channel(**by_channel), formats.from_qserve_per_group(**by_group)):
+        assert decodeops.dequantize_int4(**packed._asdict()).eq(0).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "change"),
+    [
+        ("per_channel", "kernel", lambda stored: stored["kernel"][:16]),
+        ("per_channel", "wscales", lambda stored: stored["wscales"][1:]),
+        ("per_channel", "w_szs", lambda stored: stored["wscales"] / 2),
+        ("per_channel", "w_szs", lambda stored: stored["wscales"] * 200),
+        ("per_channel", "w_szs", lambda stored: stored["w_szs"] * math.nan),
+        ("per_group", "kernel", lambda stored: stored["kernel"][:, :32]),
+        ("per_group", "scales_i8", lambda stored: stored["scales_i8"].T),
+        ("per_group", "zeros", lambda stored: stored["zeros"] + 1),
+    ],
+)
+def test_qserve_refusals(kind, name, change):
+    stored, _ = getattr(qserve, kind)(Random(), 32, 256)
+    with pytest.raises(ValueError, match=f"^from_qserve_{kind}: {name} must be .+, got "):
+        getattr(formats, f"from_qserve_{kind}")(**stored | {name: change(stored)})
