@@ -102,9 +102,13 @@ struct Int8ByInt8 : ByteRuns {
 struct Int4ByInt8 : KeepsByteX {
   using Words = DealtWords;
   using ScaleRows = Int4<half, 128, true>::ScaleRows;
-  using Scales = Int4<half, 128, true>::Scales;
   static constexpr int kInputs = 256, kLaneBytes = 8;
   static constexpr float kOutputScale = 1.0f / 16;
+
+  struct Scales : Int4<half, 128, true>::Scales {
+    __device__ Scales(const SideArrays& sides, const ScaleRows& rows, int chunk)
+        : Int4<half, 128, true>::Scales(sides, rows, chunk, sides.zeros.data) {}
+  };
 
   template <int kBands>
   __device__ static void add_unit(float (&sums)[kBands][4], const Words& words, const Scales& scales,

@@ -147,7 +147,11 @@ struct Int4 {
     int zero[kReads];
     uint32_t offset[kReads];  // The zero point as `decode` takes it
 
-    __device__ Scales(const SideArrays& sides, const ScaleRows& rows, int chunk) {
+    // Long spans have a kernel of their own for weights without zero points.
+    __device__ Scales(const SideArrays& sides, const ScaleRows& rows, int chunk)
+        : Scales(sides, rows, chunk, kMayHaveZeros && (kSpanInputs == 128 || sides.zeros.data)) {}
+
+    __device__ Scales(const SideArrays& sides, const ScaleRows& rows, int chunk, bool has_zeros) {
 #pragma unroll
       for (int i = 0; i < kReads; ++i) {
         const int group = sides.group.divide(chunk * kInputs + 2 * i * kSpanInputs + rows.first_input);
@@ -155,9 +159,7 @@ struct Int4 {
         const uint32_t word = load_shared<uint32_t>(entry & ~3u) >> entry % 4 * 8;
         scale[i] = sides.dtype == DType::f16 ? unpack<half>(word).x
                                              : bits_as<float>(word << (32 - 8 * sides.scales.entry_bytes));
-        zero[i] = kMayHaveZeros && (kSpanInputs == 128 || sides.zeros.data)
-                      ? load_shared<int8_t>(rows.zeros + group)
-                      : 0;
+        zero[i] = has_zeros ? load_shared<int8_t>(rows.zeros + group) : 0;
         const float addend = (-8 - zero[i]) / kOutputScale;
         offset[i] = pack<T>(addend, addend);
       }

@@ -3,22 +3,14 @@
 #include <algorithm>
 #include <vector>
 
+#include "binding/other_ops.h"
 #include "gemv/byte_args.h"
-
-#define DECODEOPS_QUOTE(text) #text
-#define DECODEOPS_QUALIFY(space, op) DECODEOPS_QUOTE(space) "::" op
 
 namespace decodeops::gemv {
 namespace {
 
 using namespace binding;
 namespace ivalue = torch::stable::detail;
-
-StableIValue required(const Tensor& tensor) { return ivalue::from(tensor.new_handle()); }
-
-StableIValue optional(const Tensor& tensor) {
-  return ivalue::from(tensor ? std::optional(required(tensor)) : std::nullopt);
-}
 
 // torch refuses the out form of an op whose inputs have gradients.
 Tensor detached(const Tensor& tensor) {
@@ -28,15 +20,6 @@ Tensor detached(const Tensor& tensor) {
 StableIValue x_dtype(Call& call) {
   const bool is_half = call.tensor("x").type() == Type::f16;
   return ivalue::from(std::optional(is_half ? aoti_torch_dtype_float16() : aoti_torch_dtype_bfloat16()));
-}
-
-// The op takes over the arguments.
-Tensor dispatch(const Call& call, const char* op, const char* overload, std::vector<StableIValue> stack) {
-  const Label label = call.label("a result");
-  if (torch_call_dispatcher(op, overload, stack.data(), TORCH_ABI_VERSION) != TORCH_SUCCESS) {
-    fail(label.op, ": ", op, " failed, perhaps for lack of memory");
-  }
-  return {ivalue::to<AtenTensorHandle>(stack[0]), label};
 }
 
 bool is_plain_product(Call& call, const Problem& problem) {

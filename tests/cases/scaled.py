@@ -8,6 +8,7 @@ import torch
 
 from cases import gemv
 from cases.case import Case
+from decodeops.reference.gemv import result_dtype
 from support.tensors import BF16, E4M3, E5M2, F16, F32, FLOATS, short_name
 
 I8 = torch.int8
@@ -95,7 +96,7 @@ def fused(random, make=scaled, **parameters):
     x = args["x"]
     if x.dtype in FLOATS:
         args |= {"norm_weight": random.uniform(x.shape[-1:], -1, 1, x.dtype), "norm_eps": 1e-3}
-    dtype = args.get("out_dtype", x.dtype if x.dtype in FLOATS else BF16)
+    dtype = result_dtype(x, args.get("out_dtype"))
     return args | {"gated": True, "residual": random.normal((*x.shape[:-1], len(args["weight"]) // 2), dtype)}
 
 
@@ -130,7 +131,7 @@ def scaled_cases():
             yield case(f"fused-{name_of(x_dtype)}-m{rows}", fused, n=150, k=144, batch=rows, **common)
     yield case("tall-panels", n=6000, k=144, dtype=I8, scaling=block)
     yield case("wide-long-k", n=5, k=33 * 8 * BLOCK + 16, scaling=block, batch_invariant=True)
-    yield case("several-passes", n=3, k=16, batch=4100, batch_invariant=True)
+    yield case("several-passes", n=3, k=16, batch=4100, batch_invariant=True, large=True)
     yield case("stack-bias", matrices=3, k=144, batch=2, bias=BF16, bias_shape=(3, 40))
     yield case("stack-of-none", matrices=0)
     yield case("no-outputs", n=0)
@@ -181,7 +182,7 @@ def w4a8_cases():
     yield case("long-k", n=20, k=gemv.LONG_K, batch=16, group=256, zeros=8, sanitize=True)
     yield case("vector", batch=(), scaling="tensor")
     yield case("many-rows", k=160, batch=(5, 77), zeros=8, out_dtype=None)
-    yield case("several-passes", n=3, k=32, batch=4100, batch_invariant=True)
+    yield case("several-passes", n=3, k=32, batch=4100, batch_invariant=True, large=True)
     yield case("constant-weights", n=200, k=1024, zeros=8, constant_weights=True)
     yield case("typical", k=288, batch=4, zeros=8, bias=BF16)
     yield case("empty", batch=0)
