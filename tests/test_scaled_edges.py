@@ -220,3 +220,12 @@ def test_qserve_refusals(kind, name, change):
     stored, _ = getattr(qserve, kind)(Random(), 32, 256)
     with pytest.raises(ValueError, match=f"^from_qserve_{kind}: {name} must be .+, got "):
         getattr(formats, f"from_qserve_{kind}")(**stored | {name: change(stored)})
+
+
+@pytest.mark.parametrize("quantize", [decodeops.quantize_fp8, decodeops.quantize_int8])
+@pytest.mark.parametrize("options", [{}, {"group_size": 128}, {"per_tensor": True}], ids=str)
+def test_the_quantisers_feed_it(backend, quantize, options):
+    random = Random()
+    weight, x = random.normal((24, 272)), random.normal((2, 3, 272))
+    out, exact = backend.scaled_gemv(*quantize(weight), *quantize(x, **options)), x @ weight.T
+    assert (out - exact).norm() < 0.06 * exact.norm()
