@@ -26,6 +26,7 @@ from decodeops.ops.quantize import dequantize_fp4, dequantize_int4, quantize_fp4
 from decodeops.ops.quantize8 import quantize_fp8, quantize_int8
 from decodeops.ops.rope import rope, rope_append_kv
 from decodeops.ops.sampling import apply_token_bitmask, argmax, renorm_probs, sample
+from decodeops.ops.scaled import scaled_gemv
 from decodeops.ops.sparse import sparse_attention, sparse_attention_out, vertical_slash_indices
 from decodeops.ops.speculative import find_candidate_draft
 from decodeops.ops.transfer import transfer_kv
@@ -77,6 +78,7 @@ __all__ = [
     "rope",
     "rope_append_kv",
     "sample",
+    "scaled_gemv",
     "segment_packbits",
     "silu_and_mul",
     "sparse_attention",

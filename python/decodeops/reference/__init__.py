@@ -17,6 +17,7 @@ from decodeops.reference.quantize import dequantize_fp4, dequantize_int4, quanti
 from decodeops.reference.quantize8 import quantize_fp8, quantize_int8
 from decodeops.reference.rope import rope, rope_append_kv
 from decodeops.reference.sampling import apply_token_bitmask, argmax, renorm_probs, sample
+from decodeops.reference.scaled import scaled_gemv
 from decodeops.reference.sparse import sparse_attention, vertical_slash_indices
 from decodeops.reference.speculative import find_candidate_draft
 from decodeops.reference.transfer import transfer_kv
@@ -55,6 +56,7 @@ __all__ = [
     "rope",
     "rope_append_kv",
     "sample",
+    "scaled_gemv",
     "segment_packbits",
     "silu_and_mul",
     "sparse_attention",
