@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 from cases import BY_NAME, TYPICAL, attention_inputs, gemv
 from oracles import assert_right
 from support import backends
+from support.layouts import assert_only_results_written, is_resident
 from support.registry import run, written
 from support.tensors import (
     BF16,
@@ -19,8 +20,6 @@ from support.tensors import (
     assert_same_bits,
     bits,
     embedded,
-    storage_bytes,
-    tensors_in,
 )
 
 CASES = TYPICAL + [
@@ -57,23 +56,6 @@ def tensor_names(args):
     return [name for name, value in args.items() if isinstance(value, torch.Tensor)]
 
 
-def is_resident(op, name):
-    """Whether it is a cache or a weight: never copied, so its rows must be dense and aligned."""
-    if name == "weight":
-        return not op.endswith("rmsnorm")
-    return name in (
-        "k_cache",
-        "v_cache",
-        "latent_cache",
-        "rope_cache",
-        "dst",
-        "src",
-        "state",
-        "past_state",
-        "buffers",
-    ) or (op.startswith("flash_decode") and name in ("k", "v"))
-
-
 def assert_same_results(backend, case, change):
     """The results are the usual ones with the arguments changed, and no other byte has been written."""
     args = case.args()
@@ -83,11 +65,7 @@ def assert_same_results(backend, case, change):
     assert_same_bits(results, run(backend, case.op, case.args()))
     if not written(case.op):
         assert all(result.is_contiguous() for result in results)
-    for name in args:
-        for now, then in zip(tensors_in(args[name]), tensors_in(before[name]), strict=True):
-            if name in written(case.op):
-                bits(then).copy_(bits(now))
-            assert torch.equal(storage_bytes(now), storage_bytes(then)), name
+    assert_only_results_written(case.op, args, before)
 
 
 @each_case
