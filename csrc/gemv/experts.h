@@ -7,7 +7,7 @@ namespace decodeops::gemv {
 
 constexpr int kMaxExperts = 1024;
 constexpr int kMaxExpertRows = 1 << 18;
-constexpr int kMaxPairs = 1 << 27;
+constexpr int kMaxPairs = 1 << 24;
 constexpr int kMaxChoices = 32;
 constexpr int kMaxCombinedChoices = 8;
 
@@ -43,16 +43,5 @@ struct ExpertScales {
 
 // x is fp16 or bf16.
 void moe_gemv(const Problem& problem, const Routing& routing, const ExpertScales& scales, const Gpu& gpu);
-
-struct QuantizedRows {
-  Rows<1> codes;   // [rows, K] of e4m3, or [rows, K / 2] of e2m1x2; rows are 16-byte aligned
-  Rows<1> scales;  // fp32 [rows, K / 128] and optional, or e4m3 [rows, K / 16]
-  Rows<1> out;     // [rows, K] of fp16 or bf16; rows are 16-byte aligned
-  int rows = 0;
-  int k = 0;
-};
-
-// Turns an FP8 or FP4 x into one that moe_gemv takes.
-void dequantize_rows(const QuantizedRows& params, const Gpu& gpu);
 
 }  // namespace decodeops::gemv

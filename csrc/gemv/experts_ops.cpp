@@ -113,19 +113,24 @@ int check_fusions(Call& call, ExpertFormat format, const Problem& problem, Type 
   return outputs;
 }
 
-// The values of an FP8 or FP4 x, in bf16.
+Tensor as_matrix(Tensor& tensor) {
+  const int64_t row_stride = flatten_rows(tensor);
+  return tensor.view({tensor.shape().without_last().product(), tensor.size(-1)},
+                     {row_stride, tensor.stride(-1)});
+}
+
+// The values of an FP8 or FP4 x, as contiguous rows of bf16.
 Tensor dequantized_x(Call& call, int k) {
-  Tensor &x = call.tensor("x"), &scales = call.tensor("x_scales");
-  Tensor out = Tensor::allocate(x.shape().with_last(k), Type::bf16, call.device(), x.label());
-  align_rows(x, kVectorBytes);
-  align_rows(scales, 1);
-  const int64_t stride = flatten_rows(x), scale_stride = flatten_rows(scales);
-  dequantize_rows({{x.data(), {stride}, dtype_of(x)},
-                   {scales.data(), {scale_stride}, dtype_of(scales)},
-                   {out.data(), {k}, DType::bf16},
-                   static_cast<int>(x.shape().without_last().product()),
-                   k},
-                  call.gpu());
+  align_rows(call.tensor("x"), kVectorBytes);
+  const Tensor x = as_matrix(call.tensor("x")), scales = as_matrix(call.tensor("x_scales"));
+  if (is_fp4(x)) {
+    return dispatch(call, DECODEOPS_QUALIFY(DECODEOPS_NAMESPACE, "dequantize_fp4"), "",
+                    {required(x), required(scales), optional({}), optional({})});
+  }
+  Tensor out = Tensor::allocate(x.shape(), Type::bf16, call.device(), x.label());
+  dequantize_bytes({static_cast<int>(x.size(0)), k, strided<const uint8_t, 1>(x), ByteType::e4m3,
+                    strided<const float, 2>(scales), 1, out.data()},
+                   call.gpu());
   return out;
 }
 
@@ -155,9 +160,14 @@ Indices dense_ids(Call& call, Problem& problem) {
 
 void set_operands(Call& call, Problem& problem) {
   Tensor& x = call.tensor("x");
-  if (!is_float(x.type())) x = dequantized_x(call, problem.k);
-  align_rows(x, kVectorBytes);
-  problem.x = {x.data(), {x.stride(0), x.rank() == 3 ? x.stride(1) : 0}, dtype_of(x)};
+  if (is_float(x.type())) {
+    align_rows(x, kVectorBytes);
+    problem.x = {x.data(), {x.stride(0), x.rank() == 3 ? x.stride(1) : 0}, dtype_of(x)};
+  } else {
+    const int64_t rows_per_token = x.rank() == 3 ? x.size(1) : 1;
+    x = dequantized_x(call, problem.k);
+    problem.x = {x.data(), {rows_per_token * problem.k, rows_per_token > 1 ? problem.k : 0}, DType::bf16};
+  }
   problem.weight = row_starts(call.tensor("weight"));
   problem.alpha = per_row(call.tensor("alpha"));
 }
