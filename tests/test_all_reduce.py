@@ -132,12 +132,18 @@ def test_a_late_rank_gets_a_right_sum_and_then_an_error(backend):
 
 @pytest.mark.parametrize(
     "change",
-    [{"x": torch.ones(449, dtype=BF16)}, {"x": torch.ones(450, dtype=F16)}, {"two_shot": True}],
-    ids=["size", "dtype", "mode"],
+    [
+        {"x": torch.ones(449, dtype=BF16)},
+        {"x": torch.ones(900, dtype=BF16)},
+        {"x": torch.ones(450, dtype=F16)},
+        {"two_shot": True},
+    ],
+    ids=["shorter", "longer", "dtype", "mode"],
 )
 def test_ranks_that_disagree(backend, change):
-    args = arrival(Random()) | Copier("cpu")(change)
-    backend.all_reduce(**args)
+    """The longer message takes two channels that the others do not use, and does not wait for them."""
+    args = arrival(Random(), channels=4) | Copier("cpu")(change)
+    backend.all_reduce(**args | {"timeout": 5.0})
     assert args["x"].isnan().all()
     assert args["faults"].nonzero().tolist() == [[0, DISAGREED], [2, DISAGREED]]
 

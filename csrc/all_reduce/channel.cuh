@@ -1,5 +1,6 @@
-// A channel joins one block of each rank. In a step, every block writes to its own mailbox at each rank, stamps
-// them, and waits for the stamps on its own rank's. So data is only ever pushed, and all reads are local.
+// A channel joins one block of each rank. In a step, every block writes to its own mailbox at each rank,
+// stamps them, and waits for the stamps on its own rank's. So data is only ever pushed, and all reads are
+// local.
 //
 // Steps alternate between two sets of mailboxes. That is enough: a rank stamps step n + 1 after it has read
 // step n, and nobody writes step n + 2 before seeing that stamp. The count of steps lives in the stamps
@@ -20,9 +21,9 @@ struct Stamp {
 
 struct Header {
   uint64_t stamp;
-  // Only in a rank's first mailbox to itself. Having given up, it sends nothing more: a rank that comes late
-  // might still be reading.
-  int has_given_up;
+  // 0, or 1 + the fault, and only in a rank's first mailbox to itself. Having given up, it sends nothing
+  // more: a rank that comes late might still be reading.
+  int given_up;
 };
 
 class Channel {
@@ -33,7 +34,7 @@ class Channel {
   __device__ explicit Channel(const AllReduceParams& params) : p_(params) {
     const uint32_t even = bits_as<Stamp>(header(p_.rank, 0, p_.rank).stamp).step;
     const uint32_t odd = bits_as<Stamp>(header(p_.rank, 1, p_.rank).stamp).step;
-    if (threadIdx.x == 0) is_broken() = __ldcg(&has_given_up());
+    if (threadIdx.x == 0) is_broken() = __ldcg(&given_up());
     step_ = odd == even + 1 ? odd : even;
     __syncthreads();
   }
@@ -63,20 +64,28 @@ class Channel {
     for (bool has_time = true; has_time;) {
       has_time = nanoseconds() - start < p_.timeout_ns;  // So the last look comes after the deadline
       const Stamp stamp = bits_as<Stamp>(acquire_from_peers(word));
-      if (stamp.step != expected.step) continue;
-      if (stamp.signature != expected.signature) give_up(sender, kDisagreed);
-      return;
+      if (stamp.step == expected.step) {
+        if (stamp.signature != expected.signature) give_up(sender, kDisagreed);
+        return;
+      }
+      // A sender with a shorter message may never use this channel. Another has then seen the cause.
+      if (__ldcg(&given_up()) == 1 + kDisagreed) {
+        is_broken() = 1;
+        return;
+      }
     }
     give_up(sender, kLate);
   }
 
   __device__ void give_up(int sender, Fault fault) {
     element_at(p_.faults, sender, fault) = 1;
-    has_given_up() = 1;
+    given_up() = 1 + fault;
     is_broken() = 1;
   }
 
-  __device__ uint32_t signature() const { return p_.elements << 3 | static_cast<int>(p_.dtype) << 1 | p_.two_shot; }
+  __device__ uint32_t signature() const {
+    return p_.elements << 3 | static_cast<int>(p_.dtype) << 1 | p_.two_shot;
+  }
 
   __device__ char* mailbox(int receiver, uint32_t step, int sender) const {
     return &element_at(p_.buffers[receiver], blockIdx.x, step % 2, sender);
@@ -87,8 +96,8 @@ class Channel {
   __device__ uint4* payload(int receiver, uint32_t step, int sender) const {
     return &at<uint4>(mailbox(receiver, step, sender) + kHeaderBytes);
   }
-  __device__ int& has_given_up() const {
-    return at<Header>(&element_at(p_.buffers[p_.rank], 0, 0, p_.rank)).has_given_up;
+  __device__ int& given_up() const {
+    return at<Header>(&element_at(p_.buffers[p_.rank], 0, 0, p_.rank)).given_up;
   }
   __device__ static int& is_broken() { return at<int>(dynamic_shared()); }
 

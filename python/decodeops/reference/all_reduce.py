@@ -9,12 +9,13 @@ import functools
 import math
 import time
 from collections.abc import Generator, Iterator, Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 HEADER_BYTES = 128  # A mailbox's payload follows them
-STEP, SIGNATURE, HAS_GIVEN_UP = range(3)  # The 32-bit words of a header
+STEP, SIGNATURE, GIVEN_UP = range(3)  # The 32-bit words of a header
 LATE, DISAGREED = range(2)  # The columns of `faults`
 _VECTOR_BYTES = 16
 _PART_BYTES = 512  # A part is a multiple of this, unless it fills its mailbox
@@ -67,7 +68,7 @@ class Participant:
     def _exchange(self, channel: int, letters: list[Tensor]) -> Generator[None, None, list[Tensor]]:
         """Sends each rank its letter, and returns the payloads of the mailboxes in which theirs have come."""
         own = self.headers[self.rank]
-        if own[0, 0, self.rank, HAS_GIVEN_UP].item():
+        if own[0, 0, self.rank, GIVEN_UP].item():
             raise ConnectionError
         even, odd = own[channel, :, self.rank, STEP].tolist()
         step = ((odd if odd == even + 1 else even) + 1) % 2**32
@@ -78,15 +79,21 @@ class Participant:
             self.headers[receiver][mailbox][STEP] = step
 
         stamps, deadline = own[channel, step % 2], time.monotonic() + self.timeout
-        while (stamps[:, STEP] != step).any() and time.monotonic() < deadline:
+        while True:
+            has_time = time.monotonic() < deadline
+            arrived = stamps[:, STEP] == step
+            if (disagreed := arrived & (stamps[:, SIGNATURE] != self.signature)).any():
+                self._give_up(disagreed, DISAGREED)
+            if arrived.all():
+                return [self._payload(self.rank, channel, step % 2, sender) for sender in range(self.ranks)]
+            if not has_time:
+                self._give_up(~arrived, LATE)
             yield
-        late = stamps[:, STEP] != step
-        disagreed = ~late & (stamps[:, SIGNATURE] != self.signature)
-        if (late | disagreed).any():
-            self.faults[late, LATE] = self.faults[disagreed, DISAGREED] = 1
-            own[0, 0, self.rank, HAS_GIVEN_UP] = 1
-            raise ConnectionError
-        return [self._payload(self.rank, channel, step % 2, sender) for sender in range(self.ranks)]
+
+    def _give_up(self, senders: Tensor, fault: int) -> NoReturn:
+        self.faults[senders, fault] = 1
+        self.headers[self.rank][0, 0, self.rank, GIVEN_UP] = 1 + fault
+        raise ConnectionError
 
     def _payload(self, receiver: int, *mailbox: int) -> Tensor:
         return self.buffers[receiver][mailbox][HEADER_BYTES:].view(self.x.dtype)
