@@ -10,9 +10,10 @@ import torch.nn.functional as F
 import decodeops
 from cases import BY_NAME, sparse
 from decodeops import reference
-from oracles import assert_right, expectations
+from oracles import assert_matches, assert_right, expectations
 from support.tensors import BF16, F16, F32, Random, assert_same_bits, short_name
 from test_bad_indices import each_far_index
+from test_graphs import capture
 from test_oracles import assert_caught
 from test_refusals import assert_refused
 
@@ -65,8 +66,7 @@ def test_it_equals_masked_dense_attention(backend, causal):
     out, lse = expectations("sparse_attention", args)  # For their bounds
     out.value = F.scaled_dot_product_attention(q, k, v, attn_mask=bias, enable_gqa=True).transpose(1, 2)
     lse.value = logits.logsumexp(dim=3).mT
-    for expected, result in zip((out, lse), backend.sparse_attention(**args), strict=True):
-        expected.check(result)
+    assert_matches(backend.sparse_attention(**args), (out, lse))
 
 
 def test_options_apply_in_order(backend):
@@ -283,13 +283,10 @@ def test_one_graph_serves_any_lengths():
         return args | lists, decodeops.sparse_attention(**args | lists)
 
     both_ops()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        inputs, results = both_ops()
+    graph, (inputs, results) = capture(both_ops)
     for q_indptr, kv_indptr in ([0, 1, 1], [1, 2, 9]), ([0, 700, 1700], [1, 3001, 4001]):
         args["q_indptr"].copy_(torch.tensor(q_indptr))
         args["kv_indptr"].copy_(torch.tensor(kv_indptr))
         graph.replay()
-        for expected, result in zip(expectations("sparse_attention", inputs), results, strict=True):
-            expected.check(result)
+        assert_matches(results, expectations("sparse_attention", inputs))
         assert_same_bits(results, both_ops()[1])

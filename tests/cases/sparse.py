@@ -77,8 +77,8 @@ def typical_attention(random, batch=2):
 
 def with_destinations(random, inputs=attention, lse=True, **parameters):
     args = inputs(random, **parameters)
-    out = poisoned(args["q"].shape, args["q"].dtype, random.device)
-    return {"out": out, "lse": poisoned(out.shape[:-1], F32, random.device) if lse else None} | args
+    out = poisoned(args["q"].shape, args["q"].dtype, args["q"].device)
+    return {"out": out, "lse": poisoned(out.shape[:-1], F32, out.device) if lse else None} | args
 
 
 def indices_cases():
