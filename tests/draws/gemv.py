@@ -1,16 +1,19 @@
 """Random calls of the 16-bit and 4-bit products."""
 
-from cases import gemv
+from cases import gemv, scaled
 
 
-def common(draw, k_step):
+def sizes_and_options(draw, k_step):
     sizes = {
         "n": draw.size(100 * draw.wide),
         "k": draw.size(2400, k_step),
         "batch": draw.rows(draw.choice((16, 80))),
     }
-    options = draw.some(bias=draw.float_dtype(), outlier=draw.choice((2**8, 2**16)))
-    return sizes | options | draw.flags("constant_weights", "batch_invariant")
+    return sizes | draw.some(bias=draw.float_dtype()) | draw.flags("constant_weights", "batch_invariant")
+
+
+def common(draw, k_step):
+    return sizes_and_options(draw, k_step) | draw.some(outlier=draw.choice((2**8, 2**16)))
 
 
 def fused(op, draw, **parameters):
@@ -28,15 +31,12 @@ def plain(draw):
 
 def int4(draw):
     dtypes = {"dtype": draw.float_dtype(), "scale_dtype": draw.float_dtype()}
-    options = draw.some(zeros=8, perm=draw.index_dtype())
-    return fused(
-        "gemv_int4",
-        draw,
-        group=draw.size(512, draw.choice((32, 128))),
-        **dtypes,
-        **common(draw, 32),
-        **options,
-    )
+    options = draw.some(zeros=8, perm=draw.index_dtype(), out_dtype=draw.float_dtype())
+    options["group"] = draw.size(512, draw.choice((32, 128)))
+    if draw.random() < 1 / 3:
+        scaling = draw.choice(("tensor", "row", "flat"))
+        return scaled.w4a8(draw.tensors, scaling=scaling, **dtypes, **sizes_and_options(draw, 32), **options)
+    return fused("gemv_int4", draw, **dtypes, **common(draw, 32), **options)
 
 
 def fp4(draw):
