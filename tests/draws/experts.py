@@ -1,0 +1,48 @@
+"""Random calls of the product with routed experts."""
+
+from cases import experts, gemv
+
+K_STEPS = {"plain": 8, "fp8": 16, "int4": 32, "fp4": 32}
+
+
+def product(draw):
+    kind = draw.choice(tuple(K_STEPS))
+    options = draw.flags("x_for_each", "input_scales", "gated", "constant_experts", "batch_invariant")
+    options |= draw.some(out_dtype=draw.float_dtype(), routing_weights=draw.float_dtype())
+    dtype = draw.choice(gemv.HALVES)
+    if kind == "int4":
+        options |= {"group": draw.size(512, draw.choice((32, 128))), "scale_dtype": draw.float_dtype()}
+        options |= draw.some(zeros=8)
+    elif kind != "plain" and draw.random() < 0.3:
+        options["quantized_x"], dtype = True, gemv.BF16
+    if "routing_weights" in options:
+        options |= draw.flags("residual")
+
+    gated = options.get("gated", False)
+    if gated and dtype == gemv.F16:
+        options["out_dtype"] = gemv.F32  # Gating squares a sum, past fp16's range
+    elif gated and options.get("out_dtype") == gemv.F16:
+        del options["out_dtype"]
+    step = 16 if gated and kind == "fp8" else 8 if "routing_weights" in options else 1
+    n = draw.size(48 * draw.wide, step) * (1 + gated)
+    count = draw.size(3 * draw.wide)
+    others = draw.choice((0, 0, 5))  # Experts of other ranks
+    batch = draw.choice((1, draw.rows(8), draw.rows(20 * draw.wide)))
+    return experts.product(
+        draw.tensors,
+        kind,
+        experts=count,
+        all_experts=count + others,
+        first_expert=others // 2,
+        n=n,
+        k=draw.size(draw.choice((300, 600 * draw.wide)), K_STEPS[kind]),
+        batch=batch,
+        top_k=draw.size(min(count + others, 10)),
+        crowded=draw.choice((0, batch)),
+        dtype=dtype,
+        **draw.some(alpha=draw.choice(((), (count, 1), (count, n)))),
+        **options,
+    )
+
+
+DRAWS = {"moe_gemv": product}
