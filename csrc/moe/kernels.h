@@ -11,15 +11,9 @@ constexpr int kMaxExperts = 1024;  // A thread to each in moe_align
 constexpr int kMaxChoices = 32;    // A lane to each
 constexpr int kMaxGroups = 32;     // At least a lane to each
 
-// A float matrix with any strides.
-struct FloatMatrix {
-  Floats first_row;
-  int64_t row_stride = 0;
-};
-
 struct RouteParams {
-  FloatMatrix logits;        // [tokens, experts]
-  Floats bias;               // [experts]; optional
+  Rows<1> logits;            // [tokens, experts]
+  Floats bias;               // [experts], dense; optional
   float* weights = nullptr;  // Contiguous [tokens, top_k + shared_experts]
   int* ids = nullptr;        // The same
   int tokens = 0;
@@ -66,11 +60,11 @@ struct PermuteParams {
 
 // `columns` is a multiple of 8, and the rows of y, residual and out are 16-byte aligned and of one dtype.
 struct CombineParams {
-  Rows<1> y;            // [y_rows, columns]
-  FloatMatrix weights;  // [tokens, top_k]
-  IndexMatrix rows;     // [tokens, top_k]; optional
-  Rows<1> residual;     // [tokens, columns]; optional
-  Rows<1> out;          // [tokens, columns]
+  Rows<1> y;         // [y_rows, columns]
+  Rows<1> weights;   // [tokens, top_k]
+  IndexMatrix rows;  // [tokens, top_k]; optional
+  Rows<1> residual;  // [tokens, columns]; optional
+  Rows<1> out;       // [tokens, columns]
   int tokens = 0;
   int top_k = 0;
   int y_rows = 0;

@@ -16,8 +16,6 @@ constexpr int kMaxAlignedPairs = 1 << 20;
 constexpr int kMaxBlockSize = 1024;
 constexpr int kMaxFirstExpert = 1 << 30;
 
-FloatMatrix float_matrix(const Tensor& tensor) { return {floats(tensor), tensor.stride(0)}; }
-
 IndexMatrix index_matrix(Tensor& tensor) {
   if (!tensor) return {};
   const Indices first_row = indices(tensor);
@@ -38,8 +36,8 @@ void check_groups(const Call& call, RouteParams& params) {
 }
 
 void moe_route_op(Call& call) {
-  const Tensor& logits = call.tensor("logits");
-  const Tensor& bias = call.tensor("bias");
+  Tensor& logits = call.tensor("logits");
+  Tensor& bias = call.tensor("bias");
   RouteParams params;
 
   expect_float(logits);
@@ -59,7 +57,9 @@ void moe_route_op(Call& call) {
   params.weights = static_cast<float*>(call.output(0, {params.tokens, choices}, Type::f32).data());
   params.ids = int_output(call, 1, {params.tokens, choices});
   if (params.tokens == 0) return;
-  params.logits = float_matrix(logits);
+  align_rows(logits, 1);
+  align_rows(bias, 1);
+  params.logits = rows<1>(logits);
   params.bias = floats(bias);
   params.sigmoid = call.flag("sigmoid");
   params.renormalize = call.flag("renormalize");
@@ -116,7 +116,7 @@ void moe_permute_op(Call& call) {
 
 void moe_combine_op(Call& call) {
   Tensor& y = call.tensor("y");
-  const Tensor& weights = call.tensor("weights");
+  Tensor& weights = call.tensor("weights");
   Tensor& sorted_rows = call.tensor("rows");
   Tensor& residual = call.tensor("residual");
   CombineParams params;
@@ -125,7 +125,8 @@ void moe_combine_op(Call& call) {
   expect_rank(y, 2, "[rows, H]");
   params.y_rows = expect_count(y, "rows", y.size(0), 0, kMaxInt);
   params.columns = expect_count(y, "columns", y.size(1), 1, kMaxColumns);
-  if (params.columns % 8 != 0) y.label().must_be("of shape [rows, H] with H a multiple of 8, got ", y.shape());
+  if (params.columns % 8 != 0)
+    y.label().must_be("of shape [rows, H] with H a multiple of 8, got ", y.shape());
   expect_float(weights);
   expect_rank(weights, 2, "[tokens, top_k]");
   params.top_k = expect_count(weights, "choices", weights.size(1), 1, kMaxChoices);
@@ -141,8 +142,9 @@ void moe_combine_op(Call& call) {
   if (params.tokens == 0) return;
   align_rows(y, kVectorBytes);
   align_rows(residual, kVectorBytes);
+  align_rows(weights, 1);
   params.y = rows<1>(y);
-  params.weights = float_matrix(weights);
+  params.weights = rows<1>(weights);
   params.rows = index_matrix(sorted_rows);
   params.residual = rows<1>(residual);
   moe_combine(params, call.gpu());

@@ -12,15 +12,49 @@ namespace {
 constexpr int kWarps = 4;
 constexpr uint32_t kOut = 0;  // The key of an expert that is absent, barred or already chosen
 
-// Each group of experts has lanes of its own, among which its experts are dealt out in turn.
+// Each group of experts has lanes of its own.
 struct Call : RouteParams {
   int group_size = 0;
   int lane_bits = 0;  // A group has 2^lane_bits lanes
 
   __device__ int group() const { return lane_id() >> lane_bits; }
-  __device__ int place(int slot) const { return (slot << lane_bits) + (lane_id() & ((1 << lane_bits) - 1)); }
-  __device__ int expert(int slot) const { return group() * group_size + place(slot); }
-  __device__ bool is_live(int slot) const { return place(slot) < group_size; }
+};
+
+// The neighbouring experts in a lane's slots. The slots from `count` on are empty.
+struct Run {
+  int first, count;
+};
+
+__device__ inline Run run_of_lane(const Call& call, int slots) {
+  const int start = min((lane_id() & ((1 << call.lane_bits) - 1)) * slots, call.group_size);
+  return {call.group() * call.group_size + start, call.group_size - start};
+}
+
+// PendingFloat for a whole run. A lone warp pays for every instruction, so the slots share one address, and
+// one branch on the dtype.
+template <int kSlots>
+class PendingRun {
+ public:
+  __device__ void fetch(const char* first, DType dtype, int count) {
+    const int wide_count = dtype == DType::f32 ? count : 0, narrow_count = count - wide_count;
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      if (slot < wide_count) wide_[slot] = at<uint32_t>(first + 4 * slot);
+      if (slot < narrow_count) narrow_[slot] = at<uint16_t>(first + 2 * slot);
+    }
+  }
+
+  __device__ void get(float (&values)[kSlots], DType dtype) const {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot)
+      values[slot] = bits_as<float>(wide_[slot] + (narrow_[slot] << 16));
+    if (dtype != DType::f16) return;
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) values[slot] = unpack<half>(narrow_[slot]).x;
+  }
+
+ private:
+  uint32_t wide_[kSlots] = {}, narrow_[kSlots] = {};
 };
 
 template <int kSlots>
@@ -37,19 +71,19 @@ struct Scorer {
   float largest = 0, inverse_sum = 1;
 
   __device__ float operator()(float logit) const {
-    const float power = fast_exp2((is_sigmoid ? -logit : logit - largest) * kLog2E);
+    const float power = fast_exp2((logit - largest) * (is_sigmoid ? -kLog2E : kLog2E));
     return is_sigmoid ? __fdividef(1, 1 + power) : power * inverse_sum;
   }
 };
 
 template <int kSlots>
-__device__ inline Scorer softmax_of(const Call& call, const float (&logits)[kSlots],
+__device__ inline Scorer softmax_of(const Call& call, Run run, const float (&logits)[kSlots],
                                     const uint32_t (&keys)[kSlots]) {
   Scorer score = {false, value_of_key(__reduce_max_sync(kAllLanes, largest_of(keys)))};
   if (call.renormalize && !call.bias.data) return score;  // The sum would cancel
   float sum = 0;
 #pragma unroll
-  for (int slot = 0; slot < kSlots; ++slot) sum += call.is_live(slot) ? score(logits[slot]) : 0;
+  for (int slot = 0; slot < kSlots; ++slot) sum += slot < run.count ? score(logits[slot]) : 0;
   score.inverse_sum = __fdividef(1, sum_lanes(sum));
   return score;
 }
@@ -85,15 +119,15 @@ __device__ inline void bar_lesser_groups(const Call& call, uint32_t (&keys)[kSlo
 
 // Takes the best expert out of the keys, the lowest among equals.
 template <int kSlots>
-__device__ inline int take_best(const Call& call, uint32_t (&keys)[kSlots]) {
-  const uint32_t lane_best = largest_of(keys);
-  const uint32_t best = __reduce_max_sync(kAllLanes, lane_best);
-  int candidate = 0;
+__device__ inline int take_best(Run run, uint32_t (&keys)[kSlots]) {
+  const uint32_t lane_best = largest_of(keys), best = __reduce_max_sync(kAllLanes, lane_best);
+  int best_slot = 0;
 #pragma unroll
-  for (int slot = kSlots - 1; slot >= 0; --slot) candidate = keys[slot] == lane_best ? call.expert(slot) : candidate;
-  const int winner = ~__reduce_max_sync(kAllLanes, lane_best == best ? ~static_cast<uint32_t>(candidate) : 0);
+  for (int slot = kSlots - 1; slot >= 0; --slot) best_slot = keys[slot] == lane_best ? slot : best_slot;
+  const uint32_t candidate = run.first + best_slot;
+  const int winner = ~__reduce_max_sync(kAllLanes, lane_best == best ? ~candidate : 0);
 #pragma unroll
-  for (int slot = 0; slot < kSlots; ++slot) keys[slot] = call.expert(slot) == winner ? kOut : keys[slot];
+  for (int slot = 0; slot < kSlots; ++slot) keys[slot] = run.first + slot == winner ? kOut : keys[slot];
   return winner;
 }
 
@@ -101,34 +135,33 @@ template <int kSlots>
 __global__ void __launch_bounds__(kWarps* kWarpSize) route_kernel(const __grid_constant__ Call call) {
   warm_parameters(call);
   const int64_t token = int64_t{blockIdx.x} * kWarps + warp_id();
-  const Floats& row = call.logits.first_row;
-  const int64_t row_offset = token * call.logits.row_stride;
+  const Run run = run_of_lane(call, kSlots);
+  const DType dtype = call.logits.dtype;
+  const char* row = row_at(call.logits, token);
+  const char* lane_logits = row + run.first * bytes_of(dtype);
+  const char* lane_bias = static_cast<const char*>(call.bias.data) + run.first * bytes_of(call.bias.dtype);
   wait_for_prior_kernels();
   let_next_kernel_start();
   if (token >= call.tokens) return;
 
-  PendingFloat pending_logits[kSlots], biases[kSlots];
-#pragma unroll
-  for (int slot = 0; slot < kSlots; ++slot) {
-    const int expert = call.is_live(slot) ? call.expert(slot) : 0;
-    pending_logits[slot] = PendingFloat(row, expert, row_offset);
-    biases[slot] = PendingFloat(call.bias, expert);
-  }
+  PendingRun<kSlots> pending_logits, pending_bias;
+  pending_logits.fetch(lane_logits, dtype, run.count);
+  if (call.bias.data) pending_bias.fetch(lane_bias, call.bias.dtype, run.count);
 
   // Without a bias the logits themselves are ranked, so that rounding a score cannot change a choice.
   float logits[kSlots];
   uint32_t keys[kSlots];
+  pending_logits.get(logits, dtype);
 #pragma unroll
-  for (int slot = 0; slot < kSlots; ++slot) {
-    logits[slot] = pending_logits[slot].get(row, 0);
-    keys[slot] = call.is_live(slot) ? key_of_any(logits[slot]) : kOut;
-  }
-  const Scorer score = call.sigmoid ? Scorer{true} : softmax_of(call, logits, keys);
+  for (int slot = 0; slot < kSlots; ++slot) keys[slot] = slot < run.count ? key_of_any(logits[slot]) : kOut;
+  const Scorer score = call.sigmoid ? Scorer{true} : softmax_of(call, run, logits, keys);
   if (call.bias.data) {
+    float bias[kSlots];
+    pending_bias.get(bias, call.bias.dtype);
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      const float biased = score(logits[slot]) + biases[slot].get(call.bias, 0);
-      keys[slot] = call.is_live(slot) ? key_of_any(biased) : kOut;
+      const uint32_t key = key_of_any(score(logits[slot]) + bias[slot]);
+      keys[slot] = slot < run.count ? key : kOut;
     }
   }
   if (call.top_groups < call.groups) bar_lesser_groups(call, keys);
@@ -137,12 +170,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) route_kernel(const __grid_c
   int id = call.experts + lane_id() - call.top_k;
 #pragma unroll 1
   for (int choice = 0; choice < call.top_k; ++choice) {
-    const int best = take_best(call, keys);
+    const int best = take_best(run, keys);
     if (lane_id() == choice) id = best;
   }
 
   const bool is_routed = lane_id() < call.top_k;
-  const float chosen = is_routed ? score(PendingFloat(row, id, row_offset).get(row, 0)) : 0;
+  const float chosen = is_routed ? score(load_float(row, id, dtype)) : 0;
   const float share = call.renormalize ? __fdividef(chosen, sum_lanes(chosen) + 1e-20f) : chosen;
   const int choices = call.top_k + call.shared_experts;
   if (lane_id() >= choices) return;

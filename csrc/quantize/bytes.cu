@@ -42,20 +42,25 @@ __device__ inline uint32_t pack_int8(float low, float high) {
 }
 
 // Values that a scale was found from cannot overflow, and are finite unless the scale is NaN.
-template <bool kMayOverflow>
-__device__ inline uint2 encode(const Call& call, Octet values, float reciprocal) {
-  const auto pack_all = [&](auto pack_two) -> uint2 {
-    return {__byte_perm(pack_two(values[0], values[1]), pack_two(values[2], values[3]), 0x5410),
-            __byte_perm(pack_two(values[4], values[5]), pack_two(values[6], values[7]), 0x5410)};
-  };
+template <bool kIsInt8, bool kMayOverflow>
+__device__ inline uint2 encode(Octet values, float reciprocal) {
 #pragma unroll
-  for (float& value : values.value) value = __fmul_rn(value, reciprocal);
-  if (!call.is_int8) return pack_all([](float low, float high) { return pack_fp8(low, high, DType::e4m3); });
-  if constexpr (kMayOverflow) {
-#pragma unroll
-    for (float& value : values.value) value = value != value ? 0 : fminf(fmaxf(value, -kLargestInt8), kLargestInt8);
+  for (float& value : values.value) {
+    value = __fmul_rn(value, reciprocal);
+    if (kIsInt8 && kMayOverflow)
+      value = value != value ? 0 : fminf(fmaxf(value, -kLargestInt8), kLargestInt8);
   }
-  return reciprocal != reciprocal ? uint2{} : pack_all(pack_int8);
+  const auto pair = [&](int i) {
+    return kIsInt8 ? pack_int8(values[i], values[i + 1]) : pack_fp8(values[i], values[i + 1], DType::e4m3);
+  };
+  const uint32_t kept = kIsInt8 && reciprocal != reciprocal ? 0 : ~0u;
+  return {__byte_perm(pair(0), pair(2), 0x5410) & kept, __byte_perm(pair(4), pair(6), 0x5410) & kept};
+}
+
+// One branch around all of a thread's encoding spares a kernel for each format.
+template <class Encode>
+__device__ inline void with_format(const Call& call, Encode encode_all) {
+  call.is_int8 ? encode_all(std::true_type()) : encode_all(std::false_type());
 }
 
 __device__ inline uint2* codes_of(const Call& call, const Share& share) {
@@ -99,17 +104,24 @@ __global__ void __launch_bounds__(kWholeBlock ? kMaxThreads : kThreads)
   for (int i = kOctets; kWholeBlock && share.has(i); ++i) {
     largest = max(largest, largest_magnitude(load_octet(row, share.octet(i), kDType)));
   }
-  const float scale = scale_for(call, kWholeBlock ? largest_in_block(largest) : largest_in_team(largest, team_size));
+  const float scale =
+      scale_for(call, kWholeBlock ? largest_in_block(largest) : largest_in_team(largest, team_size));
   const float reciprocal = __frcp_rn(scale);
   if (member == 0 && share.has(0)) call.scales[span] = scale;
+  with_format(call, [&](auto is_int8) {
+    const auto encoded = [&](const Octet& values) {
+      return encode<decltype(is_int8)::value, false>(values, reciprocal);
+    };
 #pragma unroll
-  for (int i = 0; i < kOctets; ++i) {
-    if (share.has(i)) codes[share.octet(i)] = encode<false>(call, held[i], reciprocal);
-  }
+    for (int i = 0; i < kOctets; ++i) {
+      const uint2 eight = encoded(held[i]);
+      if (share.has(i)) codes[share.octet(i)] = eight;
+    }
 #pragma unroll 1
-  for (int i = kOctets; kWholeBlock && share.has(i); ++i) {
-    codes[share.octet(i)] = encode<false>(call, load_octet(row, share.octet(i), kDType), reciprocal);
-  }
+    for (int i = kOctets; kWholeBlock && share.has(i); ++i) {
+      codes[share.octet(i)] = encoded(load_octet(row, share.octet(i), kDType));
+    }
+  });
 }
 
 // A warp to a span, here and in the next kernel.
@@ -123,7 +135,8 @@ __global__ void __launch_bounds__(kMaxThreads) find_largest_kernel(const __grid_
   for (uint32_t span = blockIdx.x * warp_count() + threadIdx.x / kWarpSize; span < call.spans.count();
        span += gridDim.x * warp_count()) {
     const Share share = call.spans.share(span, lane_id(), kWarpSize);
-    largest = max(largest, Held<kDType, kSearchOctets>(typed_row_at<kDType>(call.x, share.row), share).largest());
+    largest =
+        max(largest, Held<kDType, kSearchOctets>(typed_row_at<kDType>(call.x, share.row), share).largest());
   }
   largest = largest_in_block(largest);
   if (threadIdx.x == 0) call.maxima[blockIdx.x] = largest;
@@ -141,14 +154,18 @@ __global__ void __launch_bounds__(kThreads) quantize_tensor_kernel(const __grid_
   let_next_kernel_start();
 
   const int thread = threadIdx.x;
-  const float scale = call.scale ? *call.scale
-                                 : scale_for(call, largest_in_block(thread < call.maxima_count ? call.maxima[thread] : 0));
+  const float scale =
+      call.scale ? *call.scale
+                 : scale_for(call, largest_in_block(thread < call.maxima_count ? call.maxima[thread] : 0));
   const float reciprocal = __frcp_rn(scale);
   if (blockIdx.x == 0 && thread == 0) *call.scales = scale;
+  with_format(call, [&](auto is_int8) {
 #pragma unroll
-  for (int i = 0; i < kOctets; ++i) {
-    if (share.has(i)) codes[share.octet(i)] = encode<true>(call, held[i], reciprocal);
-  }
+    for (int i = 0; i < kOctets; ++i) {
+      const uint2 eight = encode<decltype(is_int8)::value, true>(held[i], reciprocal);
+      if (share.has(i)) codes[share.octet(i)] = eight;
+    }
+  });
 }
 
 template <DType kDType, int kOctets>
@@ -171,7 +188,8 @@ void find_largest(Call& next, const Gpu& gpu) {
   Call call = next;
   call.spans = Spans(call.m, call.k / 8, kWarpSize * kSearchOctets);
   const int most_blocks = std::min(kThreads, gpu.device.multiprocessors);
-  const uint32_t warps = std::clamp<uint32_t>(ceil_div<uint32_t>(call.spans.count(), most_blocks), 4, kWarpSize);
+  const uint32_t warps =
+      std::clamp<uint32_t>(ceil_div<uint32_t>(call.spans.count(), most_blocks), 4, kWarpSize);
   next.maxima_count = static_cast<int>(std::min<uint32_t>(ceil_div(call.spans.count(), warps), most_blocks));
   next.maxima = call.maxima = static_cast<uint32_t*>(gpu.scratch(next.maxima_count * sizeof(uint32_t)));
   launch<find_largest_kernel<kDType>>(
