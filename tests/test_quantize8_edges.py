@@ -51,6 +51,12 @@ def test_every_16_bit_value_under_a_given_scale(backend, op, dtype):
     assert (of_nan.isnan() if op == "quantize_fp8" else of_nan == 0).all()
 
 
+@pytest.mark.parametrize("scale", [0, 1e-45, -1, math.inf, math.nan])
+def test_a_senseless_given_scale_is_still_followed(backend, op, scale):
+    x = torch.tensor([0, 1, -1, 1e-40, 1e38, 1000, math.inf, math.nan])
+    assert_right(backend, op, {"x": x, "scale": torch.tensor(scale, dtype=F32)})
+
+
 def test_ties_go_to_the_even_code(backend, op):
     ties, even = {
         "quantize_fp8": ([17, 19, -21, 2**-10], [16, 20, -20, 0]),

@@ -24,12 +24,12 @@ struct Call : AlignParams {
 
 // Shared memory. The tables are indexed by expert.
 struct Tables {
-  int* warp_rows;      // The rows of each warp's experts together
-  int* first_row;      // For this block's pairs
-  int2* padding;       // Where it starts and ends
-  uint32_t* earlier;   // Pairs in the blocks before this one
-  uint32_t* later;     // Pairs in the blocks after this one
-  uint16_t* by_warp;   // [warp, expert]: pairs in that warp, and then in the block's warps before it
+  int* warp_rows;     // The rows of each warp's experts together
+  int* first_row;     // For this block's pairs
+  int2* padding;      // Where it starts and ends
+  uint32_t* earlier;  // Pairs in the blocks before this one
+  uint32_t* later;    // Pairs in the blocks after this one
+  uint16_t* by_warp;  // [warp, expert]: pairs in that warp, and then in the block's warps before it
 
   __device__ explicit Tables(int experts)
       : warp_rows(reinterpret_cast<int*>(dynamic_shared())),
@@ -48,7 +48,7 @@ struct Tables {
 
 __device__ inline int64_t place_of_id(const Call& call, int pair) {
   const int token = call.per_token.divide(pair);
-  return token * call.ids.row_stride + (pair - token * call.top_k);
+  return token * call.ids.stride + (pair - token * call.top_k);
 }
 
 // The local number of an expert, or `experts` for one that lives elsewhere.
@@ -64,7 +64,7 @@ __device__ inline void count_pairs(const Call& call, int begin, int end, uint32_
     for (int i = 0; i < kLoadsInFlight; ++i) {
       const int pair = first + i * kMaxThreads;
       ids[i].low = -1;
-      if (pair < end) ids[i].fetch(call.ids.first_row, place_of_id(call, pair));
+      if (pair < end) ids[i].fetch(call.ids.indices, place_of_id(call, pair));
     }
 #pragma unroll
     for (const PendingIndex& id : ids) {
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(kMaxThreads) align_kernel(const __grid_constan
   let_next_kernel_start();
 
   PendingIndex id = {-1};
-  if (pair < call.pair_count) id.fetch(call.ids.first_row, place);
+  if (pair < call.pair_count) id.fetch(call.ids.indices, place);
   if (gridDim.x > 1) {
     count_pairs(call, 0, first_pair, tables.earlier);
     count_pairs(call, first_pair + kMaxThreads, call.pair_count, tables.later);

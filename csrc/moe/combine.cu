@@ -12,6 +12,9 @@ constexpr int kThreads = 128;
 constexpr int kLoadsInFlight = 8;
 constexpr int kDropped = -1;
 
+// Read in place of a missing row. Skipping the load instead would cost a dozen instructions.
+__device__ const uint4 kZeros[2] = {};
+
 struct Call : CombineParams {
   RowSlices slices;
 };
@@ -28,8 +31,8 @@ __device__ inline Choice load_choice(const Call& call, int token) {
   const int choice = min(lane_id(), call.top_k - 1);
   const Floats weights = {call.weights.data, 1, call.weights.dtype};
   const PendingFloat weight(weights, choice, token * call.weights.stride[0]);
-  const int64_t row = call.rows.first_row.data
-                          ? load_wide_index(call.rows.first_row, token * call.rows.row_stride + choice)
+  const int64_t row = call.rows.indices.data
+                          ? load_wide_index(call.rows.indices, token * call.rows.stride + choice)
                           : token * call.top_k + choice;
   const bool counts = lane_id() < call.top_k && row != kDropped;
   const bool has_row = counts && row >= 0 && row < call.y_rows;
@@ -58,7 +61,7 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
       const char* term = column + from_lane(mine.offset * bytes_of(kDType), first + i);
-      if (with_rows >> first & 1 << i) terms[i].fetch(term, 0, kDType);
+      terms[i].fetch(with_rows >> first & 1 << i ? term : static_cast<const void*>(kZeros), 0, kDType);
     }
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) weights[i] = from_lane(mine.weight, first + i);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/gpu.h"
-#include "core/views.h"
+#include "core/index_rows.h"
 
 namespace decodeops::moe {
 
@@ -27,15 +27,9 @@ struct RouteParams {
   bool renormalize = false;
 };
 
-// An int32 or int64 matrix with dense rows.
-struct IndexMatrix {
-  Indices first_row;
-  int64_t row_stride = 0;
-};
-
 // The results are contiguous.
 struct AlignParams {
-  IndexMatrix ids;               // [tokens, top_k]
+  IndexRows ids;                 // [tokens, top_k]
   int* offsets = nullptr;        // [experts + 1]
   int* pairs = nullptr;          // [blocks * block_size]
   int* rows = nullptr;           // [tokens, top_k]
@@ -62,7 +56,7 @@ struct PermuteParams {
 struct CombineParams {
   Rows<1> y;         // [y_rows, columns]
   Rows<1> weights;   // [tokens, top_k]
-  IndexMatrix rows;  // [tokens, top_k]; optional
+  IndexRows rows;    // [tokens, top_k]; optional
   Rows<1> residual;  // [tokens, columns]; optional
   Rows<1> out;       // [tokens, columns]
   int tokens = 0;

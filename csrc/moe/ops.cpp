@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "binding/checks.h"
+#include "binding/index_rows.h"
 #include "binding/registry.h"
 #include "binding/to_views.h"
 #include "moe/kernels.h"
@@ -15,12 +16,6 @@ constexpr int kMaxColumns = 1 << 20;
 constexpr int kMaxAlignedPairs = 1 << 20;
 constexpr int kMaxBlockSize = 1024;
 constexpr int kMaxFirstExpert = 1 << 30;
-
-IndexMatrix index_matrix(Tensor& tensor) {
-  if (!tensor) return {};
-  const Indices first_row = indices(tensor);
-  return {first_row, tensor.stride(0)};
-}
 
 int* int_output(Call& call, size_t result, Dims shape) {
   return static_cast<int*>(call.output(result, shape, Type::i32).data());
@@ -86,7 +81,7 @@ void moe_align_op(Call& call) {
   params.pairs = int_output(call, 1, {params.blocks * params.block_size});
   params.rows = int_output(call, 2, {params.tokens, params.top_k});
   params.block_experts = int_output(call, 3, {params.blocks});
-  params.ids = index_matrix(ids);
+  params.ids = index_rows(ids);
   moe_align(params, call.gpu());
 }
 
@@ -145,7 +140,7 @@ void moe_combine_op(Call& call) {
   align_rows(weights, 1);
   params.y = rows<1>(y);
   params.weights = rows<1>(weights);
-  params.rows = index_matrix(sorted_rows);
+  params.rows = index_rows(sorted_rows);
   params.residual = rows<1>(residual);
   moe_combine(params, call.gpu());
 }
