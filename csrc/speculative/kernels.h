@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/gpu.h"
+#include "core/index_rows.h"
 #include "core/views.h"
 
 namespace decodeops::speculative {
@@ -21,12 +22,6 @@ void find_candidate_draft(const DraftParams& params, const Gpu& gpu);
 
 constexpr int kMaxNodes = 512;           // A tree is a block's, and a node a thread's
 constexpr int kMaxVocabulary = 1 << 22;  // Sums of fixed-point probabilities must fit 63 bits
-
-// A matrix of int32 or int64 with dense rows.
-struct IndexRows {
-  Indices indices;
-  int64_t stride = 0;
-};
 
 enum class MaskLayout : uint8_t {
   tree,    // A byte for each pair of a request's nodes

@@ -2,6 +2,7 @@
 #include "binding/checks.h"
 #include "binding/dense.h"
 #include "binding/in_place.h"
+#include "binding/index_rows.h"
 #include "binding/registry.h"
 #include "binding/to_views.h"
 #include "speculative/kernels.h"
@@ -14,11 +15,6 @@ using namespace binding;
 constexpr int kMaxTopk = 1 << 30;
 constexpr int kMaxTrees = kMaxInt / kMaxNodes;  // So that an int32 can name any node of the batch
 constexpr int kMaxTreesInFullMask = 1 << 16;    // Each adds up the lengths before its own
-
-IndexRows index_rows(Tensor& tensor) {
-  const Indices dense_rows = indices(tensor);
-  return {dense_rows, tensor.stride(0)};
-}
 
 // One of build_tree's results.
 struct Result {
