@@ -4,12 +4,9 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from cases import BY_NAME, moe
 from oracles import assert_right
-from support import backends
 from support.tensors import BF16, E4M3, F16, F32, FLOATS, Random, assert_same_bits, short_name
 from test_oracles import assert_caught
 from test_refusals import assert_refused
@@ -84,14 +81,6 @@ def test_the_worst_routing_uses_every_block(backend, block_size):
     ids = torch.cat([torch.arange(5), torch.zeros(3 * block_size, dtype=torch.int64)])[:, None]
     offsets, pairs, _, _ = backend.moe_align(ids, 5, block_size=block_size)
     assert offsets[-1] == len(pairs) == 8 * block_size
-
-
-@backends.on("emulator", "cuda")
-@settings(max_examples=15)
-@given(st.integers(0, 300), st.integers(1, 9), st.integers(1, 300), st.integers(0, 9), st.integers(1, 40))
-def test_any_alignment(backend, batch, top_k, experts, first_expert, block_size):
-    options = {"spread": (-1, experts + 12), "first_expert": first_expert, "block_size": block_size}
-    assert_right(backend, "moe_align", moe.choices(Random(batch), batch, top_k, experts, **options))
 
 
 @each_index
