@@ -1,7 +1,6 @@
 """The parts of the vLLM and SGLang plugins that need neither engine."""
 
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,8 +8,9 @@ from torch import nn
 
 import decodeops
 from decodeops.integrations import vllm as vllm_plugin
-from decodeops.integrations._quantized import Takeover
+from decodeops.integrations._quantized import Engine, Takeover
 from decodeops.integrations._rows import rows_in_pieces
+from decodeops.integrations._shared_weights import share_fp8_linear
 from decodeops.integrations.sglang.attention import DecodeKernel
 from support import engines
 from support.tensors import BF16, E4M3, F16, Random, assert_same_bits
@@ -48,10 +48,25 @@ def test_sglangs_scales_and_options_reach_the_op(fallbacks):
     assert fallbacks() == []
 
 
+@pytest.mark.parametrize("cache_dtype", [BF16, E4M3])
+def test_sglangs_latent_cache_is_one_head_of_keys_and_values(fallbacks, cache_dtype):
+    random, slots = Random(), torch.tensor([4, 2, 8, 1, 3, 5, 7, 0, 0])
+    q, keys = random.normal((2, 3, 576), BF16), random.normal((9, 1, 576), cache_dtype)
+    out, starts = q.new_zeros(2, 3, 512), torch.tensor([0, 3, 7, 0]).int()
+    arguments = q, keys, keys[..., :512], out, starts, slots, None, None, None, 8, 0.05, 0.5, 2.0
+    DecodeKernel(None, False)(*arguments, has_mla=True, page_size=1)
+    for row, own in enumerate(slots[:7].split([3, 4])):
+        cached = keys.float()[own, 0]
+        expected = (q[row].float() @ cached.T * 0.05 * 0.5).softmax(dim=1) @ cached[:, :512] * 2
+        torch.testing.assert_close(out[row].float(), expected, rtol=2**-8, atol=1e-5)
+    assert fallbacks() == []
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"has_mla": True}, "has_mla"),
+        ({"has_mla": True}, "keys of [2, 16]"),
+        ({"has_mla": True, "logit_cap": 1.0}, "MLA with a soft cap"),
         ({"xai_temperature_len": 1024}, "xai_temperature_len"),
         ({"of_a_later_release": torch.zeros(2)}, "of_a_later_release"),
         ({"v_size": 8}, "values of [2, 8]"),
@@ -67,6 +82,15 @@ def test_sglang_keeps_the_calls_that_we_cannot_take(fallbacks, options, reason):
     assert reason in line
 
 
+class StockMethod:
+    def __init__(self, process):
+        self.process_weights_after_loading = process
+
+    def apply(self, layer, x, bias):
+        """Zeros, which tell it from ours."""
+        return torch.zeros(len(x[0] if isinstance(x, tuple) else x), len(layer.weight))
+
+
 class StockConfig:
     """As an engine's, with a method that notes the layers that it repacks."""
 
@@ -74,7 +98,7 @@ class StockConfig:
         self.packed_modules_mapping, self.repacked = {"gate_up_proj": ["gate_proj", "up_proj"]}, []
 
     def get_quant_method(self, layer, prefix):
-        return SimpleNamespace(process_weights_after_loading=self.repacked.append)
+        return StockMethod(self.repacked.append)
 
 
 class Linear(nn.Module):
@@ -85,10 +109,12 @@ class Linear(nn.Module):
             self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
 
 
-def finish_loading(config, layer, prefix="layers.0.gate_up_proj"):
+def finish_loading(config, layer, prefix="layers.0.gate_up_proj", deterministic=False):
     """Returns whether the engine's own method got the layer."""
     stock = StockConfig()
-    Takeover(stock, config, Linear, bool, bool)(layer, prefix).process_weights_after_loading(layer)
+    engine = Engine(Linear, nn.ModuleList, None, lambda: deterministic, bool)
+    layer.quant_method = Takeover(stock, config, engine)(layer, prefix)
+    layer.quant_method.process_weights_after_loading(layer)
     return stock.repacked == [layer]
 
 
@@ -159,3 +185,65 @@ def test_layers_that_the_engine_keeps_share_one_line(fallbacks, config, make, re
         assert finish_loading(config, layer, f"layers.{index}.mlp") and layer.weight_packed.numel()
     (line,) = fallbacks()
     assert "layers.*.mlp" in line and reason in line
+
+
+def fp8_layer(kind="fp8-blocks", **options):
+    tensors, weight = engines.store(kind, Random().normal((16, 128), BF16))
+    layer = Linear(tensors)
+    assert finish_loading(engines.FP8_CONFIGS[kind], layer, **options)
+    return layer, weight
+
+
+@pytest.mark.parametrize("kind", engines.FP8_CONFIGS)
+def test_an_fp8_layer_keeps_its_weights_and_may_load_them_again(fallbacks, kind):
+    layer, weight = fp8_layer(kind)
+    assert_computes(layer, weight)
+    layer.weight.data = (-layer.weight.float()).to(E4M3)
+    layer.quant_method.process_weights_after_loading(layer)
+    assert_computes(layer, -weight)
+    assert fallbacks() == []
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_one_trace_of_an_fp8_layer_leaves_large_batches_to_the_engine(deterministic):
+    (layer, _), graphs = fp8_layer(deterministic=deterministic), []
+    compiled = torch.compile(
+        lambda x: layer.quant_method.apply(layer, x),
+        fullgraph=True,
+        backend=lambda graph, _: graphs.append(graph) or graph,
+    )
+    for rows in (300, 2, 64, 65):
+        x = Random().normal((rows, 128))
+        torch._dynamo.mark_dynamic(x, 0)
+        assert compiled(x).any() == (deterministic or rows <= 64)
+    assert len(graphs) == 1
+
+
+def test_an_input_that_the_model_has_quantised_stays_the_engines(fallbacks):
+    layer, _ = fp8_layer()
+    assert not layer.quant_method.apply(layer, (torch.ones(2, 128).to(E4M3), torch.ones(2, 1))).any()
+    (line,) = fallbacks()
+    assert "quantises their inputs" in line
+
+
+@pytest.mark.parametrize(
+    ("inputs", "scales", "reason"),
+    [
+        (128, torch.ones(16, 4), "[16, 4]"),
+        (512, torch.ones(2, 8), "[2, 8]"),  # As many as there are rows
+        (128, torch.ones(1, 1, dtype=torch.int32), "int32"),
+        (136, torch.ones(1), "136 inputs"),
+    ],
+)
+def test_other_fp8_layers_stay_the_engines(fallbacks, inputs, scales, reason):
+    layer = Linear({"weight": torch.ones(16, inputs).to(E4M3), "weight_scale": scales})
+    assert finish_loading({}, layer) and "apply" not in vars(layer.quant_method)
+    (line,) = fallbacks()
+    assert reason in line
+
+
+def test_an_fp8_weight_that_the_engine_repacks_stays_its_own():
+    layer = Linear(engines.store("fp8-blocks", Random().normal((16, 128), BF16))[0])
+    loaded, layer.weight.data = layer.weight.data, layer.weight.data.clone()
+    with pytest.raises(ValueError, match="repacked"):
+        share_fp8_linear(layer, loaded, False)

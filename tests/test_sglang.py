@@ -24,6 +24,9 @@ from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.layers import linear
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.attention.triton_backend import ForwardMetadata
+from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
+from sglang.srt.layers.moe.token_dispatcher import standard
+from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.quantization import marlin_utils
 from sglang.srt.layers.quantization.awq import awq
 from sglang.srt.layers.radix_attention import RadixAttention
@@ -33,7 +36,7 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import get_context, get_parallel
 from sglang.srt.server_args import ServerArgs
 
-from decodeops.integrations.sglang import attention, register
+from decodeops.integrations.sglang import attention, experts, register
 
 HEADS, KV_HEADS, HEAD_SIZE, SLOTS = 4, 2, 32, 64
 KINDS = [kind for kind in engines.CONFIGS if kind != "compressed-nvfp4"]  # SGLang has no scheme for it
@@ -58,12 +61,15 @@ def configure():
     """Sets the server's arguments, and this process's place among the ranks, until the test ends."""
     with ExitStack() as stack:
 
-        def set_up(rank=0, ranks=1, **arguments):
+        def set_up(rank=0, ranks=1, is_expert_parallel=False, **arguments):
             stack.enter_context(get_context().override_server_args(**arguments))
             sizes = {"tp_size": ranks, "attn_tp_size": ranks, "attn_dcp_size": 1}
+            split, whole = ("ep", "tp") if is_expert_parallel else ("tp", "ep")
+            sizes |= {f"moe_{split}_size": ranks, f"moe_{split}_rank": rank}
+            sizes |= {f"moe_{whole}_size": 1, f"moe_{whole}_rank": 0}
             if VERSION >= (1, 0):
                 group = SimpleNamespace(world_size=ranks, rank_in_group=rank)
-                sizes |= {"tp_group": group, "moe_tp_size": ranks, "attn_tp_rank": rank, "moe_tp_rank": rank}
+                sizes |= {"tp_group": group, "attn_tp_rank": rank}
             stack.enter_context(get_parallel().override(tp_rank=rank, attn_dcp_rank=0, **sizes))
 
         yield set_up
@@ -166,9 +172,9 @@ def test_modelopts_own_file_is_found(tmp_path):
 
 
 def test_other_checkpoints_stay_sglangs(tmp_path, fallbacks):
-    assert quant_config(tmp_path, {"quant_method": "fp8", "activation_scheme": "dynamic"}).get_name() == "fp8"
+    assert quant_config(tmp_path, {"quant_method": "w8a8_int8"}).get_name() == "w8a8_int8"
     (line,) = fallbacks()
-    assert "fp8 checkpoints" in line
+    assert "w8a8_int8 checkpoints" in line
 
 
 @pytest.fixture
@@ -177,7 +183,9 @@ def make_layer(tmp_path, monkeypatch, configure):
 
     def make(kind, name, rank=0, **arguments):
         configure(rank, engines.RANKS, **arguments)
-        return engines.make_layer(linear, quant_config(tmp_path, engines.CONFIGS[kind]), name)
+        return engines.make_layer(
+            linear, quant_config(tmp_path, (engines.CONFIGS | engines.FP8_CONFIGS)[kind]), name
+        )
 
     return make
 
@@ -198,3 +206,84 @@ def test_offloaded_layers_stay_sglangs(make_layer, fallbacks):
     assert "process_weights_after_loading" not in vars(layer.quant_method)
     (line,) = fallbacks()
     assert "offloading" in line
+
+
+@pytest.mark.parametrize("rank", range(engines.RANKS))
+@pytest.mark.parametrize("name", engines.PROJECTIONS)
+@pytest.mark.parametrize("kind", engines.FP8_CONFIGS)
+def test_fp8_shards_decode_on_the_gemv(make_layer, fallbacks, kind, name, rank):
+    layer = make_layer(kind, name, rank)
+    engines.assert_shares_fp8(layer, *engines.load_shard(layer, kind, name, rank))
+    assert fallbacks() == []
+
+
+@pytest.fixture
+def make_experts(tmp_path, monkeypatch, configure):
+    monkeypatch.setattr(standard, "get_device", lambda: "cpu", raising=False)
+
+    def make(kind, rank=0, flag="decodeops", arguments=None, **options):
+        configure(rank, engines.RANKS, **arguments or {})
+        layer = FusedMoE(
+            engines.EXPERTS, engines.INPUTS, engines.EXPERT_SIZE, 0, engines.TOP_K, params_dtype=BF16,
+            quant_config=quant_config(tmp_path, engines.FP8_CONFIGS.get(kind), flag),
+            prefix="model.layers.0.mlp.experts", **options,
+        )  # fmt: skip
+        layer.stock_tokens = []
+        runner = (getattr(layer, "scheme", None) or layer.quant_method).runner
+        runner.fused_func = lambda tokens, *_: layer.stock_tokens.append(len(tokens.hidden_states))
+        matrices = engines.load_experts(layer, kind)
+        layer.quant_method.process_weights_after_loading(layer)
+        return layer, matrices
+
+    return make
+
+
+def run_experts(layer, x, weights, ids):
+    return layer.run_moe_core(layer.dispatcher.dispatch(x, StandardTopKOutput(weights, ids, None)))
+
+
+@pytest.mark.parametrize("is_expert_parallel", [False, True])
+@pytest.mark.parametrize("kind", [None, "fp8-blocks"])
+def test_the_ranks_experts_sum_to_the_layer(make_experts, fallbacks, kind, is_expert_parallel):
+    (x, weights, ids), outputs = engines.routed_tokens(9), []
+    for rank in range(engines.RANKS):
+        arguments = {"is_expert_parallel": is_expert_parallel}
+        layer, matrices = make_experts(kind, rank, arguments=arguments, routed_scaling_factor=2.5)
+        outputs.append(run_experts(layer, x, weights, ids).hidden_states)
+    assert len(layer.w2_weight) == engines.EXPERTS // (engines.RANKS if is_expert_parallel else 1)
+    engines.assert_ranks_sum_to_the_experts(outputs, matrices, x, 2.5 * weights, ids)
+    assert fallbacks() == []
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_large_batch_has_sglangs_experts_unless_it_is_deterministic(
+    make_experts, monkeypatch, deterministic
+):
+    layer, _ = make_experts("fp8-blocks", arguments={"enable_deterministic_inference": deterministic})
+    calls = []
+    monkeypatch.setattr(
+        experts, "expert_layer", lambda *_, **options: calls.append(options["batch_invariant"])
+    )
+    for tokens in (64, 65):
+        run_experts(layer, *engines.routed_tokens(tokens))
+    assert (calls, layer.stock_tokens) == (([True, True], []) if deterministic else ([False], [65]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "reason"),
+    [
+        ("fp8-blocks", {"flag": None}, None),
+        ("fp8-rows", {}, "scales of"),
+        (None, {"activation": "gelu"}, "gelu"),
+        (None, {"swiglu_limit": 10.0}, "swiglu_limit"),
+        (None, {"with_bias": True}, "b13"),
+        (None, {"apply_router_weight_on_input": True}, "apply_router_weight_on_input"),
+        (None, {"arguments": {"enable_lora": True}}, "LoRA"),
+    ],
+)
+def test_other_experts_stay_sglangs(make_experts, fallbacks, kind, options, reason):
+    layer, _ = make_experts(kind, **options)
+    for _ in range(2):
+        run_experts(layer, *engines.routed_tokens(3))
+    assert layer.stock_tokens == [3, 3]
+    assert [reason in line for line in fallbacks()] == ([True] if reason else [])

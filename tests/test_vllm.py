@@ -6,28 +6,31 @@ import inspect
 import pickle
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 
-from support import engines
+from support import deepseek, engines
 from support.tensors import BF16, E4M3, Random, assert_same_bits
 
 VERSION = engines.require_plugin("vllm")
 
 from vllm import config as configs
 from vllm.distributed import parallel_state
-from vllm.model_executor.layers import linear
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers import fused_moe, linear
+from vllm.model_executor.layers.attention import Attention, mla_attention
 from vllm.model_executor.model_loader.weight_utils import get_quant_config
 from vllm.platforms import current_platform
+from vllm.platforms.cuda import CudaPlatformBase
 from vllm.platforms.interface import DeviceCapability, PlatformEnum
 from vllm.plugins import load_general_plugins
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 from vllm.v1.attention.backends import flash_attn
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+from vllm.v1.attention.selector import AttentionSelectorConfig
 
-from decodeops.integrations.vllm import attention, register
+from decodeops.integrations.vllm import attention, experts, mla, register, selector
 
 HEADS, KV_HEADS, HEAD_SIZE, BLOCK, PAGES = 4, 2, 32, 16, 8
 
@@ -35,9 +38,11 @@ HEADS, KV_HEADS, HEAD_SIZE, BLOCK, PAGES = 4, 2, 32, 16, 8
 @pytest.fixture(scope="module", autouse=True)
 def plugins():
     from vllm import ModelRegistry
+    from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
     from vllm.model_executor.models.llama import LlamaForCausalLM
 
-    ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)  # Or a subprocess would inspect it
+    for model in (LlamaForCausalLM, DeepseekV3ForCausalLM):  # Or a subprocess would inspect it
+        ModelRegistry.register_model(model.__name__, model)
     load_general_plugins()
 
 
@@ -62,7 +67,7 @@ def vllm_config(tmp_path, monkeypatch):
 
 def test_registering_twice_changes_nothing(fallbacks):
     register()
-    assert AttentionBackendEnum.CUSTOM.get_class() is attention.DecodeopsBackend
+    assert AttentionBackendEnum.CUSTOM.get_class() is selector.Selector
     assert AttentionBackendEnum.FLASH_ATTN.get_class() is flash_attn.FlashAttentionBackend
     assert fallbacks() == []
 
@@ -84,11 +89,31 @@ def test_another_plugins_backend_is_kept(fallbacks):
         (attention.DecodeopsImpl, "forward"),
         (attention.DecodeopsMetadataBuilder, "__init__"),
         (attention.DecodeopsMetadataBuilder, "build"),
+        (mla.MlaImpl, "forward_mqa"),
+        (mla.MlaMetadataBuilder, "build"),
     ],
 )
 def test_signatures_are_vllms(ours, method):
     own, inherited = (inspect.signature(getattr(each, method)).parameters for each in ours.__mro__[:2])
     assert list(own) == list(inherited)
+
+
+def common_metadata(requests, padding=0):
+    counts, lengths = torch.tensor(requests + [(0, 0)] * padding).T
+    starts = torch.cat([counts.new_zeros(1), counts.cumsum(0)]).int()
+    tokens = int(starts[-1] + padding * counts[0])
+    return CommonAttentionMetadata(
+        query_start_loc=starts,
+        query_start_loc_cpu=starts,
+        seq_lens=lengths.int(),
+        seq_lens_cpu_upper_bound=lengths.int(),
+        num_reqs=len(counts),
+        num_actual_tokens=tokens,
+        max_query_len=int(counts.max()),
+        max_seq_len=int(lengths.max()),
+        block_table_tensor=Random("table").permutation(len(counts) * PAGES).view(-1, PAGES).int(),
+        slot_mapping=torch.full((tokens,), -1),
+    )
 
 
 class Batch:
@@ -109,23 +134,11 @@ class Batch:
             spec, ["layers.0.attn"], config, torch.device("cpu")
         )
 
-        random, (counts, lengths) = Random(), torch.tensor(requests + [(0, 0)] * padding).T
-        starts = torch.cat([counts.new_zeros(1), counts.cumsum(0)]).int()
-        tokens = int(starts[-1] + padding * counts[0])
-        cache = random.normal((len(counts) * PAGES, BLOCK, KV_HEADS, 2 * HEAD_SIZE), BF16).transpose(1, 2)
+        random, self.common = Random(), common_metadata(requests, padding)
+        tokens, pages = self.common.num_actual_tokens, self.common.block_table_tensor.numel()
+        cache = random.normal((pages, BLOCK, KV_HEADS, 2 * HEAD_SIZE), BF16).transpose(1, 2)
         self.cache = cache.to(E4M3).view(torch.uint8) if fp8 else cache
         self.q = random.normal((tokens, 2 * HEADS, HEAD_SIZE), BF16)[:, :HEADS] / 4
-        self.common = CommonAttentionMetadata(
-            query_start_loc=starts,
-            query_start_loc_cpu=starts,
-            seq_lens=lengths.int(),
-            num_reqs=len(counts),
-            num_actual_tokens=tokens,
-            max_query_len=int(counts.max()),
-            max_seq_len=int(lengths.max()),
-            block_table_tensor=random.permutation(len(cache)).view(-1, PAGES).int(),
-            slot_mapping=torch.full((tokens,), -1),
-        )
 
     def run(self, monkeypatch, *, stock=False, metadata=None):
         """The output, and how many of its tokens came from FlashAttention."""
@@ -258,20 +271,105 @@ def test_unsupported_attention_is_flash_attentions_and_logged_once(
     assert feature in line
 
 
+@pytest.mark.parametrize(
+    ("layer", "chosen", "reason"),
+    [
+        ({"head_size": 128}, attention.DecodeopsBackend, None),
+        ({"use_mla": True}, mla.MlaBackend, None),
+        ({"use_mla": True, "kv_cache_dtype": "fp8", "use_batch_invariant": True}, mla.MlaBackend, None),
+        ({"use_mla": True, "head_size": 320}, None, "head_size"),
+        ({"use_mla": True, "use_sparse": True}, None, "sparse"),
+        ({"use_mla": True, "drafts": 32}, None, "speculation"),
+    ],
+)
+def test_the_flag_gives_each_kind_of_layer_its_backend(
+    vllm_config, monkeypatch, fallbacks, layer, chosen, reason
+):
+    layer = {"head_size": 576, "dtype": BF16, "kv_cache_dtype": "auto", "block_size": None} | layer
+    speculate(vllm_config, layer.pop("drafts", 0))
+    monkeypatch.setattr(CudaPlatformBase, "get_device_capability", lambda *_: DeviceCapability(9, 0))
+    monkeypatch.setattr(type(current_platform), "get_attn_backend_cls", lambda *_: "vllms.OwnChoice")
+    path = CudaPlatformBase.get_attn_backend_cls(
+        AttentionBackendEnum.CUSTOM, AttentionSelectorConfig(**layer)
+    )
+    assert path == (".".join(chosen.full_cls_name()) if chosen else "vllms.OwnChoice")
+    assert [reason in line for line in fallbacks()] == ([True] if reason else [])
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(("drafts", "requests", "padding", "stock_tokens"), BATCHES.values(), ids=BATCHES)
+def test_mla_is_attention_over_the_expanded_cache(
+    vllm_config, tmp_path, monkeypatch, fallbacks, drafts, requests, padding, stock_tokens, fp8, invariant
+):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(invariant)))
+    monkeypatch.setattr(mla_attention, "get_mla_prefill_backend", lambda _: MagicMock())
+    monkeypatch.setattr(mla_attention, "build_mla_chunked_context_metadata", MagicMock())
+    monkeypatch.setattr(parallel_state, "_DCP", SimpleNamespace(world_size=1, rank_in_group=0))
+    monkeypatch.setattr(parallel_state, "_TP", SimpleNamespace(world_size=1, rank_in_group=0))
+    monkeypatch.setattr(mla_attention, "PIN_MEMORY", False, raising=False)
+    path = deepseek.write_config(tmp_path, None)
+    vllm_config.model_config = configs.ModelConfig(
+        path, skip_tokenizer_init=True, max_model_len=BLOCK * PAGES
+    )
+    vllm_config.cache_config.cache_dtype = "fp8" if fp8 else "auto"
+    speculate(vllm_config, drafts)
+
+    random, common = Random(), common_metadata(requests, padding)
+    expand = linear.ColumnParallelLinear(512, HEADS * 256, bias=False, params_dtype=BF16)
+    expand.weight.data = random.normal(expand.weight.shape, BF16) / 32
+    sizes = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "kv_lora_rank": 512}
+    layer = mla_attention.MLAAttention(
+        HEADS, 0.05, **sizes, q_lora_rank=None, kv_b_proj=expand, cache_config=vllm_config.cache_config,
+        prefix="layers.0.attn", attn_backend=mla.MlaBackend,
+    )  # fmt: skip
+    layer.process_weights_after_loading(BF16)
+    layer._k_scale, prefilled = torch.tensor(0.5 if fp8 else 1), []
+    layer.impl.forward_mha = lambda q, *_, **__: prefilled.append(len(q))
+    spec = SimpleNamespace(block_size=BLOCK, dcp_sharded=False)
+    metadata = mla.MlaMetadataBuilder(spec, ["layers.0.attn"], vllm_config, torch.device("cpu")).build(
+        0, common
+    )
+
+    cache = random.normal((common.block_table_tensor.numel(), BLOCK, 576), E4M3 if fp8 else BF16)
+    q = random.normal((common.num_actual_tokens, HEADS, 192), BF16)
+    out = q.new_zeros(len(q), HEADS * 128)
+    layer.forward_impl(q, q, q, cache.view(torch.uint8) if fp8 else cache, metadata, output=out)
+    assert sum(prefilled) == (0 if invariant else stock_tokens) and fallbacks() == []
+
+    rows = [(b, length - later) for b, (count, length) in enumerate(requests) for later in range(count)[::-1]]
+    for token, (b, length) in enumerate(rows[: len(rows) - sum(prefilled)]):
+        cached = cache.float()[common.block_table_tensor[b]].flatten(0, 1)[:length] * layer._k_scale
+        keys, values = (cached[:, :512] @ expand.weight.float().T).view(length, HEADS, 256).chunk(2, dim=2)
+        keys = torch.cat([keys, cached[:, None, 512:].expand(-1, HEADS, -1)], dim=2)
+        weights = (torch.einsum("hd,shd->hs", q[token].float(), keys) * 0.05).softmax(dim=1)
+        expected = torch.einsum("hs,shd->hd", weights, values).flatten()
+        assert (out[token] - expected).norm() < 2**-6 * expected.norm()
+
+
 @pytest.fixture
-def make_layer(vllm_config, tmp_path, monkeypatch):
-    def make(quantization, name, rank=0, flag="decodeops"):
-        if quantization.get("desc_act") and VERSION >= (0, 36):
-            pytest.skip("this vLLM refuses activation order")
-        group = SimpleNamespace(world_size=engines.RANKS, rank_in_group=rank)
-        monkeypatch.setattr(parallel_state, "_TP", group)
+def quant_config(vllm_config, tmp_path, monkeypatch):
+    def make(quantization, rank=0, flag="decodeops"):
+        monkeypatch.setattr(
+            parallel_state, "_TP", SimpleNamespace(world_size=engines.RANKS, rank_in_group=rank)
+        )
         config = get_quant_config(model_config(tmp_path, quantization, flag), configs.LoadConfig())
         config = pickle.loads(pickle.dumps(config))  # As it reaches a worker
         config.packed_modules_mapping = {
             "qkv_proj": ["q_proj", "k_proj", "v_proj"],
             "gate_up_proj": ["gate_proj", "up_proj"],
         }
-        return engines.make_layer(linear, config, name)
+        return config
+
+    return make
+
+
+@pytest.fixture
+def make_layer(quant_config):
+    def make(quantization, name, rank=0, flag="decodeops"):
+        if quantization.get("desc_act") and VERSION >= (0, 36):
+            pytest.skip("this vLLM refuses activation order")
+        return engines.make_layer(linear, quant_config(quantization, rank, flag), name)
 
     return make
 
@@ -334,7 +432,81 @@ def test_other_layers_stay_vllms(make_layer, monkeypatch, fallbacks, quantizatio
 
 
 def test_other_checkpoints_stay_vllms(tmp_path, fallbacks):
-    fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-    assert model_config(tmp_path, fp8, "decodeops").quantization == "fp8"
+    assert model_config(tmp_path, {"quant_method": "torchao"}, "decodeops").quantization == "torchao"
     (line,) = fallbacks()
-    assert "fp8 checkpoints" in line
+    assert "torchao checkpoints" in line
+
+
+@pytest.fixture
+def fp8_gpu(vllm_config, monkeypatch):
+    """So that vLLM chooses the FP8 kernels that it would on Hopper, without DeepGEMM."""
+    vllm_config.kernel_config.linear_backend, vllm_config.kernel_config.moe_backend = "cutlass", "triton"
+    monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")
+    monkeypatch.setattr(type(current_platform), "supports_fp8", lambda *_: True)
+
+
+@pytest.mark.parametrize("rank", range(engines.RANKS))
+@pytest.mark.parametrize("name", engines.PROJECTIONS)
+@pytest.mark.parametrize("kind", engines.FP8_CONFIGS)
+def test_fp8_shards_decode_on_the_gemv(fp8_gpu, make_layer, fallbacks, kind, name, rank):
+    layer = make_layer(engines.FP8_CONFIGS[kind], name, rank)
+    engines.assert_shares_fp8(layer, *engines.load_shard(layer, kind, name, rank))
+    assert fallbacks() == []
+
+
+@pytest.fixture
+def make_experts(fp8_gpu, vllm_config, quant_config):
+    def make(kind, rank=0, flag="decodeops", **options):
+        vllm_config.compilation_config.static_forward_context.clear()
+        config = quant_config(engines.FP8_CONFIGS.get(kind), rank, flag)
+        factory = fused_moe.FusedMoEFactory if VERSION >= (0, 36) else fused_moe.FusedMoE
+        layer = factory(
+            engines.EXPERTS, engines.TOP_K, engines.INPUTS, engines.EXPERT_SIZE, params_dtype=BF16,
+            quant_config=config, dp_size=1, pcp_size=1, prefix="model.layers.0.mlp.experts", **options,
+        ).routed_experts  # fmt: skip
+        matrices = engines.load_experts(layer, kind)
+        layer.quant_method.process_weights_after_loading(layer)
+        return layer, matrices
+
+    return make
+
+
+@pytest.mark.parametrize("is_expert_parallel", [False, True])
+@pytest.mark.parametrize("kind", [None, "fp8-blocks"])
+def test_the_ranks_experts_sum_to_the_layer(vllm_config, make_experts, fallbacks, kind, is_expert_parallel):
+    vllm_config.parallel_config.enable_expert_parallel = is_expert_parallel
+    layers, (matrices, _) = zip(*(make_experts(kind, rank) for rank in range(engines.RANKS)), strict=True)
+    assert len(layers[1].w2_weight) == engines.EXPERTS // (engines.RANKS if is_expert_parallel else 1)
+    tokens = engines.routed_tokens(9)
+    engines.assert_ranks_sum_to_the_experts([x.forward_modular(*tokens) for x in layers], matrices, *tokens)
+    assert fallbacks() == []
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_a_large_batch_has_vllms_experts_unless_it_is_invariant(make_experts, monkeypatch, invariant):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(invariant)))
+    (layer, _), calls = make_experts("fp8-blocks"), []
+    layer.quant_method.moe_kernel.impl.apply = lambda **_: calls.append("vLLM")
+    monkeypatch.setattr(
+        experts, "expert_layer", lambda *_, **options: calls.append(options["batch_invariant"])
+    )
+    for tokens in (64, 65):
+        layer.forward_modular(*engines.routed_tokens(tokens))
+    assert calls == ([True, True] if invariant else [False, "vLLM"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "reason"),
+    [
+        ("fp8-blocks", {"flag": None}, None),
+        ("fp8-rows", {}, "scales of"),
+        (None, {"activation": "gelu"}, "gelu"),
+        (None, {"swiglu_limit": 10.0}, "clamp"),
+        (None, {"has_bias": True}, "bias"),
+        (None, {"apply_router_weight_on_input": True}, "on the input"),
+    ],
+)
+def test_other_experts_stay_vllms(make_experts, fallbacks, kind, options, reason):
+    layer, _ = make_experts(kind, **options)
+    assert "apply" not in vars(layer.quant_method.moe_kernel)
+    assert [reason in line for line in fallbacks()] == ([True] if reason else [])

@@ -12,7 +12,7 @@ from decodeops import formats
 from decodeops.linear import PackedLinear
 from decodeops.reference.codes import join_nibbles
 from support.models import SIZES
-from support.tensors import BF16, F32, Random
+from support.tensors import BF16, E4M3, F32, Random
 from support.weights import dequantize
 
 GROUP = 64  # SmolLM2's hidden size is no multiple of 128
@@ -44,6 +44,16 @@ CONFIGS = {
     "modelopt": {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": ["lm_head"]},
 }
 EIGHT_BITS = _GPTQ | {"bits": 8}
+_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+_FP8_ROWS = _compressed("float-quantized", num_bits=8, type="float", strategy="channel", group_size=None)
+_FP8_ROWS["config_groups"]["group_0"]["input_activations"] = {
+    "num_bits": 8, "type": "float", "strategy": "token", "dynamic": True, "symmetric": True,
+}  # fmt: skip
+FP8_CONFIGS = {
+    "fp8-blocks": _FP8 | {"weight_block_size": [128, 128]},
+    "fp8-tensor": _FP8,
+    "fp8-rows": _FP8_ROWS,
+}
 
 
 def require_plugin(engine):
@@ -62,8 +72,23 @@ def _words(nibbles):
     return join_nibbles(nibbles.to(torch.uint8).contiguous()).view(torch.int32)
 
 
+def _store_fp8(kind, weight):
+    """Scales are powers of two, so a kernel that moves the codes to a larger one loses only subnormals."""
+    block = {"fp8-blocks": (128, 128), "fp8-rows": (1, weight.shape[1]), "fp8-tensor": weight.shape}[kind]
+    largest = torch.nn.functional.max_pool2d(weight.float().abs()[None], block, ceil_mode=True)[0]
+    scales = (largest / torch.finfo(E4M3).max).log2().ceil().exp2()
+    spread = scales.kron(torch.ones(block))[: weight.shape[0], : weight.shape[1]]
+    codes = (weight / spread).to(E4M3)
+    name = "weight_scale_inv" if kind == "fp8-blocks" else "weight_scale"
+    return {"weight": codes, name: scales[0] if kind == "fp8-tensor" else scales}, codes.float() * spread
+
+
 def store(kind, weight):
     """A matrix's tensors as a checkpoint of this kind has them, and the fp32 matrix that they stand for."""
+    if kind is None:
+        return {"weight": weight}, weight.float()
+    if kind in FP8_CONFIGS:
+        return _store_fp8(kind, weight)
     if kind in ("compressed-nvfp4", "modelopt"):
         codes, scales, alpha = packed = formats.quantize_nvfp4(weight)
         if kind == "modelopt":
@@ -167,3 +192,47 @@ def assert_takes_over(layer, weight, bias):
     x = Random("x").normal((3, weight.shape[1]), BF16)
     out, _ = layer(x)
     torch.testing.assert_close(out.to(F32), x.to(F32) @ weight.T + bias, rtol=2**-8, atol=1e-3)
+
+
+def assert_shares_fp8(layer, weight, bias):
+    stock_rows = []
+    layer.quant_method.apply = lambda layer, x, bias: stock_rows.append(len(x))
+    layer.quant_method.process_weights_after_loading(layer)
+    for rows in (1, 64):
+        x = Random("x").normal((rows, weight.shape[1]), BF16)
+        torch.testing.assert_close(layer(x)[0].to(F32), x.to(F32) @ weight.T + bias, rtol=2**-8, atol=1e-3)
+    layer(x.new_zeros(65, weight.shape[1]))
+    assert stock_rows == [65]
+
+
+EXPERTS, TOP_K, EXPERT_SIZE = 4, 2, 256
+
+
+def load_experts(layer, kind):
+    """Loads every expert as the engines' models do. Returns gate, up and down in fp32, before any sharding."""
+    matrices = []
+    for shard_id, stack in [("w1", "w13"), ("w3", "w13"), ("w2", "w2")]:
+        shape = (INPUTS, EXPERT_SIZE) if stack == "w2" else (EXPERT_SIZE, INPUTS)
+        for expert in range(EXPERTS):
+            tensors, weight = store(kind, Random((shard_id, expert)).normal(shape, BF16) / 16)
+            matrices.append(weight)
+            for key, tensor in tensors.items():
+                parameter = getattr(layer, f"{stack}_{key}")
+                parameter.weight_loader(parameter, tensor, f"experts.{stack}_{key}", shard_id, expert)
+    return [torch.stack(matrices[i : i + EXPERTS]) for i in range(0, len(matrices), EXPERTS)]
+
+
+def routed_tokens(tokens):
+    """x, and each token's routing weights and experts."""
+    random = Random("routed")
+    weights, ids = random.normal((tokens, EXPERTS)).softmax(dim=1).topk(TOP_K)
+    return random.normal((tokens, INPUTS), BF16), weights, ids.int()
+
+
+def assert_ranks_sum_to_the_experts(outputs, matrices, x, weights, ids):
+    gate, up, down = (matrix[ids] for matrix in matrices)
+    x = x.to(F32)[:, None, :, None]
+    hidden = torch.nn.functional.silu(gate @ x) * (up @ x)
+    expected = (weights[..., None] * (down @ hidden)[..., 0]).sum(dim=1)
+    error = sum(out.to(F32) for out in outputs) - expected
+    assert (error.norm(dim=1) < 2**-7 * expected.norm(dim=1)).all()

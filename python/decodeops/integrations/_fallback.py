@@ -1,10 +1,20 @@
-"""The log line that says what an engine's own kernel keeps."""
+"""What an engine's own kernel keeps, and the log line that says so."""
 
 import logging
 import re
 from functools import cache
 
 _logger = logging.getLogger("decodeops")
+
+
+def first_used(features: dict[str, object]) -> str | None:
+    return next((name for name, is_used in features.items() if is_used), None)
+
+
+def first_set_option(options: dict[str, object], known: tuple[str, ...]) -> str | None:
+    """A set option whose name has no known beginning. So those of later releases are never ignored."""
+    set_names = (name for name, value in options.items() if value is not None and value is not False)
+    return next((name for name in set_names if not name.startswith(known)), None)
 
 
 def log_fallback(what: str, reason: object) -> None:

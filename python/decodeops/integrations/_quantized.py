@@ -1,26 +1,27 @@
-"""Puts an engine's 4-bit linear layers on the GEMVs, in the same way for vLLM and SGLang.
+"""Puts an engine's linear layers and experts on the GEMVs, in the same way for vLLM and SGLang.
 
 The engine's own config and methods create, shard and load each layer. The one step that changes is the last,
-where the engine would repack the checkpoint's tensors for its kernel. A layer that the GEMVs cannot run is
-still untouched at that point, so it simply takes that step after all.
+where the engine would repack the checkpoint's tensors for its kernel. A 4-bit linear layer is converted
+instead, and one that the GEMVs cannot run simply takes that step after all. FP8 layers and experts take it,
+and then share their weights with our kernels.
 """
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from decodeops.formats import Int4Weight, Nvfp4Weight, UnsupportedScheme, from_checkpoint, fuse, read_scheme
 from decodeops.formats.schemes import Config
 from decodeops.integrations._fallback import log_fallback
+from decodeops.integrations._shared_weights import FP8, share_fp8_linear
 from decodeops.linear import Fp4Linear, Int4Linear
 
 NAME = "decodeops"
-CONFIG_FILES = ["hf_quant_config.json"]  # Only ModelOpt keeps its config outside config.json
-_NVFP4 = "modelopt_fp4"
-_READABLE = ("gptq", "awq", "compressed-tensors", _NVFP4)  # Each is a part of the engines' names for it
+NVFP4 = "modelopt_fp4"
+_READABLE = ("gptq", "awq", "compressed-tensors", NVFP4)  # Each is a part of the engines' names for it
 _GLOBAL_SCALES = {"nvfp4-pack-quantized": "weight_global_scale", "modelopt": "weight_scale_2"}
 # With these, SGLang's models mark a layer whose FP4 input they make themselves, or whose kernel they call.
 _FUSION_MARKS = ("_accepts_prequantized_fp4", "_interleave_for_swiglu_fusion")
@@ -28,17 +29,27 @@ _FUSION_MARKS = ("_accepts_prequantized_fp4", "_interleave_for_swiglu_fusion")
 
 def stock_method(config: Config, config_classes: Iterable[Any], **model: Any) -> str:
     """The name of the quantisation method that the engine would choose if no flag named one."""
-    config = {"quant_method": _NVFP4, **config}
+    config = {"quant_method": NVFP4, **config}
     claims = (each.override_quantization_method(config, None, **model) for each in config_classes)
     return next(filter(None, claims), config["quant_method"])
 
 
 def claim(stock_name: str) -> str:
     """The method to load a checkpoint with: ours, unless none of its layers could be."""
-    if any(family in stock_name for family in _READABLE):
+    if stock_name == "fp8" or any(family in stock_name for family in _READABLE):
         return NAME
-    log_fallback("the linear layers", f"{stock_name} checkpoints are not supported")
+    log_fallback("the weights", f"{stock_name} checkpoints are not supported")
     return stock_name
+
+
+class Engine(NamedTuple):
+    """What differs between the engines."""
+
+    linear_class: type
+    experts_class: type
+    share_experts: Callable[[Any, bool], None]  # Takes a layer and batch_invariant, or raises ValueError
+    is_deterministic: Callable[[], bool]
+    is_offloading: Callable[[], bool]
 
 
 @dataclass
@@ -50,25 +61,36 @@ class Takeover:
 
     stock: Any
     config: Config
-    linear_class: type
-    is_deterministic: Callable[[], bool]
-    is_offloading: Callable[[], bool]
+    engine: Engine
 
     def __call__(self, layer: Any, prefix: str) -> Any:
         method = type(self.stock).get_quant_method(self.stock, layer, prefix)
-        kind = type(method).__name__
-        if method is None or "Unquantized" in kind or "KVCache" in kind:
+        kind, is_experts = type(method).__name__, isinstance(layer, self.engine.experts_class)
+        if method is None or "KVCache" in kind or ("Unquantized" in kind and not is_experts):
             return method
-        if not isinstance(layer, self.linear_class):
+        if not is_experts and not isinstance(layer, self.engine.linear_class):
             log_fallback(prefix, f"{type(layer).__name__} is not a linear layer")
-        elif self.is_offloading():  # The engines move the parameters that they made, and no others
-            log_fallback("the linear layers", "offloading weights to the CPU is not supported")
+        elif self.engine.is_offloading():  # The engines move the parameters that they made, and no others
+            log_fallback("the weights", "offloading them to the CPU is not supported")
         else:
-            repack = method.process_weights_after_loading
-            method.process_weights_after_loading = partial(self._finish_loading, prefix, repack)
+            process = method.process_weights_after_loading
+            method.process_weights_after_loading = partial(self._finish_loading, prefix, process)
         return method
 
-    def _finish_loading(self, prefix: str, repack: Callable[[Any], None], layer: Any) -> None:
+    def _finish_loading(self, prefix: str, process: Callable[[Any], None], layer: Any) -> None:
+        if isinstance(layer, self.engine.experts_class):
+            share = partial(self.engine.share_experts, layer)
+        elif hasattr(layer, "weight") and layer.weight.dtype == FP8:
+            share = partial(share_fp8_linear, layer, layer.weight.data)
+        else:
+            return self._convert(prefix, process, layer)
+        process(layer)
+        try:
+            share(self.engine.is_deterministic())
+        except ValueError as reason:
+            log_fallback(prefix, reason)
+
+    def _convert(self, prefix: str, repack: Callable[[Any], None], layer: Any) -> None:
         # A config knows a fused layer only by its parts, which the engine requires to agree.
         parent, dot, name = prefix.rpartition(".")
         first_part = (self.stock.packed_modules_mapping or {}).get(name, [name])[0]
@@ -78,14 +100,14 @@ class Takeover:
             log_fallback(prefix, reason)
             repack(layer)
         else:
-            _install(layer, weight, self.is_deterministic())
+            _install(layer, weight, self.engine.is_deterministic())
 
 
 def read_shard(config: Config, layer: Any, name: str) -> Int4Weight | Nvfp4Weight:
     """Converts what an engine has loaded into one rank's part of a layer, or raises ValueError."""
     if any(getattr(layer, mark, False) for mark in _FUSION_MARKS):
         raise UnsupportedScheme("the model fuses it with an FP4 activation kernel")
-    if config.get("quant_method") == _NVFP4:  # The engines rename it
+    if config.get("quant_method") == NVFP4:  # The engines rename it
         config = {**config, "quant_method": "modelopt"}
     scheme = read_scheme(config, name)
     inputs = getattr(layer, "input_size_per_partition", layer.input_size)

@@ -9,7 +9,7 @@ def register() -> None:
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
     from sglang.srt.layers.quantization import QUANTIZATION_METHODS
 
-    from decodeops.integrations.sglang.quantization import NAME, DecodeopsConfig
+    from decodeops.integrations.sglang.quantization import CONFIGS, NAME
 
     if NAME in QUANTIZATION_METHODS:
         return
@@ -18,7 +18,7 @@ def register() -> None:
     server_args.add_deterministic_attention_backend_choices([NAME])
     server_args.add_quantization_method_choices([NAME])
     # The first method to claim a checkpoint gets it, and ModelOpt's claims its own whatever the flag says.
-    ours_first = {NAME: DecodeopsConfig, **QUANTIZATION_METHODS}
+    ours_first = {**CONFIGS, **QUANTIZATION_METHODS}
     QUANTIZATION_METHODS.clear()
     QUANTIZATION_METHODS.update(ours_first)
 

@@ -1,4 +1,4 @@
-"""SGLang's Triton back end, with our op in the place of its decode kernel.
+"""SGLang's Triton back end, with our ops in the place of its decode kernel.
 
 That back end still builds the indices, writes the cache and chooses each layer's window and pool.
 """
@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from decodeops import gqa_paged_decode_out
-from decodeops.integrations._fallback import log_fallback
+from decodeops import gqa_paged_decode_out, mla_paged_decode_out
+from decodeops.integrations._fallback import first_set_option, log_fallback
 from decodeops.reference.attention import MAX_HEAD_SIZE
+from decodeops.reference.mla import LATENT_SIZE, ROPE_SIZE
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_MLA_SIZES = [LATENT_SIZE, ROPE_SIZE]
 # Keywords that say how the Triton kernel should divide its work, and nothing of the result.
 _TUNING = ("page_size", "use_pdl", "enable_lean", "lean_", "uneven_batch", "stop_at_request_splits")
 
@@ -63,16 +65,29 @@ class DecodeKernel:
             splits = attn_logits, attn_lse, num_kv_splits, max_kv_splits
             self.stock(*tensors, *splits, sm_scale, k_scale, v_scale, **options)
             return
+        indices = kv_indptr[: len(q) + 1], kv_indices  # They name tokens, whatever the page size
+        value_scale = None if v_scale == 1 else q.new_full((1,), v_scale, dtype=torch.float32)
+        if options.get("has_mla"):  # The values are a part of the keys, so one scale reaches both
+            mla_paged_decode_out(
+                o,
+                None,
+                *q.split(_MLA_SIZES, dim=2),
+                *k_buffer.split(_MLA_SIZES, dim=2),
+                *indices,
+                sm_scale * k_scale / v_scale,
+                kv_scale=value_scale,
+                batch_invariant=self.batch_invariant,
+            )
+            return
         gqa_paged_decode_out(
             o,
             None,
             q,
-            k_buffer.unsqueeze(1),  # The indices name tokens, whatever the page size
+            k_buffer.unsqueeze(1),
             v_buffer.unsqueeze(1),
-            kv_indptr[: len(q) + 1],
-            kv_indices,
+            *indices,
             sm_scale * k_scale,
-            v_scale=None if v_scale == 1 else q.new_full((1,), v_scale, dtype=torch.float32),
+            v_scale=value_scale,
             soft_cap=options.get("logit_cap") or None,
             sinks=options.get("sinks"),
             batch_invariant=self.batch_invariant,
@@ -87,17 +102,24 @@ def _unsupported(
     logit_cap: float = 0.0,
     sinks: Tensor | None = None,
     xai_temperature_len: int = -1,
+    has_mla: bool = False,
     **others: Any,
 ) -> str | None:
-    for name, value in others.items():  # Any other that is set, those of later releases too
-        if value is not None and value is not False and not name.startswith(_TUNING):
-            return f"the option {name}"
+    if name := first_set_option(others, _TUNING):
+        return f"the option {name}"
     if xai_temperature_len > 0:
         return "the option xai_temperature_len"
-    if k_buffer.dim() != 3 or k_buffer.shape != v_buffer.shape:
-        return f"a cache with keys of {list(k_buffer.shape[1:])} and values of {list(v_buffer.shape[1:])}"
-    if q.shape[2] % 8 or q.shape[2] > MAX_HEAD_SIZE:
-        return f"head size {q.shape[2]}"
+    keys, values = list(k_buffer.shape[1:]), list(v_buffer.shape[1:])
+    if has_mla:
+        if logit_cap or sinks is not None or q.itemsize != 2:
+            return "MLA with a soft cap, sinks or an fp32 query"
+        is_readable = keys == [1, LATENT_SIZE + ROPE_SIZE] and values == [1, LATENT_SIZE]
+    else:
+        if q.shape[2] % 8 or q.shape[2] > MAX_HEAD_SIZE:
+            return f"head size {q.shape[2]}"
+        is_readable = len(keys) == 2 and keys == values
+    if not is_readable:
+        return f"a cache with keys of {keys} and values of {values}"
     cache_dtypes = (q.dtype, *_FP8) if q.itemsize == 2 else (q.dtype,)
     if k_buffer.dtype not in cache_dtypes or v_buffer.dtype != k_buffer.dtype or o.dtype != q.dtype:
         return f"a {q.dtype} query with a {k_buffer.dtype} cache and a {o.dtype} output"

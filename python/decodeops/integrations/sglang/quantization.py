@@ -1,31 +1,83 @@
 """`--quantization decodeops` for SGLang."""
 
+import inspect
 from typing import Any
 
+import torch
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
 from sglang.srt.layers.quantization.base_config import QuantizationConfig
+from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod, UnquantizedLinearMethod
 from sglang.srt.runtime_context import get_exec
 
-from decodeops.integrations._quantized import CONFIG_FILES, NAME, Takeover, claim, stock_method
+from decodeops.integrations._quantized import NAME, NVFP4, Engine, Takeover, claim, stock_method
+
+_NAME_WITH_FILE = f"{NAME}-with-file"
 
 
 class DecodeopsConfig(QuantizationConfig):
-    """Never instantiated: it gives SGLang its own config for the checkpoint, with the linear layers ours."""
+    """An instance serves a checkpoint that is not quantised. Any other gets SGLang's config, taken over."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        vars(self)["get_quant_method"] = Takeover(self, {}, _engine())
 
     @classmethod
     def override_quantization_method(cls, hf_quant_cfg: dict[str, Any], user_quant: str | None) -> str | None:
-        return claim(_stock_method(hf_quant_cfg)) if user_quant == NAME else None
-
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return CONFIG_FILES
+        if user_quant not in CONFIGS:
+            return None
+        stock_name = _stock_method(hf_quant_cfg)
+        return _NAME_WITH_FILE if stock_name == NVFP4 else claim(stock_name)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> QuantizationConfig:
         stock = get_quantization_config(_stock_method(config)).from_config(config)
-        stock.get_quant_method = Takeover(stock, config, LinearBase, _is_deterministic, _is_offloading)
+        stock.get_quant_method = Takeover(stock, config, _engine())
         return stock
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def get_name(cls) -> str:
+        return NAME
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return [torch.float16, torch.bfloat16]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 80
+
+    def get_scaled_act_names(self) -> list[str]:
+        return []
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if isinstance(layer, _engine().experts_class):
+            settings = inspect.signature(UnquantizedFusedMoEMethod).parameters  # They differ between releases
+            return UnquantizedFusedMoEMethod(*(getattr(layer, name) for name in settings))
+        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+
+
+class ConfigWithFile(DecodeopsConfig):
+    """ModelOpt may keep its config in a file of its own. SGLang requires the file of any class that names one."""
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return ["hf_quant_config.json"]
+
+
+CONFIGS = {NAME: DecodeopsConfig, _NAME_WITH_FILE: ConfigWithFile}
+
+
+def _engine() -> Engine:
+    from sglang.srt.layers.moe.fused_moe_triton import FusedMoE  # Too heavy to import with every plugin
+
+    from decodeops.integrations.sglang.experts import share_experts
+
+    return Engine(LinearBase, FusedMoE, share_experts, _is_deterministic, _is_offloading)
 
 
 def _stock_method(config: dict[str, Any]) -> str:

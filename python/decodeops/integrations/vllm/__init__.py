@@ -2,7 +2,7 @@
 
 from decodeops.integrations._fallback import log_fallback
 
-_BACKEND = f"{__name__}.attention.DecodeopsBackend"
+_BACKEND = f"{__name__}.selector.Selector"
 
 
 def register() -> None:

@@ -17,7 +17,7 @@ from vllm.v1.attention.backends.flash_attn import (
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
 from decodeops import gqa_paged_decode_out
-from decodeops.integrations._fallback import log_fallback
+from decodeops.integrations._fallback import first_used, log_fallback
 from decodeops.integrations._rows import Rows, leading_rows, rows_in_pieces
 from decodeops.reference.attention import MAX_QUERY_TOKENS
 
@@ -103,7 +103,7 @@ class DecodeopsMetadataBuilder(FlashAttentionMetadataBuilder):
             "a bidirectional prefix": self.model_config.is_mm_prefix_lm,
             "a mask by document": getattr(self, "use_doc_segments", False),  # Not in 0.26
         }
-        return next((name for name, is_used in features.items() if is_used), None)
+        return first_used(features)
 
 
 class DecodeopsImpl(FlashAttentionImpl):

@@ -2,15 +2,21 @@
 
 from typing import Any
 
+import torch
 from vllm import envs
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from decodeops.integrations._quantized import CONFIG_FILES, NAME, Takeover, claim, stock_method
+from decodeops.integrations._quantized import NAME, Engine, Takeover, claim, stock_method
+from decodeops.integrations.vllm.experts import share_experts
 
 
 class DecodeopsConfig(QuantizationConfig):
-    """Never instantiated: it gives vLLM its own config for the checkpoint, with the linear layers ours."""
+    """An instance serves a checkpoint that is not quantised. Any other gets vLLM's own config, taken over."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        vars(self)["get_quant_method"] = Takeover(self, {}, _engine())
 
     @classmethod
     def override_quantization_method(
@@ -18,17 +24,42 @@ class DecodeopsConfig(QuantizationConfig):
     ) -> str | None:
         return claim(_stock_method(hf_quant_cfg, hf_config)) if user_quant == NAME else None
 
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return CONFIG_FILES
-
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> QuantizationConfig:
-        from vllm.model_executor.layers.linear import LinearBase  # Too heavy to import with every plugin
-
         stock = get_quantization_config(_stock_method(config)).from_config(config)
-        stock.get_quant_method = Takeover(stock, config, LinearBase, _is_deterministic, _is_offloading)
+        stock.get_quant_method = Takeover(stock, config, _engine())
         return stock
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def get_name(cls) -> str:
+        return NAME
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return [torch.float16, torch.bfloat16]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 80
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
+        from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+
+        if isinstance(layer, RoutedExperts):
+            return UnquantizedFusedMoEMethod(layer.moe_config)
+        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+
+
+def _engine() -> Engine:
+    from vllm.model_executor.layers.fused_moe import RoutedExperts  # Too heavy to import with every plugin
+    from vllm.model_executor.layers.linear import LinearBase
+
+    return Engine(LinearBase, RoutedExperts, share_experts, _is_deterministic, _is_offloading)
 
 
 def _stock_method(config: dict[str, Any], hf_config: Any = None) -> str:

@@ -1,0 +1,113 @@
+"""FP8 linear layers and experts, whose weights our kernels and the engine's both read where they lie.
+
+So the engine keeps the large batches, for which it has real GEMMs, and can still move and reload the weights.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from decodeops import scaled_gemv
+from decodeops.formats import UnsupportedScheme
+from decodeops.formats._checks import K_MULTIPLE
+from decodeops.integrations._fallback import log_fallback
+from decodeops.linear import ExpertWeights
+from decodeops.reference.codes import SCALE_BLOCK
+
+DECODE_TOKENS = 64  # What the kernels are tuned for
+FP8 = torch.float8_e4m3fn
+_MAX_EXPERTS = 1024
+
+# A compiled graph holds tensors alone, so its op finds a layer by the address of the weight.
+_layers: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+
+def is_ours(tokens: int, batch_invariant: bool) -> bool:
+    """With two kernels, a token's bits would depend on the size of its batch."""
+    return batch_invariant or tokens <= DECODE_TOKENS
+
+
+def _are_block_scales(scales: Tensor, weight: Tensor) -> bool:
+    *experts, outputs, inputs = weight.shape
+    return scales.shape == (*experts, -(-outputs // SCALE_BLOCK), -(-inputs // SCALE_BLOCK))
+
+
+def _check(weight: Tensor, scales: Tensor | None, are_known: bool) -> None:
+    if scales is not None and not (are_known and scales.dtype == torch.float32):
+        raise UnsupportedScheme(f"{scales.dtype} scales of {list(scales.shape)} are not supported")
+    if weight.shape[-1] % K_MULTIPLE:
+        raise UnsupportedScheme(f"{weight.shape[-1]} inputs are no multiple of {K_MULTIPLE}")
+
+
+def read_experts(weight: Tensor, scales: Tensor | None) -> ExpertWeights:
+    """One projection of a rank's experts, as the engines' Triton kernels take it, or UnsupportedScheme."""
+    if weight.dtype not in ((torch.float16, torch.bfloat16) if scales is None else (FP8,)):
+        raise UnsupportedScheme(f"{weight.dtype} experts are not supported")
+    if len(weight) > _MAX_EXPERTS:
+        raise UnsupportedScheme(f"more than {_MAX_EXPERTS} experts are not supported")
+    _check(weight, scales, scales is not None and _are_block_scales(scales, weight))
+    return ExpertWeights(weight, scales)
+
+
+def share_fp8_linear(layer: Any, loaded: Tensor, batch_invariant: bool) -> None:
+    """Follows the engine's processing of the weight `loaded`, or raises UnsupportedScheme."""
+    if layer.weight.data_ptr() != loaded.data_ptr():
+        raise UnsupportedScheme("the engine's kernel has repacked its weight")
+    weight, scales = _read_fp8_linear(layer)
+    _check(weight, scales, _are_block_scales(scales, weight) or scales.shape in ((1,), weight.shape[:1]))
+
+    method = layer.quant_method
+    if not isinstance(method.apply, Fp8Apply):  # It is, when weights are loaded again
+        method.apply = Fp8Apply(method.apply, len(weight), batch_invariant)
+    layer.requires_unquantized_input = True  # Or vLLM may quantise it in the kernel before
+    _layers[weight.data_ptr()] = layer
+
+
+def _read_fp8_linear(layer: Any) -> tuple[Tensor, Tensor]:
+    weight = layer.weight if layer.weight.stride(1) == 1 else layer.weight.t()
+    scales = getattr(layer, "weight_scale_inv", None)  # DeepSeek's name, though they too multiply
+    if scales is None:
+        scales = layer.weight_scale
+    return weight, scales if _are_block_scales(scales, weight) else torch.atleast_1d(scales.squeeze())
+
+
+@dataclass
+class Fp8Apply:
+    """Stands in for `apply` on an engine's FP8 linear method."""
+
+    stock: Callable[..., Tensor]
+    outputs: int
+    batch_invariant: bool
+
+    def __call__(self, layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
+        is_traced = torch.compiler.is_compiling()
+        if not isinstance(x, Tensor):
+            if not is_traced:
+                log_fallback("some FP8 linear layers", "the model quantises their inputs itself")
+            return self.stock(layer, x, bias)
+        if is_traced:  # Once for all batch sizes
+            return _choose_at_run_time(layer.weight, x, bias, self.outputs)
+        if not is_ours(x.shape[:-1].numel(), self.batch_invariant):
+            return self.stock(layer, x, bias)
+        return scaled_gemv(
+            *_read_fp8_linear(layer),
+            x,
+            bias=bias,
+            constant_weights=x.is_cuda and torch.cuda.is_current_stream_capturing(),
+            batch_invariant=self.batch_invariant,
+        )
+
+
+@torch.library.custom_op("decodeops_plugins::fp8_linear", mutates_args=())
+def _choose_at_run_time(weight: Tensor, x: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
+    layer = _layers[weight.data_ptr()]
+    return layer.quant_method.apply(layer, x.contiguous(), bias).contiguous()
+
+
+@_choose_at_run_time.register_fake
+def _(weight: Tensor, x: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
+    return x.new_empty(*x.shape[:-1], outputs)

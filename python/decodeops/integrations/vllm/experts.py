@@ -1,0 +1,78 @@
+"""`expert_layer` in the place of vLLM's Triton experts. The routing and the shared experts stay vLLM's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from decodeops.formats import UnsupportedScheme
+from decodeops.integrations._fallback import first_used
+from decodeops.integrations._shared_weights import is_ours, read_experts
+from decodeops.linear import ExpertWeights, expert_layer
+
+_READABLE = ("TritonExperts", "TritonOrDeepGemmExperts")  # The others reorder the weights
+
+
+def share_experts(layer: Any, batch_invariant: bool) -> None:
+    kernel = layer.quant_method.moe_kernel
+    name = type(kernel.fused_experts if kernel else layer.quant_method).__name__
+    if name not in _READABLE:
+        raise UnsupportedScheme(f"they are laid out for {name}, and not for --moe-backend triton")
+    quantization, first_expert = kernel.fused_experts.quant_config, _first_expert(layer.expert_map)
+    features = {
+        "an exchange of tokens between ranks": "NoDPEP" not in type(kernel.prepare_finalize).__name__,
+        "a placement that is not contiguous": first_expert is None,
+        f"the activation {layer.activation.value}": layer.activation.value != "silu",
+        "a clamp": layer.swiglu_limit is not None or quantization.gemm1_clamp_limit is not None,
+        "a bias": layer.moe_config.has_bias,
+        "a routing weight on the input": layer.apply_router_weight_on_input,
+        "LoRA": layer.moe_config.is_lora_enabled,
+    }
+    if feature := first_used(features):
+        raise UnsupportedScheme(f"{feature} is not supported")
+    read_experts(layer.w13_weight, quantization.w1_scale)
+    read_experts(layer.w2_weight, quantization.w2_scale)
+    if not isinstance(kernel.apply, ExpertsApply):  # It may be, when weights are loaded again
+        kernel.apply = ExpertsApply(kernel.apply, quantization, first_expert or 0, batch_invariant)
+
+
+def _first_expert(local_ids: Tensor | None) -> int | None:
+    """None unless a rank's experts are a range of the model's."""
+    if local_ids is None:
+        return 0
+    (own,) = torch.where(local_ids >= 0)
+    return int(own[0]) if torch.equal(local_ids[own].long(), own - own[0]) else None
+
+
+@dataclass
+class ExpertsApply:
+    """Stands in for `apply` on a layer's `FusedMoEKernel`, which vLLM calls from inside an op of its own."""
+
+    stock: Callable[..., Tensor]
+    quantization: Any
+    first_expert: int
+    batch_invariant: bool
+
+    def __call__(
+        self,
+        hidden_states: Tensor,
+        w1: Tensor,
+        w2: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        *settings: Any,
+        **named_settings: Any,
+    ) -> Tensor:
+        if not is_ours(len(hidden_states), self.batch_invariant):
+            return self.stock(hidden_states, w1, w2, topk_weights, topk_ids, *settings, **named_settings)
+        return expert_layer(
+            hidden_states,
+            ExpertWeights(w1, self.quantization.w1_scale),
+            ExpertWeights(w2, self.quantization.w2_scale),
+            topk_weights,
+            topk_ids,
+            first_expert=self.first_expert,
+            batch_invariant=self.batch_invariant,
+        )
