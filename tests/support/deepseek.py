@@ -1,4 +1,4 @@
-"""A random DeepSeek-V3 of two layers, in which attention, the dense layers and the experts all move the logits."""
+"""A random DeepSeek-V3 of two layers, whose attention, dense layers and experts all move the logits."""
 
 import json
 

@@ -209,7 +209,7 @@ EXPERTS, TOP_K, EXPERT_SIZE = 4, 2, 256
 
 
 def load_experts(layer, kind):
-    """Loads every expert as the engines' models do. Returns gate, up and down in fp32, before any sharding."""
+    """Loads every expert as the engines' models do. Returns gate, up and down in fp32, unsharded."""
     matrices = []
     for shard_id, stack in [("w1", "w13"), ("w3", "w13"), ("w2", "w2")]:
         shape = (INPUTS, EXPERT_SIZE) if stack == "w2" else (EXPERT_SIZE, INPUTS)

@@ -62,7 +62,7 @@ class DecodeopsConfig(QuantizationConfig):
 
 
 class ConfigWithFile(DecodeopsConfig):
-    """ModelOpt may keep its config in a file of its own. SGLang requires the file of any class that names one."""
+    """ModelOpt may keep its config in a file. SGLang insists on the file of any class that names one."""
 
     @staticmethod
     def get_config_filenames() -> list[str]:
