@@ -89,20 +89,19 @@ def _other_tensors():
     }
 
 
-def write_model(folder, kind):
-    """With FP8 weights of a kind in FP8_CONFIGS, or with bf16 ones for None."""
+def write_model(folder, kind, dequantized=False):
+    """With FP8 weights of a kind in FP8_CONFIGS, with the values that those have, or in bf16 for None."""
     from safetensors.torch import save_file
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
 
-    write_config(folder, kind)
+    write_config(folder, None if dequantized else kind)
     tensors = _other_tensors()
     for name, *shape in _projections():
-        stored, _ = store(kind, _matrix(name, *shape))
+        stored, values = store(kind, _matrix(name, *shape))
+        stored = {"weight": values} if dequantized else stored
         tensors |= {f"{name}.{key}": tensor for key, tensor in stored.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    words = models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, "w2")
-    PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer(words), bos_token="w0", eos_token="w1"
-    ).save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, "w2"))
+    PreTrainedTokenizerFast(tokenizer_object=words, bos_token="w0", eos_token="w1").save_pretrained(folder)
     return folder

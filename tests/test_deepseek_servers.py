@@ -1,0 +1,130 @@
+"""MLA, FP8 linear layers and experts in real vLLM and SGLang servers on a GPU, with a small random model."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from support import deepseek, engines
+from support.backends import ROOT
+from support.tensors import F32, Random
+from test_servers import EAGER, GRAPHS, LIMITS, from_clients
+
+pytestmark = pytest.mark.cuda
+
+# Mean differences of a sampled token's log-probability, simulated in fp32. bf16 rounding moves it by 0.015,
+# and the stock kernels' FP8 activations by up to 0.15. Losing one block of one matrix moves it by 0.2, one
+# expert by 0.25, and a page of keys by 0.4.
+BF16_NOISE, FP8_NOISE = 0.05, 0.2
+
+
+class Setting(NamedTuple):
+    engine: str
+    weights: str | None = "fp8-blocks"
+    flags: str = ""
+    environment: dict | None = None
+    has_stock: bool = False
+
+
+SETTINGS = {
+    "vllm-fp8": Setting("vllm", has_stock=True),
+    "vllm-bf16": Setting("vllm", None, "--quantization decodeops"),
+    "vllm-deterministic": Setting("vllm", environment={"VLLM_BATCH_INVARIANT": "1"}),
+    "sglang-fp8": Setting("sglang", has_stock=True),
+    "sglang-bf16": Setting("sglang", None, "--quantization decodeops"),
+    "sglang-deterministic": Setting("sglang", flags="--enable-deterministic-inference"),
+}
+
+
+@pytest.fixture(scope="module", params=SETTINGS.values(), ids=SETTINGS)
+def setting(request):
+    engines.require_plugin(request.param.engine)
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def servers(setting, tmp_path_factory):
+    """With the plugin, and perhaps without."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(ROOT)
+        from benchmark.serving.server import SERVERS
+
+    kind, folder = SERVERS[setting.engine], tmp_path_factory.mktemp("servers")
+    model = deepseek.write_model(folder / "model", setting.weights)
+    limits = kind.limits(**LIMITS | {"token_bytes": deepseek.CACHED_BYTES})
+    flags = {"plugin": f"{limits} {GRAPHS[setting.engine]} {setting.flags}"}
+    if setting.has_stock:
+        flags["stock"] = f"{limits} {EAGER[setting.engine]}"
+    with ExitStack() as stack:
+        started = [
+            stack.enter_context(
+                kind(model, folder / name, own, plugin=name == "plugin", environment=setting.environment)
+            )
+            for name, own in flags.items()
+        ]
+        for server in started:
+            server.wait_until_ready()
+        yield started
+
+
+def random_prompts(seed, lengths):
+    return [Random((seed, n)).integers((n,), 3, deepseek.VOCABULARY).tolist() for n in lengths]
+
+
+def assert_within(noise, answers, scores, record_property):
+    ours = torch.tensor([x for answer in answers for x in answer.logprobs])
+    errors = (ours - torch.tensor([x for each in scores for x in each])).abs()
+    record_property("log-probabilities", f"mean error {errors.mean():.4f}, largest {errors.max():.3f}")
+    assert errors.mean() < noise
+
+
+def test_log_probabilities_are_transformers(setting, servers, tmp_path, record_property):
+    """No batch is larger than ours take, so no activation is rounded to FP8."""
+    from transformers import DeepseekV3ForCausalLM
+
+    prompts = random_prompts("short", [1, 2, 5, 17, 30])
+    answers = servers[0].generate(prompts, 100, temperature=1, logprobs=True)
+    folder = deepseek.write_model(tmp_path, setting.weights, dequantized=True)
+    model = DeepseekV3ForCausalLM.from_pretrained(folder, dtype=F32, experts_implementation="eager")
+
+    @torch.no_grad()
+    def score(prompt, answer):
+        logits = model(torch.tensor([prompt + answer.tokens])).logits[0, len(prompt) - 1 : -1]
+        return logits.log_softmax(dim=1)[range(len(logits)), answer.tokens].tolist()
+
+    assert_within(BF16_NOISE, answers, map(score, prompts, answers), record_property)
+
+
+def test_our_kernels_run(setting, servers, record_property):
+    ours = servers[0]
+    kernels = ours.kernels_of(lambda: ours.generate(random_prompts("profiled", [20]), 4))
+    own = sorted(name for name in kernels if "decodeops::" in name)
+    record_property("kernels", own)
+    assert any("mla" in name for name in own) and any("moe_gemv" in name for name in own), kernels
+    assert any("scaled_gemv" in name for name in own) == bool(setting.weights), kernels
+    assert "fused_moe_kernel" not in kernels
+    assert "decodeops leaves" not in ours.log.read_text()
+
+
+def test_log_probabilities_are_the_stock_servers(setting, servers, record_property):
+    """Long prompts take the engine's kernels, on the weights that ours read, and mix with decodes."""
+    if not setting.has_stock:
+        pytest.skip("has no stock server")
+    ours, stock = servers
+    prompts = random_prompts("long", [3, 40, 64, 65, 100, 300, 700])
+    prompts += [prompts[-1][:160] + ending for ending in random_prompts("endings", [7, 20, 90])]
+    with ThreadPoolExecutor() as pool:
+        pool.submit(stock.score, prompts[-1], [3])  # It compiles its kernels meanwhile
+        answers = from_clients(ours, prompts, range(40, 50), clients=7, temperature=1, logprobs=True)
+    scores = [stock.score(prompt, answer.tokens) for prompt, answer in zip(prompts, answers, strict=True)]
+    assert_within(FP8_NOISE, answers, scores, record_property)
+
+
+def test_a_deterministic_answer_ignores_the_batch(setting, servers):
+    if not (setting.environment or "deterministic" in setting.flags):
+        pytest.skip("not a deterministic mode")
+    ours, prompts = servers[0], random_prompts("batched", range(10, 370, 30))
+    together = ours.generate(prompts, 32, logprobs=True)
+    assert together[::5] == from_clients(ours, prompts[::5], [32] * 3, clients=1, logprobs=True)
