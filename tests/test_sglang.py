@@ -213,6 +213,7 @@ def test_offloaded_layers_stay_sglangs(make_layer, fallbacks):
 @pytest.mark.parametrize("kind", engines.FP8_CONFIGS)
 def test_fp8_shards_decode_on_the_gemv(make_layer, fallbacks, kind, name, rank):
     layer = make_layer(kind, name, rank)
+    layer.quant_method.cutlass_fp8_supported = True
     engines.assert_shares_fp8(layer, *engines.load_shard(layer, kind, name, rank))
     assert fallbacks() == []
 
@@ -228,6 +229,8 @@ def make_experts(tmp_path, monkeypatch, configure):
             quant_config=quant_config(tmp_path, engines.FP8_CONFIGS.get(kind), flag),
             prefix="model.layers.0.mlp.experts", **options,
         )  # fmt: skip
+        if kind is None:
+            layer.quant_method.forward = layer.quant_method.forward_cuda
         layer.stock_tokens = []
         runner = (getattr(layer, "scheme", None) or layer.quant_method).runner
         runner.fused_func = lambda tokens, *_: layer.stock_tokens.append(len(tokens.hidden_states))

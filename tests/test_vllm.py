@@ -16,13 +16,13 @@ from support.tensors import BF16, E4M3, Random, assert_same_bits
 
 VERSION = engines.require_plugin("vllm")
 
+from vllm import _custom_ops
 from vllm import config as configs
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers import fused_moe, linear
 from vllm.model_executor.layers.attention import Attention, mla_attention
 from vllm.model_executor.model_loader.weight_utils import get_quant_config
 from vllm.platforms import current_platform
-from vllm.platforms.cuda import CudaPlatformBase
 from vllm.platforms.interface import DeviceCapability, PlatformEnum
 from vllm.plugins import load_general_plugins
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
@@ -287,12 +287,10 @@ def test_the_flag_gives_each_kind_of_layer_its_backend(
 ):
     layer = {"head_size": 576, "dtype": BF16, "kv_cache_dtype": "auto", "block_size": None} | layer
     speculate(vllm_config, layer.pop("drafts", 0))
-    monkeypatch.setattr(CudaPlatformBase, "get_device_capability", lambda *_: DeviceCapability(9, 0))
     monkeypatch.setattr(type(current_platform), "get_attn_backend_cls", lambda *_: "vllms.OwnChoice")
-    path = CudaPlatformBase.get_attn_backend_cls(
-        AttentionBackendEnum.CUSTOM, AttentionSelectorConfig(**layer)
-    )
-    assert path == (".".join(chosen.full_cls_name()) if chosen else "vllms.OwnChoice")
+    custom, fields = AttentionBackendEnum.CUSTOM.get_class(), AttentionSelectorConfig(**layer)._asdict()
+    assert custom.validate_configuration(device_capability=DeviceCapability(9, 0), **fields) == []
+    assert custom.full_cls_name() == (chosen.full_cls_name() if chosen else ("vllms", "OwnChoice"))
     assert [reason in line for line in fallbacks()] == ([True] if reason else [])
 
 
@@ -308,6 +306,7 @@ def test_mla_is_attention_over_the_expanded_cache(
     monkeypatch.setattr(parallel_state, "_DCP", SimpleNamespace(world_size=1, rank_in_group=0))
     monkeypatch.setattr(parallel_state, "_TP", SimpleNamespace(world_size=1, rank_in_group=0))
     monkeypatch.setattr(mla_attention, "PIN_MEMORY", False, raising=False)
+    monkeypatch.setattr(torch, "get_default_dtype", lambda: BF16)
     path = deepseek.write_config(tmp_path, None)
     vllm_config.model_config = configs.ModelConfig(
         path, skip_tokenizer_init=True, max_model_len=BLOCK * PAGES
@@ -323,7 +322,7 @@ def test_mla_is_attention_over_the_expanded_cache(
         HEADS, 0.05, **sizes, q_lora_rank=None, kv_b_proj=expand, cache_config=vllm_config.cache_config,
         prefix="layers.0.attn", attn_backend=mla.MlaBackend,
     )  # fmt: skip
-    layer.process_weights_after_loading(BF16)
+    layer.process_weights_after_loading(*[BF16] if VERSION < (0, 36) else [])
     layer._k_scale, prefilled = torch.tensor(0.5 if fp8 else 1), []
     layer.impl.forward_mha = lambda q, *_, **__: prefilled.append(len(q))
     spec = SimpleNamespace(block_size=BLOCK, dcp_sharded=False)
@@ -440,15 +439,19 @@ def test_other_checkpoints_stay_vllms(tmp_path, fallbacks):
 @pytest.fixture
 def fp8_gpu(vllm_config, monkeypatch):
     """So that vLLM chooses the FP8 kernels that it would on Hopper, without DeepGEMM."""
-    vllm_config.kernel_config.linear_backend, vllm_config.kernel_config.moe_backend = "cutlass", "triton"
+    vllm_config.kernel_config.moe_backend = "triton"
     monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")
     monkeypatch.setattr(type(current_platform), "supports_fp8", lambda *_: True)
+    for query in ("cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block_fp8"):
+        monkeypatch.setattr(_custom_ops, query, lambda _: True)
+    monkeypatch.setattr(_custom_ops, "scaled_fp8_quant", lambda x, scale: ((x / scale).to(E4M3), scale))
 
 
 @pytest.mark.parametrize("rank", range(engines.RANKS))
 @pytest.mark.parametrize("name", engines.PROJECTIONS)
 @pytest.mark.parametrize("kind", engines.FP8_CONFIGS)
-def test_fp8_shards_decode_on_the_gemv(fp8_gpu, make_layer, fallbacks, kind, name, rank):
+def test_fp8_shards_decode_on_the_gemv(fp8_gpu, vllm_config, make_layer, fallbacks, kind, name, rank):
+    vllm_config.kernel_config.linear_backend = "triton" if kind == "fp8-blocks" else "cutlass"
     layer = make_layer(engines.FP8_CONFIGS[kind], name, rank)
     engines.assert_shares_fp8(layer, *engines.load_shard(layer, kind, name, rank))
     assert fallbacks() == []

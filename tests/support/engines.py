@@ -73,12 +73,14 @@ def _words(nibbles):
 
 
 def _store_fp8(kind, weight):
-    """Scales are powers of two, so a kernel that moves the codes to a larger one loses only subnormals."""
+    """Scales are powers of two, so the values are bf16 ones."""
     block = {"fp8-blocks": (128, 128), "fp8-rows": (1, weight.shape[1]), "fp8-tensor": weight.shape}[kind]
     largest = torch.nn.functional.max_pool2d(weight.float().abs()[None], block, ceil_mode=True)[0]
     scales = (largest / torch.finfo(E4M3).max).log2().ceil().exp2()
     spread = scales.kron(torch.ones(block))[: weight.shape[0], : weight.shape[1]]
     codes = (weight / spread).to(E4M3)
+    if kind == "fp8-tensor":  # vLLM moves a fused layer to its largest scale, which would round small codes
+        codes = codes.float().trunc().to(E4M3)
     name = "weight_scale_inv" if kind == "fp8-blocks" else "weight_scale"
     return {"weight": codes, name: scales[0] if kind == "fp8-tensor" else scales}, codes.float() * spread
 
@@ -150,7 +152,7 @@ class Projection(NamedTuple):
 
 INPUTS, RANKS = 256, 2
 PROJECTIONS = {
-    "self_attn.qkv_proj": Projection("QKVParallelLinear", (INPUTS, 64, 8, 2), {"q": 512, "k": 128, "v": 128}),
+    "self_attn.qkv_proj": Projection("QKVParallelLinear", (INPUTS, 64, 8, 4), {"q": 512, "k": 256, "v": 256}),
     "mlp.gate_up_proj": Projection("MergedColumnParallelLinear", (INPUTS, [256, 256]), {0: 256, 1: 256}),
     "mlp.down_proj": Projection("RowParallelLinear", (INPUTS, 128), {None: 128}),
 }

@@ -55,7 +55,7 @@ def read_experts(weight: Tensor, scales: Tensor | None) -> ExpertWeights:
 
 def share_fp8_linear(layer: Any, loaded: Tensor, batch_invariant: bool) -> None:
     """Follows the engine's processing of the weight `loaded`, or raises UnsupportedScheme."""
-    if layer.weight.data_ptr() != loaded.data_ptr():
+    if layer.weight.data_ptr() != loaded.data_ptr() or sorted(layer.weight.shape) != sorted(loaded.shape):
         raise UnsupportedScheme("the engine's kernel has repacked its weight")
     weight, scales = _read_fp8_linear(layer)
     _check(weight, scales, _are_block_scales(scales, weight) or scales.shape in ((1,), weight.shape[:1]))
