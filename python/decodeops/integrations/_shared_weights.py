@@ -20,7 +20,7 @@ from decodeops.reference.codes import SCALE_BLOCK
 
 DECODE_TOKENS = 64  # What the kernels are tuned for
 FP8 = torch.float8_e4m3fn
-_MAX_EXPERTS = 1024
+MAX_CHOICES, _MAX_EXPERTS = 32, 1024
 
 # A compiled graph holds tensors alone, so its op finds a layer by the address of the weight.
 _layers: WeakValueDictionary[int, Any] = WeakValueDictionary()

@@ -9,7 +9,7 @@ from sglang.srt.runtime_context import get_lora
 
 from decodeops.formats import UnsupportedScheme
 from decodeops.integrations._fallback import first_set_option, first_used, log_fallback
-from decodeops.integrations._shared_weights import is_ours, read_experts
+from decodeops.integrations._shared_weights import MAX_CHOICES, is_ours, read_experts
 from decodeops.linear import ExpertWeights, expert_layer
 
 # Settings that we follow, or that say nothing of the result. Only clamped activations interleave.
@@ -37,6 +37,7 @@ def share_experts(layer: Any, batch_invariant: bool) -> None:
         "an exchange of tokens between ranks": runner.fused_func is None,
         f"the activation {config.activation}": config.activation != "silu" or not config.is_gated,
         f"the option {unknown}": unknown,
+        f"a choice of {config.top_k} experts": config.top_k > MAX_CHOICES,
         "LoRA": get_lora().enable_lora,
     }
     if feature := first_used(features):

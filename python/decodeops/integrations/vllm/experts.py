@@ -9,7 +9,7 @@ from torch import Tensor
 
 from decodeops.formats import UnsupportedScheme
 from decodeops.integrations._fallback import first_used
-from decodeops.integrations._shared_weights import is_ours, read_experts
+from decodeops.integrations._shared_weights import MAX_CHOICES, is_ours, read_experts
 from decodeops.linear import ExpertWeights, expert_layer
 
 _READABLE = ("TritonExperts", "TritonOrDeepGemmExperts")  # The others reorder the weights
@@ -28,6 +28,7 @@ def share_experts(layer: Any, batch_invariant: bool) -> None:
         "a clamp": layer.swiglu_limit is not None or quantization.gemm1_clamp_limit is not None,
         "a bias": layer.moe_config.has_bias,
         "a routing weight on the input": layer.apply_router_weight_on_input,
+        f"a choice of {layer.top_k} experts": layer.top_k > MAX_CHOICES,
         "LoRA": layer.moe_config.is_lora_enabled,
     }
     if feature := first_used(features):
