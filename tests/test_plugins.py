@@ -82,7 +82,7 @@ def test_sglang_keeps_the_calls_that_we_cannot_take(fallbacks, options, reason):
     assert reason in line
 
 
-class StockMethod:
+class Fp8LinearMethod:
     def __init__(self, process):
         self.process_weights_after_loading = process
 
@@ -98,7 +98,7 @@ class StockConfig:
         self.packed_modules_mapping, self.repacked = {"gate_up_proj": ["gate_proj", "up_proj"]}, []
 
     def get_quant_method(self, layer, prefix):
-        return StockMethod(self.repacked.append)
+        return Fp8LinearMethod(self.repacked.append)
 
 
 class Linear(nn.Module):
@@ -242,8 +242,9 @@ def test_other_fp8_layers_stay_the_engines(fallbacks, inputs, scales, reason):
     assert reason in line
 
 
-def test_an_fp8_weight_that_the_engine_repacks_stays_its_own():
+@pytest.mark.parametrize(("method", "reason"), [(Fp8LinearMethod, "repacked"), (str, "str is not supported")])
+def test_an_fp8_layer_that_the_engine_has_changed_stays_its_own(method, reason):
     layer = Linear(engines.store("fp8-blocks", Random().normal((16, 128), BF16))[0])
-    loaded, layer.weight.data = layer.weight.data, layer.weight.data.clone()
-    with pytest.raises(ValueError, match="repacked"):
-        share_fp8_linear(layer, loaded, False)
+    layer.quant_method = method(None)
+    with pytest.raises(ValueError, match=reason):
+        share_fp8_linear(layer, layer.weight.clone(), False)

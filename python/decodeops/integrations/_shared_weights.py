@@ -21,6 +21,7 @@ from decodeops.reference.codes import SCALE_BLOCK
 DECODE_TOKENS = 64  # What the kernels are tuned for
 FP8 = torch.float8_e4m3fn
 MAX_CHOICES, _MAX_EXPERTS = 32, 1024
+_PLAIN_METHODS = ("Fp8LinearMethod", "CompressedTensorsLinearMethod")  # Others may first rotate the input
 
 # A compiled graph holds tensors alone, so its op finds a layer by the address of the weight.
 _layers: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -55,12 +56,14 @@ def read_experts(weight: Tensor, scales: Tensor | None) -> ExpertWeights:
 
 def share_fp8_linear(layer: Any, loaded: Tensor, batch_invariant: bool) -> None:
     """Follows the engine's processing of the weight `loaded`, or raises UnsupportedScheme."""
+    method = layer.quant_method
+    if type(method).__name__ not in _PLAIN_METHODS:
+        raise UnsupportedScheme(f"{type(method).__name__} is not supported")
     if layer.weight.data_ptr() != loaded.data_ptr() or sorted(layer.weight.shape) != sorted(loaded.shape):
         raise UnsupportedScheme("the engine's kernel has repacked its weight")
     weight, scales = _read_fp8_linear(layer)
     _check(weight, scales, _are_block_scales(scales, weight) or scales.shape in ((1,), weight.shape[:1]))
 
-    method = layer.quant_method
     if not isinstance(method.apply, Fp8Apply):  # It is, when weights are loaded again
         method.apply = Fp8Apply(method.apply, len(weight), batch_invariant)
     layer.requires_unquantized_input = True  # Or vLLM may quantise it in the kernel before
@@ -91,6 +94,9 @@ class Fp8Apply:
             return self.stock(layer, x, bias)
         if is_traced:  # Once for all batch sizes
             return _choose_at_run_time(layer.weight, x, bias, self.outputs)
+        return self.run(layer, x, bias)
+
+    def run(self, layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
         if not is_ours(x.shape[:-1].numel(), self.batch_invariant):
             return self.stock(layer, x, bias)
         return scaled_gemv(
@@ -105,7 +111,7 @@ class Fp8Apply:
 @torch.library.custom_op("decodeops_plugins::fp8_linear", mutates_args=())
 def _choose_at_run_time(weight: Tensor, x: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
     layer = _layers[weight.data_ptr()]
-    return layer.quant_method.apply(layer, x.contiguous(), bias).contiguous()
+    return layer.quant_method.apply.run(layer, x.contiguous(), bias).contiguous()
 
 
 @_choose_at_run_time.register_fake

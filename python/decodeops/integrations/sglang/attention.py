@@ -68,11 +68,15 @@ class DecodeKernel:
         indices = kv_indptr[: len(q) + 1], kv_indices  # They name tokens, whatever the page size
         value_scale = None if v_scale == 1 else q.new_full((1,), v_scale, dtype=torch.float32)
         if options.get("has_mla"):  # The values are a part of the keys, so one scale reaches both
+            q_latent, q_rope = q.split(_MLA_SIZES, dim=2)
+            latent_cache, rope_cache = k_buffer.split(_MLA_SIZES, dim=2)
             mla_paged_decode_out(
                 o,
                 None,
-                *q.split(_MLA_SIZES, dim=2),
-                *k_buffer.split(_MLA_SIZES, dim=2),
+                q_latent,
+                q_rope,
+                latent_cache,
+                rope_cache,
                 *indices,
                 sm_scale * k_scale / v_scale,
                 kv_scale=value_scale,

@@ -20,7 +20,7 @@ class DecodeopsConfig(QuantizationConfig):
 
     def __init__(self) -> None:
         super().__init__()
-        vars(self)["get_quant_method"] = Takeover(self, {}, _engine())
+        self.get_quant_method = Takeover(self, {}, _engine())  # type: ignore[method-assign]
 
     @classmethod
     def override_quantization_method(cls, hf_quant_cfg: dict[str, Any], user_quant: str | None) -> str | None:

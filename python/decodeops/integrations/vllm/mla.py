@@ -93,7 +93,7 @@ class MlaMetadataBuilder(MLACommonMetadataBuilder):
             rows = leading_rows(*counts, table, lengths, common.query_start_loc, longest)
         else:
             return metadata
-        metadata.decode = DecodeRows(rows.table, rows.seq_lens, None, rows)  # type: ignore[call-arg]
+        metadata.decode = DecodeRows(rows.table, rows.seq_lens, None, rows)
         return metadata
 
 
