@@ -10,7 +10,7 @@ import torch
 from support import deepseek, engines
 from support.backends import ROOT
 from support.tensors import F32, Random
-from test_servers import EAGER, GRAPHS, LIMITS, from_clients
+from test_servers import DRAFTS, EAGER, GRAPHS, LIMITS, from_clients
 
 pytestmark = pytest.mark.cuda
 
@@ -30,7 +30,7 @@ class Setting(NamedTuple):
 
 SETTINGS = {
     "vllm-fp8": Setting("vllm", has_stock=True),
-    "vllm-bf16": Setting("vllm", None, "--quantization decodeops"),
+    "vllm-bf16-drafts": Setting("vllm", None, f"--quantization decodeops --speculative-config '{DRAFTS}'"),
     "vllm-deterministic": Setting("vllm", environment={"VLLM_BATCH_INVARIANT": "1"}),
     "sglang-fp8": Setting("sglang", has_stock=True),
     "sglang-bf16": Setting("sglang", None, "--quantization decodeops"),
