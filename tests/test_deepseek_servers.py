@@ -84,7 +84,7 @@ def test_log_probabilities_are_transformers(setting, servers, tmp_path, record_p
     """No batch is larger than ours take, so no activation is rounded to FP8."""
     from transformers import DeepseekV3ForCausalLM
 
-    prompts = random_prompts("short", [1, 2, 5, 17, 30])
+    prompts = random_prompts("short", [1, 2, 3, 4, 5])
     answers = servers[0].generate(prompts, 100, temperature=1, logprobs=True)
     folder = deepseek.write_model(tmp_path, setting.weights, dequantized=True)
     model = DeepseekV3ForCausalLM.from_pretrained(folder, dtype=F32, experts_implementation="eager")
@@ -113,7 +113,7 @@ def test_log_probabilities_are_the_stock_servers(setting, servers, record_proper
     if not setting.has_stock:
         pytest.skip("has no stock server")
     ours, stock = servers
-    prompts = random_prompts("long", [3, 40, 64, 65, 100, 300, 700])
+    prompts = random_prompts("long", [3, 16, 40, 65, 100, 300, 700])
     prompts += [prompts[-1][:160] + ending for ending in random_prompts("endings", [7, 20, 90])]
     with ThreadPoolExecutor() as pool:
         pool.submit(stock.score, prompts[-1], [3])  # It compiles its kernels meanwhile

@@ -212,10 +212,10 @@ def test_one_trace_of_an_fp8_layer_leaves_large_batches_to_the_engine(determinis
         fullgraph=True,
         backend=lambda graph, _: graphs.append(graph) or graph,
     )
-    for rows in (300, 2, 64, 65):
+    for rows in (300, 2, 16, 17):
         x = Random().normal((rows, 128))
         torch._dynamo.mark_dynamic(x, 0)
-        assert compiled(x).any() == (deterministic or rows <= 64)
+        assert compiled(x).any() == (deterministic or rows <= 16)
     assert len(graphs) == 1
 
 

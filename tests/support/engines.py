@@ -200,11 +200,11 @@ def assert_shares_fp8(layer, weight, bias):
     stock_rows = []
     layer.quant_method.apply = lambda layer, x, bias: stock_rows.append(len(x))
     layer.quant_method.process_weights_after_loading(layer)
-    for rows in (1, 64):
+    for rows in (1, 16):
         x = Random("x").normal((rows, weight.shape[1]), BF16)
         torch.testing.assert_close(layer(x)[0].to(F32), x.to(F32) @ weight.T + bias, rtol=2**-8, atol=1e-3)
-    layer(x.new_zeros(65, weight.shape[1]))
-    assert stock_rows == [65]
+    layer(x.new_zeros(17, weight.shape[1]))
+    assert stock_rows == [17]
 
 
 EXPERTS, TOP_K, EXPERT_SIZE = 4, 2, 256

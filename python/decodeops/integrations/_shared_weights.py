@@ -18,7 +18,8 @@ from decodeops.integrations._fallback import log_fallback
 from decodeops.linear import ExpertWeights
 from decodeops.reference.codes import SCALE_BLOCK
 
-DECODE_TOKENS = 64  # What the kernels are tuned for
+# The largest batches that are ours. Beyond them the engines' GEMMs are faster.
+LINEAR_TOKENS, EXPERT_TOKENS = 16, 64
 FP8 = torch.float8_e4m3fn
 MAX_CHOICES, _MAX_EXPERTS = 32, 1024
 _PLAIN_METHODS = ("Fp8LinearMethod", "CompressedTensorsLinearMethod")  # Others may first rotate the input
@@ -27,9 +28,9 @@ _PLAIN_METHODS = ("Fp8LinearMethod", "CompressedTensorsLinearMethod")  # Others 
 _layers: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
-def is_ours(tokens: int, batch_invariant: bool) -> bool:
+def is_ours(tokens: int, limit: int, batch_invariant: bool) -> bool:
     """With two kernels, a token's bits would depend on the size of its batch."""
-    return batch_invariant or tokens <= DECODE_TOKENS
+    return batch_invariant or tokens <= limit
 
 
 def _are_block_scales(scales: Tensor, weight: Tensor) -> bool:
@@ -97,7 +98,7 @@ class Fp8Apply:
         return self.run(layer, x, bias)
 
     def run(self, layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
-        if not is_ours(x.shape[:-1].numel(), self.batch_invariant):
+        if not is_ours(x.shape[:-1].numel(), LINEAR_TOKENS, self.batch_invariant):
             return self.stock(layer, x, bias)
         return scaled_gemv(
             *_read_fp8_linear(layer),

@@ -9,7 +9,7 @@ from sglang.srt.runtime_context import get_lora
 
 from decodeops.formats import UnsupportedScheme
 from decodeops.integrations._fallback import first_set_option, first_used, log_fallback
-from decodeops.integrations._shared_weights import MAX_CHOICES, is_ours, read_experts
+from decodeops.integrations._shared_weights import EXPERT_TOKENS, MAX_CHOICES, is_ours, read_experts
 from decodeops.linear import ExpertWeights, expert_layer
 
 # Settings that we follow, or that say nothing of the result. Only clamped activations interleave.
@@ -55,7 +55,7 @@ class FusedExperts:
 
     def __call__(self, dispatch_output: Any, quant_info: Any, runner_config: Any) -> Any:
         x = dispatch_output.hidden_states
-        if not is_ours(len(x), self.batch_invariant) or not (projections := _read(quant_info)):
+        if not is_ours(len(x), EXPERT_TOKENS, self.batch_invariant) or not (projections := _read(quant_info)):
             return self.stock(dispatch_output, quant_info, runner_config)
         weights, ids, *_ = dispatch_output.topk_output  # The ids are the rank's own, or -1
         if runner_config.routed_scaling_factor not in (None, 1):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from decodeops.formats import UnsupportedScheme
 from decodeops.integrations._fallback import first_used
-from decodeops.integrations._shared_weights import MAX_CHOICES, is_ours, read_experts
+from decodeops.integrations._shared_weights import EXPERT_TOKENS, MAX_CHOICES, is_ours, read_experts
 from decodeops.linear import ExpertWeights, expert_layer
 
 _READABLE = ("TritonExperts", "TritonOrDeepGemmExperts")  # The others reorder the weights
@@ -66,7 +66,7 @@ class ExpertsApply:
         *settings: Any,
         **named_settings: Any,
     ) -> Tensor:
-        if not is_ours(len(hidden_states), self.batch_invariant):
+        if not is_ours(len(hidden_states), EXPERT_TOKENS, self.batch_invariant):
             return self.stock(hidden_states, w1, w2, topk_weights, topk_ids, *settings, **named_settings)
         return expert_layer(
             hidden_states,
