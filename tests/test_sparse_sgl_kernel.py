@@ -47,16 +47,15 @@ def test_vertical_slash_indices(sgl, q_len, kv_len, per_head, causal):
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=short_name)
 @pytest.mark.parametrize("packed", [False, True], ids=["fixed", "varlen"])
 @pytest.mark.parametrize("causal", [True, False], ids=["causal", "chunk"])
-@pytest.mark.parametrize("options", [{}, {"soft_cap": 5.0}, {"alibi": "head"}], ids=["plain", "cap", "alibi"])
+@pytest.mark.parametrize("options", [{}, {"soft_cap": 5.0}], ids=["plain", "cap"])
 def test_sparse_attention(sgl, options, causal, packed, dtype):
-    """Its results and ours lie within the same bounds."""
+    """Its results and ours lie within the same bounds. Its ALiBi does not match its own docstring's."""
     shape = {"heads": (4, 2), "head_size": 128, "dtype": dtype, "packed": packed, "verticals": 150}
     args = sparse.attention(Random(device="cuda"), [(1024, 1024)] * 2, causal=causal, **shape, **options)
     for count, entries in (sparse.LISTS[:2], sparse.LISTS[2:]):
         args[entries] = counted(args[count], args[entries])
     tensors = [args[name].nan_to_num() for name in ("q", "k", "v", *sparse.LISTS)]
-    keywords = {"softcap": args.get("soft_cap", 0.0), "alibi_slopes": args.get("alibi_slopes")}
-    keywords |= {"causal": causal, "return_softmax_lse": True}
+    keywords = {"softcap": args.get("soft_cap", 0.0), "causal": causal, "return_softmax_lse": True}
     if packed:
         out, lse = sgl.sparse_attn_varlen_func(
             *tensors, args["q_indptr"], args["kv_indptr"], 1024, 1024, **keywords
@@ -69,4 +68,5 @@ def test_sparse_attention(sgl, options, causal, packed, dtype):
     expected_out.check(ours[0])
     expected_out.check(out)
     has_keys = ours[1].isfinite()
-    torch.testing.assert_close(lse.mT[has_keys], ours[1][has_keys], rtol=1e-4, atol=1e-3)
+    lse = lse.view(2, 4, 1024).mT.reshape(has_keys.shape)  # Requests come first, whatever its shape says
+    torch.testing.assert_close(lse[has_keys], ours[1][has_keys], rtol=1e-4, atol=1e-3)

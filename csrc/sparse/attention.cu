@@ -10,10 +10,17 @@ namespace {
 
 template <int kHeadSize>
 struct Shared {
-  char stages[2][2 * Tile<kHeadSize>::kBytes];  // Each is a tile of k and one of v
+  // Three blocks of the larger head size have no room for the queries, which pass through the last tile to
+  // registers. The smaller reloads them for each product, and must: ptxas 12.8 to 13.0 overwrites a kept
+  // operand of four steps with the weights, which have four steps too.
+  static constexpr bool kHoldsQueries = kHeadSize == 64;
+  static constexpr int kTiles = 4 + kHoldsQueries;
+
+  char tiles[kTiles][Tile<kHeadSize>::kBytes];  // Two stages come first, each a tile of k and one of v
   int tokens[4][kBlockKeys];  // Written a barrier before their tile is gathered, so two would be too few
 
-  __device__ SharedAddress stage(unsigned tile) const { return shared_address(stages[tile % 2]); }
+  __device__ SharedAddress stage(unsigned tile) const { return shared_address(tiles[tile % 2 * 2]); }
+  __device__ SharedAddress queries() const { return shared_address(tiles[kTiles - 1]); }
   __device__ int* keys(unsigned tile) { return tokens[tile % 4]; }
 };
 
@@ -38,11 +45,10 @@ __global__ void __launch_bounds__(kThreads, kIsHopper ? 3 : 2)
   const typename Tiles::Source kv[] = {{params.k, request, keys.begin, kv_head},
                                        {params.v, request, keys.begin, kv_head}};
 
-  // The queries pass through the second stage on their way to registers.
   const auto query_in_row = [&](int row) {
     return first_query + row < queries.length ? first_query + row : kNoToken;
   };
-  Tiles::gather(shared.stage(1), q, query_in_row, params.head_size);
+  Tiles::gather(shared.queries(), q, query_in_row, params.head_size);
   KeyTiles tiles(params, request, head, group, keys, key_limit);
 
   // Waits for the tile before this one, which shows that all warps have left this one's stage, and refills
@@ -60,7 +66,7 @@ __global__ void __launch_bounds__(kThreads, kIsHopper ? 3 : 2)
   };
   prefetch(0);
   uint32_t query_operand[kHeadSize / 16][4];
-  Tiles::load_operand(query_operand, shared.stage(1), warp);
+  if (!shared.kHoldsQueries) Tiles::load_operand(query_operand, shared.queries(), warp);
 
   const float slope = PendingFloat(params.alibi_slopes, head, request * params.alibi_request_stride)
                           .get(params.alibi_slopes, 0);
@@ -69,6 +75,7 @@ __global__ void __launch_bounds__(kThreads, kIsHopper ? 3 : 2)
   Softmax<T, kHeadSize> softmax;
   for (int tile = 0; tile < tiles.count(); ++tile) {
     prefetch(tile + 1);
+    if (shared.kHoldsQueries) Tiles::load_operand(query_operand, shared.queries(), warp);
     Scores scores;
     start_product<T>(scores, query_operand, shared.stage(tile), 0);
     finish_product(scores);
