@@ -54,7 +54,8 @@ def test_every_16_bit_value_under_a_given_scale(backend, op, dtype):
 @pytest.mark.parametrize("scale", [0, 1e-45, -1, math.inf, math.nan])
 def test_a_senseless_given_scale_is_still_followed(backend, op, scale):
     x = torch.tensor([0, 1, -1, 1e-40, 1e38, 1000, math.inf, math.nan])
-    assert_right(backend, op, {"x": x, "scale": torch.tensor(scale, dtype=F32)})
+    for copies in (1, 16):
+        assert_right(backend, op, {"x": x.repeat(copies), "scale": torch.tensor(scale, dtype=F32)})
 
 
 def test_ties_go_to_the_even_code(backend, op):
@@ -89,7 +90,7 @@ def test_nan_or_infinity_spoils_its_own_scale_and_no_other(backend, op, scaling,
 @pytest.mark.parametrize("scaling", FOUND)
 @pytest.mark.parametrize("aligned", [False, True])
 def test_bytes_outside_the_view_reach_no_scale(backend, op, scaling, aligned):
-    args = activations(Random(), (2, 3), **SCALINGS[scaling])
+    args = scaled(scaling, batch=(2, 3))
     expected = getattr(backend, op)(**args)
     assert_same_bits(getattr(backend, op)(**args | {"x": embedded(args["x"], aligned=aligned)}), expected)
 

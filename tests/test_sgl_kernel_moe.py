@@ -33,26 +33,28 @@ def empty(*shape, dtype=torch.int32):
     return torch.empty(shape, dtype=dtype, device=DEVICE)
 
 
-def assert_same_routing(ours, theirs):
+def assert_same_routing(ours, theirs, rtol=2e-5):
     assert_same_bits(ours[1], theirs[1])
-    torch.testing.assert_close(ours[0], theirs[0], rtol=2e-5, atol=0)
+    torch.testing.assert_close(ours[0], theirs[0], rtol=rtol, atol=0)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
 @pytest.mark.parametrize("experts", [8, 60, 128])
 @pytest.mark.parametrize("renormalize", [False, True])
 def test_topk_softmax(sgl, random, dtype, experts, renormalize):
-    logits = random.normal((TOKENS, experts), dtype)
+    """No row has a tie, which it does not always give to the lowest expert."""
+    logits = (random.uniform((TOKENS, experts)).argsort(dim=1) / 16).to(dtype)
     theirs = empty(TOKENS, 4, dtype=F32), empty(TOKENS, 4)
     sgl.topk_softmax(*theirs, logits, renormalize)
     assert_same_routing(decodeops.moe_route(logits, 4, renormalize=renormalize), theirs)
 
 
 def test_topk_softmax_with_a_cap_and_a_bias(sgl, random):
+    """Its tanh is the hardware's approximation, whose error the cap multiplies."""
     logits, bias = random.normal((TOKENS, EXPERTS)), random.uniform((EXPERTS,))
     theirs = empty(TOKENS, TOP_K, dtype=F32), empty(TOKENS, TOP_K)
     sgl.topk_softmax(*theirs, logits, moe_softcapping=10.0, correction_bias=bias)
-    assert_same_routing(decodeops.moe_route(10 * (logits / 10).tanh() + bias, TOP_K), theirs)
+    assert_same_routing(decodeops.moe_route(10 * (logits / 10).tanh() + bias, TOP_K), theirs, rtol=2e-4)
 
 
 def test_topk_sigmoid(sgl, random):

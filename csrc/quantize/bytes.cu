@@ -5,7 +5,9 @@
 #include "core/dispatch.h"
 #include "device/launch.cuh"
 #include "device/warp.cuh"
+#include "quantize/byte_codes.cuh"
 #include "quantize/kernels.h"
+#include "quantize/small_bytes.h"
 #include "quantize/spans.cuh"
 
 namespace decodeops::quantize {
@@ -15,10 +17,6 @@ constexpr int kThreads = 256;  // Where a team is a warp or less
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kMaxThreads = 1024;
 constexpr int kReductionBytes = kWarpSize * sizeof(uint32_t);
-constexpr int kSearchOctets = 4;
-
-constexpr float kLargestE4m3 = 448, kLargestInt8 = 127;
-constexpr float kLeastMagnitude = 0x1p-100f;  // Keeps a scale and its reciprocal normal
 
 struct Call : QuantizeBytesParams {
   Spans spans;
@@ -28,33 +26,7 @@ struct Call : QuantizeBytesParams {
 };
 
 __device__ inline float scale_for(const Call& call, uint32_t largest) {
-  const float magnitude = bits_as<float>(max(largest, bits_as<uint32_t>(kLeastMagnitude)));
-  const float scale = call.is_int8 ? divide(magnitude, kLargestInt8, 1 / kLargestInt8)
-                                   : divide(magnitude, kLargestE4m3, 1 / kLargestE4m3);
-  if (!call.power_of_two || scale != scale) return scale;
-  return power_of_two(exponent_field(bits_as<float>(bits_as<int>(scale) - 1)) + 1);
-}
-
-// Adding 1.5 * 2^23 rounds to the nearest whole number, and leaves it in the lowest byte.
-__device__ inline uint32_t pack_int8(float low, float high) {
-  constexpr float kRounder = 0x1.8p23f;
-  return __byte_perm(bits_as<uint32_t>(low + kRounder), bits_as<uint32_t>(high + kRounder), 0x40);
-}
-
-// Values that a scale was found from cannot overflow, and are finite unless the scale is NaN.
-template <bool kIsInt8, bool kMayOverflow>
-__device__ inline uint2 encode(Octet values, float reciprocal) {
-#pragma unroll
-  for (float& value : values.value) {
-    value = __fmul_rn(value, reciprocal);
-    if (kIsInt8 && kMayOverflow)
-      value = value != value ? 0 : fminf(fmaxf(value, -kLargestInt8), kLargestInt8);
-  }
-  const auto pair = [&](int i) {
-    return kIsInt8 ? pack_int8(values[i], values[i + 1]) : pack_fp8(values[i], values[i + 1], DType::e4m3);
-  };
-  const uint32_t kept = kIsInt8 && reciprocal != reciprocal ? 0 : ~0u;
-  return {__byte_perm(pair(0), pair(2), 0x5410) & kept, __byte_perm(pair(4), pair(6), 0x5410) & kept};
+  return quantize::scale_for(largest, call.is_int8, call.power_of_two);
 }
 
 // One branch around all of a thread's encoding spares a kernel for each format.
@@ -84,7 +56,7 @@ __device__ inline uint32_t largest_in_team(uint32_t largest, int lanes) {
 }
 
 // Each span has a scale of its own. What does not fit the registers of a whole block is read twice.
-template <DType kDType, int kOctets, bool kWholeBlock>
+template <DType kDType, bool kWholeBlock>
 __global__ void __launch_bounds__(kWholeBlock ? kMaxThreads : kThreads)
     quantize_spans_kernel(const __grid_constant__ Call call) {
   warm_parameters(call);
@@ -98,7 +70,7 @@ __global__ void __launch_bounds__(kWholeBlock ? kMaxThreads : kThreads)
   wait_for_prior_kernels();
   let_next_kernel_start();
 
-  const Held<kDType, kOctets> held(row, share);
+  const Held<kDType> held(row, share);
   uint32_t largest = held.largest();
 #pragma unroll 1
   for (int i = kOctets; kWholeBlock && share.has(i); ++i) {
@@ -135,21 +107,20 @@ __global__ void __launch_bounds__(kMaxThreads) find_largest_kernel(const __grid_
   for (uint32_t span = blockIdx.x * warp_count() + threadIdx.x / kWarpSize; span < call.spans.count();
        span += gridDim.x * warp_count()) {
     const Share share = call.spans.share(span, lane_id(), kWarpSize);
-    largest =
-        max(largest, Held<kDType, kSearchOctets>(typed_row_at<kDType>(call.x, share.row), share).largest());
+    largest = max(largest, Held<kDType>(typed_row_at<kDType>(call.x, share.row), share).largest());
   }
   largest = largest_in_block(largest);
   if (threadIdx.x == 0) call.maxima[blockIdx.x] = largest;
 }
 
-template <DType kDType, int kOctets>
+template <DType kDType>
 __global__ void __launch_bounds__(kThreads) quantize_tensor_kernel(const __grid_constant__ Call call) {
   warm_parameters(call);
   const Share share = call.spans.share(blockIdx.x * kWarps + threadIdx.x / kWarpSize, lane_id(), kWarpSize);
   const char* row = typed_row_at<kDType>(call.x, share.row);
   uint2* codes = codes_of(call, share);
   if (!call.maxima) wait_for_prior_kernels();  // Else find_largest_kernel has waited for x
-  const Held<kDType, kOctets> held(row, share);
+  const Held<kDType> held(row, share);
   if (call.maxima) wait_for_prior_kernels();
   let_next_kernel_start();
 
@@ -168,25 +139,25 @@ __global__ void __launch_bounds__(kThreads) quantize_tensor_kernel(const __grid_
   });
 }
 
-template <DType kDType, int kOctets>
-void quantize_spans(const QuantizeBytesParams& params, const Gpu& gpu) {
-  Call call = {params, Spans(params.m, params.k / 8, params.group_size / 8)};
-  const int team_size = ceil_div(params.group_size / 8, kOctets);
+template <DType kDType>
+void quantize_spans(const QuantizeBytesParams& params, int span, const Gpu& gpu) {
+  Call call = {params, Spans(params.m, params.k / 8, span / 8)};
+  const int team_size = ceil_div(span / 8, kOctets);
   if (team_size > kWarpSize) {
     const int threads = std::min(round_up(team_size, kWarpSize), kMaxThreads);
-    return launch<quantize_spans_kernel<kDType, kOctets, true>>(
+    return launch<quantize_spans_kernel<kDType, true>>(
         gpu, {dim3(call.spans.count()), threads, kReductionBytes}, call);
   }
   while (1 << call.lane_bits < team_size) ++call.lane_bits;
   const dim3 grid(ceil_div<uint32_t>(call.spans.count(), kThreads >> call.lane_bits));
-  launch<quantize_spans_kernel<kDType, kOctets, false>>(gpu, {grid, kThreads}, call);
+  launch<quantize_spans_kernel<kDType, false>>(gpu, {grid, kThreads}, call);
 }
 
 // Leaves at most one maximum for each thread of a block of quantize_tensor_kernel.
 template <DType kDType>
 void find_largest(Call& next, const Gpu& gpu) {
   Call call = next;
-  call.spans = Spans(call.m, call.k / 8, kWarpSize * kSearchOctets);
+  call.spans = Spans(call.m, call.k / 8, kWarpSize * kOctets);
   const int most_blocks = std::min(kThreads, gpu.device.multiprocessors);
   const uint32_t warps =
       std::clamp<uint32_t>(ceil_div<uint32_t>(call.spans.count(), most_blocks), 4, kWarpSize);
@@ -196,31 +167,24 @@ void find_largest(Call& next, const Gpu& gpu) {
       gpu, {dim3(next.maxima_count), static_cast<int>(warps) * kWarpSize, kReductionBytes}, call);
 }
 
-template <DType kDType, int kOctets>
+template <DType kDType>
 void quantize_tensor(const QuantizeBytesParams& params, const Gpu& gpu) {
   Call call = {params, Spans(params.m, params.k / 8, kWarpSize * kOctets)};
   if (!params.scale && params.m > 0) find_largest<kDType>(call, gpu);
   const dim3 grid(std::max(ceil_div<uint32_t>(call.spans.count(), kWarps), 1u));
-  launch<quantize_tensor_kernel<kDType, kOctets>>(gpu, {grid, kThreads, kReductionBytes}, call);
-}
-
-template <DType kDType, int kOctets>
-void quantize_by(QuantizeBytesParams params, const Gpu& gpu) {
-  if (params.group_size == 0 && params.m == 1 && !params.scale && params.k <= 8 * kOctets * kMaxThreads)
-    params.group_size = params.k;  // The row's scale is the tensor's
-  if (params.group_size == 0) return quantize_tensor<kDType, kOctets>(params, gpu);
-  quantize_spans<kDType, kOctets>(params, gpu);
+  launch<quantize_tensor_kernel<kDType>>(gpu, {grid, kThreads, kReductionBytes}, call);
 }
 
 }  // namespace
 
-// A small call ends soonest if each thread does little. A large one needs more loads in flight.
 void quantize_bytes(const QuantizeBytesParams& params, const Gpu& gpu) {
-  const bool is_small = int64_t{params.m} * params.k <= int64_t{8 * kMaxThreads} * gpu.device.multiprocessors;
+  if (try_small_dense(params, gpu)) return;
   with_float_type(params.x.dtype, [&](auto dtype) {
     constexpr DType kDType = decltype(dtype)::value;
-    if (is_small && params.group_size <= 8 * kMaxThreads) return quantize_by<kDType, 1>(params, gpu);
-    quantize_by<kDType, 4>(params, gpu);
+    const bool fits_one_block = params.m == 1 && params.k <= 8 * kOctets * kMaxThreads;
+    if (params.group_size > 0) return quantize_spans<kDType>(params, params.group_size, gpu);
+    if (fits_one_block && !params.scale) return quantize_spans<kDType>(params, params.k, gpu);
+    quantize_tensor<kDType>(params, gpu);
   });
 }
 

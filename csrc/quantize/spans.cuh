@@ -10,6 +10,8 @@
 
 namespace decodeops::quantize {
 
+constexpr int kOctets = 4;  // That a thread holds
+
 // What one thread of a team sees of its span: the octets first, first + step and so on, before `end`.
 struct Share {
   int row, first, step, end;
@@ -43,7 +45,7 @@ class Spans {
 };
 
 // The first kOctets of a share, with zeros for those that it lacks.
-template <DType kDType, int kOctets>
+template <DType kDType>
 class Held {
  public:
   __device__ Held(const char* row, const Share& share) {

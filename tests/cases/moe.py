@@ -25,6 +25,21 @@ def logits(random, batch=5, experts=128, top_k=8, dtype=F32, bias=None, levels=N
     return args
 
 
+def without_near_ties(random, args):
+    """Leaves out the tokens whose choice a few fp32 roundoffs of score + bias could change."""
+
+    def choice(noise):
+        exact = {"logits": args["logits"].double(), "bias": args["bias"].double() + noise}
+        return reference.moe_route(**args | exact)[1]
+
+    shaken = torch.stack([choice(random.uniform(args["bias"].shape, -2e-6, 2e-6)) for _ in range(16)])
+    return args | {"logits": args["logits"][(shaken == choice(0)).all(dim=2).all(dim=0)]}
+
+
+def clear_logits(random, **parameters):
+    return without_near_ties(random, logits(random, **parameters))
+
+
 def choices(random, batch=5, top_k=8, num_experts=128, spread=None, index=torch.int32, **options):
     """Arguments of `moe_align`. Ids lie in the range `spread`, or else are those of the local experts."""
     first = options.get("first_expert", 0)
@@ -84,7 +99,7 @@ def route_cases():
     yield case("typical", batch=6, **DEEPSEEK, shared_experts=1, scale=2.5, sanitize=True)
     yield case("empty", batch=0, **DEEPSEEK)
     yield case("70000-tokens", batch=70000, dtype=BF16, renormalize=True, large=True)
-    yield case("deepseek", batch=256, **DEEPSEEK, large=True)
+    yield Case("moe_route", "deepseek", clear_logits, batch=4096, **DEEPSEEK, large=True)
 
 
 def align_cases():

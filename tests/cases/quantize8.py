@@ -1,7 +1,7 @@
 """Cases of the 8-bit quantisers.
 
-A team is up to a warp, or else a block of up to 1024 threads. A thread holds one octet, or four in a call of
-over 8192 values for each multiprocessor or each scale.
+A team is up to a warp, or else a block of up to 1024 threads. A thread holds four octets. A small, dense call
+with groups of 128 or a given scale has a kernel of its own, if it is a whole number of such groups.
 """
 
 from itertools import product
@@ -34,23 +34,23 @@ def cases_of(op):
         return Case(op, name, activations, **parameters)
 
     for (name, scaling), dtype in product(SCALINGS.items(), FLOATS):
-        yield case(f"{name}-{short_name(dtype)}", dtype=dtype, sanitize=True, **scaling)
+        for k in (384, 1032):
+            yield case(f"{name}-{short_name(dtype)}-k{k}", k=k, dtype=dtype, sanitize=True, **scaling)
     for name, scaling in SCALINGS.items():
         yield case(f"{name}-many", batch=50, k=2056, **scaling)
         yield case(f"{name}-vector", batch=(), **scaling)
         yield case(f"{name}-3d-x", batch=(2, 3), k=8, **scaling)
         yield case(f"{name}-empty", batch=0, **scaling)
         yield case(f"{name}-2048x7168", batch=2048, k=7168, large=True, **scaling)
-        yield case(f"{name}-200x7176", batch=200, k=7176, large=True, sanitize=True, **scaling)
         if name != "given":
             yield case(f"{name}-power-of-two", power_of_two=True, **scaling)
-    for group_size in (8, 24, 32, 256, 264, 1024):
-        yield case(f"g{group_size}", k=776, group_size=group_size)
-    for k in (8192, 8200, 41000):
+    for group_size in (8, 24, 32, 40, 256, 1024, 1032):
+        yield case(f"g{group_size}", k=2056, group_size=group_size)
+    for k in (32768, 32776, 41000):
         yield case(f"k{k}", batch=1, k=k, sanitize=k == 41000)
     yield case("one-long-row", batch=1, k=41000, per_tensor=True)
     yield case("every-scale", batch=16, k=512, group_size=8, spread=120)
-    yield case("typical", batch=6, scale=(1,))
+    yield case("typical", batch=6, k=384, scale=(1,))
     yield case("empty", batch=0, scale=())
     yield case("longest-row", batch=2, k=2**24, large=True)
     yield case("many-rows", batch=2**21 + 3, k=8, large=True)

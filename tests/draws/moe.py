@@ -3,19 +3,7 @@
 import torch
 
 from cases import moe
-from decodeops import reference
 from support.tensors import E4M3, E5M2, FLOATS
-
-
-def without_near_ties(args, draw):
-    """Leaves out the tokens whose choice a few fp32 roundoffs of score + bias could change."""
-
-    def choice(noise):
-        exact = {"logits": args["logits"].double(), "bias": args["bias"].double() + noise}
-        return reference.moe_route(**args | exact)[1]
-
-    shaken = torch.stack([choice(draw.tensors.uniform(args["bias"].shape, -2e-6, 2e-6)) for _ in range(16)])
-    return args | {"logits": args["logits"][(shaken == choice(0)).all(dim=2).all(dim=0)]}
 
 
 def route(draw):
@@ -30,7 +18,7 @@ def route(draw):
         scale=draw.uniform(0, 16),
     )
     args = moe.logits(draw.tensors, draw.rows(10 * draw.wide), dtype=draw.float_dtype(), **sizes, **options)
-    return without_near_ties(args, draw) if "bias" in args else args
+    return moe.without_near_ties(draw.tensors, args) if "bias" in args else args
 
 
 def align(draw):

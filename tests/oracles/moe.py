@@ -1,4 +1,4 @@
-"""Ids, places and copies are exact. With a bias, rounding could change about one choice in 10^5."""
+"""Ids, places and copies are exact. With a bias, rounding can swap experts that all but tie."""
 
 import torch
 
