@@ -165,7 +165,7 @@ REFUSALS = {
     "a-buffer-too-few": ("buffers", lambda buffers: buffers[:2]),
     "one-buffer-twice": ("buffers", lambda buffers: [*buffers[:2], buffers[0]]),
     "flat-buffers": ("buffers", each(torch.flatten)),
-    "33-channels": ("buffers", each(zeros(33, 2, 3, 256))),
+    "17-channels": ("buffers", each(zeros(17, 2, 3, 256))),
     "no-payload": ("buffers", each(zeros(2, 2, 3, 128))),
     "ragged-payload": ("buffers", each(lambda buffer: buffer[..., :200])),
     "unlike-buffers": ("buffers", last(zeros(2, 2, 3, 256))),

@@ -1,8 +1,8 @@
 // all_reduce. The message is cut into tiles, which are dealt out to the channels.
 //
 // In one shot, every rank gets every rank's tile and adds them up. In two, a tile has a part for each rank,
-// which adds up that part alone and hands out the sum: a meeting more, for 2 / ranks of the traffic. Either way
-// the terms are added in fp32 in the order of the ranks, so all ranks and both ways give the same bits.
+// which adds up that part alone and hands out the sum: a meeting more, for 2 / ranks of the traffic. Either
+// way the terms are added in fp32 in the order of the ranks, so all ranks and both ways give the same bits.
 #include <algorithm>
 
 #include "all_reduce/channel.cuh"
@@ -14,8 +14,8 @@
 namespace decodeops::all_reduce {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kBlocksPerMultiprocessor = 4;
+constexpr int kThreads = 512;
+constexpr int kBlocksPerMultiprocessor = 2;
 constexpr int kLoadsInFlight = 4;
 constexpr int kVectorBytes = sizeof(uint4);
 
@@ -156,7 +156,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     const int bytes_left = call.elements * bytes_of(kDType) - first * kVectorBytes;
     const Tile tile = {static_cast<uint4*>(call.x) + first, min(call.tile * kVectorBytes, bytes_left)};
     if (works) {
-      works = call.two_shot ? reduce_in_two_shots<kDType>(call, channel, tile) : reduce_in_one_shot<kDType>(call, channel, tile);
+      works = call.two_shot ? reduce_in_two_shots<kDType>(call, channel, tile)
+                            : reduce_in_one_shot<kDType>(call, channel, tile);
     }
     if (works) continue;
     for (int i = threadIdx.x; i < tile.size(); i += kThreads) tile.store(i, {~0u, ~0u, ~0u, ~0u});  // NaN

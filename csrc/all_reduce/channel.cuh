@@ -60,7 +60,7 @@ class Channel {
  private:
   __device__ void await(int sender, Stamp expected) {
     const uint64_t* word = &header(p_.rank, step_, sender).stamp;
-    const uint64_t start = nanoseconds();
+    const int64_t start = nanoseconds();
     for (bool has_time = true; has_time;) {
       has_time = nanoseconds() - start < p_.timeout_ns;  // So the last look comes after the deadline
       const Stamp stamp = bits_as<Stamp>(acquire_from_peers(word));

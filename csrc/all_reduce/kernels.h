@@ -7,7 +7,9 @@
 namespace decodeops::all_reduce {
 
 constexpr int kMaxRanks = 8;
-constexpr int kMaxChannels = 32;       // A block each, so that the blocks of eight ranks fit on one GPU
+// A block each. Some kernels can start only on an idle multiprocessor, so where eight ranks share a GPU, the
+// blocks of those that wait must leave a few idle.
+constexpr int kMaxChannels = 16;
 constexpr int kMaxElements = 1 << 27;  // The count must fit a stamp
 constexpr int kHeaderBytes = 128;      // Of a mailbox: a cache line, so that polling leaves the payload alone
 
@@ -24,7 +26,7 @@ struct AllReduceParams {
   int rank = 0;
   int ranks = 0;
   bool two_shot = false;
-  uint64_t timeout_ns = 0;
+  int64_t timeout_ns = 0;
 };
 
 void all_reduce(const AllReduceParams& params, const Gpu& gpu);

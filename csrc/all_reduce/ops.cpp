@@ -14,7 +14,8 @@ constexpr int kMaxMailboxBytes = 1 << 22;
 constexpr double kMaxTimeout = 3600;
 
 void expect_device_of(const Tensor& tensor, const Tensor& x) {
-  if (tensor.device() != x.device()) tensor.label().must_be("on ", x.device(), " as x is, got ", tensor.device());
+  if (tensor.device() != x.device())
+    tensor.label().must_be("on ", x.device(), " as x is, got ", tensor.device());
 }
 
 // Also notes their sizes in the parameters.
@@ -22,7 +23,8 @@ void check_buffers(Call& call, AllReduceParams& params) {
   constexpr const char* kLayout = "[channels, 2, ranks, mailbox_bytes]";
   const std::vector<Tensor>& buffers = call.tensors("buffers");
   if (buffers.size() < 2 || buffers.size() > kMaxRanks) {
-    call.label("buffers").must_be("a list of 2 to ", kMaxRanks, " tensors, one for each rank, got ", buffers.size());
+    call.label("buffers").must_be("a list of 2 to ", kMaxRanks, " tensors, one for each rank, got ",
+                                  buffers.size());
   }
   const Tensor& first = buffers[0];
   expect_rank(first, 4, kLayout);
@@ -31,7 +33,8 @@ void check_buffers(Call& call, AllReduceParams& params) {
   const int mailbox_bytes =
       expect_count(first, "bytes in a mailbox", first.size(3), kHeaderBytes + kVectorBytes, kMaxMailboxBytes);
   if (mailbox_bytes % kVectorBytes != 0) {
-    first.label().must_be("of a shape with a multiple of ", kVectorBytes, " bytes in a mailbox, got ", first.shape());
+    first.label().must_be("of a shape with a multiple of ", kVectorBytes, " bytes in a mailbox, got ",
+                          first.shape());
   }
   params.payload_bytes = mailbox_bytes - kHeaderBytes;
   for (size_t i = 0; i < buffers.size(); ++i) {
@@ -42,17 +45,18 @@ void check_buffers(Call& call, AllReduceParams& params) {
     expect_aligned_rows(buffer, kVectorBytes);
     expect_writable(buffer);
     for (size_t j = 0; j < i; ++j) {
-      if (buffer.data() == buffers[j].data()) buffer.label().must_be("apart from buffers[", j, "], got the same memory");
+      if (buffer.data() == buffers[j].data())
+        buffer.label().must_be("apart from buffers[", j, "], got the same memory");
     }
   }
 }
 
-uint64_t expect_timeout_ns(const Call& call) {
+int64_t expect_timeout_ns(const Call& call) {
   const double seconds = *call.real("timeout");
   if (!(seconds > 0 && seconds <= kMaxTimeout)) {
     call.label("timeout").must_be("above 0 and at most ", kMaxTimeout, " seconds, got ", seconds);
   }
-  return static_cast<uint64_t>(seconds * 1e9);
+  return static_cast<int64_t>(seconds * 1e9);
 }
 
 // The GPU must be current.
@@ -72,6 +76,8 @@ void all_reduce_op(Call& call) {
   if (x.rank() == 0) x.label().must_be("of shape [..., H], got ", x.shape());
   params.elements = expect_count(x, "elements", x.elements(), 0, kMaxElements);
   expect_writable(x);
+  if (x.device() != call.device())
+    x.label().must_be("on ", call.device(), " as other arguments are, got ", x.device());
   check_buffers(call, params);
   if (faults.device().is_cuda()) expect_device_of(faults, x);
   expect_type(faults, {Type::i32});

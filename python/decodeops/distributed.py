@@ -21,8 +21,8 @@ MAX_RANKS = 8
 MAX_BYTES = 2**28  # 2^27 elements of 16 bits, the most that the op takes
 MAX_TIMEOUT = 3600.0
 _FLOATS = torch.float16, torch.bfloat16, torch.float32
-_CHANNELS = 32
-_PAYLOAD_BYTES = 16384
+_CHANNELS = 16
+_PAYLOAD_BYTES = 32768
 # Two shots cost a second wait. It is taken to be worth about this much of a rank's traffic.
 _BYTES_FOR_A_WAIT = 512 * 1024
 _TRIAL_SECONDS = 10.0

@@ -1,6 +1,6 @@
 """Cases of the all_reduce family, in which the other ranks have already arrived.
 
-A part is a multiple of 512 bytes, and a block moves 16 KB at a time. test_all_reduce.py has ranks that wait.
+A part is a multiple of 512 bytes, and a block moves 32 KB at a time. test_all_reduce.py has ranks that wait.
 """
 
 from itertools import product
@@ -46,8 +46,8 @@ def cases():
             yield case(f"{short_name(dtype)}-h{columns}", dtype=dtype, columns=columns, sanitize=columns > 1)
         for ranks, rank in [(2, 0), (4, 3), (5, 2), (8, 7)]:
             yield case(f"rank-{rank}-of-{ranks}", ranks=ranks, rank=rank, batch=2, columns=1000, payload=2048)
-        yield case("long-parts", ranks=2, channels=1, payload=20480, batch=(), columns=10239, sanitize=True)
-        yield case("short-mailboxes", channels=32, payload=48, dtype=F32, batch=(2, 3), columns=64)
+        yield case("long-parts", ranks=2, channels=1, payload=40960, batch=(), columns=20479, sanitize=True)
+        yield case("short-mailboxes", channels=16, payload=48, dtype=F32, batch=(2, 3), columns=56)
         yield case("steps-wrap-around", steps=2**32 - 2)
     yield Case("all_reduce", "two-tiles-a-channel", arrival, columns=680, sanitize=True)
     yield Case("all_reduce", "typical", arrival, batch=4, columns=168, two_shot=True, steps=6)

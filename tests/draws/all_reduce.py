@@ -5,7 +5,7 @@ from cases import all_reduce
 
 def arrival(draw):
     ranks, two_shot, dtype = 1 + draw.size(7), draw.flag(), draw.float_dtype()
-    channels, payload = draw.size(4 * draw.wide), draw.size(1024 * draw.wide, 16)
+    channels, payload = draw.size(2 * draw.wide), draw.size(1024 * draw.wide, 16)
     # What two steps can carry
     most = channels * payload * (ranks if two_shot else 2) // dtype.itemsize
     batch = draw.choice((1, 2, 4))

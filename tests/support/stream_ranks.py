@@ -5,6 +5,7 @@ A rank needs the others' kernels to run beside its own, so nothing may make one 
 - Streams share a few hardware queues. CUDA_DEVICE_MAX_CONNECTIONS=32 gives each its own, if it is set before
   CUDA starts. That is why this is a program.
 - Loading a kernel and allocating memory may wait for the whole GPU, so both are done beforehand.
+- Some kernels start only on an idle multiprocessor, so the ranks' blocks must not be able to touch them all.
 - The host blocks once a stream's queue is full, so it deals the calls out round by round.
 """
 
@@ -30,7 +31,8 @@ class Ranks:
     def __init__(self, count):
         self.count, self.random = count, random.Random(count)
         self.streams = [torch.cuda.Stream() for _ in range(count)]
-        self.buffers = [new_buffer(count, "cuda") for _ in range(count)]
+        channels = torch.cuda.get_device_properties().multi_processor_count // count
+        self.buffers = [new_buffer(count, "cuda")[:channels] for _ in range(count)]
         self.faults = torch.zeros((count, count, 2), dtype=torch.int32, pin_memory=True)
         self.ballast = torch.ones((count, 2, 2048, 4096), dtype=torch.bfloat16, device="cuda")
         self.norm_weight = torch.ones(4096, dtype=torch.bfloat16, device="cuda")
