@@ -8,7 +8,7 @@
 namespace decodeops::moe {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kMaxWarps = 4;
 constexpr int kLaneWords = 4;
 constexpr int kSliceWords = kLaneWords * kWarpSize;
 
@@ -26,9 +26,9 @@ __device__ inline Word repeated(uint32_t bits) {
 }
 
 template <class Word>
-__global__ void __launch_bounds__(kWarps* kWarpSize) permute_kernel(const __grid_constant__ Call call) {
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize) permute_kernel(const __grid_constant__ Call call) {
   warm_parameters(call);
-  const int64_t row = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
+  const int64_t row = int64_t{blockIdx.x} * warp_count() + threadIdx.x / kWarpSize;
   const int first = blockIdx.y * kSliceWords + lane_id(), words = call.row_bytes / sizeof(Word);
   Word* out = reinterpret_cast<Word*>(call.out + row * call.row_bytes) + first;
   wait_for_prior_kernels();
@@ -52,16 +52,18 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) permute_kernel(const __grid
 
 template <class Word>
 void launch_permute(const Call& call, const Gpu& gpu) {
-  const dim3 grid(static_cast<uint32_t>(ceil_div<int64_t>(call.rows, kWarps)),
-                  ceil_div<int>(call.row_bytes / sizeof(Word), kSliceWords));
-  launch<permute_kernel<Word>>(gpu, {grid, kWarps * kWarpSize}, call);
+  const int slices = ceil_div<int>(call.row_bytes / sizeof(Word), kSliceWords);
+  const int warps = int64_t{call.rows} * slices <= gpu.device.multiprocessors ? 1 : kMaxWarps;
+  const dim3 grid(static_cast<uint32_t>(ceil_div<int64_t>(call.rows, warps)), slices);
+  launch<permute_kernel<Word>>(gpu, {grid, warps * kWarpSize}, call);
 }
 
 }  // namespace
 
 void moe_permute(const PermuteParams& params, const Gpu& gpu) {
   const Call call = {params, Divisor(params.top_k)};
-  const uintptr_t offsets = reinterpret_cast<uintptr_t>(params.x.data) | params.x.stride[0] | params.row_bytes;
+  const uintptr_t offsets =
+      reinterpret_cast<uintptr_t>(params.x.data) | params.x.stride[0] | params.row_bytes;
   if (offsets % sizeof(uint4) == 0) return launch_permute<uint4>(call, gpu);
   if (offsets % sizeof(uint32_t) == 0) return launch_permute<uint32_t>(call, gpu);
   launch_permute<uint8_t>(call, gpu);

@@ -1,5 +1,5 @@
-// Such a call lasts as long as one thread does, so a thread does as little as it can: it takes four values of
-// the flat tensor, and a group is then a warp, whose largest value takes one instruction to find.
+// The 8-bit quantisers on a small, dense tensor. Such a call lasts as long as one thread does, so a thread
+// takes just four values. A group is then a warp, whose largest value takes one instruction to find.
 #include "quantize/small_bytes.h"
 
 #include "core/dispatch.h"
@@ -10,7 +10,7 @@
 namespace decodeops::quantize {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 512;
 constexpr int kGroup = 4 * kWarpSize;
 constexpr int kMostMultiprocessorThreads = 1024;
 
