@@ -42,7 +42,9 @@ struct Parts {
   }
 };
 
-// The parts of the candidate request, or of the request that the candidate worker starts and hands on.
+// The parts of the candidate request, or of the request that the candidate worker hands on. Unless
+// kEveryWorker, only the worker that starts a request finds any.
+template <bool kEveryWorker>
 __device__ Parts find_parts(const MergeSplitsCall& call, int candidate) {
   if (call.batch_invariant) {
     const Request request = load_request(call, candidate);
@@ -55,13 +57,40 @@ __device__ Parts find_parts(const MergeSplitsCall& call, int candidate) {
     const int lane = call.by_request ? candidate : __popc(__ballot_sync(kAllLanes, mine.end() <= handover));
     if (lane < kWarpSize) {
       const int first = mine.start / line.share, last = (mine.start + mine.extent.tiles - 1) / line.share;
-      const int count = call.by_request || first == candidate ? last - first + 1 : 0;
+      const bool finds =
+          kEveryWorker ? first <= candidate && candidate < last : call.by_request || first == candidate;
+      const int count = finds ? last - first + 1 : 0;
       return {from_lane(mine.request.q_begin, lane), from_lane(mine.request.q_len, lane),
               from_lane(count, lane), from_lane(first, lane)};
     }
     line.pass(mine, kWarpSize);
   }
   return {};
+}
+
+template <bool kEveryWorker>
+__device__ Parts block_finds_parts(const MergeSplitsCall& call, int candidate) {
+  if (threadIdx.x < kWarpSize) {
+    const Parts found = find_parts<kEveryWorker>(call, candidate);
+    if (threadIdx.x == 0) at<Parts>(dynamic_shared()) = found;
+  } else {
+    warm_parameters(call);
+  }
+  __syncthreads();
+  return at<Parts>(dynamic_shared());
+}
+
+// Somebody must wait, or the next kernel could see this one finish before the attention kernel.
+__device__ void leave_without_work() {
+  if (blockIdx.x == 0 && blockIdx.y == 0) wait_for_prior_kernels();
+}
+
+__device__ void add_other_team(Partial& total, int distance) {
+  const auto across = [&](float value) { return __shfl_xor_sync(kAllLanes, value, distance); };
+  const float4 v = total.values;
+  const Partial other[] = {{{across(total.softmax.max), across(total.softmax.sum)},
+                            {across(v.x), across(v.y), across(v.z), across(v.w)}}};
+  total.add(other);
 }
 
 __global__ void __launch_bounds__(kMergeWarps* kWarpSize, 4)
@@ -77,19 +106,8 @@ __global__ void __launch_bounds__(kMergeWarps* kWarpSize, 4)
   // The attention kernel lets this one start only after its own wait, so all inputs are final already.
   const int known_head = min(head, call.q_heads - 1);
   const PendingFloat v_scale(call.v_scale, call.group.divide(known_head)), sink(call.sinks, known_head);
-  if (threadIdx.x < kWarpSize) {
-    const Parts found = find_parts(call, candidate);
-    if (threadIdx.x == 0) at<Parts>(dynamic_shared()) = found;
-  } else {
-    warm_parameters(call);
-  }
-  __syncthreads();
-  const Parts parts = at<Parts>(dynamic_shared());
-  if (parts.count <= 1 || q_token >= parts.q_len || head >= call.q_heads) {
-    // Somebody must wait, or the next kernel could see this one finish before the attention kernel.
-    if (blockIdx.x == 0 && blockIdx.y == 0) wait_for_prior_kernels();
-    return;
-  }
+  const Parts parts = block_finds_parts<false>(call, candidate);
+  if (parts.count <= 1 || q_token >= parts.q_len || head >= call.q_heads) return leave_without_work();
   const Destination to = {{call, parts.q_begin + q_token, head},
                           v_scale.get(call.v_scale, 1),
                           __fmul_rn(sink.get(call.sinks, 0), kLog2E),
@@ -119,14 +137,70 @@ __global__ void __launch_bounds__(kMergeWarps* kWarpSize, 4)
     total.add(loaded);
   }
 #pragma unroll 1
-  for (int distance = team_size; distance < kWarpSize; distance *= 2) {
-    const auto across = [&](float value) { return __shfl_xor_sync(kAllLanes, value, distance); };
-    const float4 v = total.values;
-    const Partial other[] = {{{across(total.softmax.max), across(total.softmax.sum)},
-                              {across(v.x), across(v.y), across(v.z), across(v.w)}}};
-    total.add(other);
-  }
+  for (int distance = team_size; distance < kWarpSize; distance *= 2) add_other_team(total, distance);
   if (writes) to.finish(call, column, total);
+}
+
+// For rows of latents, whose partial results are too large for a warp to each slice: most of those warps
+// could not wait beside the attention kernel. Here a block stands at each boundary between two workers. A
+// request of n parts crosses n - 1 boundaries, and their blocks deal out its slices, so none has more than
+// two parts' bytes to read.
+constexpr int kLatentLoads = 4;  // A lane loads this many columns of four, from this many parts, at once
+
+__global__ void __launch_bounds__(kMergeWarps* kWarpSize, 4)
+    merge_latents_kernel(const __grid_constant__ MergeSplitsCall call) {
+  let_next_kernel_start();
+  const PendingFloat pending_scale(call.v_scale, 0);
+  const Parts parts = block_finds_parts<true>(call, blockIdx.x);
+  if (parts.count == 0) return leave_without_work();
+  const float v_scale = pending_scale.get(call.v_scale, 1);
+
+  // A row has as many slices as there are teams.
+  static_assert(kLatentSize == 4 * kLatentLoads * kWarpSize);
+  const int teams_log2 = min(5, 32 - __clz((parts.count - 1) / kLatentLoads));
+  const int teams = 1 << teams_log2, team_size = kWarpSize >> teams_log2,
+            team = lane_id() >> (5 - teams_log2);
+  const int warps = (parts.count - 1) * gridDim.y * kMergeWarps;
+  const int warp = (warp_id() * gridDim.y + blockIdx.y) * (parts.count - 1) + blockIdx.x - parts.origin;
+  wait_for_prior_kernels();
+
+#pragma unroll 1
+  for (int item = warp; item < parts.q_len * call.q_heads * teams; item += warps) {
+    const int row = item >> teams_log2;
+    const int column = 4 * ((item & (teams - 1)) * kLatentLoads * team_size + (lane_id() & (team_size - 1)));
+    Partial totals[kLatentLoads];
+#pragma unroll 1
+    for (int first = 0; first < parts.count; first += teams * kLatentLoads) {
+      Partial loaded[kLatentLoads][kLatentLoads];
+#pragma unroll
+      for (int i = 0; i < kLatentLoads; ++i) {
+        const int part = first + i * teams + team;
+        if (part >= parts.count) continue;
+        const int64_t partial = call.partial_row(worker_slot(parts.origin + part, part == 0), 0, 0) + row;
+        const Softmax softmax = call.partial_softmax[partial];
+        const auto* values = &at<float4>(call.partial_values + partial * kLatentSize + column);
+#pragma unroll
+        for (int j = 0; j < kLatentLoads; ++j) loaded[j][i] = {softmax, values[j * team_size]};
+      }
+#pragma unroll
+      for (int j = 0; j < kLatentLoads; ++j) totals[j].add(loaded[j]);
+    }
+#pragma unroll 1
+    for (int distance = team_size; distance < kWarpSize; distance *= 2) {
+#pragma unroll
+      for (Partial& total : totals) add_other_team(total, distance);
+    }
+    if (team != 0) continue;
+    const int q_token = call.group.divide(row);
+    const ResultRow result(call, parts.q_begin + q_token, row - q_token * call.q_heads);
+    const float factor = normaliser(totals[0].softmax, v_scale),
+                log_sum = log_sum_of(call, totals[0].softmax);
+#pragma unroll
+    for (int j = 0; j < kLatentLoads; ++j) {
+      totals[j].scale_values(factor);
+      result.store(call, column + 4 * j * team_size, totals[j].values, log_sum);
+    }
+  }
 }
 
 }  // namespace
@@ -155,6 +229,17 @@ void merge_splits(const DecodeCall& decode, const Gpu& gpu) {
                               {dim3(candidates * call.blocks_per_candidate.value, call.max_q_len),
                                kMergeWarps * kWarpSize, sizeof(Parts)},
                               call);
+}
+
+void merge_latent_splits(const DecodeCall& decode, const Gpu& gpu) {
+  constexpr int kRowsPerBlock = 16;
+  const int rows = decode.q_heads * decode.max_q_len;
+  const bool is_small = int64_t{decode.requests} * rows <= gpu.device.multiprocessors;
+  if (decode.batch_invariant || decode.workers.value == 1 || is_small) return merge_splits(decode, gpu);
+  MergeSplitsCall call;
+  static_cast<DecodeCall&>(call) = decode;
+  const dim3 grid(call.workers.value - 1, ceil_div(rows, kRowsPerBlock));
+  launch<merge_latents_kernel>(gpu, {grid, kMergeWarps * kWarpSize, sizeof(Parts)}, call);
 }
 
 }  // namespace decodeops::attention

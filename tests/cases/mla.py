@@ -50,10 +50,13 @@ def kernel_cases():
     for (dtype, cache), heads in product(DTYPES, (16, 32, 64)):
         name = f"{dtypes_name(dtype, cache)}-heads{heads}"
         common = {"dtype": dtype, "cache": cache, "heads": heads, "scale": None if cache == dtype else F32}
+        # Only a large batch gets the largest blocks. Its other requests have no tokens, so they cost nothing.
+        padding = [0] * 31 * (heads == 64)
+        batch = {"q_lens": [1, *padding]} if padding else {}
         is_distinct = (dtype, cache) not in [(F16, E4M3), (BF16, E5M2)]
         if is_distinct or heads == 16:
-            yield case(name, [70], table=next(tables), sanitize=is_distinct, **common)
-        yield case(f"{name}-long", [50000, 0, 333, 9000], table=next(tables), large=True, **common)
+            yield case(name, [70, *padding], table=next(tables), sanitize=is_distinct, **common | batch)
+        yield case(f"{name}-long", [50000, 0, 333, 9000, *padding], table=next(tables), large=True, **common)
     for heads in (1, 5, 20, 72):
         yield case(f"heads{heads}", [20], heads=heads)
 
@@ -68,6 +71,9 @@ def length_cases():
         lengths = [request * 37 % 700 for request in range(5000)]
         yield case(f"batch5000{name}", [length // 20 for length in lengths], large=True, **common)
         yield case(f"batch200{name}", lengths[:200], large=True, **common | {"heads": 40})
+    # With many rows the other merge kernel runs. These have 2, 3 to 4, and over 4 parts.
+    yield case("skewed", [3, 600, 0, 150, 70], sanitize=True)
+    yield case("split-among-tokens", [200, 90], heads=7, q_lens=[3, 2], scale=F32, lse_base2=True)
     # One block goes round its ring within a request, and from one request to the next.
     for cache in (BF16, E4M3):
         name = f"{dtypes_name(BF16, cache)}-round-the-ring"

@@ -23,8 +23,13 @@ class Mixer {
   using Latents = typename Shared::Latents;
   using Notes = StepNotes<kRows>;
   static constexpr int kBands = Shared::kBands, kBlocks = kSliceSize / 16;
-  static constexpr int kTargetsPerLane = ceil_div(kRows, kWarpSize);
   using Sums = float[kBlocks][kBands][4];
+
+  // Where each row's sums go, or 0 if nowhere, and the factor on them.
+  struct Targets {
+    PerRow<uint64_t, kRows> rows = {};
+    PerRow<float, kRows> factors = {};
+  };
 
  public:
   __device__ Mixer(const DecodeCall& call, Shared& ring, int first_row, int warp)
@@ -61,14 +66,21 @@ class Mixer {
         mix(sums);
         if (!is_last) hand_back_stage();
       });
-      Target targets[kTargetsPerLane];
+      Targets targets;
       if (uniform(ring_.plan.holds(agenda))) {
 #pragma unroll
-        for (int i = 0; i < kTargetsPerLane; ++i)
-          targets[i] = close_row(segment, ring_.notes[position_.stage], i * kWarpSize + lane_id());
+        for (int i = 0; i < targets.rows.kHeld; ++i)
+          close_row(segment, ring_.notes[position_.stage], i, targets);
       }
       hand_back_stage();
-      write_values(sums, targets, uniform(segment.slot) == Segment::kWhole ? call_.out.dtype : DType::f32);
+      // Two copies of the code are quicker than one that branches at every store, if registers allow.
+      const DType out_dtype = call_.out.dtype == DType::f16 ? DType::f16 : DType::bf16;
+      const bool is_whole = uniform(segment.slot) == Segment::kWhole;
+      if (is_whole || kRows > 32) {
+        write_values(sums, targets, is_whole ? out_dtype : DType::f32);
+      } else {
+        write_values(sums, targets, DType::f32);
+      }
     }
   }
 
@@ -103,49 +115,42 @@ class Mixer {
           Latents::load_values(even[i], odd[i], Tile::skip_rows(slice, (first + i) * kTileKeys), block);
         start_product<typename Shared::Operand, true>(sums[block], even, weights, first);
         start_product<typename Shared::Operand, true>(sums[block + 1], odd, weights, first);
-        wait_for_products<kBatch>();
+        wait_for_products<kBatch == 1 ? 0 : 2>();
       }
     }
 #pragma unroll
     for (auto& block : sums) finish_product(block);
   }
 
-  // Where a row's sums go, and the factor on them. Lane l works these out for rows l and l + 32.
-  struct Target {
-    uint64_t values = 0;  // 0 for a row that does not exist
-    float factor = 1 / Shared::kWeightScale;
-  };
-
-  // Also writes what the row has beside its values: its LSE, or its softmax if it is a partial result.
-  __device__ Target close_row(const Segment& segment, const Notes& notes, int own_row) const {
+  // Finds the target of the i-th row that this lane holds. Also writes what the row has beside its values:
+  // its LSE, or its softmax if it is a partial result.
+  __device__ void close_row(const Segment& segment, const Notes& notes, int i, Targets& targets) const {
     const Request& request = segment.request;
-    const int row = first_row_ + own_row, q_token = call_.group.divide(row);
-    Target target;
-    if (own_row >= kRows || q_token >= request.q_len) return target;
+    const int own_row = targets.rows.held_row(i), row = first_row_ + own_row,
+              q_token = call_.group.divide(row);
+    if (lane_id() >= kRows || q_token >= request.q_len) return;
     const float4 tiles = at<float4>(notes.sums[own_row]);
     const Softmax total = {notes.references[own_row],
                            request.is_broken ? NAN : (tiles.x + tiles.y) + (tiles.z + tiles.w)};
     if (segment.slot == Segment::kWhole) {
       const ResultRow result(call_, request.q_begin + q_token, row - q_token * call_.q_heads);
       if (warp_ == 0 && call_.lse.data) *result.lse = log_sum_of(call_, total);
-      target.values = reinterpret_cast<uintptr_t>(result.values);
-      target.factor *= normaliser(total, ring_.kv_scale);
+      targets.rows.held[i] = reinterpret_cast<uintptr_t>(result.values);
+      targets.factors.held[i] = normaliser(total, ring_.kv_scale) * (1 / Shared::kWeightScale);
     } else {
       const int64_t partial = call_.partial_row(segment.slot, 0, 0) + row;
       if (warp_ == 0) call_.partial_softmax[partial] = total;
-      target.values = reinterpret_cast<uintptr_t>(call_.partial_values + partial * kLatentSize);
+      targets.rows.held[i] = reinterpret_cast<uintptr_t>(call_.partial_values + partial * kLatentSize);
+      targets.factors.held[i] = 1 / Shared::kWeightScale;
     }
-    return target;
   }
 
-  __device__ void write_values(const Sums& sums, const Target (&targets)[kTargetsPerLane],
-                               DType dtype) const {
+  __device__ void write_values(const Sums& sums, const Targets& targets, DType dtype) const {
     const int first_column = warp_ * kSliceSize + gathered_column();
 #pragma unroll
     for (int i = 0; i < 2 * kBands; ++i) {
-      const Target& held = targets[i / 2 * kBandRows / kWarpSize];
-      const uint64_t row = from_lane(held.values, lane_row(i));
-      const float factor = from_lane(held.factor, lane_row(i));
+      const uint64_t row = targets.rows.of_lane_row(i);
+      const float factor = targets.factors.of_lane_row(i);
 #pragma unroll
       for (int block = 0; block < kBlocks; block += 2) {
         Partial part = {{}, gather_columns(sums[block][i / 2], sums[block + 1][i / 2], i % 2)};

@@ -5,20 +5,20 @@
 
 namespace decodeops::attention::latent {
 
-// By the four scorers. Rows run through the heads first, then through the request's tokens. Missing rows are
+// Rows run through the heads first, then through the request's tokens. Missing rows are
 // zeros. A thread has one chunk of every slab of its rows.
 template <class Cache, int kRows>
-class QueryLoader {
+class QueryRows {
   using Shared = Ring<Cache, kRows>;
   static constexpr int kLanesPerRow = Slab::kChunks;
-  static constexpr int kRowsPerPass = kScorerWarps * kWarpSize / kLanesPerRow;
+  static constexpr int kRowsPerPass = kGroupThreads / kLanesPerRow;
   static constexpr int kSlabBytes = kRows * kSlabRowBytes;
 
  public:
-  __device__ QueryLoader(const LatentCall& call, Shared& ring, int first_row)
+  __device__ QueryRows(const LatentCall& call, Shared& ring, int first_row)
       : call_(call), ring_(ring), first_row_(first_row) {}
 
-  // Starts the copies, in a group of their own.
+  // By the loaders. Only starts the copies.
   __device__ void copy(const Request& request) const {
 #pragma unroll 1
     for (int pass = 0; pass < kRows / kRowsPerPass; ++pass) {
@@ -35,10 +35,9 @@ class QueryLoader {
                        slab < kQuerySlabs - 1 ? latent + slab * kSlabRowBytes : rope, exists);
       }
     }
-    commit_copies();
   }
 
-  // Follows the wait for those copies. `scale` takes a score to a base-2 logit.
+  // By the scorers, once the copies have landed. `scale` takes a score to a base-2 logit.
   __device__ void prepare(const Request& request, float scale) const {
 #pragma unroll 1
     for (int pass = 0; pass < kRows / kRowsPerPass; ++pass) {
@@ -56,7 +55,9 @@ class QueryLoader {
 
  private:
   // Pinned, or their addresses would sit in registers from one segment to the next.
-  __device__ static int row_of(int pass) { return pass * kRowsPerPass + pinned(threadIdx.x) / kLanesPerRow; }
+  __device__ static int row_of(int pass) {
+    return pass * kRowsPerPass + pinned(threadIdx.x % kGroupThreads) / kLanesPerRow;
+  }
   __device__ static int chunk() { return threadIdx.x % kLanesPerRow; }
 
   __device__ SharedAddress address(int row, int chunk) const {

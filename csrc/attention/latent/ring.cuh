@@ -1,4 +1,4 @@
-// What the two kinds of warps in the latent kernel share: a ring of stages, each with a step of 64 keys.
+// What the three kinds of warps in the latent kernel share: a ring of stages, each with a step of 64 keys.
 #pragma once
 
 #include <algorithm>
@@ -9,9 +9,10 @@
 
 namespace decodeops::attention::latent {
 
-constexpr int kScorerWarps = 4;  // Each has one tile of a step
-constexpr int kMixerWarps = 8;   // Each has one slice of the latent's columns
-constexpr int kStepKeys = kScorerWarps * kTileKeys;
+constexpr int kStepTiles = 4;  // There is a loader warp for each, and a scorer warp
+constexpr int kStepKeys = kStepTiles * kTileKeys;
+constexpr int kGroupThreads = kStepTiles * kWarpSize;
+constexpr int kMixerWarps = 8;  // Each has one slice of the latent's columns
 constexpr int kSliceSize = kLatentSize / kMixerWarps;
 
 constexpr int kSlabSize = 16 * kStepsPerSlab;  // Columns
@@ -20,7 +21,7 @@ constexpr int kQuerySlabs = (kLatentSize + kRopeSize) / kSlabSize;  // The last 
 
 // A row's reference logit is raised only when a logit passes it by this much, so weights are at most
 // 2^kHeadroom. After a segment's first step that is rare.
-constexpr int kHeadroom = 4;
+constexpr int kHeadroom = 8;
 
 struct LatentCall : DecodeCall {
   Rows<2> q_rope;
@@ -38,12 +39,12 @@ struct RingPosition {
 // What the scorers tell each other and the mixers about a step, beside its weights.
 template <int kRows>
 struct alignas(16) StepNotes {
-  float largest[kRows][kScorerWarps];  // Of each tile's logits, if any asks for a raise
-  float factors[kRows];                // On the sums so far, if there was a raise
-  float sums[kRows][kScorerWarps];     // These two only at a segment's last step
+  float largest[kRows][kStepTiles];  // Of each tile's logits, if any asks for a raise
+  float factors[kRows];              // On the sums so far, if there was a raise
+  float sums[kRows][kStepTiles];     // These two only at a segment's last step
   float references[kRows];
-  uint8_t asks_for_raise[kScorerWarps];
-  Barrier weighed, mixed;
+  uint8_t asks_for_raise[kStepTiles];
+  Barrier landed, weighed, mixed;
 
   __device__ bool has_raise() const { return uniform(at<int>(asks_for_raise)) != 0; }
 };
@@ -66,7 +67,7 @@ struct Ring {
   Plan plan;
   Line line;  // Where the next agenda starts. This and the scale are here to spare the mixers' registers
   float kv_scale;
-  Barrier scorers_met;
+  Barrier queries_landed, queries_free, scorers_met;
   alignas(8) float scales[kRows];  // From a row's scores to base-2 logits
   uint32_t visible[kRows];         // Bit j: the row sees its request's j-th new key
   StepNotes<kRows> notes[kMaxStages];
@@ -76,9 +77,12 @@ struct Ring {
 
   __device__ void init() {
     plan.init();
-    scorers_met.init(kScorerWarps * kWarpSize);
+    queries_landed.init(kGroupThreads);
+    queries_free.init(kGroupThreads);
+    scorers_met.init(kGroupThreads);
     for (StepNotes<kRows>& step : notes) {
-      step.weighed.init(kScorerWarps * kWarpSize);
+      step.landed.init(kGroupThreads);
+      step.weighed.init(kGroupThreads);
       step.mixed.init(kMixerWarps * kWarpSize);
     }
   }
@@ -106,5 +110,17 @@ __device__ inline void for_each_step(const DecodeCall& call, const Segment& segm
 
 // The i-th of the query rows whose scores or sums a lane holds.
 __device__ inline int lane_row(int i) { return i / 2 * kBandRows + 2 * quad_lane() + i % 2; }
+
+// What is kept once for each query row is spread over a warp: lane l holds that of rows l and l + 32.
+template <class T, int kRows>
+struct PerRow {
+  static constexpr int kHeld = ceil_div(kRows, kWarpSize);
+  T held[kHeld];
+
+  __device__ static int held_row(int i) { return (i * kWarpSize + lane_id()) % kRows; }
+  __device__ T of_lane_row(int i) const {
+    return from_lane(held[i / 2 * kBandRows / kWarpSize], lane_row(i));
+  }
+};
 
 }  // namespace decodeops::attention::latent
