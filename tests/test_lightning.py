@@ -41,7 +41,9 @@ def test_in_place_or_not_gives_the_same_bits(backend):
 
 
 def test_a_request_does_not_feel_the_batch_or_its_slot(backend):
-    args = step(Random(), batch=5, slots=torch.int64)
+    """Alone it is cut into narrow strips, and in this batch into wide ones."""
+    batch = 200 if backend.name == "cuda" else 12
+    args = step(Random(), batch=batch, sizes=(104, 128), dtype=F32, slots=torch.int64)
     alone = {name: args[name][3:4].clone() for name in ("out", "q", "k", "v")}
     alone |= {"state": args["state"][args["slots"][3:4]], "slopes": args["slopes"]}
     out, state = run(backend, OP, args)

@@ -1,4 +1,4 @@
-"""Cases of the lightning family. A warp holds 32 rows of the state, and a block 32 columns."""
+"""Cases of the lightning family. A block takes 32 columns of a state, or 128 where there are many heads."""
 
 from itertools import product
 
@@ -40,6 +40,9 @@ def cases():
         yield case(f"k{sizes[0]}-v{sizes[1]}", batch=2, sizes=sizes, sanitize=sizes == (512, 8))
     for slope_dtype in (F16, BF16):
         yield case(f"{short_name(slope_dtype)}-slopes", slope_dtype=slope_dtype)
+    for dtype in FLOATS:
+        yield case(f"{short_name(dtype)}-wide", batch=5, heads=32, sizes=(8, 256), dtype=dtype, sanitize=True)
+    yield case("wide-k128", batch=8, heads=3, sizes=(128, 128), slots=torch.int32, in_place=False)
     yield case("one-head", batch=1, heads=1)
     yield case("typical", batch=4, heads=3, slots=torch.int64, in_place=False)
     yield case("empty", batch=0, slots=torch.int64)
