@@ -2,7 +2,7 @@
 #include "activation/kernels.h"
 #include "core/dispatch.h"
 #include "device/logistic.cuh"
-#include "device/pending_octet.cuh"
+#include "device/memory.cuh"
 #include "device/row_slices.cuh"
 #include "device/warp.cuh"
 
@@ -11,8 +11,12 @@ namespace {
 
 constexpr int kMaxThreads = 256;
 
-struct Call : GateParams {
+// All that gate_kernel reads lies in the first cache line of a kernel's parameters. Strides count bytes.
+struct Call {
+  Strided<char, 1> x, out;
+  int columns;
   RowSlices slices;
+  DType dtype;
 };
 
 // Formula 7.1.26 of Abramowitz and Stegun, within 1e-7. At twice its cost, erff would leave the kernel
@@ -37,10 +41,9 @@ __device__ inline float activate(float x) {
 // A thread to an octet of the result.
 template <Function kFunction, DType kDType>
 __global__ void __launch_bounds__(kMaxThreads) gate_kernel(const __grid_constant__ Call call) {
-  warm_parameters(call);
   const int octet = call.slices.slice() * blockDim.x + threadIdx.x, octets = call.columns / 8;
-  const char* x_row = typed_row_at<kDType>(call.x, call.slices.row());
-  char* out_row = typed_row_at<kDType>(call.out, call.slices.row());
+  const char* x_row = &element_at(call.x, call.slices.row());
+  char* out_row = &element_at(call.out, call.slices.row());
   wait_for_prior_kernels();
   let_next_kernel_start();
   if (octet >= octets) return;
@@ -56,14 +59,15 @@ __global__ void __launch_bounds__(kMaxThreads) gate_kernel(const __grid_constant
 template <Function kFunction>
 __global__ void __launch_bounds__(kMaxThreads) gate_any_length_kernel(const __grid_constant__ Call call) {
   const int column = call.slices.slice() * blockDim.x + threadIdx.x;
-  const char* x_row = row_at(call.x, call.slices.row());
+  const char* x_row = &element_at(call.x, call.slices.row());
   wait_for_prior_kernels();
   let_next_kernel_start();
   if (column >= call.columns) return;
 
-  const float gate = load_float(x_row, column, call.x.dtype);
-  const float value = load_float(x_row, call.columns + column, call.x.dtype);
-  store_float(row_at(call.out, call.slices.row()), column, call.x.dtype, value * activate<kFunction>(gate));
+  const float gate = load_float(x_row, column, call.dtype);
+  const float value = load_float(x_row, call.columns + column, call.dtype);
+  store_float(&element_at(call.out, call.slices.row()), column, call.dtype,
+              value * activate<kFunction>(gate));
 }
 
 template <Function kFunction>
@@ -71,7 +75,8 @@ void launch_gate(const GateParams& params, const Gpu& gpu) {
   const bool by_octets = params.columns % 8 == 0;
   const int row_threads = by_octets ? params.columns / 8 : params.columns;
   const int slices = ceil_div(row_threads, kMaxThreads);
-  const Call call = {params, RowSlices(slices)};
+  const Call call = {in_bytes(params.x), in_bytes(params.out), params.columns, RowSlices(slices),
+                     params.x.dtype};
   const LaunchShape shape = {call.slices.grid(params.rows),
                              round_up(ceil_div(row_threads, slices), kWarpSize)};
   if (!by_octets) return launch<gate_any_length_kernel<kFunction>>(gpu, shape, call);

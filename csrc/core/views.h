@@ -41,4 +41,12 @@ struct Strided {
   int64_t stride[kRank] = {};
 };
 
+// The same rows with strides that count bytes, which saves a short kernel a few instructions.
+template <int kOuter>
+Strided<char, kOuter> in_bytes(const Rows<kOuter>& rows) {
+  Strided<char, kOuter> bytes = {static_cast<char*>(rows.data)};
+  for (int i = 0; i < kOuter; ++i) bytes.stride[i] = rows.stride[i] * bytes_of(rows.dtype);
+  return bytes;
+}
+
 }  // namespace decodeops

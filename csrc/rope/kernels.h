@@ -38,6 +38,7 @@ struct RopeAppendParams {
 };
 
 void rope(const RopeParams& params, const Gpu& gpu);
+void rope_by_elements(const RopeParams& params, const Gpu& gpu);  // What `rope` does for other widths
 void rope_append_kv(const RopeAppendParams& params, const Gpu& gpu);
 
 }  // namespace decodeops::rope

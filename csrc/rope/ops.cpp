@@ -18,6 +18,7 @@ void check_rotation(Call& call) {
   const Tensor& positions = call.tensor("positions");
 
   const int head_size = check_token_rows(q);
+  expect_count(q, "tokens", q.size(0), 0, kMaxInt);
   expect_writable(q);
   expect_float(cos_sin);
   expect_rank(cos_sin, 2, "[max_positions, R]");

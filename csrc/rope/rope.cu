@@ -1,207 +1,80 @@
-// rope and rope_append_kv. A thread owns two octets of one head, chosen so that they hold both members of
-// eight pairs. It waits for memory twice: for its values and the position, then for that row of the table.
+// rope for widths of whole vectors. At a few tokens every instruction before the first load shows, so this
+// kernel leaves out all that general.cu can do besides, and its parameters fill just two cache lines.
 #include "core/dispatch.h"
-#include "device/cache.cuh"
+#include "device/launch.cuh"
 #include "device/pending_octet.cuh"
-#include "device/row_slices.cuh"
-#include "device/warp.cuh"
 #include "rope/kernels.h"
+#include "rope/turn.cuh"
 
 namespace decodeops::rope {
 namespace {
 
 constexpr int kThreads = 128;
 
-enum Role { kQuery, kKey, kValue, kRoles };
-
-// A block serves one token and one role.
-struct Part {
-  Heads heads;
-  int first_slice = 0;
-  Floats norm;
-};
-
+// Strides count bytes.
 struct Call {
-  Part parts[kRoles];
-  Rotation rotation;
-  int head_size = 0;  // As much of a head as is read
-  int lane_bits = 0;  // A head has 2^lane_bits lanes, which is at most a warp
-  RowSlices slices{1};
-  float eps = 0;
-  CacheWrite write;
+  Indices positions;
+  Strided<char, 1> cos_sin;
+  int max_positions;
+  int lanes, lane_bits;  // Of a head: those that work, and those that it takes up
+  Strided<char, 2> q, k;
+  int q_heads, heads;
 };
 
-using Values = Octet[2];
-
-// Spelled out, so that every kernel rounds alike.
-__device__ inline float turned(float value, float partner, float cos, float sin) {
-  return fmaf(value, cos, __fmul_rn(partner, sin));
-}
-
-__device__ inline void turn_pair(float& a, float& b, float cos, float sin) {
-  const float first = turned(a, -b, cos, sin);
-  b = turned(b, a, cos, sin);
-  a = first;
-}
-
-__device__ inline void turn_octets(Values& x, const Octet& cos, const Octet& sin, bool interleaved) {
-  if (interleaved) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) turn_pair(x[i / 4][i % 4 * 2], x[i / 4][i % 4 * 2 + 1], cos[i], sin[i]);
-  } else {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) turn_pair(x[0][i], x[1][i], cos[i], sin[i]);
-  }
-}
-
-// For a width whose halves are not whole octets. The thread holds the 16 elements from `first` on, and finds
-// their partners in shared memory.
-__device__ inline void turn_elements(Values& x, int first, const Rotation& rotation, const char* angles) {
-  float* head = reinterpret_cast<float*>(dynamic_shared()) + kVectorWidth * threadIdx.x - first;
-#pragma unroll
-  for (int i = 0; i < 2; ++i) store_octet(head + first, i, DType::f32, x[i]);
-  __syncwarp();
-  const int pairs = rotation.width / 2, distance = rotation.interleaved ? 1 : pairs;
-#pragma unroll
-  for (int i = 0; i < kVectorWidth; ++i) {
-    const int element = first + i;
-    if (element >= rotation.width) continue;
-    const bool leads = rotation.interleaved ? element % 2 == 0 : element < pairs;
-    const int pair = rotation.interleaved ? element / 2 : leads ? element : element - pairs;
-    const float partner = leads ? -head[element + distance] : head[element - distance];
-    const auto table = [&](int column) {
-      return angles ? load_float(angles, column, rotation.cos_sin.dtype) : NAN;
-    };
-    x[i / 8][i % 8] = turned(x[i / 8][i % 8], partner, table(pair), table(pairs + pair));
-  }
-}
-
-__device__ inline void normalize(Values& x, const PendingOctet (&weights)[2], DType dtype, const Call& call) {
-  float squares = 0;
-#pragma unroll
-  for (int i = 0; i < kVectorWidth; ++i) squares = fmaf(x[i / 8][i % 8], x[i / 8][i % 8], squares);
-#pragma unroll 1
-  for (int bit = 0; bit < call.lane_bits; ++bit) squares += __shfl_xor_sync(kAllLanes, squares, 1 << bit);
-  const float scale = rsqrtf(__fdividef(squares, call.head_size) + call.eps);
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const Octet weight = weights[i].get(dtype);
-#pragma unroll
-    for (int j = 0; j < 8; ++j) x[i][j] = x[i][j] * scale * weight[j];
-  }
-}
-
-// Threads beyond the heads, or beyond a head's end, load and store nothing but stay for the shuffles.
-// Asking for four blocks keeps the turn by elements from spilling.
-template <DType kDType, bool kAppends, bool kByVectors>
-__global__ void __launch_bounds__(kThreads, kByVectors ? 0 : 4)
-    rope_kernel(const __grid_constant__ Call call) {
-  warm_parameters(call);
-  const Rotation& rotation = call.rotation;
-  const int token = call.slices.row(), slice = call.slices.slice();
-  const int role =
-      (slice >= call.parts[kKey].first_slice) + (kAppends && slice >= call.parts[kValue].first_slice);
-  const Part& part = call.parts[role];
-  const int thread = (slice - part.first_slice) * kThreads + threadIdx.x;
-  const int head = thread >> call.lane_bits, lane = thread - (head << call.lane_bits);
-  const int turning_lanes = rotation.width / kVectorWidth;
-  const bool turns_octets = kByVectors && role != kValue && lane < turning_lanes;
-  const bool is_split = turns_octets && !rotation.interleaved;
-  const int octets[] = {is_split ? lane : 2 * lane, is_split ? turning_lanes + lane : 2 * lane + 1};
-  const auto is_live = [&](int i) { return head < part.heads.count && 8 * octets[i] < call.head_size; };
-  const bool normalizes = kAppends && part.norm.data, is_cached = kAppends && role != kQuery;
-  const Rows<3>& cache = role == kValue ? call.write.v_cache : call.write.k_cache;
-  const Floats& scales = role == kValue ? call.write.v_scale : call.write.k_scale;
-  char* row = typed_row_at<kDType>(part.heads.rows, token, head);
+// The position is asked for first, and the addresses are worked out while it travels.
+template <DType kDType, DType kTableDType, bool kInterleaved>
+__global__ void __launch_bounds__(kThreads) turn_kernel(const __grid_constant__ Call call) {
+  const uint32_t token = blockIdx.x;
   wait_for_prior_kernels();
-  let_next_kernel_start();
-  if ((thread - lane_id()) >> call.lane_bits >= part.heads.count) return;  // Whole warps
-
   PendingIndex pending_position;
-  pending_position.fetch(rotation.positions, token);
-  PendingOctet pending[2], weights[2], cos, sin;
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    if (is_live(i)) pending[i].fetch(row, octets[i], kDType);
-    if (is_live(i) && normalizes) weights[i].fetch(part.norm.data, octets[i], part.norm.dtype);
-  }
-  PendingFloat scale;
-  int64_t slot = -1;
-  if (is_cached && is_live(0)) {
-    scale = PendingFloat(scales, head);
-    slot = load_wide_index(call.write.slots, token);
-  }
+  pending_position.fetch(call.positions, token);
+  let_next_kernel_start();
 
-  const int position = pending_position.get();
-  const bool has_angles = position >= 0 && position < rotation.max_positions;
-  const char* angles = row_at(rotation.cos_sin, position);
-  if (turns_octets && has_angles) {
-    cos.fetch(angles, lane, rotation.cos_sin.dtype);
-    sin.fetch(angles, turning_lanes + lane, rotation.cos_sin.dtype);
-  }
+  const int thread = blockIdx.y * kThreads + threadIdx.x;
+  const int head = thread >> call.lane_bits, lane = thread - (head << call.lane_bits);
+  if (head >= call.heads || lane >= call.lanes) return;
+  char* q_row = &element_at(call.q, token, static_cast<uint32_t>(head));
+  char* k_row = &element_at(call.k, token, static_cast<uint32_t>(head - call.q_heads));
+  char* row = head < call.q_heads ? q_row : k_row;
+  const int octets[] = {kInterleaved ? 2 * lane : lane, kInterleaved ? 2 * lane + 1 : call.lanes + lane};
+  PendingOctet pending[2];
+  for (int i = 0; i < 2; ++i) pending[i].fetch(row, octets[i], kDType);
 
-  if (is_cached) row = cache_row(call.write, cache, slot, head);
+  // The row is aligned, so this adds nothing. It stops the compiler from waiting for the position first.
+  pending_position.high |= reinterpret_cast<uintptr_t>(row) & 1;
+  const auto position = static_cast<uint32_t>(pending_position.get());
+  const bool has_angles = position < static_cast<uint32_t>(call.max_positions);
+  Octet cos = {{NAN, NAN, NAN, NAN, NAN, NAN, NAN, NAN}}, sin;
+  if (has_angles) {
+    const char* angles = &element_at(call.cos_sin, position);
+    cos = load_octet(angles, lane, kTableDType);
+    sin = load_octet(angles, call.lanes + lane, kTableDType);
+  }
   Values x = {pending[0].get(kDType), pending[1].get(kDType)};
-  if (normalizes) normalize(x, weights, part.norm.dtype, call);
-  if (turns_octets && has_angles) {
-    turn_octets(x, cos.get(rotation.cos_sin.dtype), sin.get(rotation.cos_sin.dtype), rotation.interleaved);
-  } else if (turns_octets) {
-    x[0] = x[1] = {{NAN, NAN, NAN, NAN, NAN, NAN, NAN, NAN}};
-  }
-  if (!kByVectors && role != kValue)
-    turn_elements(x, kVectorWidth * lane, rotation, has_angles ? angles : nullptr);
-
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    if (is_live(i) && !is_cached) store_octet(row, octets[i], kDType, x[i]);
-    if (is_live(i) && is_cached && row)
-      store_in_cache(row, octets[i], cache.dtype, x[i], scale.get(scales, 1));
-  }
-}
-
-template <bool kAppends>
-void launch_rope(Call call, int64_t tokens, const Gpu& gpu) {
-  while (kVectorWidth << call.lane_bits < call.head_size) ++call.lane_bits;
-  int slices = 0;
-  for (Part& part : call.parts) {
-    part.first_slice = slices;
-    slices += ceil_div(part.heads.count << call.lane_bits, kThreads);
-  }
-  call.slices = RowSlices(slices);
-  const dim3 grid = call.slices.grid(tokens);
-  with_float_type(call.parts[kQuery].heads.rows.dtype, [&](auto dtype) {
-    constexpr DType kDType = decltype(dtype)::value;
-    if (call.rotation.width % kVectorWidth == 0) {
-      return launch<rope_kernel<kDType, kAppends, true>>(gpu, {grid, kThreads}, call);
-    }
-    launch<rope_kernel<kDType, kAppends, false>>(gpu, {grid, kThreads, kThreads * sizeof(Values)}, call);
-  });
+  turn_octets(x, cos, sin, kInterleaved);
+  for (int i = 0; i < 2; ++i) store_octet(row, octets[i], kDType, x[i]);
 }
 
 }  // namespace
 
 void rope(const RopeParams& params, const Gpu& gpu) {
-  Call call;
-  call.parts[kQuery].heads = params.q;
-  call.parts[kKey].heads = params.k;
-  call.rotation = params.rotation;
-  call.head_size = round_up(params.rotation.width, 8);  // The rest stays as it is
-  launch_rope<false>(call, params.tokens, gpu);
-}
+  const Rotation& rotation = params.rotation;
+  if (rotation.width % kVectorWidth != 0) return rope_by_elements(params, gpu);
 
-void rope_append_kv(const RopeAppendParams& params, const Gpu& gpu) {
-  const CacheWrite& write = params.write;
-  Call call;
-  call.parts[kQuery].heads = params.q;
-  call.parts[kQuery].norm = params.q_norm;
-  call.parts[kKey].heads = {write.k, write.kv_heads};
-  call.parts[kKey].norm = params.k_norm;
-  call.parts[kValue].heads = {write.v, write.kv_heads};
-  call.rotation = params.rotation;
-  call.head_size = write.head_size;
-  call.eps = params.eps;
-  call.write = write;
-  launch_rope<true>(call, write.tokens, gpu);
+  const int heads = params.q.count + params.k.count, lanes = rotation.width / kVectorWidth;
+  int lane_bits = 0;
+  while (1 << lane_bits < lanes) ++lane_bits;
+  const Call call = {
+      rotation.positions,      in_bytes(rotation.cos_sin), rotation.max_positions, lanes, lane_bits,
+      in_bytes(params.q.rows), in_bytes(params.k.rows),    params.q.count,         heads};
+  const LaunchShape shape = {dim3(params.tokens, ceil_div(heads << lane_bits, kThreads)), kThreads};
+  with_float_type(params.q.rows.dtype, [&](auto dtype) {
+    with_float_type(rotation.cos_sin.dtype, [&](auto table_dtype) {
+      constexpr DType kDType = decltype(dtype)::value, kTableDType = decltype(table_dtype)::value;
+      if (rotation.interleaved) return launch<turn_kernel<kDType, kTableDType, true>>(gpu, shape, call);
+      launch<turn_kernel<kDType, kTableDType, false>>(gpu, shape, call);
+    });
+  });
 }
 
 }  // namespace decodeops::rope
