@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "core/error.h"
+#include "core/cuda_error.h"
 #include "core/gpu.h"
 
 namespace decodeops {
@@ -17,10 +17,7 @@ constexpr int kHopper = 90;
 __global__ void probe() {}
 
 void check(cudaError_t status, int index) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the next launch would report it as its own
-  fail("decodeops: CUDA ", DECODEOPS_CUDA_VERSION, " cannot use cuda:", index, ": ",
-       cudaGetErrorString(status));
+  check_cuda(status, "CUDA ", DECODEOPS_CUDA_VERSION, " cannot use cuda:", index);
 }
 
 int attribute(cudaDeviceAttr which, int index) {

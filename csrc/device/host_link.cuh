@@ -3,15 +3,11 @@
 
 #include <cuda_runtime.h>
 
-#include "core/error.h"
+#include "core/cuda_error.h"
 
 namespace decodeops::host_link {
 
-inline void check(cudaError_t status) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the next launch would report it as its own
-  fail("decodeops: a transfer failed: ", cudaGetErrorString(status));
-}
+inline void check(cudaError_t status) { check_cuda(status, "a transfer failed"); }
 
 inline void* pinned_address(void* host) {
   cudaPointerAttributes attributes = {};

@@ -9,7 +9,7 @@ include("${root}/cmake/CudaHeaders.cmake")
 
 file(GLOB_RECURSE kernels CONFIGURE_DEPENDS "${root}/csrc/*.cu")
 file(GLOB_RECURSE bindings CONFIGURE_DEPENDS "${root}/csrc/*.cpp")
-list(FILTER kernels EXCLUDE REGEX "core/gpu\\.cu$")
+list(FILTER kernels EXCLUDE REGEX "csrc/core/")
 list(FILTER bindings EXCLUDE REGEX "binding/backend\\.cpp$")
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 
