@@ -54,7 +54,7 @@ def servers(setting, tmp_path_factory):
     kind, folder = SERVERS[setting.engine], tmp_path_factory.mktemp("servers")
     model = deepseek.write_model(folder / "model", setting.weights)
     limits = kind.limits(**LIMITS | {"token_bytes": deepseek.CACHED_BYTES})
-    flags = {"plugin": f"{limits} {GRAPHS[setting.engine]} {setting.flags}"}
+    flags = {"plugin": f"{limits} {kind.graphs(GRAPHS)} {setting.flags}"}
     if setting.has_stock:
         flags["stock"] = f"{limits} {EAGER[setting.engine]}"
     with ExitStack() as stack:

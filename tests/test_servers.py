@@ -19,7 +19,7 @@ pytestmark = pytest.mark.cuda
 
 # Prompts outgrow the chunk, so prefills mix with decodes. Few batch sizes have a graph, so most are padded.
 LIMITS = {"requests": 32, "length": 1024, "chunk": 256, "cache_tokens": 16384, "token_bytes": 23040}
-GRAPHS = {"vllm": "--cudagraph-capture-sizes 1 4 16 32", "sglang": "--cuda-graph-bs-decode 1 4 16 32"}
+GRAPHS = (1, 4, 16, 32)
 EAGER = {
     "vllm": "--enforce-eager",
     "sglang": "--cuda-graph-backend-decode disabled --cuda-graph-backend-prefill disabled",
@@ -79,7 +79,7 @@ def servers(setting, source, tmp_path_factory):
         from benchmark.serving.server import SERVERS
 
     kind, folder = SERVERS[setting.engine], tmp_path_factory.mktemp("servers")
-    flags = f"{kind.limits(**LIMITS)} {GRAPHS[setting.engine]} {setting.flags}"
+    flags = f"{kind.limits(**LIMITS)} {kind.graphs(GRAPHS)} {setting.flags}"
     with ExitStack() as stack:
         pair = []
         for name in ("plugin", "stock"):

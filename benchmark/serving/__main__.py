@@ -16,7 +16,7 @@ import torch
 
 from benchmark.cases.attention import BATCHES
 from benchmark.serving.server import SERVERS, Server
-from benchmark.step.workload import GROUP_SIZE, PROMPT_LENGTH, REPEATS, SHAPES, TIMED_STEPS
+from benchmark.step.workload import GROUP_SIZE, PROMPT_LENGTH, REPEATS, SHAPES
 from benchmark.tables import ratio, table
 
 SHAPE = SHAPES["Llama-3.1-8B"]
@@ -24,9 +24,9 @@ LIMITS = {
     "requests": 128,
     "length": 4096,
     "chunk": 8192,
-    "cache_tokens": 96 * 1024,
     "token_bytes": 128 * 1024,
 }
+TIMED_STEPS = 128
 UNTIMED_TOKENS = 32  # Enough for every request to have joined the batch
 OURS = "decodeops"
 # Of the formats, only this one has no zero points, which dummy weights would fill with noise.
@@ -100,13 +100,17 @@ def _measure(engine: str, weights: str, out: Path) -> dict[str, dict[str, float]
     config: dict[str, Any] = SHAPE | {"dtype": "bfloat16", "max_position_embeddings": LIMITS["length"]}
     config |= {"quantization_config": INT4} if weights == "int4" else {}
     (model / "config.json").write_text(json.dumps(config))
-    common = f"--load-format dummy --skip-tokenizer-init {SERVERS[engine].limits(**LIMITS)}"
+    kind, steps = SERVERS[engine], [load for load in LOADS[weights] if not load.is_prefill]
+    longest = max(sum(load.lengths) + len(load.lengths) * (UNTIMED_TOKENS + TIMED_STEPS) for load in steps)
+    limits = kind.limits(**LIMITS, cache_tokens=longest + LIMITS["chunk"])
+    graphs = kind.graphs([len(load.lengths) for load in steps])
+    common = f"--load-format dummy --skip-tokenizer-init {limits} {graphs}"
     settings = {OURS: "", "default": ""} | MORE_STOCK_SETTINGS.get((engine, weights), {})
     with ExitStack() as stack:
         servers = {}
         for name, flags in settings.items():
             folder = out / f"{engine}-{weights}-{name}"
-            server = SERVERS[engine](model, folder, f"{common} {flags}", plugin=name == OURS)
+            server = kind(model, folder, f"{common} {flags}", plugin=name == OURS)
             servers[name] = stack.enter_context(server)
         for server in servers.values():
             server.wait_until_ready()

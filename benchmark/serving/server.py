@@ -123,6 +123,11 @@ class Server(ABC):
     def limits(requests: int, length: int, chunk: int, cache_tokens: int, token_bytes: int) -> str:
         """Flags that fix the batch, the prefill's chunk and the cache, so that servers can share a GPU."""
 
+    @staticmethod
+    @abstractmethod
+    def graphs(batches: Sequence[int]) -> str:
+        """Flags that capture decode graphs for these batch sizes alone."""
+
     @abstractmethod
     def generate(
         self, prompts: Sequence[list[int]], count: int, temperature: float = 0, *, logprobs: bool = False
@@ -143,6 +148,10 @@ class Vllm(Server):
             f"--max-num-seqs {requests} --max-model-len {length} --max-num-batched-tokens {chunk} "
             f"--kv-cache-memory-bytes {cache_tokens * token_bytes} --gpu-memory-utilization 0.05"
         )
+
+    @staticmethod
+    def graphs(batches: Sequence[int]) -> str:
+        return "--cudagraph-capture-sizes " + " ".join(map(str, batches))
 
     def _own_flags(self) -> str:
         profiler = {"profiler": "torch", "torch_profiler_dir": str(self.traces), "ignore_frontend": True}
@@ -180,6 +189,10 @@ class Sglang(Server):
             f"--max-running-requests {requests} --context-length {length} --chunked-prefill-size {chunk} "
             f"--max-total-tokens {cache_tokens} --mem-fraction-static 0.9"
         )
+
+    @staticmethod
+    def graphs(batches: Sequence[int]) -> str:
+        return "--cuda-graph-bs-decode " + " ".join(map(str, batches))
 
     def _profile_options(self) -> dict[str, Any]:
         return {"output_dir": str(self.traces), "with_stack": False}
