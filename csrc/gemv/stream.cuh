@@ -14,11 +14,11 @@ struct UnitPlace {
 };
 
 // Yields `count` units from `first` on: along K and then, if kWraps, from `end_chunk` down to the next 16
-// rows.
+// rows. If kTakesTurns, it takes one unit in every `call.splits`.
 //
 // At 4 bits, memory leaves time for about 300 instructions a unit, and decoding takes most of them. So every
 // address here is worked out once and then only stepped.
-template <class Words, int kStages, bool kWraps>
+template <class Words, int kStages, bool kWraps, bool kTakesTurns = false>
 class WeightStream {
  public:
   static constexpr int kRingBytes = kStages * kUnitBytes;
@@ -32,6 +32,12 @@ class WeightStream {
     live_rows_ = first.end_row - first.row - row;
     copy_target_ = pinned(ring + UnitTile::offset(row, chunk));
     read_source_ = pinned(ring + Words::lane_offset());
+  }
+
+  // For a stream that was made for batch 0, before its own was known. A negative batch reads as zeros.
+  __device__ void enter_batch(int batch) {
+    row_start_ += max(0, batch) * call_.weight.stride[0];
+    if (batch < 0) live_rows_ = 0;
   }
 
   __device__ void start(int first_stage = 0, int end_stage = kStages) {
@@ -81,7 +87,7 @@ class WeightStream {
       for (int i = 0; i < kUnitRows; i += 4, from += 4 * call_.weight.stride[1]) {
         stream_async(UnitTile::skip_rows(copy_target_, i) + stage * kUnitBytes, from, i < live_rows);
       }
-      byte_ += kUnitRowBytes;
+      byte_ += kUnitRowBytes * (kTakesTurns ? call_.splits : 1);
       if (kWraps && byte_ >= end_byte_) {
         byte_ -= call_.split_chunks * kUnitRowBytes;
         row_start_ += kUnitRows * call_.weight.stride[1];
