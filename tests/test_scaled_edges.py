@@ -19,7 +19,7 @@ from test_refusals import assert_refused
 
 BLOCK = SCALINGS["block"]
 ONE = torch.tensor(1.0)
-each_kernel = pytest.mark.parametrize("rows", [1, 12, 20])
+each_kernel = pytest.mark.parametrize("rows", [1, 12, 20, 40])
 
 
 def every_code(dtype):
@@ -92,6 +92,7 @@ def test_a_bad_permutation_of_an_int8_x_gives_nan(backend, rows):
     "name",
     [
         "scaled_gemv-e4m3-e4m3-m17-block",
+        "scaled_gemv-e4m3-e4m3-m35-block",
         "scaled_gemv-3d-x-block",
         "scaled_gemv-3d-x-row",
         "scaled_gemv-m2-to-f16",

@@ -1,4 +1,4 @@
-// The formats of 8-bit weights, and of any weights under an 8-bit x.
+// The formats of 8-bit weights, and of INT4 weights under an INT8 x.
 #pragma once
 
 #include "device/byte_ptx.cuh"
@@ -37,72 +37,14 @@ struct Bytes : BlockScaled {
   };
 };
 
-// The rest serve the narrow kernel alone, and leave x in 8 bits: every block must fetch all of it.
+// For the narrow kernel alone, where x stays in 8 bits and `add_unit` takes the place of decoding.
 //
-//   kLaneBytes     of x that a lane reads in one piece
-//   add_unit       adds a unit's product to the sums. `x` has the lane's first piece in each band
-
-// A lane takes 32 neighbouring inputs of both operands.
-struct ByteRuns : KeepsByteX {
-  using Words = WordRuns<true>;
-  using ScaleRows = NoScaleRows;
-  using Scales = NoScales;
-  static constexpr int kInputs = 128, kLaneBytes = 32;
-  static constexpr float kOutputScale = 1;
-};
-
-// Hopper's FP8 tensor cores keep only about 14 bits of a sum, so both operands are widened.
-struct E4m3ByE4m3 : ByteRuns {
-  template <int kBands>
-  __device__ static void add_unit(float (&sums)[kBands][4], const Words& words, const Scales&,
-                                  const SharedAddress (&x)[kBands]) {
-#pragma unroll
-    for (int run = 0; run < 2; ++run) {
-      uint4 columns[kBands];
-#pragma unroll
-      for (int band = 0; band < kBands; ++band) columns[band] = load_shared(x[band] + 16 * run);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const uint2 upper = widen<half, ByteType::e4m3>(words.row[0][4 * run + i]),
-                    lower = widen<half, ByteType::e4m3>(words.row[1][4 * run + i]);
-#pragma unroll
-        for (int band = 0; band < kBands; ++band) {
-          const uint32_t column[] = {columns[band].x, columns[band].y, columns[band].z, columns[band].w};
-          const uint2 b = widen<half, ByteType::e4m3>(column[i]);
-          mma<half>(sums[band], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
-        }
-      }
-    }
-  }
-};
-
-// A unit's sum is at most 2^21, and so exact in fp32 too.
-struct Int8ByInt8 : ByteRuns {
-  template <int kBands>
-  __device__ static void add_unit(float (&sums)[kBands][4], const Words& words, const Scales&,
-                                  const SharedAddress (&x)[kBands]) {
-    const auto &upper = words.row[0], &lower = words.row[1];
-#pragma unroll
-    for (int band = 0; band < kBands; ++band) {
-      int exact[4] = {};
-#pragma unroll
-      for (int i = 0; i < 8; i += 4) {
-        const uint4 b = load_shared(x[band] + 4 * i);
-        mma_int8(exact, {upper[i], lower[i], upper[i + 1], lower[i + 1]}, b.x, b.y);
-        mma_int8(exact, {upper[i + 2], lower[i + 2], upper[i + 3], lower[i + 3]}, b.z, b.w);
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[band][i] += static_cast<float>(exact[i]);
-    }
-  }
-};
-
 // In the upper half of a byte, a nibble is an INT8 of 16 times its value. A zero point need not fit a byte
 // together with the codes, so it goes on the sum of x, which a second MMA gives. Groups are multiples of 128.
 struct Int4ByInt8 : KeepsByteX {
   using Words = DealtWords;
   using ScaleRows = Int4<half, 128, true>::ScaleRows;
-  static constexpr int kInputs = 256, kLaneBytes = 8;
+  static constexpr int kInputs = 256, kLaneBytes = 8;  // A lane reads so much of x at once
   static constexpr float kOutputScale = 1.0f / 16;
 
   struct Scales : Int4<half, 128, true>::Scales {

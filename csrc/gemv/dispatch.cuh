@@ -44,7 +44,4 @@ inline bool has_short_groups(const Problem& problem, const SideArrays& sides) {
   return sides.group.value % 128 != 0 && sides.group.value < problem.k;
 }
 
-// Launches a narrow kernel that takes an 8-bit x as it is, if there is one for the problem, and says so.
-bool multiply_keeping_byte_x(const Problem& problem, const SideArrays& sides, const Gpu& gpu);
-
 }  // namespace decodeops::gemv

@@ -1,3 +1,4 @@
+#include "gemv/byte_formats.cuh"
 #include "gemv/dispatch.cuh"
 
 namespace decodeops::gemv {
@@ -31,7 +32,8 @@ bool gemv_int4(const Problem& problem, const Int4Scales& scales, const Gpu& gpu)
   };
   const SideArrays sides = {side(scales.scales, bytes_of(scales.dtype)), side(scales.zeros, 1),
                             Divisor(scales.group_size), scales.dtype};
-  if (multiply_keeping_byte_x(problem, sides, gpu)) return true;
+  const bool keeps_bytes = problem.has_byte_x() && !problem.x_perm.data && !has_short_groups(problem, sides);
+  if (keeps_bytes && try_narrow<Int4ByInt8>(problem, sides, gpu)) return true;
   return problem.x.dtype == DType::f16 || problem.has_byte_x() ? launch_int4<half>(problem, sides, gpu)
                                                                : launch_int4<bfloat16>(problem, sides, gpu);
 }

@@ -13,6 +13,7 @@
 #include "gemv/narrow_table.cuh"
 #include "gemv/narrow_x.cuh"
 #include "gemv/output.cuh"
+#include "gemv/places.cuh"
 #include "gemv/stream.cuh"
 
 namespace decodeops::gemv {
@@ -28,7 +29,7 @@ struct NarrowFormat {
   // Two bands of FP4 are bound by arithmetic, and their scales need the room more than the rings do.
   constexpr int stages(int bands) const { return bands > 1 && is_fp4 ? 1 : 2; }
   // Between columns of x, so that those that are read together share no bank.
-  constexpr int x_padding() const { return lane_bytes > 16 ? 16 : 4 * lane_bytes; }
+  constexpr int x_padding() const { return 4 * lane_bytes; }
 };
 
 template <class Format>
@@ -78,6 +79,8 @@ class NarrowBlock {
     }
     wait_for_prior_kernels();
     let_next_kernel_start();
+    // The table's requests take too long to keep all the weights behind them.
+    if (kIsBlockScaled<Format> && !call_.constant_weights) stream.start(0, 1);
     x.request();
     if (kIsBlockScaled<Format>) ScaleTable::request(call_, batch_, first_row_, first_chunk_, warp);
     if (call_.residual_bytes) PanelResidual(call_, first_row_).request(warp);
@@ -85,10 +88,11 @@ class NarrowBlock {
     commit_copies();
     PendingAffine pending;
     if (thread < rows_) pending.fetch(call_, batch_, first_row_ + thread);
-    stream.start(call_.constant_weights, kStages);
+    stream.start(kIsBlockScaled<Format> ? 1 : call_.constant_weights, kStages);
     const ScaleRows scale_rows(call_.sides, window, tile * kUnitRows);
 
-    call_.constant_weights ? wait_for_copies<kStages - 1>() : wait_for_copies<kStages>();
+    kIsBlockScaled<Format> || call_.constant_weights ? wait_for_copies<kStages - 1>()
+                                                     : wait_for_copies<kStages>();
     if constexpr (!kKeepsByteX<Format>) x.arrange_for_format();
     if (thread < rows_) affine(thread) = pending.get(call_);
     __syncthreads();
@@ -280,12 +284,10 @@ __global__ void __launch_bounds__(kNarrowThreads, kBands == 1 && kIsHopper ? 2 :
 std::optional<NarrowCall> plan_narrow(const Call& call, const NarrowFormat& format,
                                       const DeviceFacts& device);
 
-// Asks for more shared memory than it needs where that keeps the blocks apart.
-LaunchShape narrow_shape(const NarrowCall& call, const DeviceFacts& device);
-
 template <class Format>
 void launch_narrow(const NarrowCall& call, const Gpu& gpu) {
-  const LaunchShape shape = narrow_shape(call, gpu.device);
+  const dim3 grid(ceil_div(call.n, call.panel_rows), call.splits, call.batches);
+  const LaunchShape shape = kept_apart({grid, kNarrowThreads, call.shared_bytes, call.splits}, gpu.device);
   if (call.columns > 8) return launch<narrow_kernel<Format, 2, false>>(gpu, shape, call);
   // Block-scaled formats have little code to leave out, and small groups are bound by arithmetic anyway.
   if constexpr (!kIsBlockScaled<Format>) {

@@ -93,16 +93,4 @@ std::optional<NarrowCall> plan_narrow(const Call& common, const NarrowFormat& fo
   return best;
 }
 
-// A kernel that starts early takes whatever places are free. Unless the one before leaves a place beside each
-// of as many blocks, ours would pair up on half of the GPU, and so would those of every product after it.
-LaunchShape narrow_shape(const NarrowCall& call, const DeviceFacts& device) {
-  LaunchShape shape = {dim3(ceil_div(call.n, call.panel_rows), call.splits, call.batches), kNarrowThreads,
-                       call.shared_bytes, call.splits};
-  const bool has_places = last_launch.threads == shape.threads && last_launch.blocks() == shape.blocks() &&
-                          fit_together(last_launch.shared_bytes, shape.shared_bytes, device);
-  if (!has_places && shape.blocks() <= device.multiprocessors)
-    shape.shared_bytes = std::max(shape.shared_bytes, device.solitary_shared_bytes());
-  return shape;
-}
-
 }  // namespace decodeops::gemv

@@ -1,12 +1,13 @@
 #include "gemv/byte_formats.cuh"
 #include "gemv/dispatch.cuh"
+#include "gemv/strips.h"
 
 namespace decodeops::gemv {
 
 bool scaled_gemv(const Problem& problem, ByteType weight_type, const Gpu& gpu) {
+  if (try_strips(problem, weight_type, gpu)) return true;
   SideArrays sides;
   sides.weight_type = weight_type;
-  if (multiply_keeping_byte_x(problem, sides, gpu)) return true;
   // Both hold any 8-bit value, and fp16 is the cheaper to widen to.
   if (problem.x.dtype == DType::bf16 || problem.x.dtype == DType::f32) {
     return launch_product<Bytes<bfloat16>>(problem, sides, gpu);

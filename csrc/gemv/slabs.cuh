@@ -69,9 +69,10 @@ __global__ void __launch_bounds__(kSlabThreads) write_slabs_kernel(const __grid_
     x.fetch(call, batch, call.first_m + m, octet);
     return write(0, x.arranged());
   }
-  Octet x = kIsHalf<typename Format::Operand> && call.has_byte_x()
-                ? load_byte_x(call, batch, call.first_m + m, octet)
-                : load_x(call, batch, call.first_m + m, octet);
+  constexpr bool kTakesByteX =
+      kTakesInt8<Format> || (kIsBlockScaled<Format> && kIsHalf<typename Format::Operand>);
+  Octet x = kTakesByteX && call.has_byte_x() ? load_byte_x(call, batch, call.first_m + m, octet)
+                                             : load_x(call, batch, call.first_m + m, octet);
   for (int term = 0; term < call.terms; ++term) write(term, take_term<Format>(x));
 }
 

@@ -109,7 +109,7 @@ def scaled_cases():
         name, types = f"{name_of(dtype)}-{name_of(x_dtype)}-m{rows}", {"dtype": dtype, "x_dtype": x_dtype}
         yield case(f"{name}-block", n=150, k=400, batch=rows, scaling=block, sanitize=True, **types)
         yield case(f"{name}-row", k=272, batch=rows, bias=F16, **types)
-    for dtype, x_dtype, rows in product(BYTES, (*BYTES, *FLOATS), (2, 18)):
+    for dtype, x_dtype, rows in product(BYTES, (*BYTES, *FLOATS), (2, 33)):
         name = f"{name_of(dtype)}-{name_of(x_dtype)}-m{rows}"
         yield case(name, n=20, k=272, batch=rows, dtype=dtype, x_dtype=x_dtype, scaling=block)
     rows = cycle((1, 3, 16, 8, 20))
@@ -127,8 +127,12 @@ def scaled_cases():
     for x_dtype in (E4M3, BF16):
         common = {"x_dtype": x_dtype, "scaling": block, "sanitize": True}
         yield case(f"{name_of(x_dtype)}-long-k", n=20, k=gemv.LONG_K, batch=16, **common)
-        for rows in (1, 12, 20):
+        for rows in (1, 12, 34):
             yield case(f"fused-{name_of(x_dtype)}-m{rows}", fused, n=150, k=144, batch=rows, **common)
+    for dtype, rows in product((E4M3, I8), (5, 32)):
+        common = {"dtype": dtype, "batch": rows, "scaling": block, "sanitize": True}
+        yield case(f"{name_of(dtype)}-m{rows}-split-k", n=18, k=gemv.LONG_K + 16, out_dtype=BF16, **common)
+        yield case(f"{name_of(dtype)}-m{rows}-teams", n=700, k=256, out_dtype=F16, **common)
     yield case("tall-panels", n=6000, k=144, dtype=I8, scaling=block)
     yield case("wide-long-k", n=5, k=33 * 8 * BLOCK + 16, scaling=block, batch_invariant=True)
     yield case("several-passes", n=3, k=16, batch=4100, batch_invariant=True, large=True)

@@ -9,7 +9,7 @@ from decodeops.reference.gemv import result_dtype, scaled_x
 from decodeops.reference.scaled import scaled_weight
 from oracles.expected import Expected
 from oracles.gemv import FP32_ERROR, rounding_of_operands, with_fusions
-from support.tensors import BF16, E4M3
+from support.tensors import BF16, E4M3, E5M2
 
 F64 = torch.float64
 MOST_OWN_ROWS = 64
@@ -37,7 +37,7 @@ def scaled_gemv(weight, weight_scales, x, x_scales=None, bias=None, out_dtype=No
     slack = FP32_ERROR * (terms if bias is None else terms + torch.atleast_2d(bias.abs())[:, None].squeeze(0))
 
     rows = 0 if options.get("batch_invariant") or weight.dim() == 3 else x.shape[:-1].numel()
-    stays_in_bytes = x.dtype == weight.dtype and _is_by_row(weight, weight_scales, x, x_scales)
+    stays_in_bytes = x.dtype == weight.dtype != E5M2 and _is_by_row(weight, weight_scales, x, x_scales)
     if rows > MOST_OWN_ROWS and stays_in_bytes and len(weight) % 16 == 0:
         slack += FP8_CORE_ERROR * terms * (x.dtype == E4M3)
     elif rows > MOST_EXACT_ROWS and dtype == BF16:

@@ -9,6 +9,8 @@ inline void copy_word_async(SharedAddress to, const void* from, bool is_live) {
   copy_async<4>(to, from, is_live);
 }
 
+uint2 convert_e4m3(uint32_t word);  // Never called, since the emulator's GPU does not convert FP8
+
 inline void mma_int8(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   struct Fragments {
     uint32_t a[4], b[2];

@@ -1,0 +1,11 @@
+// The strip kernel's launcher.
+#pragma once
+
+#include "gemv/kernels.h"
+
+namespace decodeops::gemv {
+
+// Launches it if it suits the problem, and says so.
+bool try_strips(const Problem& problem, ByteType weight_type, const Gpu& gpu);
+
+}  // namespace decodeops::gemv
