@@ -51,7 +51,7 @@ class StripBlock {
  private:
   struct Quad {
     int number, m, row;
-    uint32_t* pairs;  // Where they go, if the call writes pairs
+    uint16_t* out;  // Where the first goes, if the call writes pairs
   };
 
   __device__ static int split() { return blockIdx.y; }
@@ -62,8 +62,7 @@ class StripBlock {
   __device__ Quad find_quad(int number) const {
     const int tile = call_.tile_quads.divide(number), m = (number - tile * call_.tile_quads.value) / 4;
     const int row = tile * kUnitRows + (number & 3) * 2;
-    return {number, m, row,
-            pinned(&at<uint32_t>(static_cast<uint16_t*>(call_.out.data) + out_row(m) + first_row_ + row))};
+    return {number, m, row, pinned(static_cast<uint16_t*>(call_.out.data) + out_row(m) + first_row_ + row)};
   }
 
   // In the sums or the inbox, which have the quads of one member or block after those of another.
@@ -141,8 +140,8 @@ class StripBlock {
     }
     float2 left = {maps[0](sum.x), maps[1](sum.y)}, right = {maps[2](sum.z), maps[3](sum.w)};
     if (call_.writes_pairs) {
-      if (row < rows_) quad.pairs[0] = pack(left.x, left.y, call_.out.dtype);
-      if (row + 8 < rows_) quad.pairs[4] = pack(right.x, right.y, call_.out.dtype);
+      if (row < rows_) at<uint32_t>(quad.out) = pack(left.x, left.y, call_.out.dtype);
+      if (row + 8 < rows_) at<uint32_t>(quad.out + 8) = pack(right.x, right.y, call_.out.dtype);
     } else {
 #pragma unroll 1
       for (int first = row; first <= row + 8; first += 8, left = right) {
