@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmark.cases.scaled import Scaled, UnscaledSums
-from benchmark.contenders import Call
+from benchmark.contenders import Call, RefusedError
 
 LEAST_INT8_ROWS = 17
 BLOCK_ROW_MULTIPLE = 4
+BLOCK_K_MULTIPLE = 512
 
 
 def _with_rows(tensor: Tensor, rows: int) -> Tensor:
@@ -34,6 +35,8 @@ def _fp8(case: Scaled, inputs: Any, fast: bool) -> Call:
     weight, weight_scales, x, x_scales = inputs
     multiply = partial(torch._scaled_mm, out_dtype=case.dtype, use_fast_accum=fast)
     if case.scaling == "block":
+        if case.k % BLOCK_K_MULTIPLE:
+            raise RefusedError("cuBLAS reads the weight's scales as if a row had a multiple of 4")
         rows = -(-case.m // BLOCK_ROW_MULTIPLE) * BLOCK_ROW_MULTIPLE
         x, x_scales = _with_rows(x, rows), _with_rows(x_scales, rows).T.contiguous().T
 

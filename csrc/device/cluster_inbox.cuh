@@ -10,7 +10,8 @@ namespace decodeops {
 // phase ends when so many values have landed.
 __device__ inline void expect_from_cluster([[maybe_unused]] Barrier& landed, [[maybe_unused]] int values) {
 #if __CUDA_ARCH__ >= 900
-  landed.init(1);
+  // Not Barrier::init, whose fence for bulk copies would wait for the loads in flight.
+  asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(shared_address(&landed)) : "memory");
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(
                    shared_address(&landed)),
                "r"(16 * values)

@@ -27,6 +27,7 @@ struct Bytes : BlockScaled {
   struct Span {
     ByteType type;
 
+    __device__ explicit Span(ByteType type) : type(type) {}
     __device__ Span(const Scales& scales, int) : type(scales.type) {}
     __device__ float scale(int) const { return 1; }
 
@@ -35,6 +36,21 @@ struct Bytes : BlockScaled {
       pairs[0] = octet.x, pairs[1] = octet.y, pairs[2] = octet.z, pairs[3] = octet.w;
     }
   };
+
+  // With one branch in all, for a kernel that has the registers.
+  __device__ static void decode_unit(uint32_t (&a)[2 * kSpanRounds][4], const Words& words, ByteType type) {
+    const auto decode_as = [&](ByteType known) {
+      const Span span(known);
+#pragma unroll
+      for (int round = 0; round < kSpanRounds; ++round)
+        decode_round(a[2 * round], a[2 * round + 1], span, words, round);
+    };
+    switch (type) {
+      case ByteType::e4m3: return decode_as(ByteType::e4m3);
+      case ByteType::e5m2: return decode_as(ByteType::e5m2);
+      default: return decode_as(ByteType::int8);
+    }
+  }
 };
 
 // For the narrow kernel alone, where x stays in 8 bits and `add_unit` takes the place of decoding.

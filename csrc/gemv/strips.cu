@@ -31,9 +31,7 @@ void shape(StripCall& call, int panel_rows, int warps) {
 }
 
 // Takes as few whole waves of blocks as shared memory allows, with a thread for each row. Says if any do.
-bool choose_panels(StripCall& call, const DeviceFacts& device) {
-  const int warps =
-      std::min(kStripWarps, device.max_shared_bytes * 2 / 3 / (kStripStages * kStripStageBytes));
+bool choose_panels(StripCall& call, int warps, const DeviceFacts& device) {
   int most_rows = warps * kWarpSize;
   for (; most_rows > 0; most_rows -= kUnitRows) {
     shape(call, most_rows, warps);
@@ -47,27 +45,31 @@ bool choose_panels(StripCall& call, const DeviceFacts& device) {
   return true;
 }
 
-// A rough time on an H200, in microseconds. The weights must come from memory, both operands must cross from
-// L2, and each warp must get through its units.
+// A rough time on an H200, in microseconds. The weights must come from memory, they and x must cross from L2,
+// where neighbouring blocks share some of their requests, and each warp must get through its units.
 float cost_of(const StripCall& call, const DeviceFacts& device) {
   const float panels = 1.0f * ceil_div(call.n, call.panel_rows) * call.batches;
   const float waves = std::ceil(panels / device.clusters[call.splits]);
   const float weights = 1.0f * call.batches * call.n * call.k, x = panels * call.teams * call.m * call.k;
   const int units = ceil_div(strips_of(call), call.members.value * call.splits) *
                     (ceil_div(call.tiles, call.teams) + ceil_div(call.m, kUnitRows));
-  return std::max({weights / 4.5e6f, (weights + x) / 5.5e6f, waves * units * 0.22f}) +
-         waves * (call.splits > 1 ? 1.4f + 0.05f * call.splits : 1);
+  return std::max({weights / 4.5e6f, (weights + x / 2) / 5.5e6f,
+                   waves * units * (call.m > kUnitRows ? 0.45f : 0.33f)}) +
+         waves * (call.splits > 1 ? 1.8f + 0.1f * call.splits : 1);
 }
 
 std::optional<StripCall> plan_strips(const Problem& problem, const DeviceFacts& device) {
   StripCall call = {};
   static_cast<Problem&>(call) = problem;
   call.tile_quads = Divisor(4 * call.m);
-  call.writes_pairs = bytes_of(call.out.dtype) == 2 && call.n % 2 == 0 && !call.gated && !call.residual.data;
+  call.writes_quads = bytes_of(call.out.dtype) == 2 && call.n % 4 == 0 && !call.gated && !call.residual.data;
   std::optional<StripCall> best;
   for (call.splits = 1; call.splits <= std::min(kMaxClusterSize, strips_of(call)); call.splits *= 2) {
-    if (device.clusters[call.splits] == 0 || !choose_panels(call, device)) break;
-    if (!best || cost_of(call, device) < cost_of(*best, device)) best = call;
+    if (device.clusters[call.splits] == 0) break;
+    for (const int warps : {kStripWarps, 8}) {  // Fewer leave room for the sums of more rows
+      if (choose_panels(call, warps, device) && (!best || cost_of(call, device) < cost_of(*best, device)))
+        best = call;
+    }
   }
   return best;
 }
@@ -75,8 +77,11 @@ std::optional<StripCall> plan_strips(const Problem& problem, const DeviceFacts& 
 template <template <int> class Strip>
 void launch_strips(const StripCall& call, const Gpu& gpu) {
   const dim3 grid(ceil_div(call.n, call.panel_rows), call.splits, call.batches);
-  const LaunchShape shape =
-      kept_apart({grid, threads_of(call), shared_bytes_of(call), call.splits}, gpu.device);
+  // Beside the kernel before, an early start only pays if the whole stream is short.
+  const bool stays_alone = call.constant_weights && call.k > call.strip_step;
+  const int shared_bytes =
+      std::max(shared_bytes_of(call), stays_alone ? gpu.device.solitary_shared_bytes() : 0);
+  const LaunchShape shape = kept_apart({grid, threads_of(call), shared_bytes, call.splits}, gpu.device);
   call.m <= kUnitRows ? launch<strips_kernel<Strip, 1>>(gpu, shape, call)
                       : launch<strips_kernel<Strip, 2>>(gpu, shape, call);
 }

@@ -12,11 +12,10 @@
 
 namespace decodeops::gemv {
 
-constexpr int kStripWarps = 8;
-constexpr int kStripStages = 6;
+constexpr int kStripWarps = 12;  // At most
+constexpr int kStripStages = 4;
 
-// The grid is [panel, split, batch]. A member's sums are quads, [tile, row of x, 4]. Quad q has the tile's
-// outputs 2q and 2q + 1, and the two that are 8 further on.
+// The grid is [panel, split, batch]. A member's sums are quads of neighbouring outputs, [tile, row of x, 4].
 template <template <int> class Strip, int kXUnits>
 class StripBlock {
   using Stream = StripStream<kXUnits, kStripStages>;
@@ -33,12 +32,13 @@ class StripBlock {
     const int team = call_.members.divide(warp), member = warp - team * call_.members.value;
     Stream stream(call_, {batch(), first_row_, rows_, team, split() * call_.members.value + member},
                   shared_address(dynamic_shared()) + warp * Stream::kRingBytes);
-    if (call_.splits > 1 && split() == 0 && thread == 0)
-      expect_from_cluster(landed(), (call_.splits - 1) * quads());
     stream.start();
+    if (call_.splits > 1) {
+      if (split() == 0 && thread == 0) expect_from_cluster(landed(), (call_.splits - 1) * quads());
+      meet_cluster();
+    }
     PendingAffine pending;
     if (thread < rows_) pending.fetch(call_, batch(), first_row_ + thread);
-    if (call_.splits > 1) meet_cluster();
     Quad quad = find_quad(thread);  // While the first units are on their way
 
     multiply(stream, member);
@@ -46,12 +46,13 @@ class StripBlock {
     __syncthreads();
 #pragma unroll 1
     for (; quad.number < quads(); quad = find_quad(quad.number + blockDim.x)) finish(quad);
+    if (call_.splits > 1) meet_cluster();  // No block leaves while sums are on their way
   }
 
  private:
   struct Quad {
     int number, m, row;
-    uint16_t* out;  // Where the first goes, if the call writes pairs
+    uint16_t* out;  // Where the first goes, if the call writes quads
   };
 
   __device__ static int split() { return blockIdx.y; }
@@ -61,25 +62,13 @@ class StripBlock {
 
   __device__ Quad find_quad(int number) const {
     const int tile = call_.tile_quads.divide(number), m = (number - tile * call_.tile_quads.value) / 4;
-    const int row = tile * kUnitRows + (number & 3) * 2;
+    const int row = tile * kUnitRows + (number & 3) * 4;
     return {number, m, row, pinned(static_cast<uint16_t*>(call_.out.data) + out_row(m) + first_row_ + row)};
   }
 
   // In the sums or the inbox, which have the quads of one member or block after those of another.
   __device__ SharedAddress quad_at(int offset, int owner, int quad) const {
     return shared_address(dynamic_shared()) + offset + owner * call_.sums_bytes + quad * sizeof(float4);
-  }
-
-  // Of `count` owners, with all the loads in flight at once.
-  template <int kMost>
-  __device__ float4 add_quads(float4 sum, int offset, int count, int quad) const {
-    SharedAddress address = quad_at(offset, 0, quad);
-#pragma unroll
-    for (int i = 0; i < kMost; ++i, address += call_.sums_bytes) {
-      const auto part = load_shared<float4>(i < count ? address : quad_at(offset, 0, quad));
-      if (i < count) sum = sum + part;
-    }
-    return sum;
   }
 
   __device__ Affine& affine(int row) const {
@@ -89,7 +78,7 @@ class StripBlock {
 
   __device__ void multiply(Stream& stream, int member) const {
     const SharedAddress totals = pinned(quad_at(call_.sums_offset, member, lane_id()));
-    const uint32_t row_in_block = pinned(first_row_ % kScaleBlock + 2 * quad_lane());
+    const uint32_t row_in_block = pinned(first_row_ % kScaleBlock + 4 * quad_lane());
     const int live_rows = pinned(call_.m - quad_id());  // Of x, from the lane's first on
     Strip<kXUnits> strip;
     StripScales scales[kXUnits];
@@ -100,9 +89,7 @@ class StripBlock {
       }
     };
     stream.for_each(take_x, [&](int tile, bool is_first_strip, const Words& words) {
-      const uint32_t row = row_in_block + tile * kUnitRows;
-      const float left = from_lane(scales[0].block, row / kScaleBlock),
-                  right = from_lane(scales[0].block, (row + 8) / kScaleBlock);
+      const float block = from_lane(scales[0].block, (row_in_block + tile * kUnitRows) / kScaleBlock);
       const auto total_at = [&](int band) {
         return totals + (tile * call_.tile_quads.value + band * kWarpSize) * sizeof(float4);
       };
@@ -115,11 +102,10 @@ class StripBlock {
       strip.multiply(sums, words);
 #pragma unroll
       for (int band = 0; band < 2 * kXUnits; ++band) {
-        const float scale = band % 2 == 0 ? scales[band / 2].upper : scales[band / 2].lower;
+        const float scale = block * (band % 2 == 0 ? scales[band / 2].upper : scales[band / 2].lower);
         const float *first = &sums[band / 2][0][band % 2 * 2], *second = &sums[band / 2][1][band % 2 * 2];
-        const float4 total = {
-            fmaf(first[0], scale * left, before[band].x), fmaf(first[1], scale * left, before[band].y),
-            fmaf(second[0], scale * right, before[band].z), fmaf(second[1], scale * right, before[band].w)};
+        const float4 total = {fmaf(first[0], scale, before[band].x), fmaf(first[1], scale, before[band].y),
+                              fmaf(second[0], scale, before[band].z), fmaf(second[1], scale, before[band].w)};
         if (8 * band < live_rows) store_shared(total_at(band), total);
       }
     });
@@ -127,27 +113,31 @@ class StripBlock {
 
   // The first block of a cluster writes the outputs.
   __device__ void finish(const Quad& quad) const {
-    float4 sum = add_quads<kStripWarps>({}, call_.sums_offset, call_.members.value, quad.number);
-    const int row = quad.row;
-    const Affine maps[] = {affine(row), affine(row + 1), affine(row + 8), affine(row + 9)};
+    float4 sum = {};
+    add_each<4>(sum, call_.members.value, [&](int member) {
+      return load_shared<float4>(quad_at(call_.sums_offset, member, quad.number));
+    });
+    const Affine maps[] = {affine(quad.row), affine(quad.row + 1), affine(quad.row + 2),
+                           affine(quad.row + 3)};
     if (call_.splits > 1) {
       if (split() > 0)
         return send_to_block(quad_at(call_.inbox_offset, split() - 1, quad.number), 0, sum, landed());
       landed().wait(0);
-#pragma unroll 1
-      for (int block = 1; block < call_.splits; ++block)
-        sum = sum + load_shared<float4>(quad_at(call_.inbox_offset, block - 1, quad.number));
+      add_each<1>(sum, call_.splits - 1, [&](int block) {
+        return load_shared<float4>(quad_at(call_.inbox_offset, block, quad.number));
+      });
     }
-    float2 left = {maps[0](sum.x), maps[1](sum.y)}, right = {maps[2](sum.z), maps[3](sum.w)};
-    if (call_.writes_pairs) {
-      if (row < rows_) at<uint32_t>(quad.out) = pack(left.x, left.y, call_.out.dtype);
-      if (row + 8 < rows_) at<uint32_t>(quad.out + 8) = pack(right.x, right.y, call_.out.dtype);
-    } else {
+    float2 pair = {maps[0](sum.x), maps[1](sum.y)};
+    const float2 next = {maps[2](sum.z), maps[3](sum.w)};
+    if (call_.writes_quads) {
+      const DType dtype = call_.out.dtype;
+      if (quad.row < rows_) at<uint2>(quad.out) = {pack(pair.x, pair.y, dtype), pack(next.x, next.y, dtype)};
+      return;
+    }
 #pragma unroll 1
-      for (int first = row; first <= row + 8; first += 8, left = right) {
-        store(quad.m, first, call_.gated ? silu(left.x) * left.y : left.x);
-        if (!call_.gated) store(quad.m, first + 1, left.y);
-      }
+    for (int row = quad.row; row < quad.row + 4; row += 2, pair = next) {
+      store(quad.m, row, call_.gated ? silu(pair.x) * pair.y : pair.x);
+      if (!call_.gated) store(quad.m, row + 1, pair.y);
     }
   }
 
@@ -163,11 +153,8 @@ class StripBlock {
   const int first_row_, rows_;
 };
 
-// With one unit of x a block takes half of a multiprocessor's registers, so the next kernel can start beside
-// it.
 template <template <int> class Strip, int kXUnits>
-__global__ void __launch_bounds__(kStripWarps* kWarpSize,
-                                  kXUnits == 1 && kIsHopper && kStripWarps <= 8 ? 2 : 1)
+__global__ void __launch_bounds__(kStripWarps* kWarpSize)
     strips_kernel(const __grid_constant__ StripCall call) {
   warm_parameters(call);
   StripBlock<Strip, kXUnits>(call).run();

@@ -17,7 +17,7 @@ struct StripCall : Problem {
   Divisor members;
   int strip_step = 0;         // The bytes from one of a warp's strips to the next
   Divisor tile_quads;         // A tile's sums, in fours
-  bool writes_pairs = false;  // Of 16-bit outputs, without a fusion
+  bool writes_quads = false;  // Four 16-bit outputs at once, without a fusion
 
   // Shared memory holds the rings, each member's sums, those that other blocks send, the rows' affine maps
   // and a barrier, in this order.
@@ -53,7 +53,51 @@ struct StripPlace {
   }
 };
 
-// Few warps must keep memory busy, so whatever can be is worked out once, and before the wait.
+// What a lane copies of x and the scales, for the first strip.
+class StripXSource {
+ public:
+  StripXSource() = default;
+
+  // The first 16 lanes fetch the scales of x, and the next those of the blocks.
+  __device__ StripXSource(const StripCall& call, const StripShare& share) {
+    const int row = lane_id() / 8;
+    live_rows_ = pinned(call.m - row);
+    x_ = pinned(static_cast<const uint8_t*>(call.x.data) + share.batch * call.x.stride[0] +
+                row * call.x.stride[1] + lane_id() % 8 * 16);
+    const bool is_of_x = lane_id() < kUnitRows;
+    const Strided<const float, 3>& scales = is_of_x ? call.bytes.x_scales : call.bytes.block_scales;
+    const int scale_row = is_of_x ? lane_id() : share.first_row / kScaleBlock + lane_id() - kUnitRows;
+    live_scales_ = pinned(is_of_x ? call.m - lane_id()
+                                  : scales.data && scale_row * kScaleBlock < share.first_row + share.rows);
+    scale_ = pinned(&element_at(scales, share.batch, scale_row, 0));
+    scale_stride_ = scales.stride[2];
+    scale_offset_ = pinned(kUnitBytes + lane_id() * sizeof(float) - UnitTile::offset(row, lane_id() % 8));
+  }
+
+  // Spare rows stay as they are: a row of A reaches no other row of the product.
+  __device__ void request(const StripCall& call, SharedAddress to, int unit, uint32_t byte,
+                          bool is_live) const {
+    const int first_m = unit * kUnitRows;
+    const uint8_t* from = x_ + first_m * call.x.stride[1] + byte;
+#pragma unroll
+    for (int i = 0; i < kUnitRows; i += 4, from += 4 * call.x.stride[1]) {
+      if (first_m + i < live_rows_) copy_async<16>(UnitTile::skip_rows(to, i), from, is_live);
+    }
+    const float* scale =
+        scale_ + byte / kUnitRowBytes * scale_stride_ + first_m * call.bytes.x_scales.stride[1];
+    if (first_m < live_scales_) copy_word_async(to + scale_offset_, scale, true);
+  }
+
+ private:
+  const uint8_t* x_;
+  const float* scale_;
+  int64_t scale_stride_;
+  int live_rows_, live_scales_;  // From the lane's first on
+  uint32_t scale_offset_;        // From where its part of a unit goes
+};
+
+// A tile's rows are dealt to a unit's so that each lane's four sums are of neighbouring outputs: MMA h of the
+// two has rows 4q + 2h and the next in its columns 2q and 2q + 1.
 template <int kXUnits, int kStages>
 class StripStream {
   using Place = StripPlace<kXUnits>;
@@ -64,39 +108,29 @@ class StripStream {
 
   __device__ StripStream(const StripCall& call, const StripShare& share, SharedAddress ring)
       : call_(call), share_(share), ring_(ring), ahead_(first()) {
-    const int row = lane_id() / 8, byte = lane_id() % 8 * 16;
-    copy_ring_ = pinned(ring + UnitTile::offset(row, lane_id() % 8));
-    scale_offset_ = pinned(kUnitBytes + lane_id() * sizeof(float) - UnitTile::offset(row, lane_id() % 8));
-    live_bytes_ = pinned(call.k - byte), live_x_rows_ = pinned(call.m - row),
-    live_rows_ = pinned(share.rows - row);
-    x_ = pinned(static_cast<const uint8_t*>(call.x.data) + share.batch * call.x.stride[0] +
-                row * call.x.stride[1] + byte);
+    const int row = lane_id() / 16 * 4 + lane_id() / 8 % 2, byte = lane_id() % 8 * 16;
+    copy_ring_ = pinned(ring + UnitTile::offset(lane_id() / 8, lane_id() % 8));
+    live_bytes_ = pinned(call.k - byte), live_rows_ = pinned(share.rows - row);
     weights_ = pinned(&element_at(call.weight, share.batch, share.first_row + row) + byte);
-
-    // The first 16 lanes fetch the scales of x, and the next those of the blocks.
-    const auto& [of_blocks, of_x, x_type] = call.bytes;
-    const bool is_of_x = lane_id() < kUnitRows;
-    const int block = share.first_row / kScaleBlock + lane_id() - kUnitRows;
-    const bool has_block = of_blocks.data && block * kScaleBlock < share.first_row + share.rows;
-    live_scales_ = pinned(is_of_x ? call.m - lane_id() : has_block);
-    scale_ = pinned(is_of_x ? &element_at(of_x, share.batch, lane_id(), 0)
-                            : &element_at(of_blocks, share.batch, block, 0));
-    scale_stride_ = is_of_x ? of_x.stride[2] : of_blocks.stride[2];
   }
 
-  // Waits for the kernels before. Constant weights leave ahead of that, in a first pass over the stages.
+  // Waits for the kernels before. The first weights go ahead of x, whose addresses take longer to work out,
+  // and constant ones also ahead of the wait.
   __device__ void start() {
+    if (!call_.constant_weights) wait_for_prior_kernels();
+    const int early_stages = call_.constant_weights ? kStages : kXUnits + 1;
+    Place early = {ahead_.byte, share_.first_tile};
 #pragma unroll 1
-    for (bool has_waited = !call_.constant_weights;; has_waited = true) {
-      if (has_waited) wait_for_prior_kernels(), let_next_kernel_start();
-#pragma unroll 1
-      for (SharedAddress stage = 0, to = copy_ring_; stage < kStages; ++stage, to += kStripStageBytes) {
-        request(to, has_waited, has_waited != call_.constant_weights);
-        if (has_waited) commit_copies();
-      }
-      if (has_waited) return;
-      ahead_ = first();
+    for (int stage = kXUnits; stage < early_stages && early.byte < call_.k; ++stage) {
+      if (!early.is_x()) request_weights(copy_ring_ + stage * kStripStageBytes, early);
+      early.advance(call_, share_);
     }
+    x_ = {call_, share_};
+    wait_for_prior_kernels();
+    let_next_kernel_start();
+#pragma unroll 1
+    for (int stage = 0; stage < kStages; ++stage)
+      request(copy_ring_ + stage * kStripStageBytes, stage >= early_stages);
   }
 
   // Calls take_x(unit, words, scales) and take_weights(tile, whether the strip is the first, words).
@@ -112,8 +146,7 @@ class StripStream {
       const Words words(stage + read_offset);
       const StripScales scales = place.is_x() ? read_scales(stage) : StripScales();
       __syncwarp();
-      request(to, true, true);
-      commit_copies();
+      request(to, true);
       stage += kStripStageBytes, to += kStripStageBytes;
       if (stage == ring_ + kRingBytes) stage = ring_, to = copy_ring_;
       place.is_x() ? take_x(place.x_unit(), words, scales)
@@ -122,36 +155,33 @@ class StripStream {
   }
 
  private:
-  __device__ Place first() const { return {share_.first_strip * kUnitRowBytes}; }
-
-  __device__ void request(SharedAddress to, bool wants_x, bool wants_weights) {
-    if (ahead_.byte >= call_.k) return;
-    if (ahead_.is_x() && wants_x) request_x(to);
-    if (!ahead_.is_x() && wants_weights) request_weights(to);
-    ahead_.advance(call_, share_);
+  // The last panel may have no tile for this warp.
+  __device__ Place first() const {
+    return {share_.first_tile * kUnitRows < share_.rows ? share_.first_strip * kUnitRowBytes : call_.k};
   }
 
-  // Spare rows stay as they are: a row of A reaches no other row of the product.
-  __device__ void request_x(SharedAddress to) const {
-    const int first_m = ahead_.x_unit() * kUnitRows;
-    const uint8_t* from = x_ + first_m * call_.x.stride[1] + static_cast<uint32_t>(ahead_.byte);
-#pragma unroll
-    for (int i = 0; i < kUnitRows; i += 4, from += 4 * call_.x.stride[1]) {
-      if (first_m + i < live_x_rows_)
-        copy_async<16>(UnitTile::skip_rows(to, i), from, ahead_.byte < live_bytes_);
+  // Commits a group even after the last unit, so that the wait can always be for a fixed number.
+  __device__ void request(SharedAddress to, bool wants_weights) {
+    if (ahead_.byte < call_.k) {
+      if (ahead_.is_x()) {
+        x_.request(call_, to, ahead_.x_unit(), ahead_.byte, ahead_.byte < live_bytes_);
+      } else if (wants_weights) {
+        request_weights(to, ahead_);
+      }
+      ahead_.advance(call_, share_);
     }
-    const uint32_t strip = static_cast<uint32_t>(ahead_.byte) / kUnitRowBytes;
-    const float* scale = scale_ + strip * scale_stride_ + first_m * call_.bytes.x_scales.stride[1];
-    if (first_m < live_scales_) copy_word_async(to + scale_offset_, scale, true);
+    commit_copies();
   }
 
-  __device__ void request_weights(SharedAddress to) const {
-    const uint32_t first_row = ahead_.tile * kUnitRows;
-    const int live_rows = ahead_.byte < live_bytes_ ? live_rows_ - first_row : 0;
-    const uint8_t* from = weights_ + first_row * call_.weight.stride[1] + static_cast<uint32_t>(ahead_.byte);
+  __device__ void request_weights(SharedAddress to, Place place) const {
+    const uint32_t first_row = place.tile * kUnitRows;
+    const int live_rows = place.byte < live_bytes_ ? live_rows_ - first_row : 0;
+    const uint8_t* from = weights_ + first_row * call_.weight.stride[1] + static_cast<uint32_t>(place.byte);
 #pragma unroll
-    for (int i = 0; i < kUnitRows; i += 4, from += 4 * call_.weight.stride[1])
-      stream_async(UnitTile::skip_rows(to, i), from, i < live_rows);
+    for (int i = 0; i < 4; ++i) {
+      const int row = i % 2 * 8 + i / 2 * 2;
+      stream_async(UnitTile::skip_rows(to, 4 * i), from + row * call_.weight.stride[1], row < live_rows);
+    }
   }
 
   // The blocks' scales come with the first unit of x.
@@ -166,14 +196,13 @@ class StripStream {
   const SharedAddress ring_;
   Place ahead_;  // The next to request
 
+  StripXSource x_;
+
   // The lane's part of a copy, in the first strip of the panel's first tile, and how far it can go from
   // there.
   SharedAddress copy_ring_;
-  uint32_t scale_offset_;  // From where its part of a unit goes
-  const uint8_t *x_, *weights_;
-  const float* scale_;
-  int64_t scale_stride_;
-  int live_bytes_, live_x_rows_, live_rows_, live_scales_;
+  const uint8_t* weights_;
+  int live_bytes_, live_rows_;
 };
 
 }  // namespace decodeops::gemv

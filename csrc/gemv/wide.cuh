@@ -65,7 +65,6 @@ class WideBlock {
 
   using Stream = WeightStream<typename Format::Words, kWideFormat<Format>.ring_stages(kBands), false>;
   using Slabs = SlabRing<kStageBytes>;
-  using Scales = UnitScales<kIsBlockScaled<Format>>;
   using Sums = float[kBands][4];
 
  public:
@@ -88,7 +87,6 @@ class WideBlock {
     }
     __syncthreads();
     request_window(0);
-    Scales unit_scales(call_, batch(), first_row_, first_chunk_);
     stream.start();
     Slabs slabs(dynamic_shared() + team_ * call_.slab_stages * kStageBytes, call_.slab_stages,
                 barriers()[team_],
@@ -97,7 +95,11 @@ class WideBlock {
     slabs.start();
 
     Sums sums = {};
-    multiply(stream, slabs, unit_scales, sums);
+    if constexpr (kIsBlockScaled<Format>) {
+      multiply_blocks(stream, slabs, sums);
+    } else {
+      multiply(stream, slabs, sums);
+    }
     write_outputs(sums);
   }
 
@@ -123,7 +125,7 @@ class WideBlock {
       window_at(unit).request(call_.sides, min(kUnitRows, call_.n - first_row_), lane_id(), kWarpSize);
   }
 
-  __device__ void multiply(Stream& stream, Slabs& slabs, Scales& unit_scales, Sums& sums) const {
+  __device__ void multiply(Stream& stream, Slabs& slabs, Sums& sums) const {
     Sums span_sums = {};
     typename Format::ScaleRows scale_rows;
     int unit = 0;
@@ -157,11 +159,25 @@ class WideBlock {
             a[~span & 1][i / 4][i % 4] = pinned(a[~span & 1][i / 4][i % 4]);
         }
         finish_product(span_sums);
-        if constexpr (kIsBlockScaled<Format>)
-          unit_scales.apply(span_sums, unit - 1, slabs.stage() + kStageBytes - kStageScaleBytes);
         if (round + Format::kSpanRounds == kStageRounds) slabs.release();
         add_span(sums, span_sums, span_scales[span % 2][0], span_scales[span % 2][1]);
       }
+    });
+  }
+
+  // A unit is one span and one stage.
+  __device__ void multiply_blocks(Stream& stream, Slabs& slabs, Sums& sums) const {
+    UnitScales scales(call_, batch(), first_row_, first_chunk_);
+    Sums unit_sums = {};
+    int unit = 0;
+    stream.for_each([&](const typename Format::Words& words) {
+      uint32_t a[2 * Format::kSpanRounds][4];
+      Format::decode_unit(a, words, call_.sides.weight_type);
+      slabs.acquire();
+      start_product<typename Format::Operand>(unit_sums, a, slabs.stage(), 0);
+      finish_product(unit_sums);
+      scales.add_scaled(sums, unit_sums, unit++, slabs.stage() + kStageBytes - kStageScaleBytes);
+      slabs.release();
     });
   }
 

@@ -85,9 +85,7 @@ class Planner {
 
   // A rough time on an H200, in microseconds.
   float cost(const WideCall& call) const {
-    // 8-bit weights are bound by what crosses from L2, where each team fetches an x of its own.
-    const float unit = format_.is_block_scaled ? 0.4f + 0.05f * (call.bands << call.teams_log2)
-                                               : (0.7f + 0.07f * call.bands) * (call.teams_log2 ? 1.05f : 1);
+    const float unit = (0.7f + 0.07f * call.bands) * (call.teams_log2 ? 1.05f : 1);
     const float ends =
         1 + 0.06f * call.bands + (call.splits > 1 ? 0.5f + 0.025f * call.bands * call.parts() : 0);
     return blocks_in_turn(call) * (runs_in_pairs(call) ? 0.85f : 1) * (ends + call.split_chunks * unit);
