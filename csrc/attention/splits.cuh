@@ -13,7 +13,4 @@ void plan_splits(DecodeCall& call, int blocks_per_worker, const Gpu& gpu);
 // Launches the second kernel, if any request can have been split.
 void merge_splits(const DecodeCall& call, const Gpu& gpu);
 
-// The same for rows of kLatentSize.
-void merge_latent_splits(const DecodeCall& call, const Gpu& gpu);
-
 }  // namespace decodeops::attention

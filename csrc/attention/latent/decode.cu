@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "attention/latent/loader.cuh"
+#include "attention/latent/merge.cuh"
 #include "attention/latent/mixer.cuh"
 #include "attention/latent/scorer.cuh"
 #include "attention/splits.cuh"
@@ -16,7 +17,6 @@ namespace latent {
 namespace {
 
 constexpr int kMinRows = 16, kMaxRows = 64;
-
 constexpr int kThreads = 2 * kGroupThreads + kMixerWarps * kWarpSize;
 
 // Registers for each thread. With few rows, a quarter of them all are left for the merge to wait in. With
@@ -53,7 +53,7 @@ __global__ void __maxnreg__(Registers<kRows>::kAtLaunch)
 // partial results. Only the batch hints at how many keys there are.
 int most_rows(const DecodeCall& call) { return call.requests >= 32 ? kMaxRows : kMaxRows / 2; }
 
-// More rows in a block save reading the keys again, but only if two stages still fit beside their queries.
+// A block grows only while two stages still fit beside its queries.
 template <class Cache, int kRows = kMinRows>
 void launch_decode(LatentCall& call, const Gpu& gpu) {
   const int rows = call.q_heads * call.max_q_len;
@@ -84,7 +84,7 @@ void decode_latent(const DecodeParams& params, const Rows<2>& q_rope, const Gpu&
     case DType::e4m3: latent::launch_decode<e4m3>(call, gpu); break;
     default: latent::launch_decode<e5m2>(call, gpu);
   }
-  merge_latent_splits(call, gpu);
+  latent::merge(call, gpu);
 }
 
 }  // namespace decodeops::attention

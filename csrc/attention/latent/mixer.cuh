@@ -9,14 +9,6 @@
 
 namespace decodeops::attention::latent {
 
-// Lanes that differ in this bit of their ids trade, so that one has both their a's and the other both b's.
-__device__ inline void trade(float& a, float& b, int lane_bit) {
-  const bool is_upper = lane_id() & lane_bit;
-  const float received = __shfl_xor_sync(kAllLanes, is_upper ? a : b, lane_bit);
-  a = is_upper ? received : a;
-  b = is_upper ? b : received;
-}
-
 template <class Cache, int kRows>
 class Mixer {
   using Shared = Ring<Cache, kRows>;
@@ -73,13 +65,12 @@ class Mixer {
           close_row(segment, ring_.notes[position_.stage], i, targets);
       }
       hand_back_stage();
-      // Two copies of the code are quicker than one that branches at every store, if registers allow.
-      const DType out_dtype = call_.out.dtype == DType::f16 ? DType::f16 : DType::bf16;
-      const bool is_whole = uniform(segment.slot) == Segment::kWhole;
-      if (is_whole || kRows > 32) {
-        write_values(sums, targets, is_whole ? out_dtype : DType::f32);
+      if (uniform(segment.slot) != Segment::kWhole) {
+        write_values<float>(sums, targets);
+      } else if (Latents::kIsFp8 ? call_.out.dtype == DType::f16 : kIsHalf<Cache>) {
+        write_values<half>(sums, targets);
       } else {
-        write_values(sums, targets, DType::f32);
+        write_values<bfloat16>(sums, targets);
       }
     }
   }
@@ -98,10 +89,10 @@ class Mixer {
     }
   }
 
-  // Each batch of operands is loaded while the one before is multiplied. They get what registers are left.
+  // A batch of operands is loaded while the one before is multiplied, where the sums leave registers for it.
   __device__ void mix(Sums& sums) const {
     using Tile = typename Latents::Tile;
-    constexpr int kBatch = kRows > 32 ? 1 : 2;
+    constexpr int kBatch = kRows > 32 ? 1 : 2, kPending = kRows > 32 ? 0 : 2;
     const SharedAddress slice = Tile::skip_chunks(ring_.latents(position_) + Latents::value_offset(),
                                                   warp_ * (Tile::kChunks / kMixerWarps));
     const SharedAddress weights = uniform(ring_.weights(position_));
@@ -115,7 +106,7 @@ class Mixer {
           Latents::load_values(even[i], odd[i], Tile::skip_rows(slice, (first + i) * kTileKeys), block);
         start_product<typename Shared::Operand, true>(sums[block], even, weights, first);
         start_product<typename Shared::Operand, true>(sums[block + 1], odd, weights, first);
-        wait_for_products<kBatch == 1 ? 0 : 2>();
+        wait_for_products<kPending>();
       }
     }
 #pragma unroll
@@ -145,33 +136,20 @@ class Mixer {
     }
   }
 
-  __device__ void write_values(const Sums& sums, const Targets& targets, DType dtype) const {
-    const int first_column = warp_ * kSliceSize + gathered_column();
+  // Element by element: gathering neighbouring columns into one lane costs more than the wider stores save.
+  template <class T>
+  __device__ void write_values(const Sums& sums, const Targets& targets) const {
 #pragma unroll
     for (int i = 0; i < 2 * kBands; ++i) {
       const uint64_t row = targets.rows.of_lane_row(i);
       const float factor = targets.factors.of_lane_row(i);
+      T* slice = pinned(reinterpret_cast<T*>(row + warp_ * kSliceSize * sizeof(T)));
 #pragma unroll
-      for (int block = 0; block < kBlocks; block += 2) {
-        Partial part = {{}, gather_columns(sums[block][i / 2], sums[block + 1][i / 2], i % 2)};
-        part.scale_values(factor);
-        if (row)
-          store_columns(pinned(reinterpret_cast<char*>(row)), first_column + 16 * block, dtype, part.values);
+      for (int k = 0; k < 2 * kBlocks; ++k) {
+        const float value = __fmul_rn(sums[k / 2][i / 2][k % 2 * 2 + i % 2], factor);
+        if (row) slice[Latents::out_column(k / 2, k % 2)] = T(value);
       }
     }
-  }
-
-  // Of two blocks, and the j-th of a lane's rows in a band: the four columns from gathered_column() on.
-  __device__ static float4 gather_columns(const float (&even)[4], const float (&odd)[4], int j) {
-    float4 four = {even[j], even[2 + j], odd[j], odd[2 + j]};
-    if constexpr (!Latents::kIsFp8) trade(four.x, four.y, 4), trade(four.z, four.w, 4);
-    constexpr int kLaneBit = Latents::kIsFp8 ? 4 : 8;
-    trade(four.x, four.z, kLaneBit), trade(four.y, four.w, kLaneBit);
-    return four;
-  }
-
-  __device__ static int gathered_column() {
-    return Latents::kIsFp8 ? quad_id() % 2 * 16 + quad_id() / 2 * 4 : quad_id() % 4 * 8 + quad_id() / 4 * 4;
   }
 
   const DecodeCall& call_;
