@@ -272,6 +272,15 @@ def test_a_large_batch_has_sglangs_experts_unless_it_is_deterministic(
     assert (calls, layer.stock_tokens) == (([True, True], []) if deterministic else ([False], [65]))
 
 
+def test_tokens_that_the_model_has_quantised_have_sglangs_experts(make_experts, fallbacks):
+    (layer, _), (x, weights, ids) = make_experts("fp8-blocks"), engines.routed_tokens(4)
+    tokens = layer.dispatcher.dispatch(torch.empty_like(x), StandardTopKOutput(weights, ids, None))
+    layer.run_moe_core(tokens._replace(hidden_states_pre_quant=(x.to(E4M3), torch.ones(4, 1))))
+    assert layer.stock_tokens == [4]
+    (line,) = fallbacks()
+    assert "quantises their inputs" in line
+
+
 @pytest.mark.parametrize(
     ("kind", "options", "reason"),
     [

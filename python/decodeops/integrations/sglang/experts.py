@@ -55,7 +55,8 @@ class FusedExperts:
 
     def __call__(self, dispatch_output: Any, quant_info: Any, runner_config: Any) -> Any:
         x = dispatch_output.hidden_states
-        if not is_ours(len(x), EXPERT_TOKENS, self.batch_invariant) or not (projections := _read(quant_info)):
+        is_taken = is_ours(len(x), EXPERT_TOKENS, self.batch_invariant)
+        if not is_taken or not (projections := _read(dispatch_output, quant_info)):
             return self.stock(dispatch_output, quant_info, runner_config)
         weights, ids, *_ = dispatch_output.topk_output  # The ids are the rank's own, or -1
         if runner_config.routed_scaling_factor not in (None, 1):
@@ -64,8 +65,11 @@ class FusedExperts:
         return StandardCombineInput(out)
 
 
-def _read(info: Any) -> tuple[ExpertWeights, ExpertWeights] | None:
+def _read(tokens: Any, info: Any) -> tuple[ExpertWeights, ExpertWeights] | None:
     try:
+        # With context parallelism, the 16-bit rows beside the quantised ones are never written.
+        if tokens.hidden_states_pre_quant is not None or tokens.hidden_states_scale is not None:
+            raise UnsupportedScheme("the model quantises their inputs itself")
         gate_up = read_experts(info.w13_weight, info.w13_scale)
         down = read_experts(info.w2_weight, info.w2_scale)
         if name := first_set_option(vars(info), _TENSORS):
