@@ -17,11 +17,11 @@ from decodeops.formats._checks import K_MULTIPLE
 from decodeops.integrations._fallback import log_fallback
 from decodeops.linear import ExpertWeights
 from decodeops.reference.codes import SCALE_BLOCK
+from decodeops.reference.moe import MAX_EXPERTS
 
 # The largest batches that are ours. Beyond them the engines' GEMMs are faster.
 LINEAR_TOKENS, EXPERT_TOKENS = 16, 64
 FP8 = torch.float8_e4m3fn
-MAX_CHOICES, _MAX_EXPERTS = 32, 1024
 _PLAIN_METHODS = ("Fp8LinearMethod", "CompressedTensorsLinearMethod")  # Others may first rotate the input
 
 # A compiled graph holds tensors alone, so its op finds a layer by the address of the weight.
@@ -49,8 +49,8 @@ def read_experts(weight: Tensor, scales: Tensor | None) -> ExpertWeights:
     """One projection of a rank's experts, as the engines' Triton kernels take it, or UnsupportedScheme."""
     if weight.dtype not in ((torch.float16, torch.bfloat16) if scales is None else (FP8,)):
         raise UnsupportedScheme(f"{weight.dtype} experts are not supported")
-    if len(weight) > _MAX_EXPERTS:
-        raise UnsupportedScheme(f"more than {_MAX_EXPERTS} experts are not supported")
+    if len(weight) > MAX_EXPERTS:
+        raise UnsupportedScheme(f"more than {MAX_EXPERTS} experts are not supported")
     _check(weight, scales, scales is not None and _are_block_scales(scales, weight))
     return ExpertWeights(weight, scales)
 

@@ -9,8 +9,9 @@ from sglang.srt.runtime_context import get_lora
 
 from decodeops.formats import UnsupportedScheme
 from decodeops.integrations._fallback import first_set_option, first_used, log_fallback
-from decodeops.integrations._shared_weights import EXPERT_TOKENS, MAX_CHOICES, is_ours, read_experts
+from decodeops.integrations._shared_weights import EXPERT_TOKENS, is_ours, read_experts
 from decodeops.linear import ExpertWeights, expert_layer
+from decodeops.reference.moe import MAX_CHOICES
 
 # Settings that we follow, or that say nothing of the result. Only clamped activations interleave.
 _SIZES = ("num_", "hidden_size", "intermediate_size", "top_k", "params_dtype", "layer")

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from decodeops.formats import UnsupportedScheme
 from decodeops.integrations._fallback import first_used
-from decodeops.integrations._shared_weights import EXPERT_TOKENS, MAX_CHOICES, is_ours, read_experts
+from decodeops.integrations._shared_weights import EXPERT_TOKENS, is_ours, read_experts
 from decodeops.linear import ExpertWeights, expert_layer
+from decodeops.reference.moe import MAX_CHOICES
 
 _READABLE = ("TritonExperts", "TritonOrDeepGemmExperts")  # The others reorder the weights
 
