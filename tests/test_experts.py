@@ -14,7 +14,18 @@ from decodeops.reference.experts import expert_matrix
 from oracles import assert_right
 from support import backends
 from support.memory import bytes_allocated
-from support.tensors import BF16, E4M3, F16, F32, Copier, Random, assert_same_bits, bits, embedded
+from support.tensors import (
+    BF16,
+    E4M3,
+    F16,
+    F32,
+    Copier,
+    Random,
+    assert_same_bits,
+    bits,
+    embedded,
+    storage_bytes,
+)
 from test_graphs import capture
 from test_oracles import assert_caught
 from test_refusals import assert_refused
@@ -77,6 +88,26 @@ def test_a_token_may_choose_an_expert_twice(backend, batch):
     assert_right(backend, OP, args | {"expert_ids": torch.full((batch, 3), 4)})
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("batch", [1, 5])
+def test_only_the_promised_arguments_are_read_early(batch):
+    pytest.importorskip("triton")
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("dependent launch needs sm_90")
+    from support.late_write import late_copy
+
+    for promises in (False, True):
+        case = BY_NAME["moe_gemv-fused-typical"]
+        original = Copier("cuda")(case.args(batch=batch, quantized_x=False))
+        expected = decodeops.moe_gemv(**original)
+        for name in original.keys() - ({*WEIGHT_PARTS, "expert_ids"} if promises else set()):
+            args = Copier("cuda")(original)
+            late_copy(storage_bytes(args[name]).fill_(0xFF), storage_bytes(original[name]))
+            assert_same_bits(
+                decodeops.moe_gemv(**args, constant_experts=promises), expected, f"with a late {name}"
+            )
+
+
 @each_format
 def test_nan_stays_in_its_token(backend, setting):
     args = experts.product(Random(), experts=2, n=16, k=64, batch=10, **setting)
@@ -92,6 +123,16 @@ def test_fp8_needs_no_block_scales_and_keeps_nan(backend, dtype):
     bits(args["weight"])[:, 3, 7] = 0x7F
     (out,) = assert_right(backend, OP, args)
     assert out.isnan().nonzero()[:, 2].unique().tolist() == [3]
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_fp8_weights_meet_all_of_bf16s_range(backend, batch):
+    """Neighbouring blocks of x differ by more than fp16 spans, and a huge value meets only zero weights."""
+    args = experts.product(Random(), "fp8", k=384, batch=batch, out_dtype=F32)
+    args["x"] *= torch.tensor([2.0**-60, 2.0**60, 0]).repeat_interleave(128).to(BF16)
+    args["weight_scales"] *= torch.tensor([2.0**60, 2.0**-60, 1])
+    args["x"][:, 5], bits(args["weight"])[..., 5] = 2.0**-40, 0
+    assert_right(backend, OP, args)
 
 
 @each_format

@@ -78,6 +78,8 @@ def _sum_choices(products: Tensor, out: Tensor, *routing: Tensor | None) -> Tens
 
 
 def warm_up(cases: Sequence[ExpertLayer], make_inputs: Callable[[ExpertLayer], LayerInputs]) -> None:
+    """Marlin MoE's first call can take over a minute."""
     for case in cases:
-        for call in default(case, make_inputs(case)):
-            call.run(*call.arguments)
+        for adapter in (default, marlin) if case.kind == "int4" else (default,):
+            for call in adapter(case, make_inputs(case)):
+                call.run(*call.arguments)

@@ -9,7 +9,6 @@ constexpr int kMaxExperts = 1024;
 constexpr int kMaxExpertRows = 1 << 18;
 constexpr int kMaxPairs = 1 << 24;
 constexpr int kMaxChoices = 32;
-constexpr int kMaxCombinedChoices = 8;
 
 // A pair is a token and one of its choices of expert, numbered token * top_k + choice.
 //
@@ -22,12 +21,12 @@ struct Routing {
   int first_expert = 0;
   Strided<const float, 1> input_scales;  // [L]; optional
 
-  // [top_k]; optional. `out` and the residual are then [N], and the choices are added up under these weights.
-  // That needs a single token, no gate, and at most kMaxCombinedChoices.
+  // [top_k]; optional, and only for a lone token. `out` and the residual are then [N], and the choices are
+  // added up under these weights.
   Floats weights;
 
-  // [pairs]; optional. It gets each pair's number, or -1 if its expert is not here: moe_combine's `rows`. The
-  // outputs of such pairs then need not be zeros.
+  // [pairs]; optional, and not for a lone token. It gets each pair's number, or -1 if its expert is not here:
+  // moe_combine's `rows`. The outputs of such pairs then need not be zeros.
   int* kept_pairs = nullptr;
 };
 
@@ -43,5 +42,9 @@ struct ExpertScales {
 
 // x is fp16 or bf16.
 void moe_gemv(const Problem& problem, const Routing& routing, const ExpertScales& scales, const Gpu& gpu);
+
+// The same for M = 1, in another order of sums. Returns false, having launched nothing, if it cannot.
+bool moe_gemv_lone_token(const Problem& problem, const Routing& routing, const ExpertScales& scales,
+                         const Gpu& gpu);
 
 }  // namespace decodeops::gemv

@@ -1,5 +1,7 @@
-// What the expert kernel knows of a call.
+// What the expert kernels know of a call.
 #pragma once
+
+#include <optional>
 
 #include "device/launch_shape.cuh"
 #include "gemv/call.cuh"
@@ -8,54 +10,23 @@
 namespace decodeops::gemv {
 
 constexpr int kMaxExpertWarps = 8;
-constexpr int kMaxExpertColumns = 64;  // Of the B operand, in bands of 8
-constexpr int kPairsAtOnce = 4096;     // Each row of the grid sorts so many pairs by itself
-constexpr int kPassCost = 8;           // Of a round with one band
+constexpr int kPairsAtOnce = 4096;
+constexpr int kLoneStages = 3;
 
-// Some rounds of one expert, for some of its pairs.
-struct Pass {
-  int expert = 0;  // Negative if it is not here
-  int first_round = 0, rounds = 0;
-  int columns = 0;
-};
-
-// How far a block has come with its stretch of the schedule.
-struct Progress {
-  Pass pass;
-  int next_expert = 0;
-  int start = 0, end = 0;  // Of the stretch, counted from where `next_expert` begins
-  int columns_left = 0, next_pair = 0;
-};
-
-// A team of warps makes a tile of 16 outputs. Its members share K, or take the gates and the ups, or take one
-// of a lone token's choices each. In a round, each of a block's teams makes one tile.
-struct ExpertCall : Call {
+// A team of warps makes a tile of 16 outputs, and adds up through shared memory. Its members take the gates
+// and the ups, and turns at the units along K. So `splits` counts warps, and `split_chunks` is all of K,
+// rounded up to whole turns.
+struct RoutedCall : Call {
   Routing routing;
-  Divisor top_k;
-  int pairs = 0;
-  bool has_factors = false;  // Alpha or input scales
-  int outputs = 0;           // N, or half of it if gated
+  int outputs = 0;  // N, or half of it if gated
 
   Divisor members;
   int teams = 0;
-  int rounds = 0;  // For all of an expert's outputs
+  int warp_units = 0;
 
-  Divisor pass_columns;  // The most pairs that share one reading of the weights
-  int band_cost = 0;     // Of each band after the first
-  Divisor blocks;        // In a row of the grid
-
-  int window_chunks = 0, window_bytes = 0;  // Of one window of scales; each warp has two
-  bool has_short_windows = false;           // Of fewer units than a ring
-
-  // Shared memory holds the rings, x, the scales, the members' sums, the addends, each warp's list of pairs
-  // and progress, the experts' counts and the ids, in this order.
-  int x_offset = 0, x_chunks = 0;  // A chunk is one column's inputs to one unit
-  int scales_offset = 0, sums_offset = 0, addends_offset = 0, lists_offset = 0, progress_offset = 0,
-      counts_offset = 0, ids_offset = 0;
-
-  // Such a call needs no schedule: each block makes one round, and the grid has a row for each choice.
-  __host__ __device__ bool has_one_token() const { return m == 1; }
-  __host__ __device__ bool combines() const { return routing.weights.data; }
+  // Shared memory starts with the rings, x, its scales, the weights' scales and the members' sums.
+  int x_offset = 0, x_scales_offset = 0, scales_offset = 0, sums_offset = 0;
+  int window_bytes = 0;  // Of one window of scales
 
   // Negative for an expert that is not here.
   __device__ int local_expert(int id) const {
@@ -63,12 +34,42 @@ struct ExpertCall : Call {
   }
 };
 
-// What a plan needs to know of a format.
-struct UnitFacts {
-  int inputs, stages, scale_rows, bands;
+// The grid is [panel of outputs, expert, run of kPairsAtOnce pairs].
+struct ExpertCall : RoutedCall {
+  Divisor top_k;
+  int pairs = 0;
+  bool has_factors = false;  // Alpha or input scales
+
+  // With few pairs, a row of the grid stands for the expert of one pair.
+  bool has_row_per_pair = false;
+  int expert_rows = 0;  // One more row sees to the pairs whose experts are not here
+
+  int team_tiles = 0;    // In a panel
+  int pass_columns = 0;  // The most pairs that share one reading of the weights
+  int x_chunks = 0;      // That x has room for. A chunk is one column's inputs to one unit
+
+  int window_chunks = 0;
+  bool has_short_windows = false;  // Of fewer units than a ring
+  int list_offset = 0;
 };
 
-// Completes the call.
+// For one token. The grid is [panel of outputs, choice], and a team makes one tile. With routing weights, the
+// grid has one row, and a team's members take the choices in place of gates and ups.
+struct LoneCall : RoutedCall {
+  int splits_log2 = 0;
+  int release_chunk = 0;  // The next kernel may start once a block has come so far
+};
+
+// What a plan needs to know of a format.
+struct UnitFacts {
+  int inputs, stages, scale_rows, bands, lone_warps;
+};
+
+// Each completes its call. A lone token has no shape if its x or its scales do not fit whole.
 LaunchShape plan_experts(ExpertCall& call, const UnitFacts& unit, const DeviceFacts& device);
+std::optional<LaunchShape> plan_lone_token(LoneCall& call, const UnitFacts& unit, const DeviceFacts& device);
+
+// What follows from the result is worked out where it is used, and holds no register through the main loop.
+__device__ inline int afresh(int value) { return static_cast<int>(pinned(static_cast<uint32_t>(value))); }
 
 }  // namespace decodeops::gemv

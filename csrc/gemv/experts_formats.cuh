@@ -6,9 +6,8 @@
 namespace decodeops::gemv {
 
 // e4m3 weights with an fp32 scale for every block of 128 x 128, or with none. A unit lies within one block.
-template <class T>
 struct BlockFp8 {
-  using Operand = T;
+  using Operand = half;
   using Words = DealtOctets;
   static constexpr int kInputs = kScaleBlock, kSpanRounds = 4;
   static constexpr bool kInterleaved = false, kIsFp4 = false;
@@ -37,7 +36,7 @@ struct BlockFp8 {
 
     __device__ void decode(uint32_t (&pairs)[4], const Words& words, int row, int round) const {
       for (int i = 0; i < 2; ++i) {
-        const uint2 four = widen<T, ByteType::e4m3>(words.row[row][2 * round + i]);
+        const uint2 four = widen<half, ByteType::e4m3>(words.row[row][2 * round + i]);
         pairs[2 * i] = four.x, pairs[2 * i + 1] = four.y;
       }
     }
@@ -47,11 +46,15 @@ struct BlockFp8 {
   };
 };
 
+// FP8 becomes fp16 in a quarter of the instructions that bf16 would take, so x becomes fp16 too.
+template <class Format>
+constexpr bool kRescalesX = std::is_same_v<Format, BlockFp8>;
+
 // The weight rows that share a row of scales, or 0 if there are no scales.
 template <class Format>
 constexpr int kRowsPerScale = 1;
-template <class T>
-constexpr int kRowsPerScale<BlockFp8<T>> = kScaleBlock;
+template <>
+inline constexpr int kRowsPerScale<BlockFp8> = kScaleBlock;
 template <class T>
 constexpr int kRowsPerScale<Plain<T>> = 0;
 
@@ -66,5 +69,11 @@ constexpr int kExpertStages = kRowsPerScale<Format> == 1 ? 3 : 4;
 // The scales of small groups need the registers of half the sums.
 template <class Format>
 constexpr int kExpertBands = Format::kSpanRounds > 1 ? 8 : 4;
+
+// The most that fit in half of a multiprocessor's registers, in the kernel for one token.
+template <class Format>
+constexpr int kLoneWarps = Format::kSpanRounds == 1     ? 8
+                           : kRowsPerScale<Format> == 1 ? 12
+                                                        : 16;
 
 }  // namespace decodeops::gemv

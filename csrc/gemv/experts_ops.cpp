@@ -208,22 +208,23 @@ void moe_gemv_op(Call& call) {
   routing.ids = dense_ids(call, problem);
   routing.input_scales = strided<const float, 1>(input_scales);
   const ExpertScales scales = scale_views(call, problem, format, group_size);
-  const auto multiply_into = [&](const Tensor& out) {
-    problem.out = {out.data(), {}, dtype_of(out)};
-    moe_gemv(problem, routing, scales, call.gpu());
-  };
-
-  if (!weights || (problem.m == 1 && routing.top_k <= kMaxCombinedChoices && !problem.gated &&
-                   !problem.batch_invariant)) {
+  const auto write_to = [&](const Tensor& out) { problem.out = {out.data(), {}, dtype_of(out)}; };
+  if (problem.m == 1 && !problem.batch_invariant) {
+    write_to(call.output(0, out_shape, out_type));
     routing.weights = floats(weights);
     problem.residual = floats(residual);
-    return multiply_into(call.output(0, out_shape, out_type));
+    if (moe_gemv_lone_token(problem, routing, scales, call.gpu())) return;
+  }
+  if (!weights) {
+    write_to(call.output(0, out_shape, out_type));
+    return moe_gemv(problem, routing, scales, call.gpu());
   }
   const Label label = call.label("a temporary");
   const Tensor products = Tensor::allocate({ids.elements(), outputs}, out_type, call.device(), label);
   const Tensor kept_pairs = Tensor::allocate(ids.shape(), Type::i32, call.device(), label);
   routing.kept_pairs = static_cast<int*>(kept_pairs.data());
-  multiply_into(products);
+  write_to(products);
+  moe_gemv(problem, routing, scales, call.gpu());
   call.set_result(
       0, dispatch(call, DECODEOPS_QUALIFY(DECODEOPS_NAMESPACE, "moe_combine"), "",
                   {required(products), required(weights), optional(kept_pairs), optional(residual)}));

@@ -1,88 +1,201 @@
-// Chooses the expert kernel's shape. Only sizes are known here: the ids stay on the device.
+// Chooses the expert kernels' shapes. Only sizes are known here: the ids stay on the device.
 #include <algorithm>
 
-#include "gemv/experts_call.cuh"
+#include "gemv/experts_dispatch.cuh"
 #include "gemv/stream.cuh"
 
 namespace decodeops::gemv {
 namespace {
 
-constexpr int kBlocksPerMultiprocessor = 2;
-constexpr int kLeastXBytes = 32 * 1024;
-constexpr int kMostWindowBytes = 1536;
+SideArray side_array(const void* data, const int64_t (&strides)[2], int entry_bytes, int groups) {
+  SideArray array;
+  array.data = static_cast<const char*>(data);
+  array.batch_stride = strides[0] * entry_bytes;
+  array.row_stride = strides[1] * entry_bytes;
+  array.entry_bytes = entry_bytes;
+  array.row_bytes = groups * entry_bytes;
+  return array;
+}
 
-void size_windows(ExpertCall& call, const UnitFacts& unit) {
-  for (int windows = 1;; ++windows) {
-    call.window_chunks = ceil_div(call.split_chunks, windows);
-    call.sides.size_windows(call.window_chunks * unit.inputs);
-    call.window_bytes = call.sides.window_bytes(unit.scale_rows);
-    if (call.window_bytes <= kMostWindowBytes || call.window_chunks == 1) break;
+SideArrays side_arrays(const Problem& problem, const ExpertScales& from) {
+  const auto& [format, scales, zeros, group_size] = from;
+  if (!scales.data) return {};
+  const int groups = ceil_div(problem.k, group_size);
+  SideArrays sides = {side_array(scales.data, scales.stride, bytes_of(scales.dtype), groups),
+                      side_array(zeros.data, zeros.stride, 1, groups), Divisor(group_size), scales.dtype};
+  sides.find_ends(problem.batches,
+                  format == ExpertFormat::fp8 ? ceil_div(problem.n, kScaleBlock) : problem.n);
+  return sides;
+}
+
+int warps_of(const RoutedCall& call) { return call.teams * call.members.value; }
+
+// Returns the bytes of one.
+int size_window(RoutedCall& call, const UnitFacts& unit, int chunks) {
+  call.sides.size_windows(chunks * unit.inputs);
+  return call.window_bytes = call.sides.window_bytes(unit.scale_rows);
+}
+
+// Up to the sums. A band reads the scales of 8 columns of x, however many exist.
+void lay_out_operands(RoutedCall& call, const UnitFacts& unit, int stages, int x_chunks, int windows) {
+  call.x_offset = warps_of(call) * stages * kUnitBytes;
+  call.x_scales_offset = call.x_offset + x_chunks * 2 * unit.inputs;
+  call.scales_offset = call.x_scales_offset + round_up(x_chunks + 8, 4) * sizeof(float);
+  call.sums_offset = call.scales_offset + windows * call.window_bytes;
+}
+
+// Blocks are small, since the GPU then deals them out evenly and reads memory nearly in order.
+class Planner {
+  static constexpr int kWarpsPerMultiprocessor = 16;
+  static constexpr int kWarpUnits = 12;     // Enough to pay for a block's search and its x
+  static constexpr int kWarpXBytes = 4096;  // What a warp's share of shared memory has room for
+  static constexpr int kMostWindowBytes = 1536;
+
+ public:
+  Planner(ExpertCall& call, const UnitFacts& unit, const DeviceFacts& device)
+      : call_(call),
+        unit_(unit),
+        device_(device),
+        tiles_(ceil_div(call.outputs, kUnitRows)),
+        columns_(std::min(call.m, 8 * unit.bands)),
+        experts_(std::min(call.batches, call.pairs)) {}
+
+  LaunchShape plan() {
+    choose_splits();
+    choose_teams();
+    choose_panels();
+    size_windows();
+    const int shared_bytes = lay_out();
+    const dim3 grid(ceil_div(tiles_, call_.teams * call_.team_tiles), call_.expert_rows + 1,
+                    ceil_div(call_.pairs, kPairsAtOnce));
+    return {grid, warps_of(call_) * kWarpSize, shared_bytes};
   }
-  call.has_short_windows = (call.split_chunks - 1) % call.window_chunks + 1 < unit.stages;
-}
 
-// With few experts in use there are too few tiles to keep memory busy, so the members of a team share K. They
-// cannot wait for each other's inputs, so x must then fit whole.
-void choose_splits(ExpertCall& call, const UnitFacts& unit, int64_t warps, const DeviceFacts& device) {
-  const auto pays = [&](int splits) {
-    return warps * splits <= kMaxExpertWarps * device.multiprocessors && call.chunks >= 2 * splits &&
-           splits * (1 + call.gated) <= kMaxExpertWarps &&
-           int64_t{call.m} * round_up(call.chunks, splits) * 2 * unit.inputs <= device.max_shared_bytes / 7;
-  };
-  while (!call.batch_invariant && !call.combines() && pays(2 * call.splits)) call.splits *= 2;
-  call.split_chunks = ceil_div(call.chunks, call.splits);
-}
+ private:
+  int chunk_bytes() const { return 2 * unit_.inputs; }
+  int members(int splits) const { return splits * (1 + call_.gated); }
 
-void choose_teams(ExpertCall& call, int experts, const DeviceFacts& device) {
-  call.members = Divisor(call.combines() ? call.routing.top_k : call.splits * (1 + call.gated));
-  const int tiles = ceil_div(call.outputs, kUnitRows);
-  call.teams = std::min(
-      {kMaxExpertWarps / call.members.value, tiles, ceil_div(experts * tiles, device.multiprocessors)});
-  call.rounds = ceil_div(tiles, call.teams);
-}
+  // Whether a block has a place for every member of a team, and a turn of every column.
+  bool holds(int warps, int splits) const {
+    return members(splits) <= warps && columns_ * splits * chunk_bytes() <= warps * kWarpXBytes;
+  }
 
-// Returns the size of it all. x gets what the rest leaves of a block's share of a multiprocessor.
-int lay_out(ExpertCall& call, const UnitFacts& unit, const DeviceFacts& device) {
-  const int warps = call.teams * call.members.value, chunk_bytes = 2 * unit.inputs;
-  const auto place = [&](int x_bytes) {
-    call.x_offset = warps * unit.stages * kUnitBytes;
-    call.scales_offset = call.x_offset + x_bytes;
-    call.sums_offset = call.scales_offset + warps * 2 * call.window_bytes;
-    call.addends_offset = call.sums_offset + warps * kWarpSize * sizeof(float4);
-    call.lists_offset = call.addends_offset + warps * kWarpSize * sizeof(float);
-    call.progress_offset = call.lists_offset + warps * kMaxExpertColumns * sizeof(int16_t);
-    call.counts_offset = call.progress_offset + warps * sizeof(Progress);
-    call.ids_offset = call.counts_offset + call.batches * sizeof(int);
-    return call.ids_offset + std::min(call.pairs, kPairsAtOnce) * static_cast<int>(sizeof(int16_t));
-  };
-  const int rest = place(0), share = (device.max_shared_bytes + 1024) / kBlocksPerMultiprocessor - 1024;
-  const int room = std::clamp(kLeastXBytes, share - rest, device.max_shared_bytes - rest);
-  const int row_chunks = call.splits * call.split_chunks;
-  const int columns = std::min(call.combines() ? call.pairs : call.m, 8 * unit.bands);
-  call.x_chunks = std::min(room / chunk_bytes, columns * row_chunks);
-  call.pass_columns = Divisor(std::min(columns, call.x_chunks / (call.splits > 1 ? row_chunks : 1)));
-  return place(call.x_chunks * chunk_bytes);
-}
+  // Members share a long K, and a short one too if there are too few tiles to keep memory busy.
+  void choose_splits() {
+    const auto pays = [&](int splits) {
+      const bool is_starved =
+          int64_t{experts_} * tiles_ * members(splits) <= kMaxExpertWarps * device_.multiprocessors;
+      return call_.chunks >= splits * (is_starved ? 2 : kWarpUnits) && holds(kMaxExpertWarps, splits) &&
+             size_window(call_, unit_, splits) <= kMostWindowBytes;
+    };
+    while (!call_.batch_invariant && pays(2 * call_.splits)) call_.splits *= 2;
+    call_.split_chunks = round_up(call_.chunks, call_.splits);
+    call_.members = Divisor(members(call_.splits));
+  }
+
+  // Blocks of half the size, if they can hold the x of an expert that is well above average.
+  void choose_teams() {
+    constexpr int kHalf = kMaxExpertWarps / 2;
+    const int64_t likely_columns = std::min(columns_, 2 * call_.pairs / call_.batches + 2);
+    const bool halves = holds(kHalf, call_.splits) &&
+                        likely_columns * call_.split_chunks * chunk_bytes() <= kHalf * kWarpXBytes;
+    block_warps_ = halves ? kHalf : kMaxExpertWarps;
+    call_.teams = std::min(
+        {block_warps_ / call_.members.value, tiles_, ceil_div(experts_ * tiles_, device_.multiprocessors)});
+  }
+
+  void choose_panels() {
+    const int turns = call_.split_chunks / call_.splits, rounds = ceil_div(tiles_, call_.teams);
+    const int blocks_at_once = device_.multiprocessors * kWarpsPerMultiprocessor / block_warps_;
+    const int most = std::min(ceil_div(kWarpUnits, turns), ceil_div(experts_ * rounds, blocks_at_once));
+    call_.team_tiles = ceil_div(rounds, ceil_div(rounds, most));
+    call_.warp_units = call_.team_tiles * turns;
+  }
+
+  void size_windows() {
+    const int turns = call_.split_chunks / call_.splits;
+    int window_turns = turns;
+    while (size_window(call_, unit_, window_turns * call_.splits) > kMostWindowBytes && window_turns > 1)
+      window_turns = ceil_div(window_turns, 2);
+    call_.window_chunks = window_turns * call_.splits;
+    call_.has_short_windows = (turns - 1) % window_turns + 1 < unit_.stages;
+  }
+
+  // Returns the size of it all. x gets what the rest leaves of a block's share of a multiprocessor.
+  int lay_out() {
+    const auto place = [&](int x_chunks) {
+      lay_out_operands(call_, unit_, unit_.stages, call_.x_chunks = x_chunks, 2 * warps_of(call_));
+      call_.list_offset = call_.sums_offset + warps_of(call_) * kWarpSize * sizeof(float4);
+      return call_.list_offset +
+             static_cast<int>(sizeof(unsigned) + std::min(call_.pairs, kPairsAtOnce) * sizeof(int16_t));
+    };
+    const int rest = place(0) + 16;
+    const auto chunks_within = [&](int bytes) {
+      return (bytes - rest) / (chunk_bytes() + static_cast<int>(sizeof(float)));
+    };
+    const int share = (device_.max_shared_bytes + 1024) * block_warps_ / kWarpsPerMultiprocessor - 1024;
+    const int room = std::clamp(block_warps_ * kWarpXBytes / chunk_bytes(), chunks_within(share),
+                                chunks_within(device_.max_shared_bytes));
+    call_.pass_columns = std::min(columns_, room / call_.splits);
+    return place(std::min(room, columns_ * call_.split_chunks));
+  }
+
+  ExpertCall& call_;
+  const UnitFacts& unit_;
+  const DeviceFacts& device_;
+  const int tiles_;    // Of an expert's outputs
+  const int columns_;  // The most that a pass should take
+  const int experts_;  // The most that can be in use
+  int block_warps_ = 0;
+};
 
 }  // namespace
+
+RoutedCall routed_call(const Problem& problem, const Routing& routing, const ExpertScales& scales,
+                       int unit_inputs) {
+  RoutedCall call = {};
+  static_cast<Problem&>(call) = problem;
+  call.routing = routing;
+  call.sides = side_arrays(problem, scales);
+  call.chunks = ceil_div(call.k, unit_inputs);
+  call.row_bytes = call.k / 8 * (8 * kUnitRowBytes / unit_inputs);
+  call.outputs = call.gated ? call.n / 2 : call.n;
+  return call;
+}
 
 LaunchShape plan_experts(ExpertCall& call, const UnitFacts& unit, const DeviceFacts& device) {
   call.top_k = Divisor(call.routing.top_k);
   call.pairs = call.m * call.routing.top_k;
   call.has_factors = call.alpha.data || call.routing.input_scales.data;
-  call.outputs = call.gated ? call.n / 2 : call.n;
-  call.band_cost = unit.inputs / 64;  // A band takes an MMA for every 16 inputs
+  call.has_row_per_pair = 2 * call.pairs <= call.batches;
+  call.expert_rows = call.has_row_per_pair ? call.pairs : call.batches;
+  return Planner(call, unit, device).plan();
+}
 
-  const int experts = call.combines() ? 1 : std::min(call.batches, call.pairs);  // At most
-  choose_splits(call, unit, int64_t{experts} * ceil_div(call.n, kUnitRows), device);
-  choose_teams(call, experts, device);
-  size_windows(call, unit);
-  const int shared_bytes = lay_out(call, unit, device);
+// One block to a multiprocessor if that takes all the tiles, with as many warps as have work.
+std::optional<LaunchShape> plan_lone_token(LoneCall& call, const UnitFacts& unit, const DeviceFacts& device) {
+  // About what memory delivers to a multiprocessor while the next kernel starts. Any sooner, and its loads
+  // would only delay ours.
+  constexpr int kReleaseBytes = 96 * 1024;
+  const bool combines = call.routing.weights.data;
+  const int columns = combines ? call.routing.top_k : 1, rows = combines ? 1 : call.routing.top_k;
+  const int parts = call.gated ? 2 : columns, tiles = ceil_div(call.outputs, kUnitRows);
+  if (parts > unit.lone_warps || (combines && call.gated)) return {};
 
-  call.blocks = Divisor(std::min(experts * call.rounds, kBlocksPerMultiprocessor * device.multiprocessors));
-  const dim3 grid = call.has_one_token() ? dim3(call.rounds, call.combines() ? 1 : call.pairs)
-                                         : dim3(call.blocks.value, ceil_div(call.pairs, kPairsAtOnce));
-  return {grid, call.teams * call.members.value * kWarpSize, shared_bytes};
+  call.teams = std::min({unit.lone_warps / parts, tiles, ceil_div(rows * tiles, device.multiprocessors)});
+  while (call.teams * parts * 2 * call.splits <= unit.lone_warps && call.chunks >= 4 * call.splits)
+    call.splits *= 2, ++call.splits_log2;
+  call.members = Divisor(parts * call.splits);
+  call.split_chunks = round_up(call.chunks, call.splits);
+  call.warp_units = call.split_chunks / call.splits;
+  call.release_chunk = call.split_chunks - kReleaseBytes / kUnitBytes / (call.teams * parts);
+
+  if (int64_t{columns} * call.k > device.max_shared_bytes) return {};
+  size_window(call, unit, call.split_chunks);
+  lay_out_operands(call, unit, kLoneStages, columns * call.split_chunks, call.teams * parts);
+  const int shared_bytes = call.sums_offset + warps_of(call) * kUnitRows * sizeof(float);
+  if (shared_bytes > device.max_shared_bytes) return {};
+  return LaunchShape{dim3(ceil_div(tiles, call.teams), rows), warps_of(call) * kWarpSize, shared_bytes};
 }
 
 }  // namespace decodeops::gemv

@@ -1,88 +1,86 @@
 // The expert kernel's x: a slab in shared memory, with the same inputs of each of a pass's pairs.
 #pragma once
 
-#include "gemv/activations.cuh"
-#include "gemv/experts_schedule.cuh"
+#include "gemv/experts_pairs.cuh"
+#include "gemv/experts_unit.cuh"
 
 namespace decodeops::gemv {
 
-// It holds all of K if that fits. Odd columns swap the halves of every 128 bytes, so that two columns that
-// are read together share no bank.
+// a / b for a below 2^16, in a fifth of an integer division's instructions.
+__device__ inline int small_quotient(int a, int b) { return static_cast<int>(__fdividef(a + 0.5f, b)); }
+
+// It holds all of K if that fits. Odd columns swap their halves, so that two columns that are read together
+// share no bank.
 template <class Format>
 class XSlab {
-  static constexpr int kUnitOctets = Format::kInputs / 8, kChunkBytes = 16 * kUnitOctets;
+  static constexpr int kOctets = kChunkOctets<Format>, kChunkBytes = 16 * kOctets;
 
  public:
-  // Where a lane finds its B operands.
-  struct Reader {
-    SharedAddress first, last;  // Spare columns repeat the last one
-    int band_bytes;
+  // For `columns` pairs of the list, from `first_place` on.
+  __device__ XSlab(const ExpertCall& call, int first_place, int columns)
+      : call_(call),
+        first_place_(first_place),
+        columns_(columns),
+        chunks_(min(call.split_chunks, small_quotient(call.x_chunks, columns) & -call.splits)) {}
 
-    __device__ uint4 load(int round) const { return load_shared((first ^ round % 2 * 64) + round / 2 * 128); }
-
-    __device__ void next_band() { first = min(first + band_bytes, last); }
-    __device__ void next_unit() { first += kChunkBytes, last += kChunkBytes; }
-  };
-
-  __device__ XSlab(const ExpertCall& call, int columns)
-      : call_(call), columns_(columns), chunks_(call.splits * call.split_chunks) {
-    if (columns * chunks_ > call.x_chunks) chunks_ = call.x_chunks / columns;
-  }
-
+  __device__ int columns() const { return columns_; }
   __device__ int chunks() const { return chunks_; }
+  __device__ int pair(int column) const { return PairList(call_)[first_place_ + column]; }
 
-  // `column` is the lane's in the first band.
-  __device__ Reader reader(int column, int first_chunk) const {
-    const SharedAddress last = address(columns_ - 1, first_chunk * kUnitOctets + quad_lane());
-    return {address(min(column, columns_ - 1), first_chunk * kUnitOctets + quad_lane()),
-            last ^ ((column ^ (columns_ - 1)) & 1) * 64, 8 * chunks_ * kChunkBytes};
+  __device__ XReader reader(int chunk) const {
+    const int lane = pinned(lane_id()), quad = lane / 4, last = afresh(columns_) - 1;
+    const int octet = chunk * kOctets + lane % 4;
+    return {column(min(quad, last)).address(octet), column(lane % 4 * 2).scales + chunk * scale_pitch(),
+            column(last).address(octet) ^ ((quad ^ last) & 1) * 64, 8 * chunks_ * kChunkBytes};
   }
 
-  __device__ void request(const PairList& list, int first_chunk) const {
-    for_each_octet([&](int column, int octet) {
-      const int pair = PairList::first_pair(call_) + list[column], token = call_.top_k.divide(pair);
-      const int input = first_chunk * Format::kInputs + 8 * octet;
-      copy_async<16>(address(column, octet),
-                     row_at(call_.x, token, pair - token * call_.top_k.value) + 2 * input, input < call_.k);
+  __device__ void next_turn(XReader& reader) const {
+    reader.first += call_.splits * kChunkBytes;
+    reader.last += call_.splits * kChunkBytes;
+    reader.scales += call_.splits * scale_pitch();
+  }
+
+  __device__ void request(int first_chunk) const {
+    const int skipped = first_chunk * kOctets;
+    for_each_column([&](int index, const XColumn<Format>& column) {
+      const int token = call_.top_k.divide(pair(index)), choice = pair(index) - token * call_.top_k.value;
+      column.request(row_at(call_.x, token, choice) + 16 * skipped, call_.k / 8 - skipped);
     });
     commit_copies();
   }
 
   // After the copies have landed.
   __device__ void arrange_for_format() const {
-    if constexpr (Format::kInterleaved) {
-      static_assert(kUnitOctets == kWarpSize);
-      for_each_octet([&](int column, int octet) {
-        const uint4 arranged = arrange<Format>(load_shared(address(column, octet)));
-        __syncwarp();
-        store_shared(address(column, octet - lane_id() + Format::slot_of(lane_id())), arranged);
-      });
-    }
+    if (kArrangesX<Format>)
+      for_each_column([&](int, const XColumn<Format>& column) { column.arrange_for_format(call_.x.dtype); });
   }
 
  private:
-  __device__ SharedAddress address(int column, int octet) const {
-    return shared_address(dynamic_shared()) + call_.x_offset + column * chunks_ * kChunkBytes +
-           16 * (octet ^ (column & 1) * 4);
+  __device__ int scale_pitch() const { return columns_ * sizeof(float); }
+
+  __device__ XColumn<Format> column(int index, int first = 0, int step = 0) const {
+    const SharedAddress base = shared_address(dynamic_shared());
+    return {base + call_.x_offset + index * chunks_ * kChunkBytes,
+            (index & 1) * 4,
+            chunks_ * kOctets,
+            base + call_.x_scales_offset + index * 4,
+            scale_pitch(),
+            first,
+            step};
   }
 
-  // The warps take turns at slices of 32 octets.
+  // The warps take turns at the columns, or share them if they are few.
   template <class Visit>
-  __device__ void for_each_octet(Visit visit) const {
-    const int octets = chunks_ * kUnitOctets, slices = ceil_div(octets, kWarpSize);
+  __device__ void for_each_column(Visit visit) const {
+    const int sharers = max(1, small_quotient(warp_count(), afresh(columns_)));
+    const int warp = from_lane(afresh(threadIdx.x) / kWarpSize, 0), first = small_quotient(warp, sharers);
 #pragma unroll 1
-    for (int column = 0, slice = warp_id();; slice += warp_count()) {
-#pragma unroll 1
-      while (slice >= slices) slice -= slices, ++column;
-      if (column >= columns_) return;
-      const int octet = slice * kWarpSize + lane_id();
-      if (kUnitOctets == kWarpSize || octet < octets) visit(column, octet);
-    }
+    for (int index = first; index < columns_; index += warp_count())
+      visit(index, column(index, (warp - first * sharers) * kWarpSize, sharers * kWarpSize));
   }
 
   const ExpertCall& call_;
-  const int columns_;
-  int chunks_;
+  const int first_place_, columns_, chunks_;
 };
 
 }  // namespace decodeops::gemv

@@ -108,6 +108,8 @@ def _cases_of_each_format():
         yield _case(f"{name}-split-k", experts=2, n=32, k=2336, batch=2, top_k=1, gated=True, **setting)
         one_token = {"batch": 1, "top_k": 3, "x_for_each": True, "routing_weights": F32, "residual": True}
         yield _case(f"{name}-one-token-combined", n=24, sanitize=True, **one_token, **setting)
+        one_token = {"experts": 2, "batch": 1, "dtype": F16, "gated": True, "out_dtype": F32}
+        yield _case(f"{name}-one-token-split-k", n=32, k=1184, sanitize=True, **one_token, **setting)
         # Eight bands, whose x comes in several slabs, and then a second pass.
         crowd = {"experts": 2, "n": 16, "k": 800, "batch": 70, "top_k": 1, "crowded": 67}
         yield _case(f"{name}-crowded", sanitize=True, **crowd, **setting)
@@ -154,6 +156,9 @@ CASES = [
     _case("one-token", batch=1, top_k=5, gated=True, kind="int4", alpha=(6, 40), sanitize=True),
     _case("one-token-long-k", batch=1, top_k=6, n=8, k=4104, out_dtype=F32, **_COMBINED),
     _case("one-token-nine-choices", batch=1, top_k=9, experts=9, all_experts=12, k=64, **_COMBINED),
+    _case("one-token-17-choices", batch=1, top_k=17, experts=17, all_experts=20, n=8, k=64, **_COMBINED),
+    _case("one-token-vast-k", batch=1, top_k=4, experts=4, n=8, k=30000, out_dtype=F32, **_COMBINED),
+    _case("few-pairs", experts=20, all_experts=24, batch=5, crowded=3, kind="int4", sanitize=True),
     _case("one-token-gated-combined", batch=1, n=48, gated=True, **_COMBINED),
     _case("shard", batch=5, sanitize=True, **_SHARD),
     _case("shard-combined", batch=5, kind="fp8", constant_experts=True, sanitize=True, **_SHARD, **_COMBINED),

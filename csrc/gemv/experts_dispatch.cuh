@@ -1,0 +1,30 @@
+// Chooses the format of a product with experts.
+#pragma once
+
+#include "gemv/experts_call.cuh"
+#include "gemv/experts_formats.cuh"
+
+namespace decodeops::gemv {
+
+template <class Format>
+constexpr UnitFacts kUnitFacts = {Format::kInputs, kExpertStages<Format>, kWindowRows<Format>,
+                                  kExpertBands<Format>, kLoneWarps<Format>};
+
+RoutedCall routed_call(const Problem& problem, const Routing& routing, const ExpertScales& scales,
+                       int unit_inputs);
+
+// Returns launch(format), whose argument only names a type.
+template <class Launch>
+auto with_expert_format(const Problem& problem, const ExpertScales& scales, Launch launch) {
+  const auto with_operand = [&](auto operand) {
+    using T = decltype(operand);
+    if (scales.format == ExpertFormat::plain) return launch(Plain<T>());
+    if (scales.format == ExpertFormat::fp8) return launch(BlockFp8());
+    if (scales.format == ExpertFormat::fp4) return launch(Fp4<T>());
+    if (scales.group_size % 128 != 0 && scales.group_size < problem.k) return launch(Int4<T, 32, true>());
+    return scales.zeros.data ? launch(Int4<T, 128, true>()) : launch(Int4<T, 128, false>());
+  };
+  return problem.x.dtype == DType::f16 ? with_operand(half()) : with_operand(bfloat16());
+}
+
+}  // namespace decodeops::gemv
