@@ -79,6 +79,9 @@ class Communicator:
         # On the host, so that looking at it does not wait for the GPU.
         self._faults = torch.zeros((self.ranks, 2), dtype=torch.int32, device="cpu", pin_memory=self._has_gpu)
         self.fallback_reason = _obstacle(self._gather(_place_of(self.device))) or self._connect()
+        with torch.inference_mode(False):
+            self._turn = torch.empty(0, device=self.device)
+        torch._dynamo.mark_static_address(self._turn)  # Or writing it would rule out CUDA graphs
         self._key = next(_keys)
         _open[self._key] = self
 
@@ -93,7 +96,7 @@ class Communicator:
             RuntimeError: As `check` does, for an earlier call.
         """
         if torch.compiler.is_compiling():
-            torch.ops.decodeops_distributed.all_reduce(x, self._key, two_shot)
+            torch.ops.decodeops_distributed.all_reduce(x, self._turn, self._key, two_shot)
             return
         if self._key not in _open:
             raise RuntimeError(_CLOSED)
@@ -271,13 +274,14 @@ def _close_all() -> None:
 
 
 # What torch.compile sees. It must not see the buffers: it may run an op on copies of what the op writes.
-def _all_reduce_by_key(x: Tensor, key: int, two_shot: bool | None) -> None:
+# A call claims to write `turn`, which keeps the calls in order, and keeps one whose sum this rank ignores.
+def _all_reduce_by_key(x: Tensor, turn: Tensor, key: int, two_shot: bool | None) -> None:
     if key not in _open:
         raise RuntimeError(_CLOSED)
     _open[key].all_reduce(x, two_shot=two_shot)
 
 
 _OP = "decodeops_distributed::all_reduce"
-torch.library.define(_OP, "(Tensor(a!) x, int key, bool? two_shot) -> ()")
+torch.library.define(_OP, "(Tensor(a!) x, Tensor(b!) turn, int key, bool? two_shot) -> ()")
 torch.library.impl(_OP, "default", _all_reduce_by_key)
-torch.library.register_fake(_OP, lambda x, key, two_shot: None)
+torch.library.register_fake(_OP, lambda x, turn, key, two_shot: None)

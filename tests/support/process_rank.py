@@ -41,6 +41,9 @@ def any_route(device):
                 assert_sums(communicator, reduce, shape, dtype, exact_terms=True)
 
         def doubled(x):
+            communicator.all_reduce(first := 3 * x)
+            if communicator.rank == 0:  # The others ignore this sum, and must still take part
+                x.add_(0 * first.abs())
             y = 2 * x
             communicator.all_reduce(y)
             x.copy_(y / 2)
