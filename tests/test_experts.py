@@ -286,3 +286,11 @@ def test_a_graph_of_layers_follows_the_router(setting, batch):
         graph.replay()
         assert out.isfinite().all()
         assert_same_bits(out, step(torch.cuda.synchronize))
+
+
+@pytest.mark.parametrize("part", [(slice(4),), (slice(None), slice(128))], ids=["experts", "rows"])
+def test_a_layer_whose_halves_disagree_is_refused(part):
+    args = layer(Random(), "plain", 3)
+    args["down"] = ExpertWeights(args["down"].weight[part])
+    with pytest.raises(ValueError, match=r"down must begin with \[E, hidden\] = \[8, 256\]"):
+        expert_layer(**args)

@@ -42,7 +42,9 @@ def cases():
         yield case(f"{short_name(slope_dtype)}-slopes", slope_dtype=slope_dtype)
     for dtype in FLOATS:
         yield case(f"{short_name(dtype)}-wide", batch=5, heads=32, sizes=(8, 256), dtype=dtype, sanitize=True)
-    yield case("wide-k128", batch=8, heads=3, sizes=(128, 128), slots=torch.int32, in_place=False)
+    wide = {"sizes": (128, 128), "slots": torch.int32, "in_place": False}
+    yield case("wide-k128", batch=8, heads=3, **wide)  # Enough strips for the emulator, and then for a GPU
+    yield case("wide-k128-320-strips", batch=10, heads=32, large=True, sanitize=True, **wide)
     yield case("one-head", batch=1, heads=1)
     yield case("typical", batch=4, heads=3, slots=torch.int64, in_place=False)
     yield case("empty", batch=0, slots=torch.int64)

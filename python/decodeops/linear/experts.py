@@ -45,6 +45,8 @@ def expert_layer(
     Returns:
         [T, hidden] in x's dtype.
     """
+    if (found := list(down.weight.shape[:2])) != (expected := [len(gate_up.weight), x.shape[-1]]):
+        raise ValueError(f"expert_layer: down must begin with [E, hidden] = {expected}, got {found}")
     activations = moe_gemv(
         gate_up.weight,
         x,
