@@ -37,7 +37,8 @@ class ScaleWindows {
  private:
   __device__ ScaleWindow window(const UnitPlace& first) const {
     return {shared_address(dynamic_shared()) + call_.scales_offset + buffer_ * call_.window_bytes,
-            kWindowRows<Format>, first.batch, first.row / max(1, kSharingRows), first.chunk * Format::kInputs};
+            kWindowRows<Format>, first.batch, first.row / max(1, kSharingRows),
+            first.chunk * Format::kInputs};
   }
 
   const ExpertCall& call_;

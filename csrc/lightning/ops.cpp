@@ -40,7 +40,8 @@ void check_states(Call& call, DecodeParams& params) {
   const Tensor& state = call.tensor("state");
   const Tensor& past_state = call.tensor("past_state");
   const Tensor& slots = call.tensor("slots");
-  const char* layout = slots ? "[slots, heads, key_size, value_size]" : "[batch, heads, key_size, value_size]";
+  const char* layout =
+      slots ? "[slots, heads, key_size, value_size]" : "[batch, heads, key_size, value_size]";
   expect_indices(slots);
   expect_shape(slots, {params.batch}, "[batch]");
   expect_rank(state, 4, layout);

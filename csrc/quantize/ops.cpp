@@ -98,8 +98,10 @@ void quantize_fp4_op(Call& call) {
 
 // The values that share a scale, or 0 if all do.
 int check_grouping(Call& call, int k) {
-  const bool is_static = static_cast<bool>(call.tensor("scale")), has_one_scale = is_static || call.flag("per_tensor");
-  if (is_static && call.flag("power_of_two")) call.label("power_of_two").must_be("False with a given scale, got True");
+  const bool is_static = static_cast<bool>(call.tensor("scale")),
+             has_one_scale = is_static || call.flag("per_tensor");
+  if (is_static && call.flag("power_of_two"))
+    call.label("power_of_two").must_be("False with a given scale, got True");
   if (!call.integer("group_size")) return has_one_scale ? 0 : k;
   const int group_size = expect_within(call, "group_size", 8, kMaxMatrixSize);
   if (group_size % 8 != 0) call.label("group_size").must_be("a multiple of 8, got ", group_size);
@@ -118,8 +120,9 @@ void quantize_bytes_op(Call& call) {
   params.group_size = check_grouping(call, params.k);
   if (!call.runs_kernels()) return call.run_reference();
 
-  const std::vector<int64_t> scales_shape =
-      params.group_size ? x.shape().with_last((params.k - 1) / params.group_size + 1) : std::vector<int64_t>{1};
+  const std::vector<int64_t> scales_shape = params.group_size
+                                                ? x.shape().with_last((params.k - 1) / params.group_size + 1)
+                                                : std::vector<int64_t>{1};
   params.codes = call.output(0, x.shape(), kCode).data();
   const Tensor& scales = call.output(1, scales_shape, Type::f32);
   if (scales.elements() == 0) return;
@@ -143,7 +146,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
                             "ScalarType? out_dtype=None) -> Tensor");
   define<quantize_fp4_op>(m, "quantize_fp4(Tensor x, Tensor? global_scale=None) -> (Tensor, Tensor)");
   const std::string to_bytes =
-      "Tensor x, Tensor? scale=None, *, int? group_size=None, bool per_tensor=False, bool power_of_two=False) "
+      "Tensor x, Tensor? scale=None, *, int? group_size=None, bool per_tensor=False, bool "
+      "power_of_two=False) "
       "-> (Tensor, Tensor)";
   define<quantize_bytes_op<Type::e4m3>>(m, "quantize_fp8(" + to_bytes);
   define<quantize_bytes_op<Type::i8>>(m, "quantize_int8(" + to_bytes);
