@@ -76,8 +76,13 @@ def test_the_printed_seed_repeats_a_sampled_answer(backend, checkpoint, capsys):
         return capsys.readouterr()
 
     first = answer()
-    assert first.err.endswith("; cut off by --max-new-tokens\n")
     assert answer("--seed", re.search(r"; seed (\d+)", first.err)[1]).out == first.out
+
+
+def test_an_answer_that_is_cut_off_says_so(checkpoint, capsys):
+    options = ["--model", checkpoint.name, "--device", "cpu", "--max-new-tokens", "2"]
+    assert cli.main(["generate", "What is the capital of France?", *options]) == 0
+    assert capsys.readouterr().err.endswith("; cut off by --max-new-tokens\n")
 
 
 def assert_fails(capsys, message, *arguments):
