@@ -9,7 +9,7 @@ namespace decodeops {
 // kernel comes before, so outside one the answer is yes.
 bool should_start_early(void* stream);
 
-// Called after each launch: our own kernels always let the next one start.
+// Called after each launch: nearly all our kernels let the next one start.
 void note_launch(void* stream);
 
 }  // namespace decodeops

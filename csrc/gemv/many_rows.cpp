@@ -51,12 +51,13 @@ Tensor byte_sums(Call& call, const Tensor& x, const Tensor& transposed_weight) {
 
 }  // namespace
 
-// An 8-bit x would be dequantised to bf16.
+// An 8-bit x would be dequantised to bf16. With a ragged N, torch may round the product before it adds a
+// bias.
 bool suits_torch(Call& call, const Problem& problem, int most_rows) {
   const Tensor& bias = call.tensor("bias");
   const DType dtype = problem.has_byte_x() ? DType::bf16 : problem.x.dtype;
   return problem.m > most_rows && is_plain_product(call, problem) && bytes_of(dtype) == 2 &&
-         problem.out.dtype == dtype && (!bias || problem.bias.dtype == dtype);
+         problem.out.dtype == dtype && (!bias || (problem.bias.dtype == dtype && problem.n % 8 == 0));
 }
 
 bool suits_torch_in_8_bits(Call& call, const Problem& problem) {
