@@ -4,21 +4,10 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("oracles", "support")
 
 from support import backends  # noqa: E402
-
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=40,
-    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
-)
-settings.load_profile("seeded")
 
 
 def pytest_configure(config):
