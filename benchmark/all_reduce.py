@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from benchmark.timing import _capture, _replay_microseconds
+from benchmark.timing import capture, replay_microseconds
 from decodeops.distributed import MAX_BYTES, MAX_RANKS, Communicator
 
 CALLS_PER_GRAPH = 100
@@ -24,8 +24,8 @@ def microseconds(reduce: Callable[[Tensor], object], shape: tuple[int, int]) -> 
         raise RuntimeError(f"a wrong sum of shape {shape}")
 
     x.zero_()
-    graph, _ = _capture(lambda: [reduce(x) for _ in range(CALLS_PER_GRAPH)])
-    slowest = torch.tensor(_replay_microseconds(graph) / CALLS_PER_GRAPH, device="cuda")
+    graph, _ = capture(lambda: [reduce(x) for _ in range(CALLS_PER_GRAPH)])
+    slowest = torch.tensor(replay_microseconds(graph) / CALLS_PER_GRAPH, device="cuda")
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     return slowest.item()
 

@@ -49,7 +49,7 @@ def _standing_in(call: Call) -> Iterator[None]:
             tensor.copy_(real)
 
 
-def _capture(launch: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+def capture(launch: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
     """Like torch.cuda.graph, without emptying the allocator's cache, which would dominate the run."""
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
@@ -60,7 +60,7 @@ def _capture(launch: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
         graph.capture_end()
 
 
-def _replay_microseconds(graph: torch.cuda.CUDAGraph) -> float:
+def replay_microseconds(graph: torch.cuda.CUDAGraph) -> float:
     events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
     for event in events:
         graph.replay()
@@ -105,14 +105,14 @@ def _time_on_device(case: Case, call: Call, expected: Tensor | None) -> Measurem
     scratch = _scratch_bytes(call)  # this also loads the kernels, which must not happen during capture
     counter.add_(1)
     with _standing_in(call):
-        back_to_back, result = _capture(lambda: launch(spaced=False))
-        spaced = _capture(lambda: launch(spaced=True))[0] if case.spaced else None
+        back_to_back, result = capture(lambda: launch(spaced=False))
+        spaced = capture(lambda: launch(spaced=True))[0] if case.spaced else None
 
     back_to_back.replay()
     measurement = _checked(case, call, first_result if case.in_place else result, expected)
-    measurement.microseconds = _replay_microseconds(back_to_back) / calls
+    measurement.microseconds = replay_microseconds(back_to_back) / calls
     if spaced is not None:
-        measurement.spaced_microseconds = _replay_microseconds(spaced) / calls
+        measurement.spaced_microseconds = replay_microseconds(spaced) / calls
     measurement.scratch_bytes = scratch
     return measurement
 

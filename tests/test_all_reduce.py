@@ -13,10 +13,10 @@ from decodeops._samples.all_reduce import last_to_arrive
 from decodeops.reference.all_reduce import DISAGREED, LATE
 from oracles.expected import Expected, roundoff
 from support import backends
+from support.marks import each_float
 from support.ranks import ordered_sum, run_processes
+from support.refusals import broadcast, misaligned, to, zeros
 from support.tensors import BF16, F16, F32, FLOATS, Copier, Random, assert_same_bits
-from test_oracles import each_float
-from test_refusals import broadcast, misaligned, to, zeros
 
 either_mode = pytest.mark.parametrize("two_shot", [False, True], ids=["one-shot", "two-shot"])
 

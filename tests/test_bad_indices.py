@@ -5,16 +5,10 @@ import torch
 
 from cases import attention_inputs, gemv
 from oracles import assert_right
+from support.marks import FAR_OUT, each_far_index, either_mode
 from support.tensors import Random
 
 LENGTHS = [40, 700, 17]
-either_mode = pytest.mark.parametrize("batch_invariant", [False, True], ids=["fastest", "invariant"])
-
-# 2^32 + 1 would be a good index if only its low word were read.
-FAR_OUT = [(torch.int32, -1), (torch.int32, 2**31 - 1), (torch.int32, -(2**31)), (torch.int64, 2**32 + 1)]
-each_far_index = pytest.mark.parametrize(
-    ("index", "value"), FAR_OUT, ids=[str(value) for _, value in FAR_OUT]
-)
 
 
 def assert_spoils(backend, args, tokens):

@@ -13,7 +13,10 @@ from decodeops.linear import ExpertWeights, expert_layer
 from decodeops.reference.experts import expert_matrix
 from oracles import assert_right
 from support import backends
+from support.graphs import capture
 from support.memory import bytes_allocated
+from support.planted import assert_caught
+from support.refusals import assert_refused
 from support.tensors import (
     BF16,
     E4M3,
@@ -26,9 +29,6 @@ from support.tensors import (
     embedded,
     storage_bytes,
 )
-from test_graphs import capture
-from test_oracles import assert_caught
-from test_refusals import assert_refused
 
 OP = "moe_gemv"
 each_format = pytest.mark.parametrize("setting", experts.FORMATS.values(), ids=experts.FORMATS)

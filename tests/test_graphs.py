@@ -8,18 +8,11 @@ import torch
 import decodeops
 from cases import TYPICAL, attention_inputs
 from oracles import assert_matches, expectations
+from support.graphs import capture
 from support.registry import run
 from support.tensors import Copier, Random, assert_same_bits, storage_bytes, tensors_in
 
 pytestmark = pytest.mark.cuda
-
-
-def capture(function):
-    """Also shows that a call stays on the current stream and never syncs: either would fail the capture."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = function()
-    return graph, results
 
 
 def best_replay_time(graph):

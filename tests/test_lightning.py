@@ -9,12 +9,12 @@ import decodeops
 from cases.lightning import step
 from oracles import assert_right, expectations
 from support import backends
+from support.marks import each_far_index, each_float
 from support.memory import bytes_allocated
+from support.planted import assert_caught
+from support.refusals import assert_refused, broadcast, gapped, misaligned, to, zeros
 from support.registry import run
 from support.tensors import BF16, F16, F32, Copier, Random, assert_same_bits, embedded
-from test_bad_indices import each_far_index
-from test_oracles import assert_caught, each_float
-from test_refusals import assert_refused, broadcast, gapped, misaligned, to, zeros
 
 OP = "lightning_attention_decode"
 

@@ -13,13 +13,13 @@ from cases.mla import DTYPES, OP, PARTS, latent
 from decodeops import reference
 from oracles import assert_matches, assert_right, expectations
 from support import backends
+from support.graphs import capture
+from support.marks import FAR_OUT, either_mode
 from support.memory import bytes_allocated
+from support.planted import assert_caught
+from support.refusals import assert_refused, broadcast, gapped, misaligned, to, zeros
 from support.registry import run
 from support.tensors import BF16, E4M3, E5M2, F16, F32, Copier, Random, assert_same_bits, bits, short_name
-from test_bad_indices import FAR_OUT, either_mode
-from test_graphs import capture
-from test_oracles import assert_caught
-from test_refusals import assert_refused, broadcast, gapped, misaligned, to, zeros
 
 CACHES = ("latent_cache", "rope_cache")
 each_cache = pytest.mark.parametrize(("dtype", "cache"), DTYPES, ids=[dtypes_name(*pair) for pair in DTYPES])

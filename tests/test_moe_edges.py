@@ -7,9 +7,9 @@ import torch
 
 from cases import BY_NAME, moe
 from oracles import assert_right
+from support.planted import assert_caught
+from support.refusals import assert_refused
 from support.tensors import BF16, E4M3, F16, F32, FLOATS, Random, assert_same_bits, short_name
-from test_oracles import assert_caught
-from test_refusals import assert_refused
 
 INF, NAN = math.inf, math.nan
 each_index = pytest.mark.parametrize("index", [torch.int32, torch.int64], ids=str)

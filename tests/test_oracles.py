@@ -12,19 +12,12 @@ from cases.attention import DTYPES, dtypes_name
 from decodeops import reference
 from oracles import expectations
 from oracles.expected import Expected, roundoff
+from support.marks import each_float
+from support.planted import assert_caught
 from support.registry import run
-from support.tensors import BF16, E4M3, F16, F32, FLOATS, Copier, Random, short_name
+from support.tensors import BF16, E4M3, F16, F32, Copier, Random, short_name
 
-each_float = pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
 each_cache = pytest.mark.parametrize(("dtype", "cache"), DTYPES, ids=[dtypes_name(*pair) for pair in DTYPES])
-
-
-def assert_caught(op, args, faults, result=0):
-    """Changes the arguments as a faulty kernel would in effect, and holds a result to the true ones."""
-    expected = expectations(op, args)[result]
-    faulty = run(decodeops, op, args | faults)[result]
-    with pytest.raises(AssertionError, match="elements are wrong"):
-        expected.check(faulty)
 
 
 def test_attention_is_torchs_under_an_explicit_mask():

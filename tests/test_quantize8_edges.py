@@ -7,8 +7,8 @@ import torch
 
 from cases.quantize8 import OPS, SCALINGS, activations
 from oracles import assert_right
+from support.refusals import assert_refused
 from support.tensors import BF16, E4M3, F16, F32, Random, assert_same_bits, embedded, short_name
-from test_refusals import assert_refused
 
 LIMITS = {"quantize_fp8": 448, "quantize_int8": 127}
 FOUND = ["rows", "groups", "tensor"]

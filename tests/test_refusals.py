@@ -7,7 +7,8 @@ import torch
 
 import decodeops
 from cases import BY_NAME, TYPICAL
-from support.tensors import BF16, E4M3, E5M2, F16, F32, Copier, embedded
+from support.refusals import assert_refused, broadcast, gapped, misaligned, refusal, to, zeros
+from support.tensors import BF16, E4M3, E5M2, F16, F32, Copier
 
 each_op = pytest.mark.parametrize("case", TYPICAL, ids=str)
 
@@ -49,19 +50,6 @@ FREE_DIMENSIONS = {
     ("quantize_fp8", "x"): {0, 1},
     ("quantize_int8", "x"): {0, 1},
 }
-
-
-def refusal(ops, op, args):
-    with pytest.raises(RuntimeError, match=rf"^{op}: \w+ must be .+, got .+") as error:
-        getattr(ops, op)(**args)
-    return str(error.value).splitlines()[0]
-
-
-def assert_refused(backend, op, args, argument=""):
-    message = refusal(backend, op, args)
-    assert message.startswith(f"{op}: {argument}")
-    assert message == refusal(decodeops, op, args)
-    return message
 
 
 def tensors(args):
@@ -107,26 +95,6 @@ def test_each_tensor_on_a_wrong_device(case):
         message = refusal(decodeops, case.op, on_gpu | {name: tensor})
         assert "cpu" in message
         assert "cuda" in message
-
-
-def misaligned(tensor):
-    return embedded(tensor, aligned=False)
-
-
-def gapped(tensor):
-    return embedded(tensor, inner_step=2)
-
-
-def broadcast(tensor):
-    return tensor[:1].expand_as(tensor)
-
-
-def to(dtype):
-    return lambda tensor: tensor.to(dtype)
-
-
-def zeros(*shape):
-    return lambda tensor: tensor.new_zeros(shape)
 
 
 def head_size(size):

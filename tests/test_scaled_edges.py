@@ -12,10 +12,10 @@ from decodeops import formats
 from oracles import assert_right, expectations
 from support import backends, qserve
 from support.memory import bytes_allocated
+from support.planted import assert_caught
+from support.refusals import assert_refused
 from support.registry import run
 from support.tensors import BF16, E4M3, F16, F32, Copier, Random, assert_same_bits, bits, embedded
-from test_oracles import assert_caught
-from test_refusals import assert_refused
 
 BLOCK = SCALINGS["block"]
 ONE = torch.tensor(1.0)

@@ -11,11 +11,11 @@ import decodeops
 from cases import BY_NAME, sparse
 from decodeops import reference
 from oracles import assert_matches, assert_right, expectations
+from support.graphs import capture
+from support.marks import each_far_index
+from support.planted import assert_caught
+from support.refusals import assert_refused
 from support.tensors import BF16, F16, F32, Random, assert_same_bits, short_name
-from test_bad_indices import each_far_index
-from test_graphs import capture
-from test_oracles import assert_caught
-from test_refusals import assert_refused
 
 each_dtype = pytest.mark.parametrize("dtype", [F16, BF16], ids=short_name)
 each_mode = pytest.mark.parametrize("causal", [True, False], ids=["causal", "chunk"])

@@ -17,7 +17,7 @@ def _magnitude(tensor):
     return None if tensor is None else tensor.float().abs()
 
 
-def _finite(values):
+def finite(values):
     return values.nan_to_num(nan=0, posinf=0, neginf=0)
 
 
@@ -35,7 +35,7 @@ def _decode(attend, k_name, v_name, q, **args):
     args |= {"alibi_slopes": None, "sinks": None, "sm_scale": sm_scale and abs(sm_scale)}
     positive = {k_name: _magnitude(args[k_name]), "k_scale": _magnitude(args.get("k_scale"))}
     _, products = attend(q.abs(), **args | positive)
-    logit_error = FP32_ERROR * (1 + _finite(products) + _finite(lse * log_of_base).abs() + soft_cap)
+    logit_error = FP32_ERROR * (1 + finite(products) + finite(lse * log_of_base).abs() + soft_cap)
 
     weight_dtype = F16 if cache_dtype.itemsize == 1 else dtype
     slack = 2 * (roundoff(weight_dtype) + logit_error[..., None]) * terms
@@ -49,7 +49,7 @@ def _decode(attend, k_name, v_name, q, **args):
 def merge_states(v, s, lse_base2=False):
     out, lse = reference.merge_states(v.double(), s, lse_base2=lse_base2)
     terms, _ = reference.merge_states(v.double().abs(), s, lse_base2=lse_base2)
-    largest_s = torch.nn.functional.pad(_finite(s).abs(), (0, 0, 1, 0)).amax(dim=1)  # Padded for P = 0
+    largest_s = torch.nn.functional.pad(finite(s).abs(), (0, 0, 1, 0)).amax(dim=1)  # Padded for P = 0
     error = FP32_ERROR * (1 + largest_s.double())
     return Expected("out", out, v.dtype, error[..., None] * terms), Expected("lse", lse, F32, error)
 

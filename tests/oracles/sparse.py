@@ -6,7 +6,7 @@ from itertools import product
 import torch
 
 from decodeops import reference
-from oracles.attention import FP16_UNDERFLOW, FP32_ERROR, _finite
+from oracles.attention import FP16_UNDERFLOW, FP32_ERROR, finite
 from oracles.expected import Expected, roundoff
 from support.tensors import F16, F32
 
@@ -57,7 +57,7 @@ def sparse_attention(q, k, v, lse_base2=False, **args):
     soft_cap, sm_scale = args.pop("soft_cap", None) or 0, args.get("sm_scale")
     args |= {"alibi_slopes": None, "sm_scale": sm_scale and abs(sm_scale)}
     _, products = reference.sparse_attention(q.abs(), k.abs(), v, **args)
-    logit_error = FP32_ERROR * (1 + _finite(products) + _finite(lse).abs() + soft_cap)
+    logit_error = FP32_ERROR * (1 + finite(products) + finite(lse).abs() + soft_cap)
 
     slack = 2 * (roundoff(dtype) + logit_error[..., None]) * terms
     if dtype == F16:
