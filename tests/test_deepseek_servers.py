@@ -1,16 +1,14 @@
 """MLA, FP8 linear layers and experts in real vLLM and SGLang servers on a GPU, with a small random model."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from typing import NamedTuple
 
 import pytest
 import torch
 
 from support import deepseek, engines
-from support.backends import ROOT
+from support.servers import DRAFTS, EAGER, GRAPHS, LIMITS, SERVERS, from_clients, side_by_side
 from support.tensors import F32, Random
-from test_servers import DRAFTS, EAGER, GRAPHS, LIMITS, from_clients
 
 pytestmark = pytest.mark.cuda
 
@@ -47,25 +45,16 @@ def setting(request):
 @pytest.fixture(scope="module")
 def servers(setting, tmp_path_factory):
     """With the plugin, and perhaps without."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(ROOT)
-        from benchmark.serving.server import SERVERS
-
     kind, folder = SERVERS[setting.engine], tmp_path_factory.mktemp("servers")
     model = deepseek.write_model(folder / "model", setting.weights)
     limits = kind.limits(**LIMITS | {"token_bytes": deepseek.CACHED_BYTES})
     flags = {"plugin": f"{limits} {kind.graphs(GRAPHS)} {setting.flags}"}
     if setting.has_stock:
         flags["stock"] = f"{limits} {EAGER[setting.engine]}"
-    with ExitStack() as stack:
-        started = [
-            stack.enter_context(
-                kind(model, folder / name, own, plugin=name == "plugin", environment=setting.environment)
-            )
-            for name, own in flags.items()
-        ]
-        for server in started:
-            server.wait_until_ready()
+    with side_by_side(
+        kind(model, folder / name, own, plugin=name == "plugin", environment=setting.environment)
+        for name, own in flags.items()
+    ) as started:
         yield started
 
 

@@ -3,8 +3,6 @@
 import os
 import random
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,17 +12,10 @@ import torch
 from support import engines
 from support.backends import ROOT
 from support.models import REAL_MODEL
+from support.servers import DRAFTS, EAGER, GRAPHS, LIMITS, SERVERS, from_clients, side_by_side
 
 pytestmark = pytest.mark.cuda
 
-# Prompts outgrow the chunk, so prefills mix with decodes. Few batch sizes have a graph, so most are padded.
-LIMITS = {"requests": 32, "length": 1024, "chunk": 256, "cache_tokens": 16384, "token_bytes": 23040}
-GRAPHS = (1, 4, 16, 32)
-EAGER = {
-    "vllm": "--enforce-eager",
-    "sglang": "--cuda-graph-backend-decode disabled --cuda-graph-backend-prefill disabled",
-}
-DRAFTS = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}'
 # Mean differences of a sampled token's log-probability. Simulated in fp32, bf16 rounding alone moves it by
 # 0.03 in each of the two servers, and FlashAttention's FP8 queries by 0.16. Hiding one page of keys moves
 # it by 0.14, and hiding a token's own key by 0.5.
@@ -74,23 +65,17 @@ def source(setting):
 @pytest.fixture(scope="module")
 def servers(setting, source, tmp_path_factory):
     """With the plugin, and without. The stock one only scores prompts, so it needs no graphs."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(ROOT)
-        from benchmark.serving.server import SERVERS
-
     kind, folder = SERVERS[setting.engine], tmp_path_factory.mktemp("servers")
     flags = f"{kind.limits(**LIMITS)} {kind.graphs(GRAPHS)} {setting.flags}"
-    with ExitStack() as stack:
-        pair = []
-        for name in ("plugin", "stock"):
-            model, dequantized = source, name == "stock" and setting.is_stock_dequantized
-            if setting.weights:
-                model = engines.write_model(setting.weights, source, folder / f"{name}-model", dequantized)
-            own = flags if name == "plugin" else f"{flags} {EAGER[setting.engine]}"
-            server = kind(model, folder / name, own, plugin=name == "plugin", environment=setting.environment)
-            pair.append(stack.enter_context(server))
-        for server in pair:
-            server.wait_until_ready()
+
+    def start(name):
+        model, dequantized = source, name == "stock" and setting.is_stock_dequantized
+        if setting.weights:
+            model = engines.write_model(setting.weights, source, folder / f"{name}-model", dequantized)
+        own = flags if name == "plugin" else f"{flags} {EAGER[setting.engine]}"
+        return kind(model, folder / name, own, plugin=name == "plugin", environment=setting.environment)
+
+    with side_by_side(map(start, ("plugin", "stock"))) as pair:
         yield pair
 
 
@@ -99,11 +84,6 @@ def text(source):
     from tokenizers import Tokenizer
 
     return Tokenizer.from_file(str(source / "tokenizer.json")).encode((ROOT / "LICENSE").read_text()).ids
-
-
-def from_clients(server, prompts, counts, clients, **options):
-    with ThreadPoolExecutor(clients) as pool:
-        return list(pool.map(lambda p, count: server.generate([p], count, **options)[0], prompts, counts))
 
 
 def test_log_probabilities_are_the_stock_servers(setting, servers, text, record_property):

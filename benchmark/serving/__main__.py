@@ -7,7 +7,6 @@ import statistics
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmark.cases.attention import BATCHES
-from benchmark.serving.server import SERVERS, Server
+from benchmark.serving.server import SERVERS, Server, side_by_side
 from benchmark.step.workload import GROUP_SIZE, PROMPT_LENGTH, REPEATS, SHAPES
 from benchmark.tables import ratio, table
 
@@ -106,14 +105,11 @@ def _measure(engine: str, weights: str, out: Path) -> dict[str, dict[str, float]
     graphs = kind.graphs([len(load.lengths) for load in steps])
     common = f"--load-format dummy --skip-tokenizer-init {limits} {graphs}"
     settings = {OURS: "", "default": ""} | MORE_STOCK_SETTINGS.get((engine, weights), {})
-    with ExitStack() as stack:
-        servers = {}
-        for name, flags in settings.items():
-            folder = out / f"{engine}-{weights}-{name}"
-            server = kind(model, folder, f"{common} {flags}", plugin=name == OURS)
-            servers[name] = stack.enter_context(server)
-        for server in servers.values():
-            server.wait_until_ready()
+    with side_by_side(
+        kind(model, out / f"{engine}-{weights}-{name}", f"{common} {flags}", plugin=name == OURS)
+        for name, flags in settings.items()
+    ) as started:
+        servers = dict(zip(settings, started, strict=True))
         if "decodeops leaves" in servers[OURS].log.read_text():
             raise RuntimeError(f"the plugin must run every layer, but see {servers[OURS].log}")
         return _time_in_turn(servers, LOADS[weights])

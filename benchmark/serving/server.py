@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -216,6 +216,16 @@ class Sglang(Server):
         start = len(prompt) - 1
         (answer,) = self._generate([prompt + tokens], 1, 0, return_logprob=True, logprob_start_len=start)
         return [x for x, *_ in answer["meta_info"]["input_token_logprobs"][-len(tokens) :]]
+
+
+@contextlib.contextmanager
+def side_by_side(servers: Iterable[Server]) -> Iterator[list[Server]]:
+    """Gives them once all are ready, and ends them. From a generator, a failed start leaves none running."""
+    with contextlib.ExitStack() as stack:
+        started = [stack.enter_context(server) for server in servers]
+        for server in started:
+            server.wait_until_ready()
+        yield started
 
 
 SERVERS: dict[str, type[Server]] = {"vllm": Vllm, "sglang": Sglang}
