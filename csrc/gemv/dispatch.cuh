@@ -1,8 +1,8 @@
 // Chooses the kernel for a product. docs/gemv-kernel.md explains their shapes.
 #pragma once
 
-#include "gemv/narrow.cuh"
-#include "gemv/wide.cuh"
+#include "gemv/narrow/kernel.cuh"
+#include "gemv/wide/kernel.cuh"
 
 namespace decodeops::gemv {
 

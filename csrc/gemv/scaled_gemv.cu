@@ -1,6 +1,6 @@
 #include "gemv/byte_formats.cuh"
 #include "gemv/dispatch.cuh"
-#include "gemv/strips.h"
+#include "gemv/strips/launch.h"
 
 namespace decodeops::gemv {
 

@@ -2,7 +2,7 @@
 // follows the last barrier.
 #pragma once
 
-#include "gemv/narrow_x.cuh"
+#include "gemv/narrow/x.cuh"
 
 namespace decodeops::gemv {
 

@@ -7,7 +7,7 @@
 #include "binding/to_views.h"
 #include "binding/weights.h"
 #include "gemv/byte_type.h"
-#include "gemv/experts.h"
+#include "gemv/experts/kernels.h"
 
 namespace decodeops::gemv {
 namespace {

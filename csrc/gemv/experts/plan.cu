@@ -1,7 +1,7 @@
 // Chooses the expert kernels' shapes. Only sizes are known here: the ids stay on the device.
 #include <algorithm>
 
-#include "gemv/experts_dispatch.cuh"
+#include "gemv/experts/dispatch.cuh"
 #include "gemv/stream.cuh"
 
 namespace decodeops::gemv {

@@ -5,7 +5,7 @@
 
 #include "device/launch_shape.cuh"
 #include "gemv/call.cuh"
-#include "gemv/experts.h"
+#include "gemv/experts/kernels.h"
 
 namespace decodeops::gemv {
 

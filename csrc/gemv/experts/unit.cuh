@@ -2,8 +2,8 @@
 #pragma once
 
 #include "gemv/activations.cuh"
-#include "gemv/experts_call.cuh"
-#include "gemv/experts_formats.cuh"
+#include "gemv/experts/call.cuh"
+#include "gemv/experts/formats.cuh"
 
 namespace decodeops::gemv {
 

@@ -1,7 +1,7 @@
 // The wide kernel's scales that go on a whole unit's sums: those of x, and those of blocks of weights.
 #pragma once
 
-#include "gemv/slabs.cuh"
+#include "gemv/wide/slabs.cuh"
 
 namespace decodeops::gemv {
 

@@ -1,7 +1,7 @@
 // Chooses the narrow kernel's shape.
 #include <algorithm>
 
-#include "gemv/narrow.cuh"
+#include "gemv/narrow/kernel.cuh"
 
 namespace decodeops::gemv {
 namespace {

@@ -7,8 +7,8 @@
 #include "device/cluster_inbox.cuh"
 #include "device/logistic.cuh"
 #include "gemv/output.cuh"
-#include "gemv/strips_operands.cuh"
-#include "gemv/strips_stream.cuh"
+#include "gemv/strips/operands.cuh"
+#include "gemv/strips/stream.cuh"
 
 namespace decodeops::gemv {
 

@@ -9,9 +9,9 @@
 
 #include "device/launch.cuh"
 #include "device/logistic.cuh"
-#include "gemv/narrow_residual.cuh"
-#include "gemv/narrow_table.cuh"
-#include "gemv/narrow_x.cuh"
+#include "gemv/narrow/residual.cuh"
+#include "gemv/narrow/table.cuh"
+#include "gemv/narrow/x.cuh"
 #include "gemv/output.cuh"
 #include "gemv/places.cuh"
 #include "gemv/stream.cuh"

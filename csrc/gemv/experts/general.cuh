@@ -7,8 +7,8 @@
 
 #include "device/launch.cuh"
 #include "device/logistic.cuh"
-#include "gemv/experts_scales.cuh"
-#include "gemv/experts_x.cuh"
+#include "gemv/experts/scales.cuh"
+#include "gemv/experts/x.cuh"
 #include "gemv/output.cuh"
 
 namespace decodeops::gemv {

@@ -7,10 +7,10 @@
 
 #include "device/launch.cuh"
 #include "gemv/output.cuh"
-#include "gemv/slabs.cuh"
 #include "gemv/stream.cuh"
-#include "gemv/wide_fusions.cuh"
-#include "gemv/wide_scales.cuh"
+#include "gemv/wide/fusions.cuh"
+#include "gemv/wide/scales.cuh"
+#include "gemv/wide/slabs.cuh"
 
 namespace decodeops::gemv {
 

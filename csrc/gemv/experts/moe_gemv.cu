@@ -1,5 +1,5 @@
-#include "gemv/experts.cuh"
-#include "gemv/experts_dispatch.cuh"
+#include "gemv/experts/dispatch.cuh"
+#include "gemv/experts/general.cuh"
 
 namespace decodeops::gemv {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/warp.cuh"
-#include "gemv/experts_call.cuh"
+#include "gemv/experts/call.cuh"
 
 namespace decodeops::gemv {
 

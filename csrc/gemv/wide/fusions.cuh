@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/logistic.cuh"
-#include "gemv/slabs.cuh"
+#include "gemv/wide/slabs.cuh"
 
 namespace decodeops::gemv {
 

@@ -1,8 +1,8 @@
 // The expert kernel's x: a slab in shared memory, with the same inputs of each of a pass's pairs.
 #pragma once
 
-#include "gemv/experts_pairs.cuh"
-#include "gemv/experts_unit.cuh"
+#include "gemv/experts/pairs.cuh"
+#include "gemv/experts/unit.cuh"
 
 namespace decodeops::gemv {
 

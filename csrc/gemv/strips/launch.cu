@@ -4,8 +4,8 @@
 
 #include "device/launch.cuh"
 #include "gemv/places.cuh"
-#include "gemv/strips.cuh"
-#include "gemv/strips.h"
+#include "gemv/strips/kernel.cuh"
+#include "gemv/strips/launch.h"
 
 namespace decodeops::gemv {
 namespace {

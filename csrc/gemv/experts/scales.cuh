@@ -1,8 +1,8 @@
 // The expert kernel's scales. Each warp has two windows: it reads one while the other is filled.
 #pragma once
 
-#include "gemv/experts_call.cuh"
-#include "gemv/experts_formats.cuh"
+#include "gemv/experts/call.cuh"
+#include "gemv/experts/formats.cuh"
 #include "gemv/stream.cuh"
 
 namespace decodeops::gemv {

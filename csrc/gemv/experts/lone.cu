@@ -2,8 +2,8 @@
 // the stream. Whatever does not depend on the kernel before is worked out while that one still runs.
 #include "device/launch.cuh"
 #include "device/logistic.cuh"
-#include "gemv/experts_dispatch.cuh"
-#include "gemv/experts_unit.cuh"
+#include "gemv/experts/dispatch.cuh"
+#include "gemv/experts/unit.cuh"
 #include "gemv/output.cuh"
 #include "gemv/stream.cuh"
 

@@ -1,7 +1,7 @@
 // Chooses the wide kernel's shape.
 #include <algorithm>
 
-#include "gemv/wide.cuh"
+#include "gemv/wide/kernel.cuh"
 
 namespace decodeops::gemv {
 namespace {

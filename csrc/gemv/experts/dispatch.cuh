@@ -1,8 +1,8 @@
 // Chooses the format of a product with experts.
 #pragma once
 
-#include "gemv/experts_call.cuh"
-#include "gemv/experts_formats.cuh"
+#include "gemv/experts/call.cuh"
+#include "gemv/experts/formats.cuh"
 
 namespace decodeops::gemv {
 

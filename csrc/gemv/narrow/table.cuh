@@ -3,7 +3,7 @@
 #pragma once
 
 #include "device/byte_ptx.cuh"
-#include "gemv/narrow_x.cuh"
+#include "gemv/narrow/x.cuh"
 
 namespace decodeops::gemv {
 
