@@ -1,63 +1,35 @@
 """Times Llama-3.1-8B's shape in an engine's server, with the plugin and with each stock setting."""
 
 import argparse
+import datetime
 import json
 import random
-import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from benchmark.cases.attention import BATCHES
+from benchmark.results import OURS
+from benchmark.serving.results import SERVING_FOLDER, ServingRun, serving_table
 from benchmark.serving.server import SERVERS, Server, side_by_side
-from benchmark.step.workload import GROUP_SIZE, PROMPT_LENGTH, REPEATS, SHAPES
-from benchmark.tables import ratio, table
-
-SHAPE = SHAPES["Llama-3.1-8B"]
-LIMITS = {
-    "requests": 128,
-    "length": 4096,
-    "chunk": 8192,
-    "token_bytes": 128 * 1024,
-}
-TIMED_STEPS = 128
-UNTIMED_TOKENS = 32  # Enough for every request to have joined the batch
-OURS = "decodeops"
-# Of the formats, only this one has no zero points, which dummy weights would fill with noise.
-_WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP_SIZE}
-INT4 = {
-    "quant_method": "compressed-tensors",
-    "format": "pack-quantized",
-    "config_groups": {"group_0": {"targets": ["Linear"], "weights": _WEIGHTS}},
-    "ignore": ["lm_head"],
-}
-MORE_STOCK_SETTINGS = {("vllm", "int4"): {"Marlin": "--linear-backend marlin"}}  # Hopper's default is Machete
+from benchmark.serving.workload import (
+    INT4,
+    LIMITS,
+    LOADS,
+    MORE_STOCK_SETTINGS,
+    ROUNDS,
+    SHAPE,
+    TIMED_STEPS,
+    UNTIMED_TOKENS,
+    Load,
+)
 
 
-class Load(NamedTuple):
-    name: str
-    lengths: Sequence[int]
-    target: float  # The least speed-up over the best stock setting
-    is_prefill: bool = False
-
-
-LOADS = {
-    "int4": [
-        Load("batch 1", [PROMPT_LENGTH], 1.2),
-        Load("batch 16", [PROMPT_LENGTH] * 16, 1.05),
-        Load("batch 128", [PROMPT_LENGTH] * 128, 1 / 1.1),
-        Load("prefill of 4 x 2048", [2048] * 4, 1 / 1.1, is_prefill=True),
-    ],
-    "bf16": [Load("trace64", BATCHES["trace64"], 1.0)],
-}
-
-
-def _milliseconds(server: Server, load: Load) -> float:
+def _milliseconds(server: Server, load: Load) -> Iterator[float]:
     """A step is a long generation less a short one, from cached prompts. A prefill always gets new ones."""
     draw = random.Random(load.name)
 
@@ -74,27 +46,27 @@ def _milliseconds(server: Server, load: Load) -> float:
 
     prompts = new_prompts()
     once(prompts, UNTIMED_TOKENS)
-    if load.is_prefill:
-        return statistics.median(once(new_prompts(), 1) for _ in range(REPEATS))
-    short, long = (
-        statistics.median(once(prompts, count) for _ in range(REPEATS))
-        for count in (UNTIMED_TOKENS, UNTIMED_TOKENS + TIMED_STEPS)
-    )
-    return (long - short) / TIMED_STEPS
+    while True:
+        if load.is_prefill:
+            yield once(new_prompts(), 1)
+        else:
+            yield (once(prompts, UNTIMED_TOKENS + TIMED_STEPS) - once(prompts, UNTIMED_TOKENS)) / TIMED_STEPS
 
 
-def _time_in_turn(servers: dict[str, Server], loads: Sequence[Load]) -> dict[str, dict[str, float]]:
-    times: dict[str, dict[str, float]] = {name: {} for name in servers}
+def _time_in_turn(servers: dict[str, Server], loads: Sequence[Load]) -> dict[str, dict[str, list[float]]]:
+    """Each round visits every server, so that a busy spell of the host falls on all alike."""
+    times: dict[str, dict[str, list[float]]] = {load.name: {name: [] for name in servers} for load in loads}
     for load in loads:
-        for name, server in servers.items():
-            times[name][load.name] = _milliseconds(server, load)
-            print(f"{load.name}, {name}: {times[name][load.name]:.3f} ms", file=sys.stderr)
+        timers = {name: _milliseconds(server, load) for name, server in servers.items()}
+        for _ in range(ROUNDS):
+            for name, timer in timers.items():
+                times[load.name][name].append(round(next(timer), 3))
+        print(f"{load.name}, in ms: {times[load.name]}", file=sys.stderr)
     return times
 
 
-def _measure(engine: str, weights: str, out: Path) -> dict[str, dict[str, float]]:
-    """The time of each load, by setting. The servers start side by side."""
-    model = out.resolve() / f"{engine}-{weights}"
+def _measure(engine: str, weights: str, logs: Path) -> dict[str, dict[str, list[float]]]:
+    model = logs.resolve() / f"{engine}-{weights}"
     model.mkdir(parents=True, exist_ok=True)
     config: dict[str, Any] = SHAPE | {"dtype": "bfloat16", "max_position_embeddings": LIMITS["length"]}
     config |= {"quantization_config": INT4} if weights == "int4" else {}
@@ -106,7 +78,7 @@ def _measure(engine: str, weights: str, out: Path) -> dict[str, dict[str, float]
     common = f"--load-format dummy --skip-tokenizer-init {limits} {graphs}"
     settings = {OURS: "", "default": ""} | MORE_STOCK_SETTINGS.get((engine, weights), {})
     with side_by_side(
-        kind(model, out / f"{engine}-{weights}-{name}", f"{common} {flags}", plugin=name == OURS)
+        kind(model, logs / f"{engine}-{weights}-{name}", f"{common} {flags}", plugin=name == OURS)
         for name, flags in settings.items()
     ) as started:
         servers = dict(zip(settings, started, strict=True))
@@ -115,37 +87,27 @@ def _measure(engine: str, weights: str, out: Path) -> dict[str, dict[str, float]
         return _time_in_turn(servers, LOADS[weights])
 
 
-def _row(weights: str, load: Load, times: dict[str, dict[str, float]]) -> dict[str, str]:
-    ours = times[OURS][load.name]
-    stock, setting = min((each[load.name], name) for name, each in times.items() if name != OURS)
-    return {
-        "Load": f"{weights}, {load.name}",
-        "Plugin, ms": f"{ours:.3f}",
-        "Best stock, ms": f"{stock:.3f} ({setting})",
-        "Speed-up": ratio(stock / ours),
-        "Target": ratio(load.target),
-        "Met": "yes" if stock / ours >= load.target else "no",
-    }
-
-
 def main() -> int:
     """Exits with 1 if a target is missed."""
     parser = argparse.ArgumentParser(prog="python -m benchmark.serving", description=__doc__)
     parser.add_argument("engine", choices=SERVERS)
     parser.add_argument("--weights", nargs="+", choices=LOADS, default=list(LOADS), help="default: both")
-    parser.add_argument("--out", type=Path, default=Path("build/serving"), help="for the servers' logs")
+    parser.add_argument("--out", type=Path, default=SERVING_FOLDER, help="the folder for the results")
+    parser.add_argument("--logs", type=Path, default=Path("build/serving"), help="and for the servers' logs")
     options = parser.parse_args()
     installed = next(iter(metadata.distributions(name=options.engine)), None)
     if installed is None or not torch.cuda.is_available():
         print(f"Skipped: this needs {options.engine} and a CUDA GPU.")
         return 0
 
-    rows = []
+    runs = []
     for weights in options.weights:
-        times = _measure(options.engine, weights, options.out)
-        rows += [_row(weights, load, times) for load in LOADS[weights]]
-    print(f"{table(rows)}\n\n{options.engine} {installed.version}, on one {torch.cuda.get_device_name()}.")
-    return int(any(row["Met"] == "no" for row in rows))
+        times = _measure(options.engine, weights, options.logs)
+        today, device = datetime.date.today().isoformat(), torch.cuda.get_device_name()
+        runs.append(ServingRun(options.engine, installed.version, weights, today, device, times))
+        runs[-1].save(options.out)
+    print(serving_table(runs))
+    return int(not all(run.meets_targets() for run in runs))
 
 
 if __name__ == "__main__":
