@@ -1,6 +1,7 @@
 """Runs each test on its back ends: `-k reference`, `-k emulator` or `-k cuda` picks one."""
 
 import os
+import sys
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import torch
 pytest.register_assert_rewrite("oracles", "support")
 
 from support import backends  # noqa: E402
+
+sys.path.append(str(backends.ROOT))  # For the package `benchmark`
 
 
 def pytest_configure(config):
@@ -47,15 +50,6 @@ def vast_memory(backend, tmp_path):
         pytest.skip("needs 9 GiB of free GPU memory")
     else:
         yield torch.empty(size, dtype=torch.uint8, device="cuda")
-
-
-@pytest.fixture
-def fallbacks(caplog):
-    """Gives the lines in which an engine's plugin has said, in this test, what it leaves to the engine."""
-    from decodeops.integrations._fallback import _warn_once
-
-    _warn_once.cache_clear()
-    return lambda: [record.getMessage() for record in caplog.records if record.name == "decodeops"]
 
 
 def pytest_generate_tests(metafunc):

@@ -2,13 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
-from support.backends import ROOT
-
-with pytest.MonkeyPatch.context() as patch:
-    patch.syspath_prepend(ROOT)
-    from benchmark.serving.server import SERVERS, side_by_side  # noqa: F401  For the tests
+from benchmark.serving.server import SERVERS, side_by_side  # noqa: F401  For the tests
 
 # Prompts outgrow the chunk, so prefills mix with decodes. Few batch sizes have a graph, so most are padded.
 LIMITS = {"requests": 32, "length": 1024, "chunk": 256, "cache_tokens": 16384, "token_bytes": 23040}

@@ -1,13 +1,11 @@
 """decodeops.distributed.Communicator, between real processes. support/process_rank.py has what they do."""
 
 import math
-import sys
 
 import pytest
 import torch
 
 from decodeops.distributed import Communicator, _obstacle, _Place, _prefers_two_shots
-from support.backends import ROOT
 from support.ranks import run_processes
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -48,8 +46,7 @@ def test_a_gpu_for_each_rank(run_ranks, ranks):
 
 @pytest.mark.cuda
 @needs_gpus(2)
-def test_the_benchmark_runs_and_checks_its_sums(monkeypatch, capfd):
-    monkeypatch.setattr(sys, "path", [str(ROOT), *sys.path])
+def test_the_benchmark_runs_and_checks_its_sums(capfd):
     run_processes("benchmark.all_reduce", [["--ranks", 2, "--rows", 1, 64]], **LOOPBACK)
     assert "| 64 |" in capfd.readouterr().out
 

@@ -11,7 +11,8 @@ from cases import BY_NAME
 from cases.attention import TRACES
 from decodeops.integrations.flashinfer import BatchDecodeWithPagedKVCacheWrapper
 from support.decode_wrapper import VARIANTS, Problem
-from support.tensors import BF16, Random
+from support.registry import run
+from support.tensors import BF16, Copier, Random
 
 pytestmark = pytest.mark.cuda
 
@@ -102,3 +103,33 @@ def test_the_wrapper_gives_the_same_results_in_a_graph(flashinfer, variant):
             problem_of(lengths).plan(wrapper)
         graph.replay()
         torch.testing.assert_close(ours, theirs, rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("name", ["trace64", "trace64-heads128"])
+def test_mla_paged_decode(flashinfer, name):
+    """FlashInfer reads the unused slots of a last page, so they hold 0."""
+    args = Copier("cuda")(BY_NAME[f"mla_paged_decode-{name}"].args(table="flat", sm_scale=0.02))
+    caches = args["latent_cache"].nan_to_num_(), args["rope_cache"].nan_to_num_()
+    requests, heads, _ = args["q"].shape
+    lengths = args["kv_indptr"].diff() if args["seq_lens"] is None else args["seq_lens"]
+
+    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(lengths.new_zeros(2**27, dtype=torch.uint8))
+    wrapper.plan(
+        qo_indptr=torch.arange(requests + 1).to(lengths),
+        kv_indptr=args["kv_indptr"],
+        kv_indices=args["kv_indices"],
+        kv_len_arr=lengths,
+        num_heads=heads,
+        head_dim_ckv=512,
+        head_dim_kpe=64,
+        page_size=args["latent_cache"].shape[1],
+        causal=False,
+        sm_scale=args["sm_scale"],
+        q_data_type=BF16,
+        kv_data_type=BF16,
+        lse_mode="base2",
+    )
+    theirs = wrapper.run(query=(args["q"], args["q_rope"]), kv_cache=caches, return_lse=True)
+    torch.testing.assert_close(
+        run(decodeops, "mla_paged_decode", args | {"lse_base2": True}), theirs, atol=1e-2, rtol=1e-2
+    )

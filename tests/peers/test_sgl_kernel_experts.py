@@ -10,8 +10,7 @@ pytestmark = pytest.mark.cuda
 
 
 @pytest.mark.parametrize("rows", [8, 300])
-def test_fp8_blockwise_scaled_grouped_mm(rows):
-    pytest.importorskip("sgl_kernel")
+def test_fp8_blockwise_scaled_grouped_mm(sgl, rows):
     from benchmark.contenders.sglang_experts import grouped_mm
 
     shape = {"experts": 16, "n": 512, "k": 1024, "batch": rows, "top_k": 1}

@@ -19,7 +19,7 @@ from support.memory import bytes_allocated
 from support.planted import assert_caught
 from support.refusals import assert_refused, broadcast, gapped, misaligned, to, zeros
 from support.registry import run
-from support.tensors import BF16, E4M3, E5M2, F16, F32, Copier, Random, assert_same_bits, bits, short_name
+from support.tensors import BF16, E4M3, E5M2, F16, F32, Random, assert_same_bits, bits, short_name
 
 CACHES = ("latent_cache", "rope_cache")
 each_cache = pytest.mark.parametrize(("dtype", "cache"), DTYPES, ids=[dtypes_name(*pair) for pair in DTYPES])
@@ -270,36 +270,3 @@ def test_scratch_does_not_grow_with_the_context():
         return bytes_allocated("cuda", lambda: run(decodeops, OP, args))
 
     assert 0 < scratch(2**17) <= scratch(2**10)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("name", ["trace64", "trace64-heads128"])
-def test_flashinfer_agrees(name):
-    """At FlashInfer-Bench's tolerance. FlashInfer reads the unused slots of a last page, so they hold 0."""
-    flashinfer = pytest.importorskip("flashinfer")
-    args = Copier("cuda")(BY_NAME[f"{OP}-{name}"].args(table="flat", sm_scale=0.02))
-    for cache in CACHES:
-        args[cache].nan_to_num_()
-    requests, heads, _ = args["q"].shape
-    lengths = args["kv_indptr"].diff() if args["seq_lens"] is None else args["seq_lens"]
-
-    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(lengths.new_zeros(2**27, dtype=torch.uint8))
-    wrapper.plan(
-        qo_indptr=torch.arange(requests + 1).to(lengths),
-        kv_indptr=args["kv_indptr"],
-        kv_indices=args["kv_indices"],
-        kv_len_arr=lengths,
-        num_heads=heads,
-        head_dim_ckv=512,
-        head_dim_kpe=64,
-        page_size=args["latent_cache"].shape[1],
-        causal=False,
-        sm_scale=args["sm_scale"],
-        q_data_type=BF16,
-        kv_data_type=BF16,
-        lse_mode="base2",
-    )
-    theirs = wrapper.run(
-        query=(args["q"], args["q_rope"]), kv_cache=tuple(args[cache] for cache in CACHES), return_lse=True
-    )
-    torch.testing.assert_close(run(decodeops, OP, args | {"lse_base2": True}), theirs, atol=1e-2, rtol=1e-2)

@@ -4,17 +4,13 @@ import pytest
 import torch
 
 import decodeops
-from cases import sampling, transfer, trees
+from cases import lightning, sampling, transfer, trees
 from decodeops.reference.trees import node_randomness
-from support.tensors import BF16, FLOATS, Copier, Random, assert_same_bits, short_name
+from support.registry import run
+from support.tensors import BF16, F32, FLOATS, Copier, Random, assert_same_bits, short_name
 
 pytestmark = pytest.mark.cuda
 DEVICE = "cuda"
-
-
-@pytest.fixture
-def sgl():
-    return pytest.importorskip("sgl_kernel")
 
 
 def filled(value, *shape):
@@ -202,3 +198,16 @@ def test_transfer_kv(sgl, op):
         getattr(sgl.kvcacheio, f"transfer_kv_{op}")(*other_pools, src_slots, dst_slots, *options)
     torch.cuda.synchronize()
     assert_same_bits(ours, theirs)
+
+
+def test_lightning_attention_decode(sgl):
+    """It rounds the products of k and v to their dtype, so these are fp32."""
+    if not hasattr(sgl, "lightning_attention_decode"):
+        pytest.skip("needs an sgl-kernel that still has the op, such as 0.3.16")
+    args = Copier(DEVICE)(lightning.step(Random(), heads=8, sizes=(96, 96), dtype=F32, in_place=False))
+    out, state = torch.empty_like(args["out"]), torch.empty_like(args["state"])
+    q, k, v = (args[name][:, :, None] for name in "qkv")
+    sgl.lightning_attention_decode(q, k, v, args["past_state"], args["slopes"], out[:, :, None], state)
+    torch.testing.assert_close(
+        run(decodeops, "lightning_attention_decode", args), (out, state), rtol=1e-5, atol=1e-3
+    )

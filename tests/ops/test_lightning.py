@@ -152,16 +152,3 @@ def test_refused(backend, argument, changes):
 def test_out_may_not_replace_what_other_blocks_read(backend, name):
     args = step(Random(), sizes=(64, 64))
     assert_refused(backend, OP, args | {"out": args[name]}, "out must be apart")
-
-
-@pytest.mark.cuda
-def test_sgl_kernel_agrees():
-    """It rounds the products of k and v to their dtype, so these are fp32."""
-    sgl = pytest.importorskip("sgl_kernel")
-    if not hasattr(sgl, OP):
-        pytest.skip("needs an sgl-kernel that still has the op, such as 0.3.16")
-    args = Copier("cuda")(step(Random(), heads=8, sizes=(96, 96), dtype=F32, in_place=False))
-    out, state = torch.empty_like(args["out"]), torch.empty_like(args["state"])
-    q, k, v = (args[name][:, :, None] for name in "qkv")
-    sgl.lightning_attention_decode(q, k, v, args["past_state"], args["slopes"], out[:, :, None], state)
-    torch.testing.assert_close(run(decodeops, OP, args), (out, state), rtol=1e-5, atol=1e-3)

@@ -16,11 +16,6 @@ TOKENS, EXPERTS, TOP_K, HIDDEN = 37, 128, 8, 2048
 
 
 @pytest.fixture
-def sgl():
-    return pytest.importorskip("sgl_kernel")
-
-
-@pytest.fixture
 def random():
     return Random(device=DEVICE)
 

@@ -15,11 +15,6 @@ each_batch = pytest.mark.parametrize("rows", [1, 16, 40, 300])
 N, K = 512, 1024
 
 
-@pytest.fixture
-def sgl():
-    return pytest.importorskip("sgl_kernel")
-
-
 def assert_agree(ours, theirs):
     """Within two roundings of the largest result: its sums are less exact than ours."""
     assert ours.dtype == theirs.dtype

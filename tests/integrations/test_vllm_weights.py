@@ -1,0 +1,197 @@
+"""The plugin's linear layers and experts, loaded shard by shard as vLLM loads them."""
+
+# ruff: noqa: E402  The engine is imported only if it is there
+
+import pickle
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from support import engines
+from support.tensors import BF16, E4M3, Random, assert_same_bits
+
+VERSION = engines.require_plugin("vllm")
+
+from vllm import _custom_ops
+from vllm import config as configs
+from vllm.distributed import parallel_state
+from vllm.model_executor.layers import fused_moe, linear
+from vllm.model_executor.model_loader.weight_utils import get_quant_config
+from vllm.platforms import current_platform
+
+from decodeops.integrations.vllm import experts
+from support.vllm_setup import (
+    model_config,
+)
+
+pytestmark = pytest.mark.usefixtures("vllm_config")
+
+
+@pytest.fixture
+def quant_config(vllm_config, tmp_path, monkeypatch):
+    def make(quantization, rank=0, flag="decodeops"):
+        monkeypatch.setattr(
+            parallel_state, "_TP", SimpleNamespace(world_size=engines.RANKS, rank_in_group=rank)
+        )
+        config = get_quant_config(model_config(tmp_path, quantization, flag), configs.LoadConfig())
+        config = pickle.loads(pickle.dumps(config))  # As it reaches a worker
+        config.packed_modules_mapping = {
+            "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+            "gate_up_proj": ["gate_proj", "up_proj"],
+        }
+        return config
+
+    return make
+
+
+@pytest.fixture
+def make_layer(quant_config):
+    def make(quantization, name, rank=0, flag="decodeops"):
+        if quantization.get("desc_act") and VERSION >= (0, 36):
+            pytest.skip("this vLLM refuses activation order")
+        return engines.make_layer(linear, quant_config(quantization, rank, flag), name)
+
+    return make
+
+
+@pytest.mark.parametrize("rank", range(engines.RANKS))
+@pytest.mark.parametrize("name", engines.PROJECTIONS)
+@pytest.mark.parametrize("kind", engines.CONFIGS)
+def test_shards_run_on_the_gemvs(make_layer, fallbacks, kind, name, rank):
+    if (kind, name) == ("gptq-reordered", "mlp.down_proj"):
+        pytest.skip("vLLM keeps this one")
+    layer = make_layer(engines.CONFIGS[kind], name, rank)
+    engines.assert_takes_over(layer, *engines.load_shard(layer, kind, name, rank))
+    assert fallbacks() == [] and not layer.packed.batch_invariant
+
+
+@pytest.mark.parametrize("kind", ["gptq", "modelopt"])
+def test_one_trace_of_a_layer_serves_every_batch_size(make_layer, kind):
+    """vLLM compiles a model once, and never checks the guards."""
+    layer, graphs = make_layer(engines.CONFIGS[kind], "self_attn.qkv_proj"), []
+    engines.assert_takes_over(layer, *engines.load_shard(layer, kind, "self_attn.qkv_proj", 0))
+    compiled = torch.compile(layer, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for rows in (300, 2, 65):
+        x = Random().normal((rows, engines.INPUTS), BF16)
+        torch._dynamo.mark_dynamic(x, 0)
+        assert_same_bits(compiled(x)[0], layer(x)[0])
+    assert len(graphs) == 1
+
+
+def test_offloaded_layers_stay_vllms(vllm_config, make_layer, fallbacks):
+    vllm_config.offload_config.uva.cpu_offload_gb = 1
+    layer = make_layer(engines.CONFIGS["gptq"], "mlp.down_proj")
+    assert "process_weights_after_loading" not in vars(layer.quant_method)
+    (line,) = fallbacks()
+    assert "offloading" in line
+
+
+def test_batch_invariance_reaches_the_gemvs(make_layer, monkeypatch):
+    layer = make_layer(engines.CONFIGS["gptq"], "mlp.down_proj")
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    engines.assert_takes_over(layer, *engines.load_shard(layer, "gptq", "mlp.down_proj", 0))
+    assert layer.packed.batch_invariant
+
+
+@pytest.mark.parametrize(
+    ("quantization", "flag", "reasons"),
+    [
+        (engines.CONFIGS["gptq-reordered"], "decodeops", ["activation-order"]),
+        (engines.EIGHT_BITS, "decodeops", ["bits=8"]),
+        (engines.CONFIGS["gptq"], None, []),
+    ],
+    ids=["reordered-rows", "8-bit", "no-flag"],
+)
+def test_other_layers_stay_vllms(make_layer, monkeypatch, fallbacks, quantization, flag, reasons):
+    layer, repacked = make_layer(quantization, "mlp.down_proj", flag=flag), []
+    method = layer.quant_method
+    monkeypatch.setattr(method.kernel, "process_weights_after_loading", repacked.append)
+    method.process_weights_after_loading(layer)
+    assert repacked == [layer] and layer.quant_method is method and layer.qweight.numel()
+    assert all(reason in line for reason, line in zip(reasons, fallbacks(), strict=True))
+
+
+def test_other_checkpoints_stay_vllms(tmp_path, fallbacks):
+    assert model_config(tmp_path, {"quant_method": "torchao"}, "decodeops").quantization == "torchao"
+    (line,) = fallbacks()
+    assert "torchao checkpoints" in line
+
+
+@pytest.fixture
+def fp8_gpu(vllm_config, monkeypatch):
+    """So that vLLM chooses the FP8 kernels that it would on Hopper, without DeepGEMM."""
+    vllm_config.kernel_config.moe_backend = "triton"
+    monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")
+    monkeypatch.setattr(type(current_platform), "supports_fp8", lambda *_: True)
+    for query in ("cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block_fp8"):
+        monkeypatch.setattr(_custom_ops, query, lambda _: True)
+    monkeypatch.setattr(_custom_ops, "scaled_fp8_quant", lambda x, scale: ((x / scale).to(E4M3), scale))
+
+
+@pytest.mark.parametrize("rank", range(engines.RANKS))
+@pytest.mark.parametrize("name", engines.PROJECTIONS)
+@pytest.mark.parametrize("kind", engines.FP8_CONFIGS)
+def test_fp8_shards_decode_on_the_gemv(fp8_gpu, vllm_config, make_layer, fallbacks, kind, name, rank):
+    vllm_config.kernel_config.linear_backend = "triton" if kind == "fp8-blocks" else "cutlass"
+    layer = make_layer(engines.FP8_CONFIGS[kind], name, rank)
+    engines.assert_shares_fp8(layer, *engines.load_shard(layer, kind, name, rank))
+    assert fallbacks() == []
+
+
+@pytest.fixture
+def make_experts(fp8_gpu, vllm_config, quant_config):
+    def make(kind, rank=0, flag="decodeops", **options):
+        vllm_config.compilation_config.static_forward_context.clear()
+        config = quant_config(engines.FP8_CONFIGS.get(kind), rank, flag)
+        factory = fused_moe.FusedMoEFactory if VERSION >= (0, 36) else fused_moe.FusedMoE
+        layer = factory(
+            engines.EXPERTS, engines.TOP_K, engines.INPUTS, engines.EXPERT_SIZE, params_dtype=BF16,
+            quant_config=config, dp_size=1, pcp_size=1, prefix="model.layers.0.mlp.experts", **options,
+        ).routed_experts  # fmt: skip
+        matrices = engines.load_experts(layer, kind)
+        layer.quant_method.process_weights_after_loading(layer)
+        return layer, matrices
+
+    return make
+
+
+@pytest.mark.parametrize("is_expert_parallel", [False, True])
+@pytest.mark.parametrize("kind", [None, "fp8-blocks"])
+def test_the_ranks_experts_sum_to_the_layer(vllm_config, make_experts, fallbacks, kind, is_expert_parallel):
+    vllm_config.parallel_config.enable_expert_parallel = is_expert_parallel
+    layers, (matrices, _) = zip(*(make_experts(kind, rank) for rank in range(engines.RANKS)), strict=True)
+    assert len(layers[1].w2_weight) == engines.EXPERTS // (engines.RANKS if is_expert_parallel else 1)
+    tokens = engines.routed_tokens(9)
+    engines.assert_ranks_sum_to_the_experts([x.forward_modular(*tokens) for x in layers], matrices, *tokens)
+    assert fallbacks() == []
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_a_large_batch_has_vllms_experts_unless_it_is_invariant(make_experts, monkeypatch, invariant):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(invariant)))
+    (layer, _), calls = make_experts("fp8-blocks"), []
+    layer.quant_method.moe_kernel.impl.apply = lambda **_: calls.append("vLLM")
+    monkeypatch.setattr(
+        experts, "expert_layer", lambda *_, **options: calls.append(options["batch_invariant"])
+    )
+    for tokens in (64, 65):
+        layer.forward_modular(*engines.routed_tokens(tokens))
+    assert calls == ([True, True] if invariant else [False, "vLLM"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "reason"),
+    [
+        ("fp8-blocks", {"flag": None}, None),
+        ("fp8-rows", {}, "scales of"),
+        (None, {"activation": "gelu"}, "gelu"),
+        (None, {"swiglu_limit": 10.0}, "clamp"),
+        (None, {"has_bias": True}, "bias"),
+        (None, {"apply_router_weight_on_input": True}, "on the input"),
+    ],
+)
+def test_other_experts_stay_vllms(make_experts, fallbacks, kind, options, reason):
+    layer, _ = make_experts(kind, **options)
+    assert "apply" not in vars(layer.quant_method.moe_kernel)
+    assert [reason in line for line in fallbacks()] == ([True] if reason else [])
