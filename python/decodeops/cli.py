@@ -89,6 +89,8 @@ def _generate(args: argparse.Namespace) -> None:
     checkpoint = models.Checkpoint(args.model)
     tokenizer = checkpoint.tokenizer()
     prompt = models.encode_prompt(tokenizer, args.prompt)
+    if (last := max(prompt, default=0)) >= (count := checkpoint.config.vocab_size):
+        raise ValueError(f"the tokenizer gives the id {last}, but the config has vocab_size={count}")
     if not tokenizer.chat_template:
         print(f"{args.model} has no chat template, so it continues the prompt as it is", file=sys.stderr)
     speculation = models.Speculation() if args.speculate else None

@@ -5,12 +5,13 @@ import json
 import pytest
 import torch
 
-from decodeops import models
+from decodeops import cli, models
 from decodeops.models import checkpoint as checkpoint_module
 from support.models import EXPERTS, FAMILIES, LLAMA3, SIZES, edit_config, random_model, save
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 MOE = {"model_type": "qwen3_moe", **EXPERTS}
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'5a' * 32}\nsize 269060552\n"
 YARN = {"rope_type": "yarn", "factor": 4}
 
 
@@ -60,6 +61,8 @@ def edit_weights(folder, changes):
             {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"type": "yarn", "factor": 4}},
             "rope_scaling hides the rope_theta",
         ),
+        ({"num_hidden_layers": True}, "num_hidden_layers must be a positive integer, got True"),
+        (MOE | {"num_hidden_layers": 10**9}, "num_hidden_layers=1000000000 is not supported"),
         ({"layer_types": 3}, "layer_types must be a list, got 3"),
         ({"rope_scaling": YARN, "rope_theta": 1}, "rope_theta must be above 1 with rope_type='yarn', got 1"),
         ({"rope_scaling": YARN | {"factor": 1e308}}, "factor must be a positive number that fp32 can hold"),
@@ -89,8 +92,8 @@ def test_a_config_is_refused_by_name_before_the_weights_are_looked_for(refused, 
         ),
         ({"num_key_value_heads": 4}, "k_proj.weight must be"),
         ({"vocab_size": 100}, "embed_tokens.weight must be"),
-        ({"num_hidden_layers": 3}, "lack model.layers.2."),
-        ({"num_hidden_layers": 1}, "hold model.layers.1."),
+        ({"num_hidden_layers": 3}, "num_hidden_layers=3, but the weights hold 2 layers"),
+        ({"num_hidden_layers": 1}, "num_hidden_layers=1, but the weights hold 2 layers"),
         ({"tie_word_embeddings": False}, "lack lm_head.weight"),
         (
             {"model_type": "llama", "architectures": None},
@@ -134,6 +137,14 @@ def test_missing_and_mistyped_tensors(refused, tmp_path):
     refused(ValueError, rf"{layer}.qweight must be \[16, 192\] by the config, got \[8, 192\]")
     edit_weights(tmp_path, {f"{layer}.qweight": torch.zeros(16, 192, dtype=torch.int32)})
     refused(ValueError, f"lack {layer}.scales")
+    edit_weights(tmp_path, {f"{layer}.scales": torch.zeros(1, 192)})  # Of a group_size of 128
+    refused(ValueError, rf"{layer}.scales must be \[4, 192\] by the config, got \[1, 192\]")
+    edit_weights(
+        tmp_path,
+        {f"{layer}.scales": torch.zeros(4, 192), f"{layer}.qzeros": torch.zeros(4, 24, dtype=torch.int32)},
+    )
+    edit_config(tmp_path, quantization_config=GPTQ | {"desc_act": True})
+    refused(ValueError, f"lack {layer}.g_idx")
     refused(ValueError, "quantised already", quantize="int4")
 
 
@@ -141,9 +152,18 @@ def test_damaged_and_missing_files(refused, tmp_path):
     shard = max(save("qwen2", tmp_path, max_shard_size="200KB").glob("*.safetensors"))
     for size in (shard.stat().st_size - 1, 20, 0):
         shard.write_bytes(shard.read_bytes()[:size])
-        refused(ValueError, f"{shard.name} is truncated")
+        refused(ValueError, f"{shard.name} is truncated or damaged, at {size:,} bytes")
+    shard.write_text(LFS_POINTER)
+    refused(ValueError, f"{shard.name} is a Git LFS pointer.*git lfs pull")
+    shard.write_text("<!DOCTYPE html><title>Sign in</title>")
+    refused(ValueError, f"{shard.name} is a web page")
     shard.unlink()
-    refused(FileNotFoundError, f"has no {shard.name}")
+    shard.symlink_to("../../blobs/5af5")
+    refused(OSError, f"{shard.name} is a link to ../../blobs/5af5, which does not exist")
+    shard.unlink()
+    refused(FileNotFoundError, f"index.json names is missing: .* has no {shard.name}")
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": null}}')
+    refused(ValueError, "index.json must have a weight_map")
     (tmp_path / "model.safetensors.index.json").rename(tmp_path / "pytorch_model.bin")
     refused(FileNotFoundError, "pickles are not read")
     with pytest.raises(FileNotFoundError, match=r"no tokenizer\.json"):
@@ -179,21 +199,83 @@ def test_each_producers_own_quantisation_file_is_found(tmp_path, file):
     assert models.Checkpoint(tmp_path).separate_quantization() == GPTQ
 
 
-@pytest.mark.parametrize("contents", ["{}", "version https://git-lfs.github.com/spec/v1"])
-def test_a_damaged_tokenizer_is_named(tmp_path, contents):
-    (save("qwen2", tmp_path) / "tokenizer.json").write_text(contents)
-    with pytest.raises(ValueError, match="cannot load the tokenizer of"):
+def save_with_tokenizer(folder):
+    tokenizer = pytest.importorskip("transformers").Qwen2Tokenizer(
+        vocab={
+            piece: i for i, piece in enumerate(["<|endoftext|>", "Ċ", "h", "i", "hi", "ï", "»", "¿", "č"])
+        },
+        merges=[("h", "i")],
+    )
+    tokenizer.chat_template = "{{ messages[0].content }}\nh"
+    tokenizer.save_pretrained(save("qwen2", folder, max_shard_size="200KB"))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("file", "contents", "message"),
+    [
+        ("tokenizer.json", b"{}", "cannot load the tokenizer of"),
+        ("tokenizer.json", LFS_POINTER.encode(), "tokenizer.json is a Git LFS pointer"),
+        ("tokenizer.model", LFS_POINTER.encode(), "tokenizer.model is a Git LFS pointer"),
+        ("tokenizer_config.json", b'{"eos_token": ', "tokenizer_config.json is not valid JSON"),
+        ("chat_template.jinja", "café".encode("cp1252"), "chat_template.jinja is not valid UTF-8, at byte 3"),
+    ],
+    ids=range(5),
+)
+def test_a_damaged_tokenizer_is_named(tmp_path, file, contents, message):
+    (save_with_tokenizer(tmp_path) / file).write_bytes(contents)
+    with pytest.raises(ValueError, match=message):
         models.Checkpoint(tmp_path).tokenizer()
 
 
-def test_a_tied_head_may_be_stored_only_if_it_is_the_embedding(tmp_path):
-    embedding = random_model("qwen2").lm_head.weight.bfloat16()
-    edit_weights(save("qwen2", tmp_path), {"lm_head.weight": embedding})
+def test_files_that_windows_saved_mean_the_same(tmp_path):
+    def read():
+        checkpoint = models.Checkpoint(tmp_path)
+        return (
+            models.encode_prompt(checkpoint.tokenizer(), "hi"),
+            checkpoint.config,
+            set(checkpoint.tensors()),
+        )
+
+    save_with_tokenizer(tmp_path)
+    plain = read()
+    assert plain[0] == [4, 1, 2]
+    for path in [*tmp_path.glob("*.json"), tmp_path / "chat_template.jinja"]:
+        path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    assert read() == plain
+
+
+def test_a_tokenizer_of_another_model_is_refused_before_loading(refused, tmp_path, capsys):
+    edit_config(save_with_tokenizer(tmp_path), vocab_size=4)
+    assert cli.main(["generate", "hi", "--model", str(tmp_path)]) == 1
+    assert "the tokenizer gives the id 4, but the config has vocab_size=4" in capsys.readouterr().err
+
+
+def test_weights_that_were_never_downloaded_are_not_said_to_be_absent(tmp_path, monkeypatch):
+    constants = pytest.importorskip("huggingface_hub.constants")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    cached, commit = tmp_path / "models--someone--model", "0" * 40
+    (save("qwen2", cached / "snapshots" / commit) / "model.safetensors").unlink()
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    with pytest.raises(
+        FileNotFoundError, match="safetensors is not in the cache, and the hub cannot be reached"
+    ):
+        models.load("someone/model")
+
+
+def test_a_tied_head_may_be_stored_if_it_is_the_embedding(tmp_path):
+    edit_weights(save("qwen2", tmp_path), {"lm_head.weight": random_model("qwen2").lm_head.weight.bfloat16()})
     model = models.load(tmp_path, device="cpu")
     assert model.head.weight is model.embedding
-    edit_weights(tmp_path, {"lm_head.weight": -embedding})
-    with pytest.raises(ValueError, match="tie_word_embeddings, but the head differs"):
-        models.load(tmp_path, device="cpu")
+
+
+def test_a_tied_head_that_is_not_the_embedding(refused, tmp_path):
+    edit_weights(
+        save("qwen2", tmp_path), {"lm_head.weight": -random_model("qwen2").lm_head.weight.bfloat16()}
+    )
+    refused(ValueError, "tie_word_embeddings, but the head differs")
 
 
 def test_the_end_tokens_are_those_of_the_generation_config(tmp_path):

@@ -1,11 +1,8 @@
-"""A model's files, from a folder or the Hugging Face hub. Only JSON and safetensors are read.
-
-The libraries of the `generate` extra are imported where they are used, so that the decoder needs only torch.
-"""
+"""A model's config, tokenizer and weights, and a decoder loaded from them. No pickle is read, and no code."""
 
 import dataclasses
-import json
 import os
+import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,13 +11,22 @@ import torch
 from torch import Tensor
 
 from decodeops.formats import UnsupportedScheme
-from decodeops.models import layout
+from decodeops.models import files, layout
 from decodeops.models.config import ModelConfig, Settings, UnsupportedModel, read_end_tokens
 from decodeops.models.decoder import DTYPES, Decoder, check_cache_size
 from decodeops.models.projections import Quantizer, choose_quantizer
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _QUANTIZATION_FILES = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
+_VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json"
+_TOKENIZER_SETTINGS = (
+    "config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
 _DEFAULT_MAX_LENGTH = 4096
 
 
@@ -31,75 +37,68 @@ class Checkpoint:
         self.name = os.path.expanduser(name)
         if os.path.isfile(self.name):
             raise NotADirectoryError(f"{self.name} is a file: give the folder that holds config.json")
-        self.config = ModelConfig.from_json(_read_json(self._fetch("config.json")))
+        self.config = ModelConfig.from_json(files.read_json(files.fetch(self.name, "config.json")))
         if self.config.quantization is not None:
             _refuse_unsupported(self.config.quantization, self.config)
         if path := self._find("generation_config.json"):
-            end_tokens = read_end_tokens(_read_json(path)) or self.config.end_tokens
+            end_tokens = read_end_tokens(files.read_json(path)) or self.config.end_tokens
             self.config = dataclasses.replace(self.config, end_tokens=end_tokens)
 
     def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
         # Given no vocabulary, transformers would make an empty one.
-        if not any(map(self._find, ("tokenizer.json", "tokenizer.model", "vocab.json"))):
+        if not any(map(self._find, _VOCABULARIES)):
             raise FileNotFoundError(f"{self.name} has no tokenizer.json, nor any other vocabulary")
-        try:
-            return AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
-        except Exception as error:  # The tokenizers library raises no narrower type, and names no file
-            raise ValueError(f"transformers cannot load the tokenizer of {self.name}: {error}") from error
+        if not os.path.isdir(self.name):
+            return self._load_tokenizer(self.name)
+        # transformers names no damaged file. A byte-order mark stops it, or ends up in the prompt.
+        with tempfile.TemporaryDirectory() as folder:
+            for path in filter(None, map(self._find, _VOCABULARIES + _TOKENIZER_SETTINGS)):
+                files.write_plain_copy(path, Path(folder))
+            tokenizer = self._load_tokenizer(folder)
+        tokenizer.name_or_path = self.name
+        return tokenizer
 
     def tensors(self) -> dict[str, Tensor]:
         """Mapped from the files, so they take no memory until they are read."""
-        from safetensors import SafetensorError
-        from safetensors.torch import load_file
-
-        tensors: dict[str, Tensor] = {}
-        for path in self._shards():
-            try:
-                tensors |= load_file(path)
-            except SafetensorError as error:
-                raise ValueError(f"{path} is truncated or damaged: {error}") from None
-        return tensors
+        return {name: each for path in self._shards() for name, each in files.read_tensors(path).items()}
 
     def separate_quantization(self) -> Settings | None:
         """Older producers describe the quantisation in a file of its own, and not in config.json."""
         path = next(filter(None, map(self._find, _QUANTIZATION_FILES)), None)
-        return _read_json(path) if path else None
+        return files.read_json(path) if path else None
+
+    def _load_tokenizer(self, source: str) -> Any:
+        from transformers import AutoTokenizer
+
+        try:
+            return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        except Exception as error:  # The tokenizers library raises no narrower type
+            reason = " ".join(str(error).replace(source, self.name).split())
+            raise ValueError(f"transformers cannot load the tokenizer of {self.name}: {reason}") from error
 
     def _shards(self) -> list[Path]:
-        if path := self._find(_WEIGHTS):
-            return [path]
-        if not (index := self._find(_INDEX)):
-            raise FileNotFoundError(f"found no {_WEIGHTS} or {_INDEX} in {self.name}; pickles are not read")
-        files = _read_json(index).get("weight_map")
-        if not isinstance(files, dict):
-            raise ValueError(f"{index} has no weight_map")
-        return [self._fetch(file) for file in sorted(set(map(str, files.values())))]
+        try:
+            return [files.fetch(self.name, _WEIGHTS)]
+        except FileNotFoundError as error:
+            if index := self._find(_INDEX):
+                return self._indexed_shards(index)
+            if isinstance(error, files.NotDownloaded):
+                raise
+        raise FileNotFoundError(
+            f"found no {_WEIGHTS} or {_INDEX} in {self.name}; GGUF files and pickles are not read"
+        )
+
+    def _indexed_shards(self, index: Path) -> list[Path]:
+        shards = files.read_json(index).get("weight_map")
+        if not (shards and isinstance(shards, dict) and all(isinstance(x, str) for x in shards.values())):
+            raise ValueError(f"{index} must have a weight_map from the tensors' names to their files")
+        try:
+            return [files.fetch(self.name, shard) for shard in sorted(set(shards.values()))]
+        except FileNotFoundError as error:
+            raise FileNotFoundError(f"a shard that {_INDEX} names is missing: {error}") from None
 
     def _find(self, file: str) -> Path | None:
-        try:
-            return self._fetch(file)
-        except FileNotFoundError:
-            return None
-
-    def _fetch(self, file: str) -> Path:
-        if Path(self.name).is_dir():
-            if not (path := Path(self.name, file)).is_file():
-                raise FileNotFoundError(f"{self.name} has no {file}")
-            return path
-
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            return Path(hf_hub_download(self.name, file))
-        except errors.HFValidationError:
-            raise FileNotFoundError(f"{self.name!r} is neither a folder nor a name on the hub") from None
-        except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
-            reason = " ".join(str(error).split())
-            raise FileNotFoundError(
-                f"{self.name} is no folder, and its {file} cannot be had from the hub: {reason}"
-            ) from None
+        return files.find(self.name, file)
 
 
 def load(
@@ -163,13 +162,3 @@ def _refuse_unsupported(quantization: Settings, config: ModelConfig) -> None:
         raise
     except ValueError:
         pass  # A config that lists its layers may leave this one unquantised
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        contents = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(contents, dict):
-        raise ValueError(f"{path} must hold an object, got a {type(contents).__name__}")
-    return contents

@@ -26,6 +26,7 @@ _ROPE_SETTINGS = {
 _SHARED_ROPE_SETTINGS = {"rope_type", "type", "rope_theta", "original_max_position_embeddings"}
 _SIZE_MULTIPLE = 8  # The ops read rows in 16-byte pieces
 _LARGEST_COUNT = 2**31 - 1
+_MOST_LAYERS = 2**16  # Far above any model. It keeps a mistyped count from filling the memory
 _LEAST_NUMBER, _LARGEST_NUMBER = 2.0**-126, 2.0**127
 
 
@@ -87,6 +88,7 @@ class ModelConfig:
             max_positions = max(max_positions, int(rotary.factor * rotary.original_positions))
         attention_bias = family != "qwen2" and _flag(settings, "attention_bias")
         layers = _count(settings, "num_hidden_layers")
+        _require_at_most("num_hidden_layers", layers, _MOST_LAYERS)
         return cls(
             vocab_size=_count(settings, "vocab_size"),
             hidden_size=hidden_size,
@@ -216,7 +218,7 @@ def _number(settings: Settings, key: str, default: float | None = None) -> float
 
 def _count(settings: Settings, key: str, default: int | None = None) -> int:
     value = default if settings.get(key) is None else settings[key]
-    if not isinstance(value, int) or value <= 0:
+    if type(value) is not int or value <= 0:
         raise ValueError(f"config: {key} must be a positive integer, got {value!r}")
     _require_at_most(key, value, _LARGEST_COUNT)
     return value

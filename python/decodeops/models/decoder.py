@@ -206,11 +206,6 @@ class Decoder(nn.Module):
         """`DecoderBlock.load_weights` for a whole model. `quantize` leaves the embedding and the head."""
         config, first = self.config, self.blocks[0]
         layout.check_model(config, tensors)
-        packed_head, head = layout.is_packed(tensors, layout.HEAD), tensors.get(f"{layout.HEAD}.weight")
-        is_tied = config.tied_embeddings and not packed_head
-        if is_tied and head is not None and not head.equal(tensors[layout.EMBEDDING]):
-            raise ValueError("the config has tie_word_embeddings, but the head differs from the embedding")
-
         self.is_loaded = False
         self.clear_kv_cache()
         for index, block in enumerate(progress(self.blocks)):
@@ -219,10 +214,10 @@ class Decoder(nn.Module):
         load = Loader(tensors, "", self.device, dtype, config.quantization, None, invariant)
         self.embedding = nn.Buffer(load.tensor(layout.EMBEDDING))
         self.norm = nn.Buffer(load.tensor(layout.FINAL_NORM))
-        if packed_head:
+        if layout.is_packed(tensors, layout.HEAD):
             self.head = load.linear(layout.HEAD)
         else:  # Logits rounded to 16 bits would often tie
-            weight = self.embedding if is_tied else load.tensor(f"{layout.HEAD}.weight")
+            weight = self.embedding if config.tied_embeddings else load.tensor(f"{layout.HEAD}.weight")
             self.head = FloatLinear(weight, None, invariant, out_dtype=torch.float32)
         self.is_loaded = True
 

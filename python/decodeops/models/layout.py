@@ -1,5 +1,6 @@
 """The tensors that a config calls for, by their Hugging Face names, and whether a checkpoint has them."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -15,13 +16,14 @@ Shapes = dict[str, tuple[int, ...]]
 _Layer = tuple[str, int, int, bool]  # Its name, outputs and inputs, and whether it has a bias
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head"
+_BLOCKS = "model.layers."
 ROUTER, _EXPERTS = "mlp.gate", "mlp.experts"
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _WEIGHT_NAMES = ("weight", "qweight", "weight_packed")
 
 
 def block_prefix(index: int) -> str:
-    return f"model.layers.{index}."
+    return f"{_BLOCKS}{index}."
 
 
 def expert_name(expert: int, projection: str) -> str:
@@ -84,13 +86,22 @@ def is_packed(tensors: Tensors, layer: str) -> bool:
 
 
 def check_model(config: ModelConfig, tensors: Tensors) -> None:
-    """`check_tensors` for a whole model."""
+    """`check_tensors` for a whole model. Of its matrices, only a head that is said to be tied is read."""
+    blocks = {name.split(".")[2] for name in tensors if name.startswith(_BLOCKS)}
+    if blocks and len(blocks) != config.layers:
+        raise ValueError(
+            f"the config has num_hidden_layers={config.layers}, but the weights hold {len(blocks)} layers"
+        )
     shapes: Shapes = {EMBEDDING: (config.vocab_size, config.hidden_size), FINAL_NORM: (config.hidden_size,)}
     for index in range(config.layers):
         shapes |= block_shapes(config, block_prefix(index), index)
     if not config.tied_embeddings or any(f"{HEAD}.{name}" in tensors for name in _WEIGHT_NAMES):
         shapes[f"{HEAD}.weight"] = shapes[EMBEDDING]
     check_tensors(shapes, unstack_experts(tensors), config.quantization)
+
+    head = None if is_packed(tensors, HEAD) else tensors.get(f"{HEAD}.weight")
+    if config.tied_embeddings and head is not None and not head.equal(tensors[EMBEDDING]):
+        raise ValueError("the config has tie_word_embeddings, but the head differs from the embedding")
 
 
 def check_tensors(shapes: Shapes, tensors: Tensors, quantization: Settings | None) -> None:
@@ -128,18 +139,30 @@ def _check_packed(
 ) -> None:
     if quantization is None:
         raise ValueError(f"{layer} is quantised, but the config has no quantization_config")
-    scheme, (n, k) = read_layer_scheme(quantization, layer), shape
-    codes, packed_shape, companions = {
-        "gptq": ("qweight", (k // 8, n), ["scales", "qzeros"]),
-        "gptq_v2": ("qweight", (k // 8, n), ["scales", "qzeros"]),
-        "awq": ("qweight", (k, n // 8), ["scales", "qzeros"]),
-        "pack-quantized": ("weight_packed", (n, k // 8), ["weight_scale"]),
-        "nvfp4-pack-quantized": ("weight_packed", (n, k // 2), ["weight_scale", "weight_global_scale"]),
-        "modelopt": ("weight", (n, k // 2), ["weight_scale", "weight_scale_2"]),
-    }[scheme.layout]
-    _check_shape(tensors, f"{layer}.{codes}", packed_shape)
-    for name in companions:  # `from_checkpoint` judges their shapes
-        _check_shape(tensors, f"{layer}.{name}", None)
+    scheme = read_layer_scheme(quantization, layer)
+    for name, stored_shape in _packed_shapes(scheme, *shape).items():
+        _check_shape(tensors, f"{layer}.{name}", stored_shape)
+
+
+def _packed_shapes(scheme: Scheme, n: int, k: int) -> dict[str, tuple[int, ...] | None]:
+    """The tensors of a 4-bit layer. A global scale has no shape here, as producers differ in it."""
+    groups, words = math.ceil(k / (scheme.group_size or k)), math.ceil(n / 8)
+    shapes: dict[str, tuple[int, ...] | None]
+    match scheme.layout:
+        case "gptq" | "gptq_v2":
+            shapes = {"qweight": (k // 8, n), "scales": (groups, n), "qzeros": (groups, words)}
+        case "awq":
+            shapes = {"qweight": (k, n // 8), "scales": (groups, n), "qzeros": (groups, words)}
+        case "pack-quantized":
+            shapes = {"weight_packed": (n, k // 8), "weight_scale": (n, groups)}
+            shapes |= {"weight_zero_point": (words, groups)} if scheme.needs_zeros else {}
+        case "nvfp4-pack-quantized":
+            shapes = {"weight_packed": (n, k // 2), "weight_scale": (n, groups), "weight_global_scale": None}
+        case "modelopt":
+            shapes = {"weight": (n, k // 2), "weight_scale": (n, groups), "weight_scale_2": None}
+    if scheme.needs_group_index:
+        shapes["weight_g_idx" if scheme.layout == "pack-quantized" else "g_idx"] = (k,)
+    return shapes
 
 
 def _check_shape(tensors: Tensors, name: str, shape: tuple[int, ...] | None) -> None:
