@@ -5,7 +5,7 @@
 
 namespace decodeops {
 
-enum class DType : uint8_t { f32, f16, bf16, e4m3, e5m2, e2m1x2 };
+enum class DType : uint8_t { f32, f16, bf16, e4m3, e5m2, e2m1x2, i8 };
 
 constexpr int bytes_of(DType dtype) {
   return dtype == DType::f32 ? 4 : dtype == DType::f16 || dtype == DType::bf16 ? 2 : 1;

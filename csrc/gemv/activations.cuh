@@ -67,7 +67,7 @@ __device__ inline Octet load_byte_x(const Problem& p, int batch, int m, int octe
   if (8 * octet >= p.k) return {};
   const char* row = row_at(p.x, batch, m);
   const auto widened = [&](uint2 bytes) {
-    return unpack_octet(widen_octet<half>(bytes, p.bytes.x_type), DType::f16);
+    return unpack_octet(widen_octet<half>(bytes, p.x.dtype), DType::f16);
   };
   if (!p.x_perm.data) return widened(at<uint2>(row + 8 * octet));
   Octet x;

@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads) scale_sums_kernel(const __grid_const
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const float sum =
-            p.bytes.x_type == ByteType::int8 ? static_cast<float>(bits_as<int>(sums[row][i])) : sums[row][i];
+            p.x.dtype == DType::i8 ? static_cast<float>(bits_as<int>(sums[row][i])) : sums[row][i];
         sums[row][i] = affine[i](sum * scales[row]);
       }
       if (first + row < p.m)

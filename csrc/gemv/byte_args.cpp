@@ -36,12 +36,6 @@ bool x_scales_fit(const Tensor& scales, const Tensor& x, int groups, bool has_ba
 
 }  // namespace
 
-ByteType byte_type_of(const Tensor& tensor) {
-  return tensor.type() == Type::i8     ? ByteType::int8
-         : tensor.type() == Type::e5m2 ? ByteType::e5m2
-                                       : ByteType::e4m3;
-}
-
 void check_weight_scales(Call& call, const Problem& problem) {
   const Tensor &weight = call.tensor("weight"), &scales = call.tensor("weight_scales");
   expect_type(scales, {Type::f32});

@@ -6,8 +6,6 @@
 
 namespace decodeops::gemv {
 
-ByteType byte_type_of(const binding::Tensor& tensor);
-
 // These two follow the checks of the weight and of x. A float x takes no scales, and any other needs them.
 void check_weight_scales(binding::Call& call, const Problem& problem);
 void check_x_scales(binding::Call& call, const Problem& problem, bool takes_groups);

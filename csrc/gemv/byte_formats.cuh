@@ -19,15 +19,15 @@ struct Bytes : BlockScaled {
   __device__ static int slot_of(int octet) { return octet; }
 
   struct Scales {
-    ByteType type;
+    DType type;
 
     __device__ Scales(const SideArrays& sides, const ScaleRows&, int) : type(sides.weight_type) {}
   };
 
   struct Span {
-    ByteType type;
+    DType type;
 
-    __device__ explicit Span(ByteType type) : type(type) {}
+    __device__ explicit Span(DType type) : type(type) {}
     __device__ Span(const Scales& scales, int) : type(scales.type) {}
     __device__ float scale(int) const { return 1; }
 
@@ -38,17 +38,17 @@ struct Bytes : BlockScaled {
   };
 
   // With one branch in all, for a kernel that has the registers.
-  __device__ static void decode_unit(uint32_t (&a)[2 * kSpanRounds][4], const Words& words, ByteType type) {
-    const auto decode_as = [&](ByteType known) {
+  __device__ static void decode_unit(uint32_t (&a)[2 * kSpanRounds][4], const Words& words, DType type) {
+    const auto decode_as = [&](DType known) {
       const Span span(known);
 #pragma unroll
       for (int round = 0; round < kSpanRounds; ++round)
         decode_round(a[2 * round], a[2 * round + 1], span, words, round);
     };
     switch (type) {
-      case ByteType::e4m3: return decode_as(ByteType::e4m3);
-      case ByteType::e5m2: return decode_as(ByteType::e5m2);
-      default: return decode_as(ByteType::int8);
+      case DType::e4m3: return decode_as(DType::e4m3);
+      case DType::e5m2: return decode_as(DType::e5m2);
+      default: return decode_as(DType::i8);
     }
   }
 };

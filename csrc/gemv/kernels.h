@@ -3,16 +3,16 @@
 
 #include "core/gpu.h"
 #include "core/views.h"
-#include "gemv/byte_type.h"
 
 namespace decodeops::gemv {
+
+constexpr int kScaleBlock = 128;  // The inputs, and the weight rows, that share a block scale
 
 // The scales of 8-bit operands, other than those for whole rows of weights. Each is optional, and a stride of
 // 0 repeats a value.
 struct ByteOperands {
   Strided<const float, 3> block_scales;  // [L, N / 128, K / 128]
   Strided<const float, 3> x_scales;      // [L, M, K / 128]. Under INT4 they do not change along K
-  ByteType x_type = ByteType::e4m3;
 
   bool changes_along_k() const { return block_scales.stride[2] != 0 || x_scales.stride[2] != 0; }
 };
@@ -46,8 +46,7 @@ struct Problem {
 
   ByteOperands bytes;
 
-  // DType has no integers, so every 8-bit x has the dtype e4m3, and `bytes` has its true type.
-  constexpr bool has_byte_x() const { return x.dtype == DType::e4m3; }
+  constexpr bool has_byte_x() const { return is_fp8(x.dtype) || x.dtype == DType::i8; }
 };
 
 struct Int4Scales {
@@ -64,7 +63,7 @@ struct Fp4Scales {
 // These return false, having launched nothing, if the kernel that suits the problem cannot apply its norm.
 bool gemv_int4(const Problem& problem, const Int4Scales& scales, const Gpu& gpu);
 bool fp4_gemv(const Problem& problem, const Fp4Scales& scales, const Gpu& gpu);
-bool scaled_gemv(const Problem& problem, ByteType weight_type, const Gpu& gpu);
+bool scaled_gemv(const Problem& problem, DType weight_type, const Gpu& gpu);
 bool gemv(const Problem& problem, const Gpu& gpu);  // The weights have x's dtype, fp16 or bf16
 
 // The rest go around torch's matrix product.
@@ -72,7 +71,7 @@ bool gemv(const Problem& problem, const Gpu& gpu);  // The weights have x's dtyp
 struct ByteMatrix {
   int rows = 0, columns = 0;
   Strided<const uint8_t, 1> bytes;  // Where a row starts; rows are dense and 16-byte aligned
-  ByteType type = ByteType::e4m3;
+  DType type = DType::e4m3;
   Strided<const float, 2> scales;  // [rows / rows_per_scale, columns / 128]
   int rows_per_scale = 1;
   void* out = nullptr;  // Contiguous bf16

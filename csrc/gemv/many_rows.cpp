@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "binding/other_ops.h"
-#include "gemv/byte_args.h"
+#include "binding/to_views.h"
 
 namespace decodeops::gemv {
 namespace {
@@ -96,7 +96,7 @@ void dequantize_x(Call& call, Problem& problem) {
       dequantized(call, {problem.m,
                          problem.k,
                          {static_cast<const uint8_t*>(problem.x.data), {problem.x.stride[1]}},
-                         problem.bytes.x_type,
+                         problem.x.dtype,
                          {scales, {strides[1], strides[2]}}});
   problem.x = {x.data(), {0, problem.k}, DType::bf16};
 }
@@ -105,7 +105,7 @@ Tensor dequantized_bytes(Call& call, const Problem& problem) {
   ByteMatrix matrix = {problem.n,
                        problem.k,
                        {problem.weight.data, {problem.weight.stride[1]}},
-                       byte_type_of(call.tensor("weight")),
+                       dtype_of(call.tensor("weight")),
                        {problem.alpha.data, {problem.alpha.stride[1], 0}}};
   if (const auto& [scales, strides] = problem.bytes.block_scales; scales) {
     matrix.scales = {scales, {strides[1], strides[2]}};

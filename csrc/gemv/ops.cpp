@@ -88,8 +88,7 @@ std::pair<int64_t, int64_t> activation_strides(Tensor& tensor, const Tensor& wei
 void set_x(Problem& problem, Tensor& x, const Tensor& weight) {
   align_rows(x, kVectorBytes);
   const auto [batch_stride, row_stride] = activation_strides(x, weight);
-  problem.x = {x.data(), {batch_stride, row_stride}, is_8_bit(x) ? DType::e4m3 : dtype_of(x)};
-  problem.bytes.x_type = byte_type_of(x);
+  problem.x = {x.data(), {batch_stride, row_stride}, dtype_of(x)};
 }
 
 // Fills in the operands that every GEMV has.
@@ -214,7 +213,7 @@ void scaled_gemv_op(Call& call) {
   if (out_type == Type::bf16 && suits_torch(call, problem, kMostWidened8BitRows)) {
     return run_torch(call, problem, dequantized_bytes(call, problem), out);
   }
-  run_kernels(call, problem, scaled_gemv, byte_type_of(weight));
+  run_kernels(call, problem, scaled_gemv, dtype_of(weight));
 }
 
 // Returns M.

@@ -4,7 +4,7 @@
 
 namespace decodeops::gemv {
 
-bool scaled_gemv(const Problem& problem, ByteType weight_type, const Gpu& gpu) {
+bool scaled_gemv(const Problem& problem, DType weight_type, const Gpu& gpu) {
   if (try_strips(problem, weight_type, gpu)) return true;
   SideArrays sides;
   sides.weight_type = weight_type;

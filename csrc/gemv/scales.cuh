@@ -29,8 +29,8 @@ struct SideArray {
 struct SideArrays {
   SideArray scales, zeros;
   Divisor group;
-  DType dtype = DType::f32;               // Of INT4's scales
-  ByteType weight_type = ByteType::e4m3;  // Of 8-bit weights
+  DType dtype = DType::f32;         // Of INT4's scales
+  DType weight_type = DType::e4m3;  // Of 8-bit weights
 
   void find_ends(int batches, int rows) {
     for (SideArray* array : {&scales, &zeros}) {

@@ -36,7 +36,7 @@ struct BlockFp8 {
 
     __device__ void decode(uint32_t (&pairs)[4], const Words& words, int row, int round) const {
       for (int i = 0; i < 2; ++i) {
-        const uint2 four = widen<half, ByteType::e4m3>(words.row[row][2 * round + i]);
+        const uint2 four = widen<half, DType::e4m3>(words.row[row][2 * round + i]);
         pairs[2 * i] = four.x, pairs[2 * i + 1] = four.y;
       }
     }

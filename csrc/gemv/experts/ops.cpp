@@ -6,7 +6,6 @@
 #include "binding/registry.h"
 #include "binding/to_views.h"
 #include "binding/weights.h"
-#include "gemv/byte_type.h"
 #include "gemv/experts/kernels.h"
 
 namespace decodeops::gemv {
@@ -128,7 +127,7 @@ Tensor dequantized_x(Call& call, int k) {
                     {required(x), required(scales), optional({}), optional({})});
   }
   Tensor out = Tensor::allocate(x.shape(), Type::bf16, call.device(), x.label());
-  dequantize_bytes({static_cast<int>(x.size(0)), k, strided<const uint8_t, 1>(x), ByteType::e4m3,
+  dequantize_bytes({static_cast<int>(x.size(0)), k, strided<const uint8_t, 1>(x), DType::e4m3,
                     strided<const float, 2>(scales), 1, out.data()},
                    call.gpu());
   return out;

@@ -88,13 +88,13 @@ void launch_strips(const StripCall& call, const Gpu& gpu) {
 
 }  // namespace
 
-bool try_strips(const Problem& problem, ByteType weight_type, const Gpu& gpu) {
-  const bool is_alike = problem.has_byte_x() && problem.bytes.x_type == weight_type;
-  if (!is_alike || weight_type == ByteType::e5m2 || problem.m > kMostRowsOfX || problem.batch_invariant)
+bool try_strips(const Problem& problem, DType weight_type, const Gpu& gpu) {
+  if (problem.x.dtype != weight_type || weight_type == DType::e5m2 || problem.m > kMostRowsOfX ||
+      problem.batch_invariant)
     return false;
   const std::optional<StripCall> call = plan_strips(problem, gpu.device);
   if (!call) return false;
-  weight_type == ByteType::int8 ? launch_strips<Int8Strip>(*call, gpu) : launch_strips<E4m3Strip>(*call, gpu);
+  weight_type == DType::i8 ? launch_strips<Int8Strip>(*call, gpu) : launch_strips<E4m3Strip>(*call, gpu);
   return true;
 }
 

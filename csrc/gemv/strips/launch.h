@@ -6,6 +6,6 @@
 namespace decodeops::gemv {
 
 // Launches it if it suits the problem, and says so.
-bool try_strips(const Problem& problem, ByteType weight_type, const Gpu& gpu);
+bool try_strips(const Problem& problem, DType weight_type, const Gpu& gpu);
 
 }  // namespace decodeops::gemv

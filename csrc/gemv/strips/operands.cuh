@@ -36,7 +36,7 @@ class E4m3Strip {
   }
 
  private:
-  __device__ static uint2 widened(uint32_t word) { return widen<half, ByteType::e4m3>(word); }
+  __device__ static uint2 widened(uint32_t word) { return widen<half, DType::e4m3>(word); }
 
   uint32_t x_[kXUnits][8][4] = {};
 };
