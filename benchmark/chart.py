@@ -1,54 +1,98 @@
-"""A chart of the headline suites: the speed of a case relative to the floor, ours beside the best peer."""
+"""The README's chart, as SVG: each case's speed-up in the headline suites, and in those that lose most."""
 
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from html import escape
 from pathlib import Path
 
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.patches import Patch
-from matplotlib.ticker import PercentFormatter
+from benchmark.results import OURS, Run, SuiteResult, geometric_mean
+from benchmark.tables import ratio
 
-from benchmark.results import OURS, Run, SuiteResult
-
-COLUMNS = 3
-BAR_HEIGHT = 0.4
-OUR_COLOUR, PEER_COLOUR = "#1b6ec2", "#b4b9c0"
+WORST_SUITES = 3
+WIDTH, MARGIN, HEADER, ROW = 860, 16, 84, 24
+PLOT_LEFT, PLOT_RIGHT, MEAN_COLUMN, SPACED_COLUMN = 330, 710, 780, 844
+INK, FAINT, GRID, WIN, LOSS = "#1f2328", "#59636e", "#d8dee4", "#1b6ec2", "#d1590a"
 
 
-def _draw_suite(axes: Axes, suite: SuiteResult) -> None:
-    for row, case in enumerate(suite.cases):
-        peer, speedup = case.best_peer(), case.speedup(OURS)
-        bars = [
-            (OURS, -0.5, OUR_COLOUR, f"{speedup:.2f}x" if speedup else ""),
-            (peer, 0.5, PEER_COLOUR, peer),
-        ]
-        for contender, offset, colour, label in bars:
-            if contender and (share := case.share_of_floor(contender)):
-                bar = axes.barh(row + offset * BAR_HEIGHT, share, BAR_HEIGHT, color=colour)
-                axes.bar_label(bar, [label or ""], padding=2, fontsize=7)
-    axes.axvline(1, color="black", linewidth=0.6, linestyle=":")
-    axes.set_title(suite.title, fontsize=10, loc="left")
-    axes.set_yticks(range(len(suite.cases)), [case.name for case in suite.cases])
-    axes.set_ylim(max(len(suite.cases), 4) - 0.4, -0.6)
-    axes.set_xlim(0, max(1.2, 1.1 * axes.get_xlim()[1]))
-    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    axes.tick_params(labelsize=8)
-    axes.spines[["top", "right"]].set_visible(False)
+@dataclass
+class _Axis:
+    """Logarithmic, so that half as fast is as far from 1x as twice as fast. Its ends are powers of two."""
+
+    lowest: int
+    highest: int
+
+    def x(self, speedup: float) -> float:
+        share = (math.log2(speedup) - self.lowest) / (self.highest - self.lowest)
+        return round(PLOT_LEFT + share * (PLOT_RIGHT - PLOT_LEFT), 1)
+
+
+def _speedups(suite: SuiteResult, spaced: bool = False) -> list[float]:
+    return [speedup for case in suite.cases if (speedup := case.speedup(OURS, spaced))]
+
+
+def _mean(suite: SuiteResult) -> float:
+    return geometric_mean(_speedups(suite)) or 1
+
+
+def _groups(run: Run) -> dict[str, list[SuiteResult]]:
+    suites = [suite for suite in run.suites if _speedups(suite)]
+    losers = sorted((suite for suite in suites if not suite.headline and _mean(suite) < 1), key=_mean)
+    groups = {
+        "Typical decode calls": [suite for suite in suites if suite.headline],
+        "Where it loses most": losers[:WORST_SUITES],
+    }
+    return {title: group for title, group in groups.items() if group}
+
+
+def _text(x: float, y: float, text: str, fill: str = INK, anchor: str = "start", weight: int = 400) -> str:
+    style = f'fill="{fill}" text-anchor="{anchor}" font-weight="{weight}"'
+    return f'<text x="{x}" y="{y + 4}" {style}>{escape(text)}</text>'
+
+
+def _grid(axis: _Axis, bottom: int) -> Iterator[str]:
+    for power in range(axis.lowest, axis.highest + 1):
+        x = axis.x(2**power)
+        yield f'<path d="M{x} {HEADER - ROW // 2}V{bottom}" stroke="{GRID if power else FAINT}"/>'
+        yield _text(x, HEADER - ROW, f"{2**power:g}x", FAINT, "middle")
+    yield _text(MEAN_COLUMN, HEADER - ROW, "Mean", FAINT, "end")
+    yield _text(SPACED_COLUMN, HEADER - ROW, "Spaced", FAINT, "end")
+
+
+def _row(suite: SuiteResult, axis: _Axis, y: int) -> Iterator[str]:
+    yield _text(MARGIN, y, suite.title)
+    for speedup in _speedups(suite):
+        colour = WIN if speedup >= 1 else LOSS
+        yield f'<circle cx="{axis.x(speedup)}" cy="{y}" r="4.5" fill="{colour}" opacity="0.55"/>'
+    yield f'<path d="M{axis.x(_mean(suite))} {y - 8}v16" stroke="{INK}" stroke-width="2"/>'
+    yield _text(MEAN_COLUMN, y, ratio(_mean(suite)), anchor="end", weight=700)
+    yield _text(SPACED_COLUMN, y, ratio(geometric_mean(_speedups(suite, spaced=True))), anchor="end")
+
+
+def svg(run: Run) -> str:
+    groups = _groups(run)
+    powers = [math.log2(each) for group in groups.values() for suite in group for each in _speedups(suite)]
+    axis = _Axis(math.floor(min([-1, *powers])), math.ceil(max([1, *powers])))
+    rows, y = [], HEADER
+    for title, group in groups.items():
+        rows.append(_text(MARGIN, y, title, weight=700))
+        for suite in group:
+            y += ROW
+            rows += _row(suite, axis, y)
+        y += ROW + ROW // 2
+
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y}" viewBox="0 0 {WIDTH} {y}" '
+        'font-family="Helvetica, Arial, sans-serif" font-size="13">',
+        '<rect width="100%" height="100%" fill="white"/>',  # It must be legible on a dark page too
+        _text(MARGIN, 18, f"Speed-up over the fastest peer of each case, on one {run.device}", weight=700),
+        _text(MARGIN, 36, "A dot is one case, and the bar is the geometric mean.", FAINT),
+        *_grid(axis, y - ROW),
+        *rows,
+        "</svg>\n",
+    ]
+    return "\n".join(parts)
 
 
 def draw(run: Run, path: Path) -> None:
-    suites = [suite for suite in run.suites if suite.headline]
-    if not suites:
-        return
-    rows = [suites[start : start + COLUMNS] for start in range(0, len(suites), COLUMNS)]
-    inches = [0.26 * max(4, *(len(suite.cases) for suite in row)) for row in rows]
-    figure = Figure(figsize=(13, sum(inches) + 0.6 * len(rows) + 0.8), layout="constrained")
-    grid = figure.add_gridspec(len(rows), COLUMNS, height_ratios=inches)
-    for index, suite in enumerate(suites):
-        _draw_suite(figure.add_subplot(grid[divmod(index, COLUMNS)]), suite)
-    figure.suptitle(f"Speed as a share of a kernel that only reads the same bytes, on one {run.device}")
-    legend = [
-        Patch(color=OUR_COLOUR, label=OURS),
-        Patch(color=PEER_COLOUR, label="fastest peer of each case"),
-    ]
-    figure.legend(handles=legend, loc="outside lower center", ncols=2, frameon=False)
-    figure.savefig(path, dpi=110)
+    path.write_text(svg(run))

@@ -1,68 +1,84 @@
 """Regenerates the chart and the figures in the README and docs from benchmark/results/. Needs no GPU."""
 
 import argparse
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
-from benchmark import chart, tables
+from benchmark import chart, losses, tables
 from benchmark.results import RESULTS_FOLDER, Run
+from benchmark.serving.results import ServingRun, saved_runs, serving_table
+from benchmark.serving.workload import LOADS
 from benchmark.step import results as step_results
 from benchmark.step import tables as step_tables
 
 ROOT = Path(__file__).parents[1]
-PAGE = ROOT / "docs" / "benchmarks.md"
+README, PAGE = ROOT / "README.md", ROOT / "docs" / "benchmarks.md"
 
 
-def _replace_block(path: Path, name: str, *paragraphs: str) -> None:
-    begin, end = f"<!-- {name}:begin -->", f"<!-- {name}:end -->"
-    before, found_begin, rest = path.read_text().partition(begin)
-    _, found_end, after = rest.partition(end)
-    if not (found_begin and found_end):
-        raise SystemExit(f"{path} must contain {begin} and, after it, {end}")
-    path.write_text(before + "\n\n".join((begin, *paragraphs, end)) + after)
+def _filled(path: Path, **blocks: str) -> str:
+    """The page, with each block between its pair of comments."""
+    text = path.read_text(encoding="utf-8")
+    for name, block in blocks.items():
+        begin, end = f"<!-- {name}:begin -->", f"<!-- {name}:end -->"
+        before, found_begin, rest = text.partition(begin)
+        _, found_end, after = rest.partition(end)
+        if not (found_begin and found_end):
+            raise SystemExit(f"{path} must contain {begin} and, after it, {end}")
+        text = before + "\n\n".join(filter(None, (begin, block, end))) + after
+    return text
 
 
-def _report_ops(run: Run) -> None:
-    chart.draw(run, RESULTS_FOLDER / "speed.png")
-    (RESULTS_FOLDER / "results.md").write_text(tables.page(run))
-    _replace_block(
-        PAGE,
-        "results",
-        tables.setup(run),
-        tables.summary(run),
-        "![Speed of each case beside the fastest peer](../benchmark/results/speed.png)",
-        "[benchmark/results/results.md](../benchmark/results/results.md) has the times of every case.",
+def _serving_section(runs: Sequence[ServingRun]) -> str:
+    if not runs:
+        return "No run has been saved."
+    setups = dict.fromkeys(f"one {run.device} on {run.date}" for run in runs)
+    return f"{serving_table(runs)}\n\nMeasured on {' and '.join(setups)}."
+
+
+def _serving_headline(runs: Sequence[ServingRun]) -> str:
+    speedups = defaultdict(list)
+    for run in runs:
+        speedups[f"{run.engine} {run.version}"] += map(run.speedup, LOADS[run.weights])
+    ranges = " and ".join(
+        f"{' to '.join(dict.fromkeys(map(tables.ratio, (min(each), max(each)))))} in {engine}"
+        for engine, each in speedups.items()
     )
-    _replace_block(
-        ROOT / "README.md",
-        "speed",
-        f"Geometric means on one {run.device}, against the fastest peer of each case. "
-        '"Spaced" puts a small kernel between calls, and the floor only reads the same bytes. '
-        "These are a few of the suites. [docs/benchmarks.md](docs/benchmarks.md) has the method and all of "
-        "them, losses too.",
-        tables.headline(run),
-    )
+    return ranges and f"Against the best stock setting, the plugins' speed-up is {ranges}."
 
 
-def _report_step(run: step_results.Run) -> None:
-    _replace_block(PAGE, "step", step_tables.page(run))
-    _replace_block(
-        ROOT / "README.md",
-        "step",
-        "A whole greedy step of the library's own decoder, on random INT4 weights:",
-        step_tables.headline(run),
-    )
+def generated_files() -> dict[Path, str]:
+    ops = Run.load(RESULTS_FOLDER / "results.json")
+    step = step_results.Run.load(RESULTS_FOLDER / step_results.FILE_NAME)
+    serving = saved_runs()
+    return {
+        RESULTS_FOLDER / "speed.svg": chart.svg(ops),
+        RESULTS_FOLDER / "results.md": tables.page(ops),
+        README: _filled(
+            README,
+            speed=losses.tally(ops),
+            step=step_tables.headline(step),
+            serving=_serving_headline(serving),
+        ),
+        PAGE: _filled(
+            PAGE,
+            results=f"{tables.setup(ops)}\n\n{tables.summary(ops)}",
+            losses=losses.section(ops, step, serving),
+            step=step_tables.page(step),
+            serving=_serving_section(serving),
+        ),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmark.report", description=__doc__)
     parser.parse_args()
-    ops, step = RESULTS_FOLDER / "results.json", RESULTS_FOLDER / step_results.FILE_NAME
-    if not (ops.is_file() or step.is_file()):
-        parser.error(f"{ops} does not exist: run `python -m benchmark` first")
-    if ops.is_file():
-        _report_ops(Run.load(ops))
-    if step.is_file():
-        _report_step(step_results.Run.load(step))
+    try:
+        files = generated_files()
+    except FileNotFoundError as error:
+        parser.error(f"{error.filename} does not exist: run the benchmarks first")
+    for path, text in files.items():
+        path.write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """A run as Markdown tables, padded so that they read as well in a terminal."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from benchmark.results import CONSTANT, INVARIANT, OURS, CaseResult, Run, SuiteResult, geometric_mean
 
@@ -44,8 +44,7 @@ def _times(case: CaseResult, contender: str) -> str:
 def _suite_table(run: Run, suite: SuiteResult) -> str:
     def row(case: CaseResult, cost: float | None) -> dict[str, str]:
         cells = {"Case": case.name} | {name: _times(case, name) for name in suite.contenders}
-        speedups = (ratio(case.speedup(OURS, spaced)) for spaced in (False, True))
-        cells["Speed-up"] = " / ".join(filter(None, speedups))
+        cells["Speed-up"] = _both_ways(lambda spaced: case.speedup(OURS, spaced))
         cells["Of floor"] = percent(case.share_of_floor(OURS))
         cells["Time over plain"] = ratio(cost) if suite.variant_of else ""
         ours = case.measurements.get(OURS)
@@ -64,26 +63,32 @@ def _first_cells(suite: SuiteResult, contender: str, counted: int) -> dict[str, 
     }
 
 
-def _summary_row(suite: SuiteResult, contender: str) -> dict[str, str]:
-    speedups = [case.speedup(contender) for case in suite.cases]
-    spaced = [case.speedup(contender, spaced=True) for case in suite.cases]
-    shares = [case.share_of_floor(contender) for case in suite.cases]
-    counted = sum(ratio is not None for ratio in speedups) or sum(share is not None for share in shares)
-    return _first_cells(suite, contender, counted) | {
-        "Speed-up": ratio(geometric_mean(speedups)),
-        "Worst case": ratio(min(filter(None, speedups), default=None)),
-        "Spaced": ratio(geometric_mean(spaced)),
-        "Worst spaced": ratio(min(filter(None, spaced), default=None)),
-        "Of floor": percent(geometric_mean(shares)),
+def _both_ways(figure: Callable[[bool], float | None]) -> str:
+    """Back to back, and spaced."""
+    return " / ".join(filter(None, (ratio(figure(spaced)) for spaced in (False, True))))
+
+
+def _summary_row(suite: SuiteResult) -> dict[str, str]:
+    def speedups(contender: str, spaced: bool) -> list[float]:
+        return [speedup for case in suite.cases if (speedup := case.speedup(contender, spaced))]
+
+    def shares(contender: str) -> list[float]:
+        return [share for case in suite.cases if (share := case.share_of_floor(contender))]
+
+    constant = _both_ways(lambda spaced: geometric_mean(speedups(CONSTANT, spaced)))
+    return _first_cells(suite, OURS, len(speedups(OURS, False) or shares(OURS))) | {
+        "Speed-up": _both_ways(lambda spaced: geometric_mean(speedups(OURS, spaced))),
+        "Worst case": _both_ways(lambda spaced: min(speedups(OURS, spaced), default=None)),
+        "Of floor": percent(geometric_mean(shares(OURS))),
+        f"With {OPTIONS[CONSTANT]}": constant or percent(geometric_mean(shares(CONSTANT))),
     }
 
 
 def _cost_row(run: Run, suite: SuiteResult, contender: str) -> dict[str, str]:
     costs = list(filter(None, run.costs(suite, contender)))
     return _first_cells(suite, contender, len(costs)) | {
-        "Time over plain": ratio(geometric_mean(costs)),
+        "Time over plain": _both_ways(lambda spaced: geometric_mean(run.costs(suite, contender, spaced))),
         "Worst case": ratio(max(costs, default=None)),
-        "Spaced": ratio(geometric_mean(run.costs(suite, contender, spaced=True))),
     }
 
 
@@ -94,14 +99,9 @@ def summary(run: Run) -> str:
         for contender in suite.contenders:
             if contender == INVARIANT or (contender == OURS and suite.variant_of):
                 costs.append(_cost_row(run, suite, contender))
-            elif contender in (OURS, CONSTANT):
-                speeds.append(_summary_row(suite, contender))
+            elif contender == OURS:
+                speeds.append(_summary_row(suite))
     return "\n\n".join(filter(None, (table(speeds), table(costs))))
-
-
-def headline(run: Run) -> str:
-    """Plain calls only, without any option."""
-    return table([_summary_row(suite, OURS) for suite in run.suites if suite.headline])
 
 
 def _absences(suite: SuiteResult) -> str:
