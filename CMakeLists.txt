@@ -1,6 +1,4 @@
-# Builds libdecodeops.so, which registers every op. pip runs this file; to work in the source tree:
-#
-#   cmake -S . -B build/cuda -G Ninja && cmake --build build/cuda && cmake --install build/cuda --prefix python
+# Builds libdecodeops.so, which registers every op. pip runs this file. docs/install.md runs it by hand.
 cmake_minimum_required(VERSION 3.25)
 project(decodeops LANGUAGES CXX)
 
