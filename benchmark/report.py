@@ -37,7 +37,7 @@ def _serving_section(runs: Sequence[ServingRun]) -> str:
 
 
 def _serving_headline(runs: Sequence[ServingRun]) -> str:
-    speedups = defaultdict(list)
+    speedups: dict[str, list[float]] = defaultdict(list)
     for run in runs:
         speedups[f"{run.engine} {run.version}"] += map(run.speedup, LOADS[run.weights])
     ranges = " and ".join(
