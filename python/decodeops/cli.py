@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import io
 import os
 import random
 import sys
@@ -108,6 +109,8 @@ def _generate(args: argparse.Namespace) -> None:
     generation = models.Generation(
         model, [prompt], args.max_new_tokens, end_tokens=ends, speculation=speculation, sampling=sampling
     )
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack the answer's script
+        sys.stdout.reconfigure(errors="backslashreplace")
     for text in models.stream_text(
         tokenizer, (token for (new,) in generation for token in new if token not in ends)
     ):

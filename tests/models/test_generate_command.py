@@ -1,5 +1,6 @@
 """`decodeops generate`, and the streaming of text."""
 
+import io
 import re
 import sys
 
@@ -85,6 +86,14 @@ def test_an_answer_that_is_cut_off_says_so(checkpoint, capsys):
     options = ["--model", checkpoint.name, "--device", "cpu", "--max-new-tokens", "2"]
     assert cli.main(["generate", "What is the capital of France?", *options]) == 0
     assert capsys.readouterr().err.endswith("; cut off by --max-new-tokens\n")
+
+
+@pytest.mark.parametrize(("encoding", "answer"), [("utf-8", "你好\n"), ("latin-1", "\\u4f60\\u597d\n")])
+def test_an_answer_in_another_script_reaches_any_terminal(checkpoint, encoding, answer, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), encoding))
+    options = ["--model", checkpoint.name, "--device", "cpu", "--max-new-tokens", "4"]
+    assert cli.main(["generate", "用中文说\N{FULLWIDTH COLON}你好\N{FULLWIDTH COMMA}世界", *options]) == 0
+    assert terminal.buffer.getvalue().decode(encoding) == answer
 
 
 def assert_fails(capsys, message, *arguments):

@@ -259,9 +259,7 @@ def test_weights_that_were_never_downloaded_are_not_said_to_be_absent(tmp_path, 
     (save("qwen2", cached / "snapshots" / commit) / "model.safetensors").unlink()
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text(commit)
-    with pytest.raises(
-        FileNotFoundError, match="safetensors is not in the cache, and the hub cannot be reached"
-    ):
+    with pytest.raises(FileNotFoundError, match="safetensors is not in the cache, and the download failed"):
         models.load("someone/model")
 
 

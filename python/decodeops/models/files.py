@@ -18,7 +18,7 @@ _IMPOSTORS = {
 
 
 class NotDownloaded(FileNotFoundError):
-    """The hub may well have the file, but it cannot be reached."""
+    """The hub may well have the file, but it cannot be reached or denies access."""
 
 
 def fetch(model: str, file: str) -> Path:
@@ -49,7 +49,7 @@ def _download(model: str, file: str) -> Path:
         raise FileNotFoundError(f"{model!r} is neither a folder nor a name on the hub") from None
     except errors.LocalEntryNotFoundError as error:
         raise NotDownloaded(
-            f"{model} is no folder, its {file} is not in the cache, and the hub cannot be reached: "
+            f"{model} is no folder, its {file} is not in the cache, and the download failed: "
             + _one_line(error.__cause__ or error)
         ) from None
     except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
