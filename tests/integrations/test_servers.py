@@ -42,7 +42,10 @@ SETTINGS = {
     "sglang-graphs": Setting("sglang"),
     "sglang-fp8": Setting("sglang", "--kv-cache-dtype fp8_e4m3"),
     "sglang-gptq": Setting("sglang", "", "gptq", True),  # Its Marlin needs K to be a multiple of 128
-    "sglang-deterministic": Setting("sglang", "--enable-deterministic-inference", "gptq", True),
+    # At head size 64, SGLang's own prefill rounds differently when all but a token of the prompt is cached.
+    "sglang-deterministic": Setting(
+        "sglang", "--enable-deterministic-inference --disable-radix-cache", "gptq", True
+    ),
 }
 
 
