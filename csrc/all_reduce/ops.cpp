@@ -1,9 +1,9 @@
 // Schema and checks of the all_reduce family.
 #include "all_reduce/kernels.h"
 #include "binding/checks.h"
-#include "binding/dense.h"
 #include "binding/in_place.h"
 #include "binding/registry.h"
+#include "binding/to_views.h"
 
 namespace decodeops::all_reduce {
 namespace {

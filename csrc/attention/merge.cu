@@ -154,7 +154,7 @@ void launch_merge(const MergeParams& p, const Gpu& gpu) {
   }
   Shape shape = {static_cast<uint32_t>(p.tokens * p.heads), p.head_size / kWidth, 0, p.lse_base2,
                  p.out.s.data != nullptr};
-  while ((1 << shape.threads_per_row_log2) < std::min(shape.pieces, 32)) ++shape.threads_per_row_log2;
+  shape.threads_per_row_log2 = ceil_log2(std::min(shape.pieces, 32));
   const LaunchShape grid = {dim3(ceil_div<uint32_t>(shape.rows, kThreads >> shape.threads_per_row_log2)),
                             kThreads};
   const AnyStates<T> call = {shape,   p.first,         p.second,       p.out, Divisor(p.heads),

@@ -1,7 +1,8 @@
 // Registers ops. A family calls `define` for each of its own, inside its library fragment:
 //
-//   STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) { define<argmax_op>(m, "argmax(Tensor logits) ->
-//   Tensor"); }
+//   STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
+//     define<argmax_op>(m, "argmax(Tensor logits) -> Tensor");
+//   }
 #pragma once
 
 #include <torch/csrc/stable/library.h>

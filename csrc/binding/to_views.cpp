@@ -45,9 +45,30 @@ int64_t flatten_rows(Tensor& tensor) {
   return common_row_stride(tensor).value();
 }
 
+bool is_dense(const Tensor& tensor) {
+  int64_t stride = 1;
+  for (int dim = tensor.rank() - 1; dim >= 0; stride *= tensor.size(dim--)) {
+    if (tensor.size(dim) > 1 && tensor.stride(dim) != stride) return false;
+  }
+  return reinterpret_cast<uintptr_t>(tensor.data()) % kVectorBytes == 0;
+}
+
+void make_dense(Tensor& tensor) {
+  if (is_dense(tensor)) return;
+  Tensor copy = Tensor::allocate(tensor.shape(), tensor.type(), tensor.device(), tensor.label());
+  copy.copy_from(tensor);
+  tensor = std::move(copy);
+}
+
 Indices indices(Tensor& tensor) {
   align_rows(tensor, 1);
   return {tensor.data(), tensor.type() == Type::i64};
+}
+
+IndexRows index_rows(Tensor& tensor) {
+  if (!tensor) return {};
+  const Indices dense_rows = indices(tensor);
+  return {dense_rows, tensor.stride(0)};
 }
 
 Floats floats(const Tensor& tensor) {

@@ -18,12 +18,17 @@ bool align_rows(Tensor& tensor, int bytes);
 // Gives one stride that steps through the rows, across all the dimensions but the last.
 int64_t flatten_rows(Tensor& tensor);
 
+// For kernels that take a tensor as one run of vectors: contiguous, from a 16-byte boundary on.
+bool is_dense(const Tensor& tensor);
+void make_dense(Tensor& tensor);
+
 // The stride of a dimension counted from the end, or 0 to broadcast over one that the tensor lacks.
 inline int64_t broadcast_stride(const Tensor& tensor, int dim) {
   return tensor.rank() < -dim ? 0 : tensor.stride(dim);
 }
 
 Indices indices(Tensor& tensor);
+IndexRows index_rows(Tensor& tensor);
 
 // For a vector, or a single element of any rank, which is then repeated.
 Floats floats(const Tensor& tensor);

@@ -15,6 +15,8 @@ thread_local cudaGraphNode_t our_last_node = nullptr;
 
 // Null unless the stream is being captured, and its next kernel will follow just one node.
 cudaGraphNode_t last_node(void* stream) {
+  if (!stream)
+    return nullptr;  // The default stream cannot be captured, which spares most eager calls the question
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   const cudaGraphNode_t* nodes = nullptr;
   const cudaGraphEdgeData* edges = nullptr;

@@ -50,7 +50,6 @@ int clusters_at_once(int size, const DeviceFacts& facts) {
   check(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, facts.max_shared_bytes),
         facts.index);
   check(cudaOccupancyMaxActiveClusters(&clusters, probe, &config), facts.index);
-
   return clusters;
 }
 

@@ -1,13 +1,4 @@
-// A matrix of int32 or int64 with dense rows.
+// Superseded by views.h.
 #pragma once
 
 #include "core/views.h"
-
-namespace decodeops {
-
-struct IndexRows {
-  Indices indices;
-  int64_t stride = 0;
-};
-
-}  // namespace decodeops

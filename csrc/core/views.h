@@ -19,6 +19,12 @@ struct Indices {
   bool is_64_bit = false;
 };
 
+// A matrix of them with dense rows.
+struct IndexRows {
+  Indices indices;
+  int64_t stride = 0;
+};
+
 // A vector of fp32, fp16 or bf16. A stride of 0 repeats one value.
 struct Floats {
   const void* data = nullptr;

@@ -72,9 +72,8 @@ __device__ inline uint32_t fp8_to_halves(uint32_t word) {
   } else {
     // The conversion reads either half of a register, so two calls share one permutation.
     constexpr bool kAdjacent = kHigh == kLow + 1;
-    const uint32_t pairs = kAdjacent ? word : __byte_perm(word, 0, 0x3120);
-    const auto pair = static_cast<uint16_t>(kLow == 0 ? pairs : pairs >> 16);
-    return bits_as<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
+    const uint2 pairs = convert_e4m3(kAdjacent ? word : __byte_perm(word, 0, 0x3120));
+    return kLow == 0 ? pairs.x : pairs.y;
   }
 }
 

@@ -22,6 +22,13 @@ __host__ __device__ constexpr T round_up(T a, T multiple) {
   return ceil_div(a, multiple) * multiple;
 }
 
+// The bits that it takes to number so many things.
+constexpr int ceil_log2(int count) {
+  int bits = 0;
+  while (int64_t{1} << bits < count) ++bits;
+  return bits;
+}
+
 template <class To, class From>
 __device__ inline To bits_as(From from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -51,8 +58,7 @@ struct Divisor {
   int shift = 31;
 
   Divisor() = default;
-  explicit Divisor(int divisor) : value(divisor) {
-    while ((int64_t{1} << (shift - 31)) < divisor) ++shift;
+  explicit Divisor(int divisor) : value(divisor), shift(31 + ceil_log2(divisor)) {
     multiplier = static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << shift, divisor));
   }
 

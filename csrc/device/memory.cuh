@@ -26,6 +26,13 @@ __host__ __device__ inline char* row_at(const Rows<kOuter>& rows, Index... index
   return static_cast<char*>(rows.data) + offset * bytes_of(rows.dtype);
 }
 
+// row_at for a dtype known when compiling, which saves a dozen instructions.
+template <DType kDType, int kOuter, class... Index>
+__device__ inline char* typed_row_at(Rows<kOuter> rows, Index... index) {
+  rows.dtype = kDType;
+  return row_at(rows, index...);
+}
+
 template <class T, int kRank, class... Index>
 __host__ __device__ inline T& element_at(const Strided<T, kRank>& tensor, Index... index) {
   static_assert(sizeof...(Index) == kRank);

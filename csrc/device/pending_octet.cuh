@@ -5,13 +5,6 @@
 
 namespace decodeops {
 
-// row_at for a dtype known when compiling, which saves a dozen instructions.
-template <DType kDType, int kOuter, class... Index>
-__device__ inline char* typed_row_at(Rows<kOuter> rows, Index... index) {
-  rows.dtype = kDType;
-  return row_at(rows, index...);
-}
-
 // An octet on its way from memory: load_octet in two steps, so that no conversion stands between one load
 // and the next. It holds zeros until it is fetched.
 class PendingOctet {

@@ -4,7 +4,6 @@
 // blocks. A thread holds eight rows of four columns, and asks for all of them at once. Narrow strips spread a
 // small call over the GPU, and wide ones reach memory in longer runs. Both add in the same order.
 #include "core/dispatch.h"
-#include "device/evict_first.cuh"
 #include "device/pending_octet.cuh"
 #include "device/row_slices.cuh"
 #include "device/warp.cuh"

@@ -148,7 +148,7 @@ void quantize_spans(const QuantizeBytesParams& params, int span, const Gpu& gpu)
     return launch<quantize_spans_kernel<kDType, true>>(
         gpu, {dim3(call.spans.count()), threads, kReductionBytes}, call);
   }
-  while (1 << call.lane_bits < team_size) ++call.lane_bits;
+  call.lane_bits = ceil_log2(team_size);
   const dim3 grid(ceil_div<uint32_t>(call.spans.count(), kThreads >> call.lane_bits));
   launch<quantize_spans_kernel<kDType, false>>(gpu, {grid, kThreads}, call);
 }

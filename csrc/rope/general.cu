@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kThreads, kByVectors ? 0 : 4)
 
 template <bool kAppends>
 void launch_rope(Call call, int64_t tokens, const Gpu& gpu) {
-  while (kVectorWidth << call.lane_bits < call.head_size) ++call.lane_bits;
+  call.lane_bits = ceil_log2(ceil_div(call.head_size, kVectorWidth));
   int slices = 0;
   for (Part& part : call.parts) {
     part.first_slice = slices;

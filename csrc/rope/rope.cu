@@ -62,8 +62,7 @@ void rope(const RopeParams& params, const Gpu& gpu) {
   if (rotation.width % kVectorWidth != 0) return rope_by_elements(params, gpu);
 
   const int heads = params.q.count + params.k.count, lanes = rotation.width / kVectorWidth;
-  int lane_bits = 0;
-  while (1 << lane_bits < lanes) ++lane_bits;
+  const int lane_bits = ceil_log2(lanes);
   const Call call = {
       rotation.positions,      in_bytes(rotation.cos_sin), rotation.max_positions, lanes, lane_bits,
       in_bytes(params.q.rows), in_bytes(params.k.rows),    params.q.count,         heads};

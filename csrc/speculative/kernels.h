@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/gpu.h"
-#include "core/index_rows.h"
 #include "core/views.h"
 
 namespace decodeops::speculative {

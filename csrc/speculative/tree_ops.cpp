@@ -1,8 +1,6 @@
 // Schemas, checks and allocation of the ops that build and verify trees of drafts.
 #include "binding/checks.h"
-#include "binding/dense.h"
 #include "binding/in_place.h"
-#include "binding/index_rows.h"
 #include "binding/registry.h"
 #include "binding/to_views.h"
 #include "speculative/kernels.h"

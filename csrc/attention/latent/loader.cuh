@@ -3,7 +3,6 @@
 
 #include "attention/latent/queries.cuh"
 #include "attention/row_finder.cuh"
-#include "device/roles.cuh"
 
 namespace decodeops::attention::latent {
 

@@ -48,12 +48,19 @@ inline uint64_t load_word_from_block(SharedAddress address, int block) {
   return *reinterpret_cast<uint64_t*>(emulator::shared_memory_of(block) + address);
 }
 
+template <int kFrom, int kTo>
+void change_registers() {}
+
 template <class Params>
 void warm_parameters(const Params&) {}
 
 inline void wait_for_prior_kernels() {}
 inline void let_next_kernel_start() {}
 inline void prefetch_line(const void*) {}
+
+inline float4 load_evict_first(const float* aligned) { return *reinterpret_cast<const float4*>(aligned); }
+
+inline void store_evict_first(float* aligned, float4 x) { *reinterpret_cast<float4*>(aligned) = x; }
 
 inline void copy_some_async(SharedAddress to, const void* from, int live_bytes) {
   emulator::start_copy(dynamic_shared() + to, from, 16, live_bytes);
@@ -88,6 +95,19 @@ struct alignas(8) Barrier {
     emulator::wait_until([=] { return phase != parity; });
   }
 };
+
+inline void expect_from_cluster(Barrier& landed, int values) { landed.init(values); }
+
+inline void send_to_block(SharedAddress address, int block, float4 x, Barrier& landed) {
+  store_to_block(address, block, x);
+  reinterpret_cast<Barrier*>(emulator::shared_memory_of(block) + shared_address(&landed))->arrive();
+}
+
+inline void arrive_after_copies(Barrier& barrier) {
+  commit_copies();
+  wait_for_copies<0>();
+  barrier.arrive();
+}
 
 inline void copy_block_async(void* shared, const void* global, int bytes, Barrier& landed) {
   if (emulator::lane() == 0) std::memcpy(shared, global, bytes);
@@ -138,6 +158,22 @@ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   for (int i = 0; i < 4; ++i) c[i] = static_cast<float>(sums[i]);
 }
 
+inline void mma_int8(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  struct Fragments {
+    uint32_t a[4], b[2];
+  };
+  const auto value = [](uint32_t word, int k) { return int{static_cast<int8_t>(word >> k % 4 * 8)}; };
+  const emulator::Gathered lanes(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+  const int quad = emulator::lane() / 4, column = emulator::lane() % 4 * 2;
+  for (int k = 0; k < 32; ++k) {
+    const uint32_t* rows = lanes[4 * quad + k % 16 / 4].a + k / 16 * 2;
+    for (int j = 0; j < 2; ++j) {
+      const int right = value(lanes[4 * (column + j) + k % 16 / 4].b[k / 16], k);
+      c[j] += value(rows[0], k) * right, c[2 + j] += value(rows[1], k) * right;
+    }
+  }
+}
+
 template <int kTable>
 uint32_t logic3(uint32_t a, uint32_t b, uint32_t c) {
   uint32_t out = 0;
@@ -149,5 +185,7 @@ uint32_t logic3(uint32_t a, uint32_t b, uint32_t c) {
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 inline float fast_log2(float x) { return std::log2(x); }
+
+uint2 convert_e4m3(uint32_t word);  // Never called, since the emulator's GPU does not convert FP8
 
 }  // namespace decodeops

@@ -1,13 +1,22 @@
-// For kernels whose warpgroups have different jobs. The tests' emulator replaces this file.
+// What a thread keeps in registers, and how many it has.
 #pragma once
 
-#include "device/ptx.cuh"
+#include <cstdint>
 
 namespace decodeops {
 
-// Arrives at the barrier once all of this thread's asynchronous copies so far have landed. Does not wait.
-__device__ inline void arrive_after_copies(Barrier& barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+// Keeps a value in its register. The compiler would rather derive it from the thread index again in every
+// iteration of a loop.
+__device__ inline uint32_t pinned(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+template <class T>
+__device__ inline T* pinned(T* global) {
+  asm volatile("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
 }
 
 // A warpgroup that was launched with kFrom registers a thread hands some back, or waits for those that

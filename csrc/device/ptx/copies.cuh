@@ -1,0 +1,69 @@
+// Asynchronous copies to shared memory.
+#pragma once
+
+#include "device/ptx/shared.cuh"
+
+namespace decodeops {
+
+// Copies the first `live_bytes` of 16, and writes zeros for the rest.
+__device__ inline void copy_some_async(SharedAddress to, const void* from, int live_bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(live_bytes)
+               : "memory");
+}
+
+// For 16 bytes that are read only once, and so should be the first to leave L2.
+__device__ inline void stream_async(SharedAddress to, const void* from, bool is_live) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+               "r"(is_live ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
+// Copies 4, 8 or 16 bytes, or if they are not live writes zeros and reads nothing.
+template <int kBytes>
+__device__ inline void copy_async(SharedAddress to, const void* from, bool is_live = true) {
+  if constexpr (kBytes == 16) {
+    copy_some_async(to, from, is_live ? 16 : 0);
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
+                 "r"(is_live ? kBytes : 0)
+                 : "memory");
+  }
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's newest kPending committed groups.
+template <int kPending>
+__device__ inline void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Arrives at the barrier once all of this thread's asynchronous copies so far have landed. Does not wait.
+__device__ inline void arrive_after_copies(Barrier& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+// A whole warp copies a block of memory. Each lane arrives at the barrier, whose phase ends when the bytes
+// have landed.
+__device__ inline void copy_block_async(void* shared, const void* global, int bytes, Barrier& landed) {
+  const uint32_t lane = threadIdx.x % 32;
+#if __CUDA_ARCH__ >= 900
+  const SharedAddress barrier = shared_address(&landed);
+  if (lane != 0) return landed.arrive();
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(barrier)
+      : "memory");
+#else
+  for (int byte = lane * 16; byte < bytes; byte += 32 * 16) {
+    copy_async<16>(shared_address(shared) + byte, static_cast<const char*>(global) + byte);
+  }
+  arrive_after_copies(landed);
+#endif
+}
+
+}  // namespace decodeops

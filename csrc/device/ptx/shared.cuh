@@ -1,0 +1,65 @@
+// Shared memory, and the barriers at which a block's warps meet.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace decodeops {
+
+__device__ inline char* dynamic_shared() {
+  extern __shared__ __align__(1024) char bytes[];
+  return bytes;
+}
+
+// Inner loops keep addresses in this form: half the registers of a pointer, and open to bit tricks.
+using SharedAddress = uint32_t;
+
+__device__ inline SharedAddress shared_address(const void* pointer) {
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
+}
+
+template <class T = uint4>
+__device__ inline T load_shared(SharedAddress address) {
+  return *static_cast<const T*>(__cvta_shared_to_generic(address));
+}
+
+template <class T>
+__device__ inline void store_shared(SharedAddress address, T value) {
+  *static_cast<T*>(__cvta_shared_to_generic(address)) = value;
+}
+
+// __syncthreads() for warps that reach it from different branches.
+__device__ inline void sync_warps() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
+// A barrier in shared memory that some warps arrive at and others wait for. Its phases alternate 0, 1.
+struct alignas(8) Barrier {
+  uint64_t state;
+
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Returns once the phase with this parity has ended.
+  __device__ void wait(int parity) {
+#if __CUDA_ARCH__ >= 900
+#define DECODEOPS_POLL "try_wait"
+#else
+#define DECODEOPS_POLL "test_wait"
+#endif
+    asm volatile("{ .reg .pred done; poll: mbarrier." DECODEOPS_POLL
+                 ".parity.shared.b64 done, [%0], %1; @!done bra poll; }" ::"r"(shared_address(this)),
+                 "r"(parity)
+                 : "memory");
+#undef DECODEOPS_POLL
+  }
+};
+
+}  // namespace decodeops
