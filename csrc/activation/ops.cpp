@@ -14,17 +14,15 @@ constexpr int kMaxColumns = 1 << 24;
 void gate(Call& call, Function function) {
   Tensor& x = call.tensor("x");
   expect_float(x);
-  if (x.rank() == 0 || x.size(-1) % 2 != 0) x.label().must_be("of shape [..., 2 * H], got ", x.shape());
   GateParams params;
+  params.rows = expect_rows(x, "[..., 2 * H]");
+  if (x.size(-1) % 2 != 0) x.label().must_be("of shape [..., 2 * H], got ", x.shape());
   params.columns = expect_count(x, "columns in each half", x.size(-1) / 2, 1, kMaxColumns);
-  params.rows = expect_count(x, "rows", x.shape().without_last().product(), 0, kMaxInt);
   if (!call.runs_kernels()) return call.run_reference();
 
   const Tensor& out = call.output(0, x.shape().with_last(params.columns), x.type());
   if (params.rows == 0) return;
-  align_rows(x, params.columns % 8 == 0 ? kVectorBytes : 1);
-  const int64_t row_stride = flatten_rows(x);
-  params.x = {x.data(), {row_stride}, dtype_of(x)};
+  params.x = flat_rows(x, params.columns % 8 == 0 ? kVectorBytes : 1);
   params.out = {out.data(), {params.columns}, dtype_of(out)};
   params.function = function;
   activate_and_mul(params, call.gpu());

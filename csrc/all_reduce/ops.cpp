@@ -13,11 +13,6 @@ using namespace binding;
 constexpr int kMaxMailboxBytes = 1 << 22;
 constexpr double kMaxTimeout = 3600;
 
-void expect_device_of(const Tensor& tensor, const Tensor& x) {
-  if (tensor.device() != x.device())
-    tensor.label().must_be("on ", x.device(), " as x is, got ", tensor.device());
-}
-
 // Also notes their sizes in the parameters.
 void check_buffers(Call& call, AllReduceParams& params) {
   constexpr const char* kLayout = "[channels, 2, ranks, mailbox_bytes]";
@@ -43,11 +38,7 @@ void check_buffers(Call& call, AllReduceParams& params) {
     expect_type(buffer, {Type::u8});
     expect_shape(buffer, {params.channels, 2, params.ranks, mailbox_bytes}, kLayout);
     expect_aligned_rows(buffer, kVectorBytes);
-    expect_writable(buffer);
-    for (size_t j = 0; j < i; ++j) {
-      if (buffer.data() == buffers[j].data())
-        buffer.label().must_be("apart from buffers[", j, "], got the same memory");
-    }
+    for (size_t j = 0; j < i; ++j) expect_apart(buffer, buffers[j]);
   }
 }
 
@@ -73,16 +64,14 @@ void all_reduce_op(Call& call) {
   const Tensor& faults = call.tensor("faults");
   AllReduceParams params;
   expect_float(x);
-  if (x.rank() == 0) x.label().must_be("of shape [..., H], got ", x.shape());
+  expect_rows(x, "[..., H]");
   params.elements = expect_count(x, "elements", x.elements(), 0, kMaxElements);
-  expect_writable(x);
   if (x.device() != call.device())
     x.label().must_be("on ", call.device(), " as other arguments are, got ", x.device());
   check_buffers(call, params);
   if (faults.device().is_cuda()) expect_device_of(faults, x);
   expect_type(faults, {Type::i32});
   expect_shape(faults, {params.ranks, kFaults}, "[ranks, 2]");
-  expect_writable(faults);
   params.rank = expect_within(call, "rank", 0, params.ranks - 1);
   params.timeout_ns = expect_timeout_ns(call);
   if (!call.runs_kernels()) return call.run_reference();

@@ -2,7 +2,6 @@
 
 #include "attention/ops.h"
 #include "binding/checks.h"
-#include "binding/logits.h"
 #include "binding/to_views.h"
 
 namespace decodeops::attention {
@@ -68,8 +67,7 @@ bool bind_rows(Call& call, Tensor& q, DecodeParams& params, const Tensor& q_rope
   const Tensor& lse = call.output(kLse, q.shape().without_last(), Type::f32);
   if (out.elements() == 0) return false;
 
-  align_rows(q, kVectorBytes);
-  params.q = rows<2>(q);
+  params.q = aligned_rows<2>(q, kVectorBytes);
   params.out = rows<2>(out);
   params.lse = strided<float, 2>(lse);
   params.table.lengths = indices(call.tensor("seq_lens"));

@@ -4,7 +4,6 @@
 #include "attention/decode_arguments.h"
 #include "attention/ops.h"
 #include "binding/checks.h"
-#include "binding/logits.h"
 #include "binding/to_views.h"
 
 namespace decodeops::attention {
@@ -25,10 +24,7 @@ struct Options {
 
 void check_heads(const Tensor& q, const Tensor& k, const Options& options, DecodeParams& params) {
   params.kv_heads = expect_count(k, "heads", k.rank() == 3 ? 1 : k.size(2), 1, kMaxHeads);
-  if (params.q_heads % params.kv_heads != 0) {
-    q.label().must_be("of a number of heads that is a multiple of ", k.label().argument, "'s ",
-                      params.kv_heads, ", got ", params.q_heads);
-  }
+  check_head_groups(q, k, params.kv_heads);
   check_cache_scale(options.k_scale, params.kv_heads);
   check_cache_scale(options.v_scale, params.kv_heads);
   for (const Tensor* per_head : {&options.sinks, &options.alibi_slopes}) {

@@ -46,17 +46,16 @@ void mla_paged_decode_op(Call& call) {
   check_page_table(call, latents, params);
   check_softmax(call, params);
   expect_float(kv_scale);
-  if (kv_scale.rank() > 0) expect_shape(kv_scale, {1}, "[] or [1]");
+  expect_one_element(kv_scale);
   check_destinations(call, q, q.shape().without_last(), "[tokens, heads]");
   if (!call.runs_kernels()) return call.run_reference();
 
   if (!bind_rows(call, q, params, q_rope)) return;
   bind_page_table(call, params);
-  align_rows(q_rope, kVectorBytes);
   params.k = cache_rows(ropes);
   params.v = cache_rows(latents);
   params.k_scale = params.v_scale = floats(kv_scale);
-  decode_latent(params, rows<2>(q_rope), call.gpu());
+  decode_latent(params, aligned_rows<2>(q_rope, kVectorBytes), call.gpu());
 }
 
 }  // namespace decodeops::attention

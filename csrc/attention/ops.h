@@ -1,6 +1,7 @@
 // The bodies of the attention family's ops, and the checks that they share.
 #pragma once
 
+#include "binding/attention.h"
 #include "binding/caches.h"
 #include "binding/call.h"
 
@@ -13,11 +14,7 @@ void merge_state_op(binding::Call& call);
 void merge_states_op(binding::Call& call);
 void append_kv_op(binding::Call& call);
 
-// An op's results, in the order of its schema.
-constexpr size_t kOut = 0;
-constexpr size_t kLse = 1;
-
-// Checks an out form's `out` against `model`, and its `lse` against that shape.
+// check_out_and_lse, for kernels that write whole rows.
 void check_destinations(const binding::Call& call, const binding::Tensor& model, binding::Dims lse_shape,
                         const char* lse_layout);
 

@@ -6,36 +6,37 @@
 namespace decodeops::binding {
 
 constexpr int kMaxPageSize = 1 << 30;
-constexpr int kHeadSizeStep = 8;
 constexpr int kMaxHeadSize = 512;
+
+int check_head_size(const Tensor& rows, int most) {
+  const int64_t head_size = rows.size(-1);
+  if (head_size == 0 || head_size > most || head_size % 8 != 0) {
+    rows.label().must_be("of a head size that is a positive multiple of 8 up to ", most, ", got ",
+                         rows.shape());
+  }
+  return static_cast<int>(head_size);
+}
 
 int check_token_rows(const Tensor& rows) {
   expect_float(rows);
   expect_rank(rows, 3, "[tokens, heads, head_size]");
   expect_count(rows, "heads", rows.size(1), 1, kMaxHeads);
-  const int64_t head_size = rows.size(2);
-  if (head_size == 0 || head_size > kMaxHeadSize || head_size % kHeadSizeStep != 0) {
-    rows.label().must_be("of a head size that is a positive multiple of ", kHeadSizeStep, " up to ",
-                         kMaxHeadSize, ", got ", rows.shape());
-  }
-  return static_cast<int>(head_size);
+  return check_head_size(rows, kMaxHeadSize);
 }
 
 void check_caches(const Tensor& k, const Tensor& v, const Tensor& rows) {
   const bool takes_fp8 = rows.type() != Type::f32;
   const bool holds_fp8 = k.type() == Type::e4m3 || k.type() == Type::e5m2;
   if (k.type() != rows.type() && !(takes_fp8 && holds_fp8)) {
-    k.label().must_be(rows.type(), takes_fp8 ? ", float8_e4m3fn or float8_e5m2" : "", " when ",
-                      rows.label().argument, " is ", rows.type(), ", got ", k.type(),
+    k.label().must_be(rows.type(), takes_fp8 ? ", float8_e4m3fn or float8_e5m2" : "", " when ", rows.label(),
+                      " is ", rows.type(), ", got ", k.type(),
                       k.type() == Type::u8 ? "; .view() raw bytes as the FP8 dtype that they hold" : "");
   }
   if (k.size(-1) != rows.size(-1)) {
-    k.label().must_be("of head size ", rows.size(-1), " as ", rows.label().argument, " is, got ", k.shape());
+    k.label().must_be("of head size ", rows.size(-1), " as ", rows.label(), " is, got ", k.shape());
   }
   expect_type_of(v, k);
-  if (!v.shape().equals(k.shape())) {
-    v.label().must_be("of shape ", k.shape(), " as ", k.label().argument, " is, got ", v.shape());
-  }
+  expect_shape_of(v, k);
   const int alignment = holds_fp8 ? kVectorBytes / 2 : kVectorBytes;
   expect_aligned_rows(k, alignment);
   expect_aligned_rows(v, alignment);
@@ -62,8 +63,7 @@ void check_cache_write(Call& call) {
   expect_type_of(v, k);
   expect_shape(v, k.shape(), "[tokens, kv_heads, head_size]");
   check_caches(k_cache, v_cache, k);
-  expect_writable(k_cache);
-  expect_writable(v_cache);
+  if (!v.is_same_view_as(k)) expect_apart(v_cache, k_cache);  // Keys that are their own values need one cache
   expect_indices(slots);
   expect_shape(slots, {k.size(0)}, "[tokens]");
   check_cache_scale(call.tensor("k_scale"), kv_heads);
@@ -73,13 +73,9 @@ void check_cache_write(Call& call) {
 CacheWrite cache_write(Call& call) {
   const Tensor& k_cache = call.tensor("k_cache");
   Tensor& k = call.tensor("k");
-  Tensor& v = call.tensor("v");
-  align_rows(k, kVectorBytes);
-  align_rows(v, kVectorBytes);
-
   CacheWrite write;
-  write.k = rows<2>(k);
-  write.v = rows<2>(v);
+  write.k = aligned_rows<2>(k, kVectorBytes);
+  write.v = aligned_rows<2>(call.tensor("v"), kVectorBytes);
   write.k_cache = rows<3>(k_cache);
   write.v_cache = rows<3>(call.tensor("v_cache"));
   write.slots = indices(call.tensor("slots"));

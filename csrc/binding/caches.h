@@ -8,6 +8,9 @@ namespace decodeops::binding {
 
 constexpr int kMaxHeads = 65535;  // A grid's outer dimensions
 
+// Returns the size of the last dimension.
+int check_head_size(const Tensor& rows, int most);
+
 // For q, or new K: floats of [tokens, heads, head_size]. Returns the head size.
 int check_token_rows(const Tensor& rows);
 

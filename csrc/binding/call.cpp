@@ -1,5 +1,7 @@
 #include "binding/call.h"
 
+#include "binding/checks.h"
+
 namespace decodeops::binding {
 
 namespace ivalue = torch::stable::detail;
@@ -23,19 +25,14 @@ Call::Call(const Schema& schema, StableIValue* stack) : schema_(schema) {
     }
   }
 
-  if (schema.spans_devices) {
-    device_ = first_gpu_or_host();
-    return;
-  }
-  const Tensor& first_input = arguments_[schema.destinations].tensor;
-  device_ = first_input.device();
-  for (size_t i = 0; i < schema.parameters.size(); ++i) {
-    const Tensor& tensor = arguments_[i].tensor;
-    if (tensor && tensor.device() != device_) {
-      tensor.label().must_be("on ", device_, " as ", first_input.label().argument, " is, got ",
-                             tensor.device());
-    }
-  }
+  device_ = schema.spans_devices ? first_gpu_or_host() : common_device();
+  check_written();
+}
+
+Device Call::common_device() const {
+  const Tensor& first_input = arguments_[schema_.destinations].tensor;
+  for (size_t i = 0; i < schema_.parameters.size(); ++i) expect_device_of(arguments_[i].tensor, first_input);
+  return first_input.device();
 }
 
 Device Call::first_gpu_or_host() const {
@@ -46,6 +43,15 @@ Device Call::first_gpu_or_host() const {
     }
   }
   return {aoti_torch_device_type_cpu(), -1};
+}
+
+void Call::check_written() const {
+  for (size_t i = 0; i < schema_.parameters.size(); ++i) {
+    if (!schema_.parameters[i].is_written) continue;
+    expect_writable(arguments_[i].tensor);
+    for (const Tensor& tensor : arguments_[i].list) expect_writable(tensor);
+    for (size_t j = 0; j < i; ++j) expect_apart(destination(i), destination(j));
+  }
 }
 
 size_t Call::position_of(std::string_view name) const {

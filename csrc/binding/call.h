@@ -17,7 +17,8 @@ namespace decodeops::binding {
 
 class Call {
  public:
-  // Takes over the arguments on the stack, and checks that the tensors share a device.
+  // Takes over the arguments on the stack, and checks what every op asks: that the tensors share a device,
+  // and that those which it writes have room for each element.
   Call(const Schema& schema, StableIValue* stack);
 
   // Arguments, by their names in the schema.
@@ -59,7 +60,9 @@ class Call {
   };
 
   size_t position_of(std::string_view name) const;
+  Device common_device() const;
   Device first_gpu_or_host() const;
+  void check_written() const;
   StableIValue box(size_t position) const;
 
   template <class T>

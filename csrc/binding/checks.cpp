@@ -5,6 +5,12 @@
 
 namespace decodeops::binding {
 
+void expect_device_of(const Tensor& tensor, const Tensor& model) {
+  if (tensor && tensor.device() != model.device()) {
+    tensor.label().must_be("on ", model.device(), " as ", model.label(), " is, got ", tensor.device());
+  }
+}
+
 void expect_type(const Tensor& tensor, std::initializer_list<Type> types) {
   if (!tensor || std::find(types.begin(), types.end(), tensor.type()) != types.end()) return;
   std::ostringstream choices;
@@ -20,7 +26,7 @@ void expect_indices(const Tensor& tensor) { expect_type(tensor, {Type::i32, Type
 
 void expect_type_of(const Tensor& tensor, const Tensor& model) {
   if (tensor && tensor.type() != model.type()) {
-    tensor.label().must_be(model.type(), " as ", model.label().argument, " is, got ", tensor.type());
+    tensor.label().must_be(model.type(), " as ", model.label(), " is, got ", tensor.type());
   }
 }
 
@@ -54,11 +60,26 @@ void expect_shape(const Tensor& tensor, Dims shape, const char* layout) {
   }
 }
 
+void expect_shape_of(const Tensor& tensor, const Tensor& model) {
+  if (tensor && !tensor.shape().equals(model.shape())) {
+    tensor.label().must_be("of shape ", model.shape(), " as ", model.label(), " is, got ", tensor.shape());
+  }
+}
+
+void expect_one_element(const Tensor& tensor) {
+  if (tensor.rank() > 0) expect_shape(tensor, {1}, "[] or [1]");
+}
+
 int expect_count(const Tensor& tensor, const char* what, int64_t count, int least, int most) {
   if (count < least || count > most) {
     tensor.label().must_be("of a shape with ", least, " to ", most, " ", what, ", got ", tensor.shape());
   }
   return static_cast<int>(count);
+}
+
+int expect_rows(const Tensor& tensor, const char* layout) {
+  if (tensor.rank() == 0) tensor.label().must_be("of shape ", layout, ", got ", tensor.shape());
+  return expect_count(tensor, "rows", tensor.shape().without_last().product(), 0, kMaxInt);
 }
 
 void expect_aligned_rows(const Tensor& tensor, int bytes) {
@@ -76,6 +97,12 @@ void expect_writable(const Tensor& tensor) {
       tensor.label().must_be("free of elements that overlap, got shape ", tensor.shape(), " with strides ",
                              tensor.strides());
     }
+  }
+}
+
+void expect_apart(const Tensor& tensor, const Tensor& other) {
+  if (tensor.elements() > 0 && tensor.data() == other.data()) {
+    tensor.label().must_be("apart from ", other.label(), ", got the same memory");
   }
 }
 

@@ -13,6 +13,8 @@ constexpr int kMaxInt = std::numeric_limits<int>::max();
 
 constexpr bool is_float(Type type) { return type == Type::f16 || type == Type::bf16 || type == Type::f32; }
 
+void expect_device_of(const Tensor& tensor, const Tensor& model);
+
 void expect_type(const Tensor& tensor, std::initializer_list<Type> types);
 void expect_float(const Tensor& tensor);
 void expect_indices(const Tensor& tensor);
@@ -29,13 +31,20 @@ int expect_within(const Call& call, std::string_view name, int least, int most);
 
 void expect_rank(const Tensor& tensor, int rank, const char* layout);
 void expect_shape(const Tensor& tensor, Dims shape, const char* layout);
+void expect_shape_of(const Tensor& tensor, const Tensor& model);
+void expect_one_element(const Tensor& tensor);
 
 // Checks a count that follows from the tensor's shape, and returns it as the int that kernels take.
 int expect_count(const Tensor& tensor, const char* what, int64_t count, int least, int most);
+
+// For a tensor of any rank but 0. Returns the product of all its dimensions but the last.
+int expect_rows(const Tensor& tensor, const char* layout);
 
 // For caches and weights, which are too large to copy.
 void expect_aligned_rows(const Tensor& tensor, int bytes);
 // For a written tensor: refuses an expanded one, whose elements share memory.
 void expect_writable(const Tensor& tensor);
+// Refuses one tensor given twice. Views of one buffer may interleave, so only their starts are compared.
+void expect_apart(const Tensor& tensor, const Tensor& other);
 
 }  // namespace decodeops::binding

@@ -16,6 +16,7 @@ struct Parameter {
   bool is_tensor = false;  // Else it is a number, a flag or a dtype, which fits in a word
   bool is_optional = false;
   bool is_list = false;  // Of tensors
+  bool is_written = false;
 };
 
 struct Schema {

@@ -51,11 +51,7 @@ const TypeFacts& facts_of(Type type) { return kTypes[static_cast<size_t>(type)];
 
 uintptr_t begin_of(const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.data()); }
 
-uintptr_t end_of(const Tensor& tensor) {
-  int64_t last = 0;
-  for (int dim = 0; dim < tensor.rank(); ++dim) last += (tensor.size(dim) - 1) * tensor.stride(dim);
-  return begin_of(tensor) + (last + 1) * tensor.element_bytes();
-}
+uintptr_t end_of(const Tensor& tensor) { return begin_of(tensor) + tensor.span_bytes(); }
 
 }  // namespace
 
@@ -91,6 +87,11 @@ std::ostream& operator<<(std::ostream& stream, Dims dims) {
   return stream << "]";
 }
 
+std::ostream& operator<<(std::ostream& stream, const Label& label) {
+  stream << label.argument;
+  return label.position < 0 ? stream : stream << "[" << label.position << "]";
+}
+
 Tensor::Tensor(AtenTensorHandle owned, Label label) : handle_(owned), label_(label) {
   int64_t rank = 0;
   int32_t torch_code = 0;
@@ -123,6 +124,12 @@ Tensor Tensor::allocate(Dims shape, Type type, Device device, Label label) {
 }
 
 int64_t Tensor::element_bytes() const { return facts_of(type_).bytes; }
+
+int64_t Tensor::span_bytes() const {
+  int64_t last = 0;
+  for (int dim = 0; dim < rank_; ++dim) last += (size(dim) - 1) * stride(dim);
+  return (last + 1) * element_bytes();
+}
 
 bool Tensor::has_rows_aligned_to(int64_t bytes) const {
   if (elements_ == 0) return true;

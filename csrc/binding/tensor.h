@@ -70,10 +70,11 @@ struct Label {
 
   template <class... Pieces>
   [[noreturn]] void must_be(const Pieces&... pieces) const {
-    if (position >= 0) fail(op, ": ", argument, "[", position, "] must be ", pieces...);
-    fail(op, ": ", argument, " must be ", pieces...);
+    fail(op, ": ", *this, " must be ", pieces...);
   }
 };
+
+std::ostream& operator<<(std::ostream& stream, const Label& label);  // Without the op
 
 class Tensor {
  public:
@@ -101,6 +102,8 @@ class Tensor {
 
   // Null only for None: an empty tensor has an aligned address that must not be read.
   void* data() const { return data_; }
+  // From the first element to the end of the last.
+  int64_t span_bytes() const;
 
   // Whether the innermost dimension is dense and every row starts at a multiple of `bytes`.
   bool has_rows_aligned_to(int64_t bytes) const;

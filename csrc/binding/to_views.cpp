@@ -76,4 +76,15 @@ Floats floats(const Tensor& tensor) {
   return {tensor.data(), tensor.rank() == 0 ? 0 : tensor.stride(-1), dtype_of(tensor)};
 }
 
+Floats aligned_floats(Tensor& tensor) {
+  align_rows(tensor, kVectorBytes);
+  return floats(tensor);
+}
+
+Rows<1> flat_rows(Tensor& tensor, int bytes) {
+  align_rows(tensor, bytes);
+  const int64_t row_stride = flatten_rows(tensor);
+  return {tensor.data(), {row_stride}, dtype_of(tensor)};
+}
+
 }  // namespace decodeops::binding

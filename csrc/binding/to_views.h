@@ -33,7 +33,13 @@ IndexRows index_rows(Tensor& tensor);
 // For a vector, or a single element of any rank, which is then repeated.
 Floats floats(const Tensor& tensor);
 
-// These two take the strides of the tensor's first dimensions.
+// For a vector that is read by octets.
+Floats aligned_floats(Tensor& tensor);
+
+// For a tensor of any rank but 0, as rows that start at multiples of `bytes`.
+Rows<1> flat_rows(Tensor& tensor, int bytes);
+
+// These three take the strides of the tensor's first dimensions.
 template <int kOuter>
 Rows<kOuter> rows(const Tensor& tensor) {
   Rows<kOuter> view;
@@ -42,6 +48,12 @@ Rows<kOuter> rows(const Tensor& tensor) {
   view.dtype = dtype_of(tensor);
   for (int dim = 0; dim < kOuter; ++dim) view.stride[dim] = tensor.stride(dim);
   return view;
+}
+
+template <int kOuter>
+Rows<kOuter> aligned_rows(Tensor& tensor, int bytes) {
+  align_rows(tensor, bytes);
+  return rows<kOuter>(tensor);
 }
 
 template <class T, int kRank>

@@ -15,8 +15,7 @@ thread_local cudaGraphNode_t our_last_node = nullptr;
 
 // Null unless the stream is being captured, and its next kernel will follow just one node.
 cudaGraphNode_t last_node(void* stream) {
-  if (!stream)
-    return nullptr;  // The default stream cannot be captured, which spares most eager calls the question
+  if (!stream) return nullptr;  // The default stream cannot be captured
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   const cudaGraphNode_t* nodes = nullptr;
   const cudaGraphEdgeData* edges = nullptr;
@@ -29,22 +28,23 @@ cudaGraphNode_t last_node(void* stream) {
   return status == cudaStreamCaptureStatusActive && count == 1 ? nodes[0] : nullptr;
 }
 
+// A graph's first node cannot show it, and gets the benefit of the doubt.
 bool starts_early(cudaGraphNode_t node) {
   cudaGraphNode_t before = nullptr;
   cudaGraphEdgeData edge = {};
   size_t count = 1;
   if (cudaGraphNodeGetDependencies(node, &before, &edge, &count)) cudaGetLastError();
-  return edge.type == cudaGraphDependencyTypeProgrammatic;
+  return count == 0 || edge.type == cudaGraphDependencyTypeProgrammatic;
 }
 
 }  // namespace
 
-// Another library's kernel that starts early itself is taken to let the next one do so too.
+// A kernel that starts early itself, ours or another library's, is taken to let the next one do so too.
 bool should_start_early(void* stream) {
   const cudaGraphNode_t node = last_node(stream);
   return !node || node == our_last_node || starts_early(node);
 }
 
-void note_launch(void* stream) { our_last_node = last_node(stream); }
+void note_ordinary_launch(void* stream) { our_last_node = last_node(stream); }
 
 }  // namespace decodeops

@@ -9,7 +9,7 @@ namespace decodeops {
 // kernel comes before, so outside one the answer is yes.
 bool should_start_early(void* stream);
 
-// Called after each launch: nearly all our kernels let the next one start.
-void note_launch(void* stream);
+// Follows a launch that was told no, and so leaves no sign in the graph that it lets the next kernel start.
+void note_ordinary_launch(void* stream);
 
 }  // namespace decodeops

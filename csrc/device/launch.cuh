@@ -32,9 +32,10 @@ void launch(const Gpu& gpu, const LaunchShape& shape, const Params& params) {
     configured_devices |= device_bit;
   }
 
+  const bool starts_early = is_large || should_start_early(gpu.stream);
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = is_large || should_start_early(gpu.stream);
+  attributes[0].val.programmaticStreamSerializationAllowed = starts_early;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {1, static_cast<unsigned>(shape.cluster_size), 1};
 
@@ -46,7 +47,7 @@ void launch(const Gpu& gpu, const LaunchShape& shape, const Params& params) {
   config.attrs = attributes;
   config.numAttrs = shape.cluster_size > 1 ? 2 : gpu.device.dependent_launch ? 1 : 0;
   check_launch(cudaLaunchKernelEx(&config, kKernel, params));
-  note_launch(gpu.stream);
+  if (!starts_early) note_ordinary_launch(gpu.stream);
   last_launch = shape;
 }
 

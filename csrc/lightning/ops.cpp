@@ -27,10 +27,8 @@ void check_tokens(Call& call, DecodeParams& params) {
   expect_shape(v, {params.batch, params.heads, params.value_size}, "[batch, heads, value_size]");
   expect_type_of(out, q);
   expect_shape(out, v.shape(), "[batch, heads, value_size]");
-  expect_writable(out);
-  if (out.elements() > 0 && (out.data() == q.data() || out.data() == k.data())) {
-    out.label().must_be("apart from q and k, got the same memory");
-  }
+  expect_apart(out, q);
+  expect_apart(out, k);
   expect_float(call.tensor("slopes"));
   expect_shape(call.tensor("slopes"), {params.heads}, "[heads]");
 }
@@ -50,13 +48,8 @@ void check_states(Call& call, DecodeParams& params) {
     expect_type(*tensor, {Type::f32});
     expect_shape(*tensor, {params.slot_count, params.heads, params.key_size, params.value_size}, layout);
     expect_aligned_rows(*tensor, kVectorBytes);
+    expect_apart(*tensor, call.tensor("out"));
   }
-  expect_writable(state);
-}
-
-Rows<2> aligned_heads(Tensor& tensor, int bytes) {
-  align_rows(tensor, bytes);
-  return rows<2>(tensor);
 }
 
 void lightning_attention_decode_op(Call& call) {
@@ -70,10 +63,10 @@ void lightning_attention_decode_op(Call& call) {
 
   if (out.elements() == 0) return;
   Tensor working_out = working_view(out);
-  params.q = aligned_heads(call.tensor("q"), kVectorBytes);
-  params.k = aligned_heads(call.tensor("k"), kVectorBytes);
-  params.v = aligned_heads(call.tensor("v"), kVectorBytes);
-  params.out = aligned_heads(working_out, 1);
+  params.q = aligned_rows<2>(call.tensor("q"), kVectorBytes);
+  params.k = aligned_rows<2>(call.tensor("k"), kVectorBytes);
+  params.v = aligned_rows<2>(call.tensor("v"), kVectorBytes);
+  params.out = aligned_rows<2>(working_out, 1);
   params.past_state = strided<const float, 3>(past_state ? past_state : state);
   params.state = strided<float, 3>(state);
   params.slopes = floats(call.tensor("slopes"));

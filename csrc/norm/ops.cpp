@@ -17,10 +17,9 @@ RmsnormParams check_norm(Call& call) {
   const Tensor& x = call.tensor("x");
   const Tensor& weight = call.tensor("weight");
   expect_float(x);
-  if (x.rank() == 0) x.label().must_be("of shape [..., H], got ", x.shape());
   RmsnormParams params;
+  params.rows = expect_rows(x, "[..., H]");
   params.columns = expect_count(x, "columns", x.size(-1), 1, kMaxColumns);
-  params.rows = expect_count(x, "rows", x.shape().without_last().product(), 0, kMaxInt);
   expect_float(weight);
   expect_shape(weight, {params.columns}, "[H]");
   params.eps = expect_non_negative(call, "eps");
@@ -28,17 +27,7 @@ RmsnormParams check_norm(Call& call) {
   return params;
 }
 
-Rows<1> matrix(Tensor& tensor) {
-  align_rows(tensor, tensor.size(-1) % 8 == 0 ? kVectorBytes : 1);
-  const int64_t row_stride = flatten_rows(tensor);
-  return {tensor.data(), {row_stride}, dtype_of(tensor)};
-}
-
-Floats weight_of(Call& call) {
-  Tensor& weight = call.tensor("weight");
-  align_rows(weight, kVectorBytes);
-  return floats(weight);
-}
+Rows<1> matrix(Tensor& tensor) { return flat_rows(tensor, tensor.size(-1) % 8 == 0 ? kVectorBytes : 1); }
 
 void rmsnorm_op(Call& call) {
   Tensor& x = call.tensor("x");
@@ -49,7 +38,7 @@ void rmsnorm_op(Call& call) {
   if (params.rows == 0) return;
   params.x = matrix(x);
   params.out = {out.data(), {params.columns}, dtype_of(out)};
-  params.weight = weight_of(call);
+  params.weight = aligned_floats(call.tensor("weight"));
   rmsnorm(params, call.gpu());
 }
 
@@ -58,16 +47,15 @@ void fused_add_rmsnorm_op(Call& call) {
   const Tensor& residual = call.tensor("residual");
   RmsnormParams params = check_norm(call);
   expect_type_of(residual, x);
-  expect_shape(residual, x.shape(), "[..., H]");
-  expect_writable(x);
-  expect_writable(residual);
+  expect_shape_of(residual, x);
+  expect_apart(residual, x);
   if (!call.runs_kernels()) return call.run_reference();
 
   if (params.rows == 0) return;
   Tensor working_x = working_view(x), working_residual = working_view(residual);
   params.x = params.out = matrix(working_x);
   params.residual = matrix(working_residual);
-  params.weight = weight_of(call);
+  params.weight = aligned_floats(call.tensor("weight"));
   rmsnorm(params, call.gpu());
   write_back(residual, working_residual);
   write_back(x, working_x);

@@ -21,13 +21,12 @@ void dequantize_int4_op(Call& call) {
 
   const Tensor& out = call.output(0, {shape.n, shape.k}, out_type);
   if (out.elements() == 0) return;
-  align_rows(scales, 1);
   DequantizeInt4Params params;
   params.n = shape.n;
   params.k = shape.k;
   params.group_size = shape.group_size;
   params.weight = row_starts(call.tensor("weight"));
-  params.scales = rows<1>(scales);
+  params.scales = aligned_rows<1>(scales, 1);
   params.zeros = strided<const int8_t, 2>(call.tensor("zeros"));
   params.x_perm = indices(call.tensor("x_perm"));
   params.out = rows<1>(out);
@@ -62,18 +61,12 @@ std::pair<int, int> check_activations(const Tensor& x, int step) {
     x.label().must_be("of shape [..., K] with K a positive multiple of ", step, " up to ", kMaxMatrixSize,
                       ", got ", x.shape());
   }
-  return {expect_count(x, "rows", x.shape().without_last().product(), 0, kMaxInt), x.size(-1)};
+  return {expect_rows(x, "[..., K]"), x.size(-1)};
 }
 
 void expect_one_scale(const Tensor& scale) {
   expect_type(scale, {Type::f32});
-  if (scale.rank() > 0) expect_shape(scale, {1}, "[] or [1]");
-}
-
-Rows<1> aligned_rows(Tensor& x) {
-  align_rows(x, kVectorBytes);
-  const int64_t row_stride = flatten_rows(x);
-  return {x.data(), {row_stride}, dtype_of(x)};
+  expect_one_element(scale);
 }
 
 void quantize_fp4_op(Call& call) {
@@ -89,7 +82,7 @@ void quantize_fp4_op(Call& call) {
   const Tensor& codes = call.output(0, x.shape().with_last(params.k / kFp4PerByte), Type::u8);
   const Tensor& scales = call.output(1, x.shape().with_last(params.k / kFp4PerScale), Type::e4m3);
   if (params.m == 0) return;
-  params.x = aligned_rows(x);
+  params.x = flat_rows(x, kVectorBytes);
   params.global_scale = static_cast<const float*>(global_scale.data());
   params.codes = static_cast<uint32_t*>(codes.data());
   params.scales = static_cast<uint8_t*>(scales.data());
@@ -98,8 +91,8 @@ void quantize_fp4_op(Call& call) {
 
 // The values that share a scale, or 0 if all do.
 int check_grouping(Call& call, int k) {
-  const bool is_static = static_cast<bool>(call.tensor("scale")),
-             has_one_scale = is_static || call.flag("per_tensor");
+  const bool is_static = static_cast<bool>(call.tensor("scale"));
+  const bool has_one_scale = is_static || call.flag("per_tensor");
   if (is_static && call.flag("power_of_two"))
     call.label("power_of_two").must_be("False with a given scale, got True");
   if (!call.integer("group_size")) return has_one_scale ? 0 : k;
@@ -126,7 +119,7 @@ void quantize_bytes_op(Call& call) {
   params.codes = call.output(0, x.shape(), kCode).data();
   const Tensor& scales = call.output(1, scales_shape, Type::f32);
   if (scales.elements() == 0) return;
-  params.x = aligned_rows(x);
+  params.x = flat_rows(x, kVectorBytes);
   params.scale = static_cast<const float*>(scale.data());
   params.scales = static_cast<float*>(scales.data());
   params.is_int8 = kCode == Type::i8;
@@ -146,9 +139,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
                             "ScalarType? out_dtype=None) -> Tensor");
   define<quantize_fp4_op>(m, "quantize_fp4(Tensor x, Tensor? global_scale=None) -> (Tensor, Tensor)");
   const std::string to_bytes =
-      "Tensor x, Tensor? scale=None, *, int? group_size=None, bool per_tensor=False, bool "
-      "power_of_two=False) "
-      "-> (Tensor, Tensor)";
+      "Tensor x, Tensor? scale=None, *, int? group_size=None, bool per_tensor=False, "
+      "bool power_of_two=False) -> (Tensor, Tensor)";
   define<quantize_bytes_op<Type::e4m3>>(m, "quantize_fp8(" + to_bytes);
   define<quantize_bytes_op<Type::i8>>(m, "quantize_int8(" + to_bytes);
 }

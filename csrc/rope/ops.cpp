@@ -19,7 +19,6 @@ void check_rotation(Call& call) {
 
   const int head_size = check_token_rows(q);
   expect_count(q, "tokens", q.size(0), 0, kMaxInt);
-  expect_writable(q);
   expect_float(cos_sin);
   expect_rank(cos_sin, 2, "[max_positions, R]");
   expect_count(cos_sin, "positions", cos_sin.size(0), 0, kMaxInt);
@@ -36,6 +35,7 @@ void check_keys(const Tensor& k, const Tensor& q) {
   check_token_rows(k);
   expect_type_of(k, q);
   expect_shape(k, {q.size(0), k.size(1), q.size(2)}, "[tokens, kv_heads, head_size]");
+  expect_apart(k, q);
 }
 
 Rotation rotation(Call& call) {
@@ -48,13 +48,7 @@ Rotation rotation(Call& call) {
 
 Heads heads(Tensor& tensor) {
   if (!tensor) return {};
-  align_rows(tensor, kVectorBytes);
-  return {rows<2>(tensor), static_cast<int>(tensor.size(1))};
-}
-
-Floats norm_weight(Tensor& weight) {
-  align_rows(weight, kVectorBytes);
-  return floats(weight);
+  return {aligned_rows<2>(tensor, kVectorBytes), static_cast<int>(tensor.size(1))};
 }
 
 void rope_op(Call& call) {
@@ -62,8 +56,6 @@ void rope_op(Call& call) {
   const Tensor& k = call.tensor("k");
   check_rotation(call);
   if (k) check_keys(k, q);
-  expect_writable(k);
-  if (q.elements() > 0 && k.data() == q.data()) k.label().must_be("apart from q, got the same memory");
   if (!call.runs_kernels()) return call.run_reference();
 
   if (q.size(0) == 0) return;
@@ -80,6 +72,7 @@ void rope_append_kv_op(Call& call) {
   check_rotation(call);
   check_keys(call.tensor("k"), q);
   check_cache_write(call);
+  expect_apart(call.tensor("v_cache"), call.tensor("k_cache"));  // Since only the keys turn
   for (const Tensor* weight : {&q_norm, &k_norm}) {
     expect_float(*weight);
     expect_shape(*weight, {q.size(2)}, "[head_size]");
@@ -89,9 +82,9 @@ void rope_append_kv_op(Call& call) {
 
   if (q.size(0) == 0) return;
   Tensor working_q = working_view(q);
-  rope_append_kv(
-      {heads(working_q), rotation(call), cache_write(call), norm_weight(q_norm), norm_weight(k_norm), eps},
-      call.gpu());
+  rope_append_kv({heads(working_q), rotation(call), cache_write(call), aligned_floats(q_norm),
+                  aligned_floats(k_norm), eps},
+                 call.gpu());
   write_back(q, working_q);
 }
 
@@ -103,10 +96,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
       "rope(Tensor(a!) q, Tensor(b!)? k, Tensor cos_sin, Tensor positions, *, bool interleaved=False) -> ()");
   define<rope_append_kv_op>(
       m,
-      "rope_append_kv(Tensor(a!) q, Tensor(b!) k_cache, Tensor(c!) v_cache, Tensor k, Tensor v, Tensor "
-      "cos_sin, "
-      "Tensor positions, Tensor slots, *, bool interleaved=False, Tensor? q_norm=None, Tensor? k_norm=None, "
-      "float eps=1e-6, Tensor? k_scale=None, Tensor? v_scale=None) -> ()");
+      "rope_append_kv(Tensor(a!) q, Tensor(b!) k_cache, Tensor(c!) v_cache, Tensor k, Tensor v, "
+      "Tensor cos_sin, Tensor positions, Tensor slots, *, bool interleaved=False, Tensor? q_norm=None, "
+      "Tensor? k_norm=None, float eps=1e-6, Tensor? k_scale=None, Tensor? v_scale=None) -> ()");
 }
 
 }  // namespace decodeops::rope

@@ -15,17 +15,14 @@ using namespace binding;
 void argmax_op(Call& call) {
   Tensor& logits = call.tensor("logits");
   expect_float(logits);
-  if (logits.rank() == 0) logits.label().must_be("of shape [..., vocabulary], got ", logits.shape());
   ArgmaxParams params;
+  params.rows = expect_rows(logits, "[..., vocabulary]");
   params.columns = expect_count(logits, "columns", logits.size(-1), 1, kMaxInt);
-  params.rows = expect_count(logits, "rows", logits.shape().without_last().product(), 0, kMaxInt);
   if (!call.runs_kernels()) return call.run_reference();
 
   const Tensor& out = call.output(0, logits.shape().without_last(), Type::i32);
   if (out.elements() == 0) return;
-  align_rows(logits, 1);
-  const int64_t row_stride = flatten_rows(logits);
-  params.logits = {logits.data(), {row_stride}, dtype_of(logits)};
+  params.logits = flat_rows(logits, 1);
   params.out = static_cast<int32_t*>(out.data());
   argmax(params, call.gpu());
 }
@@ -64,9 +61,8 @@ Integers integers(const Tensor& setting) {
 }
 
 FilterParams filter_params(Call& call, Tensor& values) {
-  align_rows(values, kQuadSize * static_cast<int>(values.element_bytes()));
   FilterParams params;
-  params.values = rows<1>(values);
+  params.values = aligned_rows<1>(values, kQuadSize * static_cast<int>(values.element_bytes()));
   params.top_k = integers(call.tensor("top_k"));
   params.top_p = floats(call.tensor("top_p"));
   params.min_p = floats(call.tensor("min_p"));
@@ -107,7 +103,6 @@ void apply_token_bitmask_op(Call& call) {
   const Tensor& bitmask = call.tensor("bitmask");
   Tensor& chosen = call.tensor("indices");
   expect_vocabulary(logits);
-  expect_writable(logits);
   expect_type(bitmask, {Type::i32});
   expect_rank(bitmask, 2, "[rows, words]");
   expect_count(bitmask, "words", bitmask.size(1), 1, kMaxInt);
@@ -122,8 +117,7 @@ void apply_token_bitmask_op(Call& call) {
 
   if (params.rows == 0 || params.masked_rows == 0) return;
   Tensor working = working_view(logits);
-  align_rows(working, 1);
-  params.logits = rows<1>(working);
+  params.logits = aligned_rows<1>(working, 1);
   params.bitmask = strided<const uint32_t, 2>(bitmask);
   params.indices = indices(chosen);
   apply_token_bitmask(params, call.gpu());

@@ -1,7 +1,7 @@
 // Schemas, checks and allocation of the sparse family.
+#include "binding/attention.h"
 #include "binding/caches.h"
 #include "binding/checks.h"
-#include "binding/logits.h"
 #include "binding/registry.h"
 #include "binding/to_views.h"
 #include "sparse/kernels.h"
@@ -10,8 +10,6 @@ namespace decodeops::sparse {
 namespace {
 
 using namespace binding;
-
-constexpr size_t kOut = 0, kLse = 1;
 
 int groups_of(int queries) { return (queries + kGroupQueries - 1) / kGroupQueries; }
 
@@ -95,21 +93,14 @@ void check_tokens(Call& call, AttentionParams& params) {
     params.requests = expect_count(q, "requests", q.size(0), 0, kMaxRequests);
     expect_shape(k, {q.size(0), k.size(1), k.size(2), q.size(3)}, "[requests, tokens, kv_heads, head_size]");
   }
-  if (!v.shape().equals(k.shape())) v.label().must_be("of shape ", k.shape(), " as k is, got ", v.shape());
+  expect_shape_of(v, k);
 
   params.q_tokens = expect_count(q, "tokens", q.size(-3), 0, kMaxLength);
   params.kv_tokens = expect_count(k, "tokens", k.size(-3), 0, kMaxLength);
   params.q_heads = expect_count(q, "heads", q.size(-2), 1, kMaxHeads);
   params.kv_heads = expect_count(k, "heads", k.size(-2), 1, kMaxHeads);
-  if (params.q_heads % params.kv_heads != 0) {
-    q.label().must_be("of a number of heads that is a multiple of k's ", params.kv_heads, ", got ",
-                      params.q_heads);
-  }
-  if (q.size(-1) == 0 || q.size(-1) > kMaxHeadSize || q.size(-1) % 8 != 0) {
-    q.label().must_be("of a head size that is a positive multiple of 8 up to ", kMaxHeadSize, ", got ",
-                      q.shape());
-  }
-  params.head_size = static_cast<int>(q.size(-1));
+  check_head_groups(q, k, params.kv_heads);
+  params.head_size = check_head_size(q, kMaxHeadSize);
 }
 
 // Returns the list's width.
@@ -133,16 +124,6 @@ void check_lists(Call& call, AttentionParams& params) {
   params.columns.width = check_list(call.tensor("column_count"), call.tensor("column_index"), params);
 }
 
-void check_destinations(const Call& call, const Tensor& q) {
-  const Tensor &out = call.destination(kOut), &lse = call.destination(kLse);
-  expect_type_of(out, q);
-  expect_shape(out, q.shape(), "[..., heads, head_size]");
-  expect_writable(out);
-  expect_type(lse, {Type::f32});
-  expect_shape(lse, q.shape().without_last(), "[..., heads]");
-  expect_writable(lse);
-}
-
 // Packed requests lack the first dimension.
 Rows<3> token_rows(const Tensor& tensor) {
   return {
@@ -164,7 +145,7 @@ void sparse_attention_op(Call& call) {
   } else {
     expect_shape(slopes, {params.q_heads}, "[requests, q_heads] or [q_heads]");
   }
-  check_destinations(call, q);
+  check_out_and_lse(call, q, q.shape().without_last(), "[..., heads]");
   if (!call.runs_kernels()) return call.run_reference();
 
   // Some blocks are still reading their inputs when others write their output.

@@ -40,7 +40,6 @@ void expect_pool(const Tensor& pool, Device device) {
 
 void expect_pair(const Tensor& dst, const Tensor& src, const Tensor& slots, Device device) {
   expect_pool(dst, device);
-  expect_writable(dst);
   expect_pool(src, device);
   expect_type_of(src, dst);
   if (src.size(-2) != dst.size(-2) || src.size(-1) != dst.size(-1)) {
@@ -65,10 +64,8 @@ void expect_slots(const Tensor& slots, Device device, bool copy_engine) {
 char* address_on_gpu(const Tensor& pool) {
   char* first = static_cast<char*>(pool.data());
   if (pool.device().is_cuda()) return first;
-  int64_t last = 0;
-  for (int dim = 0; dim < pool.rank(); ++dim) last += (pool.size(dim) - 1) * pool.stride(dim);
   void* address = pinned_address(first);
-  if (!address || !pinned_address(first + last * pool.element_bytes())) {
+  if (!address || !pinned_address(first + pool.span_bytes() - 1)) {
     pool.label().must_be("on the GPU or in pinned memory, got pageable memory");
   }
   return static_cast<char*>(address);

@@ -1,8 +1,25 @@
-#include "binding/logits.h"
+#include "binding/attention.h"
 
 #include <cmath>
 
+#include "binding/checks.h"
+
 namespace decodeops::binding {
+
+void check_out_and_lse(const Call& call, const Tensor& model, Dims lse_shape, const char* lse_layout) {
+  const Tensor &out = call.destination(kOut), &lse = call.destination(kLse);
+  expect_type_of(out, model);
+  expect_shape_of(out, model);
+  expect_type(lse, {Type::f32});
+  expect_shape(lse, lse_shape, lse_layout);
+}
+
+void check_head_groups(const Tensor& q, const Tensor& k, int kv_heads) {
+  if (q.size(-2) % kv_heads != 0) {
+    q.label().must_be("of a number of heads that is a multiple of ", k.label(), "'s ", kv_heads, ", got ",
+                      q.size(-2));
+  }
+}
 
 float expect_sm_scale(const Call& call, int head_size) {
   const double given = call.real("sm_scale").value_or(1 / std::sqrt(head_size));
