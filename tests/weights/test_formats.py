@@ -9,10 +9,10 @@ import torch
 
 import decodeops
 from decodeops import formats
-from support.tensors import E4M3, F32, FLOATS, Random, assert_same_bits, bits, short_name
+from support.marks import each_float
+from support.tensors import E4M3, F32, Random, assert_same_bits, bits
 from support.weights import dequantize
 
-each_float = pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
 QUANTISERS = {
     "int4": (formats.quantize_int4, "gemv_int4"),
     "int4-asymmetric": (partial(formats.quantize_int4, group_size=64, symmetric=False), "gemv_int4"),
@@ -166,6 +166,23 @@ def test_extreme_weights_stay_finite(quantize, op, dtype):
         weight = torch.tensor([size, -size], dtype=dtype).repeat(1, 64)
         restored = dequantize(quantize(weight), torch.float64)
         assert ((restored - weight).abs() <= size).all()
+
+
+@each_format
+@each_float
+@pytest.mark.parametrize("other_end", [-1, -0.9, -0.3, 0, 1])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_value_comes_back_in_its_own_dtype(quantize, op, dtype, other_end, sign):
+    largest = torch.finfo(dtype).max
+    weight = (sign * largest * torch.linspace(other_end, 1, 128, dtype=torch.float64)).to(dtype)[None]
+    restored = dequantize(quantize(weight), dtype)
+    assert (restored.double() - weight).abs().max() <= largest / 5  # About one of the widest steps
+
+
+@each_float
+def test_the_largest_value_keeps_the_largest_code(dtype):
+    packed = formats.quantize_int4(torch.full((1, 32), torch.finfo(dtype).max, dtype=dtype))
+    assert formats.unpack_int4(packed.weight).eq(7).all()
 
 
 @each_format

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 from functools import partial
 
 import pytest
@@ -16,7 +17,7 @@ from support import backends
 from support.tensors import BF16, F16, F32, FLOATS, Random, assert_same_bits, short_name, storage_bytes
 
 INPUTS, OUTPUTS = 288, 24
-pytestmark = backends.on("reference", "cuda")
+pytestmark = backends.on_public_ops
 
 
 def reordered(linear):
@@ -106,6 +107,13 @@ def test_state_dicts_round_trip(backend, kind, through, on_meta):
     blank.to(backend.device)
     assert_same_bits(blank.packed, layer.packed)
     assert_same_bits((blank(x), copy.deepcopy(layer)(x)), (layer(x), layer(x)))
+
+
+@each_type
+def test_a_layer_survives_pickle(backend, kind):
+    layer, x = make(kind, backend.device), inputs(backend.device)
+    unpickled = pickle.loads(pickle.dumps(layer))
+    assert_same_bits((unpickled.packed, unpickled(x)), (layer.packed, layer(x)))
 
 
 def test_a_state_dict_of_another_kind_is_refused(backend):

@@ -26,13 +26,16 @@ class Int4Weight(NamedTuple):
 
 
 class _Grid(NamedTuple):
-    """The 16 values that each group can take. Both fields are fp32 [rows, groups, 1]."""
+    """The 16 values that each group can take. Both tensors are fp32 [rows, groups, 1]."""
 
     scales: Tensor
     zeros: Tensor
+    limit: float  # Values beyond it would come back as infinity, so their codes stay idle
 
     def nearest_codes(self, groups: Tensor) -> Tensor:
-        return (groups / _nonzero(self.scales)).round_().add_(self.zeros).clamp_(-8, 7)
+        reach = (self.limit / self.scales.double().abs()).floor().float()
+        least, most = (self.zeros - reach).clamp(min=-8), (self.zeros + reach).clamp(max=7)
+        return (groups / _nonzero(self.scales)).round_().add_(self.zeros).clamp_(least, most)
 
     def squared_error(self, groups: Tensor, unit: Tensor) -> Tensor:
         """In multiples of `unit`, so that the squares neither overflow nor vanish."""
@@ -96,14 +99,17 @@ def round_to_int4(weight: Tensor, group_size: int, symmetric: bool, search: bool
 def _choose_grid(groups: Tensor, dtype: torch.dtype, symmetric: bool, search: bool) -> _Grid:
     low, high = groups.amin(dim=2, keepdim=True).clamp(max=0), groups.amax(dim=2, keepdim=True).clamp(min=0)
     largest = torch.maximum(-low, high)
+    limit, roundoff = torch.finfo(dtype).max, 2 * torch.finfo(dtype).eps
 
     def grid_with(step: Tensor, fraction: float = 1) -> _Grid:
         scales = (fraction * step).to(dtype).float()  # Judged as they will be stored
         if symmetric:
-            return _Grid(scales, torch.zeros_like(scales))
-        return _Grid(scales, (-8 - (fraction * low / _nonzero(scales)).round()).clamp(-8, 7))
+            return _Grid(scales, torch.zeros_like(scales), limit)
+        return _Grid(scales, (-8 - (fraction * low / _nonzero(scales)).round()).clamp(-8, 7), limit)
 
     step = largest / 7 if symmetric else high / 15 - low / 15
+    # Next to the limit, a scale that was rounded up would put the extreme's code out of reach.
+    step = step.where(largest < limit * (1 - roundoff), step * (1 - roundoff))
     best = grid_with(step)
     if not search:
         return best
@@ -116,7 +122,9 @@ def _choose_grid(groups: Tensor, dtype: torch.dtype, symmetric: bool, search: bo
         grid = grid_with(step, fraction)
         error = grid.squared_error(groups, unit)
         is_better = error < least_error
-        best = _Grid(grid.scales.where(is_better, best.scales), grid.zeros.where(is_better, best.zeros))
+        best = _Grid(
+            grid.scales.where(is_better, best.scales), grid.zeros.where(is_better, best.zeros), limit
+        )
         least_error = error.where(is_better, least_error)
     return best
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from decodeops._dtypes import FLOATS
 from decodeops.formats import Int4Weight, Nvfp4Weight, quantize_nvfp4
-from decodeops.formats._checks import FLOATS, K_MULTIPLE, check_group_size, check_weight
+from decodeops.formats._checks import K_MULTIPLE, check_group_size, check_weight
 from decodeops.formats.int4 import round_to_int4
 from decodeops.ops.gemv import fp4_gemv, gemv_int4
 from decodeops.reference.codes import NVFP4_BLOCK
@@ -287,3 +288,13 @@ class Fp4Linear(PackedLinear):
         return fp4_gemv(
             self.codes, self.scales, x, alpha=self.alpha, bias=bias, **self._call_options(), **fusions
         )
+
+    # torch cannot unpickle an FP8 tensor, so the scales travel as bytes.
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {
+            "_buffers": self._buffers | {"scales": self.scales.view(torch.uint8)}
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.scales = self.scales.view(torch.float8_e4m3fn)
