@@ -21,9 +21,10 @@ def plain(case: LatentAttention, inputs: AttentionInputs, **options: Any) -> Ite
 
     def run(q: Tensor, cache: Tensor) -> Tensor:
         parts = *split(q), *split(cache[:, :, 0])
-        return decodeops.mla_paged_decode(*parts, *table, case.sm_scale, seq_lens=inputs.seq_lens, **options)[
-            0
-        ]
+        out, _ = decodeops.mla_paged_decode(
+            *parts, *table, case.sm_scale, seq_lens=inputs.seq_lens, **options
+        )
+        return out
 
     # A server captures its graphs before any request arrives.
     yield Call(run, (inputs.q, inputs.k), stand_ins=[(inputs.seq_lens, torch.ones(case.batch))])

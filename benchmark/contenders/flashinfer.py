@@ -28,14 +28,14 @@ XQA_PAGE_SIZES = (16, 32, 64, 128)
 
 
 @contextmanager
-def _refusing_unbuilt_modules() -> Iterator[None]:
+def refusing_unbuilt_modules() -> Iterator[None]:
     try:
         yield
     except MissingJITCacheError as error:
         raise RefusedError("its module is not built, and FLASHINFER_DISABLE_JIT is set") from error
 
 
-def _workspace(inputs: AttentionInputs) -> Tensor:
+def new_workspace(inputs: AttentionInputs) -> Tensor:
     return torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=inputs.q.device)
 
 
@@ -44,7 +44,7 @@ def _fa2(case: Attention, inputs: AttentionInputs, padded: bool) -> Call:
     page_size = inputs.k.shape[1]
     last_page_len = (inputs.seq_lens - 1) % page_size + 1
     wrapper = BatchDecodeWithPagedKVCacheWrapper(
-        _workspace(inputs),
+        new_workspace(inputs),
         use_cuda_graph=padded,
         use_tensor_cores=True,
         paged_kv_indptr_buffer=torch.empty_like(inputs.kv_indptr),
@@ -52,7 +52,7 @@ def _fa2(case: Attention, inputs: AttentionInputs, padded: bool) -> Call:
         paged_kv_last_page_len_buffer=torch.empty_like(last_page_len),
         backend="fa2",
     )
-    with _refusing_unbuilt_modules():
+    with refusing_unbuilt_modules():
         wrapper.plan(
             inputs.kv_indptr,
             inputs.kv_indices,
@@ -76,13 +76,13 @@ def _either_launch(
     op: Callable[..., Any], arguments: Sequence[Tensor], in_place: bool = False
 ) -> Iterator[Call]:
     for early in (True, False):
-        run = _refusing_unbuilt_modules()(partial(op, enable_pdl=early))
+        run = refusing_unbuilt_modules()(partial(op, enable_pdl=early))
         setting = "dependent launch" if early else "ordinary launch"
         yield Call(returning_arguments(run) if in_place else run, arguments, setting)
 
 
 def _rope(inputs: RopeInputs) -> Call:
-    @_refusing_unbuilt_modules()
+    @refusing_unbuilt_modules()
     def run(q: Tensor, k: Tensor) -> None:
         flashinfer.apply_rope_with_cos_sin_cache_inplace(inputs.positions, q, k, HEAD_DIM, inputs.cos_sin)
 
@@ -128,14 +128,14 @@ def default(case: Case, inputs: Any) -> Iterator[Call]:
         case Sample():
             for deterministic in (True, False):
                 for route, run in _sampling_routes(case, deterministic).items():
-                    yield Call(_refusing_unbuilt_modules()(run), (inputs,), f"{route}, {deterministic=}")
+                    yield Call(refusing_unbuilt_modules()(run), (inputs,), f"{route}, {deterministic=}")
         case Renorm(top_p=None):
             yield Call(
-                _refusing_unbuilt_modules()(partial(sampling.top_k_renorm_probs, top_k=case.top_k)), (inputs,)
+                refusing_unbuilt_modules()(partial(sampling.top_k_renorm_probs, top_k=case.top_k)), (inputs,)
             )
         case Renorm():
             yield Call(
-                _refusing_unbuilt_modules()(partial(sampling.top_p_renorm_probs, top_p=case.top_p)), (inputs,)
+                refusing_unbuilt_modules()(partial(sampling.top_p_renorm_probs, top_p=case.top_p)), (inputs,)
             )
         case Rope(appends=False):
             yield _rope(inputs)
@@ -153,11 +153,11 @@ def _causal_bits(case: Attention, device: torch.device) -> Tensor:
 def xqa(case: Attention, inputs: AttentionInputs) -> Iterator[Call]:
     if case.page_size not in XQA_PAGE_SIZES:
         raise RefusedError(f"page size must be one of {XQA_PAGE_SIZES}")
-    workspace = _workspace(inputs)
+    workspace = new_workspace(inputs)
     mask = _causal_bits(case, inputs.q.device) if case.q_len > 1 else None
     longest = max(case.lengths)
 
-    @_refusing_unbuilt_modules()
+    @refusing_unbuilt_modules()
     def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return xqa_batch_decode_with_kv_cache(
             q,

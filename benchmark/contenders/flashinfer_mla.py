@@ -8,12 +8,12 @@ from torch import Tensor
 from benchmark.cases.attention import AttentionInputs
 from benchmark.cases.mla import LATENT_SIZE, ROPE_SIZE, LatentAttention, split
 from benchmark.contenders import Call
-from benchmark.contenders.flashinfer import _refusing_unbuilt_modules, _workspace
+from benchmark.contenders.flashinfer import new_workspace, refusing_unbuilt_modules
 
 
 def _planned(case: LatentAttention, inputs: AttentionInputs, backend: str) -> Call:
-    wrapper = BatchMLAPagedAttentionWrapper(_workspace(inputs), backend=backend)
-    with _refusing_unbuilt_modules():
+    wrapper = BatchMLAPagedAttentionWrapper(new_workspace(inputs), backend=backend)
+    with refusing_unbuilt_modules():
         wrapper.plan(
             qo_indptr=inputs.q_indptr,
             kv_indptr=inputs.kv_indptr,

@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 import decodeops
+from decodeops._dtypes import FLOATS
 from decodeops.reference.all_reduce import DISAGREED, HEADER_BYTES, LATE
 
 MAX_RANKS = 8
 MAX_BYTES = 2**28  # 2^27 elements of 16 bits, the most that the op takes
 MAX_TIMEOUT = 3600.0
-_FLOATS = torch.float16, torch.bfloat16, torch.float32
 _CHANNELS = 16
 _PAYLOAD_BYTES = 32768
 # Two shots cost a second wait. It is taken to be worth about this much of a rank's traffic.
@@ -114,7 +114,7 @@ class Communicator:
             x.copy_(dense)
 
     def uses_kernel(self, x: Tensor) -> bool:
-        return bool(self._buffers) and x.dtype in _FLOATS and x.nbytes <= self.max_bytes
+        return bool(self._buffers) and x.dtype in FLOATS and x.nbytes <= self.max_bytes
 
     def check(self) -> None:
         """Raises a RuntimeError if a kernel has given up on another rank, now and ever after.

@@ -4,19 +4,15 @@ import pytest
 import torch
 
 from cases import attention_inputs, gemv
-from oracles import assert_right
+from oracles import assert_right, assert_spoils
 from support.marks import FAR_OUT, each_far_index, either_mode
 from support.tensors import Random
 
 LENGTHS = [40, 700, 17]
 
 
-def assert_spoils(backend, args, tokens):
-    out, lse = assert_right(backend, "flash_decode" if "k" in args else "gqa_paged_decode", args)
-    spoiled = torch.tensor([token in tokens for token in range(len(out))])
-    assert out[spoiled].isnan().all()
-    assert lse[spoiled].isnan().all()
-    assert out[~spoiled].isfinite().all()
+def op_for(args):
+    return "flash_decode" if "k" in args else "gqa_paged_decode"
 
 
 @either_mode
@@ -27,14 +23,14 @@ def test_an_impossible_length(backend, table, index, value, batch_invariant):
         Random(), LENGTHS, table=table, index=index, batch_invariant=batch_invariant
     )
     args["seq_lens"][1] = value
-    assert_spoils(backend, args, [1])
+    assert_spoils(backend, op_for(args), args, [1])
 
 
 @pytest.mark.parametrize("table", ["dense", "block", "flat"])
 def test_a_length_one_past_its_pages(backend, table):
     args = attention_inputs.decode(Random(), [16, 16, 3], table=table, sinks=True, q_lens=[1, 2, 1])
     args["seq_lens"][1] = 17
-    assert_spoils(backend, args, [1, 2])
+    assert_spoils(backend, op_for(args), args, [1, 2])
 
 
 def test_a_length_too_large_for_its_batch(backend):
@@ -53,7 +49,7 @@ def test_a_length_too_large_for_its_batch(backend):
 def test_entries_past_the_length_are_not_followed(backend):
     args = attention_inputs.decode(Random(), [16], width=2)
     assert args["kv_indices"][0, 1] == -1
-    assert_spoils(backend, args, [])
+    assert_spoils(backend, op_for(args), args, [])
 
 
 @either_mode
@@ -64,21 +60,21 @@ def test_a_page_far_out_of_range(backend, index, value, request_, entry, batch_i
         Random(), LENGTHS, heads=(2, 1), index=index, batch_invariant=batch_invariant
     )
     args["kv_indices"][request_, entry] = value
-    assert_spoils(backend, args, [request_])
+    assert_spoils(backend, op_for(args), args, [request_])
 
 
 @pytest.mark.parametrize("options", [{}, {"soft_cap": 5.0}, {"sinks": True}, {"q_lens": [1, 1, 1]}], ids=str)
 def test_the_page_after_the_last(backend, options):
     args = attention_inputs.decode(Random(), [40, 70, 17], table="flat", page_size=1, **options)
     args["kv_indices"][50] = len(args["k_cache"])
-    assert_spoils(backend, args, [1])
+    assert_spoils(backend, op_for(args), args, [1])
 
 
 def test_a_cache_of_no_pages(backend):
     args = attention_inputs.decode(Random(), [5, 0])
     args |= {name: args[name][:0].clone() for name in ("k_cache", "v_cache")}
     args["kv_indices"].zero_()
-    assert_spoils(backend, args, [0])
+    assert_spoils(backend, op_for(args), args, [0])
 
 
 @either_mode
@@ -89,7 +85,7 @@ def test_a_cache_of_no_pages(backend):
 )
 def test_a_bad_page_range(backend, kv_indptr, tokens, batch_invariant):
     args = attention_inputs.decode(Random(), LENGTHS, table="flat", batch_invariant=batch_invariant)
-    assert_spoils(backend, args | {"kv_indptr": torch.tensor(kv_indptr)}, tokens)
+    assert_spoils(backend, op_for(args), args | {"kv_indptr": torch.tensor(kv_indptr)}, tokens)
 
 
 @either_mode
@@ -106,7 +102,7 @@ def test_a_bad_page_range(backend, kv_indptr, tokens, batch_invariant):
 )
 def test_a_bad_token_range(backend, q_indptr, tokens, batch_invariant):
     args = attention_inputs.decode(Random(), LENGTHS, q_lens=[2, 2, 2], batch_invariant=batch_invariant)
-    assert_spoils(backend, args | {"q_indptr": torch.tensor(q_indptr)}, tokens)
+    assert_spoils(backend, op_for(args), args | {"q_indptr": torch.tensor(q_indptr)}, tokens)
 
 
 def test_token_ranges_that_end_in_padding(backend):

@@ -14,7 +14,6 @@ from support.tensors import BF16, E4M3, Copier, Random, assert_same_bits, short_
 
 pytestmark = pytest.mark.filterwarnings("ignore:dynamo_pgo force disabled")
 each_op = pytest.mark.parametrize("case", TYPICAL, ids=str)
-torch_backends = backends.on("reference", "cuda")  # The emulator's ops have no fakes
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +30,7 @@ def compiler_settings():
         yield
 
 
-@torch_backends
+@backends.on_public_ops
 @each_op
 def test_opcheck(backend, case):
     args = Copier(backend.device)(case.args())
@@ -41,7 +40,7 @@ def test_opcheck(backend, case):
     torch.library.opcheck(overload(case.op), (), args, test_utils=checks)
 
 
-@torch_backends
+@backends.on_public_ops
 @each_op
 def test_one_graph_serves_every_batch_size(backend, case):
     compiled = torch.compile(getattr(decodeops, case.op), fullgraph=True, dynamic=True, backend="aot_eager")
@@ -61,7 +60,7 @@ class OneOp(torch.nn.Module):
         return getattr(decodeops, self.op)(**tensors, **self.constants)
 
 
-@torch_backends
+@backends.on_public_ops
 @each_op
 def test_export_save_and_load(backend, case):
     def tensors_of(args):
@@ -100,7 +99,7 @@ def decode_step_args(batch, seed, device):
     return Copier(device)((gemv.int4(random, n=256, batch=batch), dense, paged, fp4))
 
 
-@torch_backends
+@backends.on_public_ops
 def test_six_ops_compile_into_one_dynamic_graph(backend):
     compiled = torch.compile(decode_step, fullgraph=True, dynamic=True)
     for batch in (3, 7, 20):
@@ -128,7 +127,7 @@ def append_to_halves(caches, k, v, slots):
     decodeops.append_kv(*caches[0].transpose(1, 2).chunk(2, dim=3), k, v, slots)
 
 
-@torch_backends
+@backends.on_public_ops
 @pytest.mark.parametrize("cache", [BF16, E4M3], ids=short_name)
 @pytest.mark.parametrize("layout", ["separate", "split-inside", "split-outside"])
 def test_compiled_append_does_not_copy_the_cache(backend, layout, cache):

@@ -179,7 +179,7 @@ def test_the_batch_may_be_the_last_dimension_in_name_only(backend, packed):
     assert_right(backend, "fp4_gemv", {name: view.permute(2, 0, 1) for name, view in views.items()})
 
 
-@backends.on("emulator", "cuda")
+@backends.on_kernels
 def test_pages_past_32_bit_offsets(backend, vast_memory):
     shape = (262145, 16, 8, 128)
     cache = vast_memory.view(BF16)[: math.prod(shape)].view(shape)
@@ -193,7 +193,7 @@ def test_pages_past_32_bit_offsets(backend, vast_memory):
     assert_same_bits(out, values)
 
 
-@backends.on("emulator", "cuda")
+@backends.on_kernels
 def test_any_stride_may_pass_32_bit_offsets(backend, vast_memory):
     """Spreads each outer dimension of each tensor, in turn, over 8 GiB."""
     for case in CASES:

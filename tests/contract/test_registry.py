@@ -136,6 +136,6 @@ assert "torch._dynamo" not in sys.modules
 """
 
 
-@backends.on("reference", "cuda")
+@backends.on_public_ops
 def test_import_leaves_the_gpu_and_the_compiler_alone(backend):
     subprocess.run([sys.executable, "-c", IMPORT_SCRIPT, backend.device], check=True)

@@ -92,7 +92,7 @@ def test_no_device_memory_outlives_a_call(case):
     assert torch.cuda.memory_allocated() <= before
 
 
-@backends.on("emulator", "cuda")
+@backends.on_kernels
 @pytest.mark.parametrize("batch_invariant", [False, True])
 @pytest.mark.parametrize("table", ["dense", "block", "flat"])
 def test_scratch_does_not_grow_with_the_context(backend, table, batch_invariant):
@@ -108,7 +108,7 @@ def test_scratch_does_not_grow_with_the_context(backend, table, batch_invariant)
     assert 0 < scratch(long) <= scratch(short)
 
 
-@backends.on("emulator", "cuda")
+@backends.on_kernels
 @pytest.mark.parametrize(("op", "make"), gemv.MAKERS.items(), ids=gemv.MAKERS)
 def test_strided_weights_are_not_copied(backend, op, make):
     args = make(Random(device=backend.device), n=256, k=2048)
@@ -116,7 +116,7 @@ def test_strided_weights_are_not_copied(backend, op, make):
     assert bytes_allocated(backend.device, lambda: run(backend, op, args)) < args["weight"].nbytes / 2
 
 
-@backends.on("emulator", "cuda")
+@backends.on_kernels
 def test_host_memory_stays_flat(backend):
     """A million calls through the binding, where emulated kernels would be too slow, or 100,000 launches."""
     cases, calls = (TYPICAL, 100_000) if backend.name == "cuda" else (EMPTY, 1_000_000)

@@ -12,7 +12,6 @@ from decodeops.integrations.torch_compile import Backend, _graph
 from support import backends
 from support.tensors import BF16, F16, F32, Copier, Random
 
-torch_backends = backends.on("reference", "cuda")
 sdpa = F.scaled_dot_product_attention
 gqa = partial(sdpa, enable_gqa=True)
 WIDE, LONG = 2048, 20000  # Rows for which a norm and an argmax are worth replacing
@@ -185,7 +184,7 @@ def each(table):
     return [pytest.param(op, *entry, id=f"{op}-{name}") for op in table for name, entry in table[op].items()]
 
 
-@torch_backends
+@backends.on_public_ops
 @pytest.mark.parametrize(("op", "function", "make_inputs"), each(REPLACED))
 def test_replaced(backend, op, function, make_inputs, inductor_on_gpu_only):
     compiler = compile_and_compare(function, make_inputs(), backend.device)
@@ -271,7 +270,7 @@ def layer_inputs(device, **sizes):
     return Copier(device)((*qkv(**sizes, dtype=F32), normal(sizes.get("size", 64), dtype=F32)))
 
 
-@torch_backends
+@backends.on_public_ops
 def test_one_graph_serves_every_size_and_follows_its_floats(backend):
     layer, compiler = Layer(), Backend(always=True)
     compiled = torch.compile(layer, backend=compiler, fullgraph=True, dynamic=True)

@@ -8,8 +8,6 @@ from support import backends
 from support.decode_wrapper import OUR_VARIANTS, Problem
 from support.tensors import BF16, E4M3, F16, F32, assert_same_bits, embedded, poisoned
 
-torch_backends = backends.on("reference", "cuda")
-
 
 def wrapper_for(problem, **options):
     workspace = torch.empty(0, device=problem.device)
@@ -27,7 +25,7 @@ def test_results(backend, variant, monkeypatch):
     problem.check(problem.run(planned(problem)))
 
 
-@torch_backends
+@backends.on_public_ops
 def test_results_go_where_the_caller_says(backend):
     problem = Problem(backend.device)
     wrapper = planned(problem)
@@ -40,7 +38,7 @@ def test_results_go_where_the_caller_says(backend):
         assert_same_bits((out, lse), expected)
 
 
-@torch_backends
+@backends.on_public_ops
 def test_scales_may_be_tensors_on_either_side(backend):
     problem = Problem(backend.device, **OUR_VARIANTS["e4m3"])
     for device, shape in ((backend.device, ()), (backend.device, (1,)), ("cpu", ())):
@@ -48,7 +46,7 @@ def test_scales_may_be_tensors_on_either_side(backend):
         problem.check(problem.run(planned(problem), **scales))
 
 
-@torch_backends
+@backends.on_public_ops
 @pytest.mark.parametrize("graph", [False, True])
 def test_the_table_may_be_int64_on_the_host(backend, graph):
     problem = Problem(backend.device)
@@ -118,7 +116,7 @@ def test_plans_for_a_graph_fill_the_callers_buffers_and_keep_every_address(monke
     assert old_options["seq_lens"].tolist() == [70, 2, 33]
 
 
-@torch_backends
+@backends.on_public_ops
 def test_a_plan_may_be_given_the_buffers_themselves(backend):
     problem = Problem(backend.device)
     options = problem.graph_options()

@@ -15,7 +15,7 @@ from oracles.expected import Expected, roundoff
 from support import backends
 from support.marks import each_float
 from support.ranks import ordered_sum, run_processes
-from support.refusals import broadcast, misaligned, to, zeros
+from support.refusals import assert_refused, broadcast, changed, misaligned, to, zeros
 from support.tensors import BF16, F16, F32, FLOATS, Copier, Random, assert_same_bits
 
 either_mode = pytest.mark.parametrize("two_shot", [False, True], ids=["one-shot", "two-shot"])
@@ -183,10 +183,7 @@ REFUSALS = {
 
 @pytest.mark.parametrize(("name", "change"), REFUSALS.values(), ids=REFUSALS)
 def test_refused(backend, name, change):
-    args = arrival(Random())
-    args[name] = change(args[name]) if callable(change) else change
-    with pytest.raises(RuntimeError, match=rf"^all_reduce: {name}(\[\d\])? must be .+, got .+"):
-        backend.all_reduce(**args)
+    assert_refused(backend, "all_reduce", changed(arrival(Random()), {name: change}), name)
 
 
 @pytest.mark.cuda

@@ -12,7 +12,7 @@ from support import backends
 from support.marks import each_far_index, each_float
 from support.memory import bytes_allocated
 from support.planted import assert_caught
-from support.refusals import assert_refused, broadcast, gapped, misaligned, to, zeros
+from support.refusals import assert_refused, broadcast, changed, gapped, misaligned, to, zeros
 from support.registry import run
 from support.tensors import BF16, F16, F32, Copier, Random, assert_same_bits, embedded
 
@@ -108,14 +108,14 @@ def test_faults_are_caught(dtype):
     assert_caught(OP, args(), {"past_state": args()["state"].half().float()}, result=1)
 
 
-@backends.on("emulator", "cuda")
+@backends.on_kernels
 def test_a_strided_state_is_not_copied(backend):
     args = Copier(backend.device)(step(Random(), slots=torch.int32))
     args["state"] = embedded(args["state"])
     assert bytes_allocated(backend.device, lambda: run(backend, OP, args)) == 0
 
 
-@backends.on("reference", "cuda")
+@backends.on_public_ops
 def test_a_compiled_step_does_not_copy_the_pool(backend):
     args = step(Random(), batch=1, slots=torch.int32)
     args = Copier(backend.device)(args | {"state": args["state"].repeat(100, 1, 1, 1)})
@@ -144,7 +144,7 @@ REFUSALS = {
 @pytest.mark.parametrize(("argument", "changes"), REFUSALS.values(), ids=REFUSALS)
 def test_refused(backend, argument, changes):
     args = step(Random(), slots=torch.int32, in_place=False)
-    args |= {name: change(args[name]) for name, change in changes.items()}
+    args = changed(args, changes)
     assert_refused(backend, OP, args, f"{argument} must be")
 
 

@@ -11,13 +11,13 @@ from cases import BY_NAME
 from cases.attention import dtypes_name
 from cases.mla import DTYPES, OP, PARTS, latent
 from decodeops import reference
-from oracles import assert_matches, assert_right, expectations
+from oracles import assert_matches, assert_right, assert_spoils, expectations
 from support import backends
 from support.graphs import capture
 from support.marks import FAR_OUT, either_mode
 from support.memory import bytes_allocated
 from support.planted import assert_caught
-from support.refusals import assert_refused, broadcast, gapped, misaligned, to, zeros
+from support.refusals import assert_refused, broadcast, changed, gapped, misaligned, to, zeros
 from support.registry import run
 from support.tensors import BF16, E4M3, E5M2, F16, F32, Random, assert_same_bits, bits, short_name
 
@@ -125,34 +125,28 @@ def test_the_output_may_overwrite_the_queries(backend, name):
     assert_same_bits(out, expected)
 
 
-def assert_spoils(backend, args, tokens):
-    out, lse = assert_right(backend, OP, args)
-    spoiled = [token in tokens for token in range(len(out))]
-    assert out.isnan().flatten(1).all(dim=1).tolist() == lse.isnan().any(dim=1).tolist() == spoiled
-
-
 @pytest.mark.parametrize(("index", "value"), FAR_OUT, ids=[str(value) for _, value in FAR_OUT])
 @pytest.mark.parametrize("name", ["seq_lens", "kv_indices"])
 def test_a_length_or_page_far_out_of_range(backend, name, index, value):
     args = latent(Random(), [3, 70], index=index)
     args[name][1 if name == "seq_lens" else (1, 4)] = value
-    assert_spoils(backend, args, [1])
+    assert_spoils(backend, OP, args, [1])
 
 
 @either_mode
 def test_a_length_or_page_just_out_of_range(backend, batch_invariant):
     args = latent(Random(), [16, 16, 3], cache=E4M3, batch_invariant=batch_invariant)
     args["seq_lens"][1], args["kv_indices"][2] = 17, len(args["latent_cache"])
-    assert_spoils(backend, args, [1, 2])
+    assert_spoils(backend, OP, args, [1, 2])
 
 
 def test_bad_ranges_of_pages_and_of_tokens(backend):
     args = latent(Random(), [20, 3], heads=2, table="flat", q_lens=[2, 2])
-    assert_spoils(backend, args | {"kv_indptr": torch.tensor([0, 2, 4])}, [2, 3])
-    assert_spoils(backend, args | {"q_indptr": torch.tensor([0, 1, 4])}, [1, 2, 3])
+    assert_spoils(backend, OP, args | {"kv_indptr": torch.tensor([0, 2, 4])}, [2, 3])
+    assert_spoils(backend, OP, args | {"q_indptr": torch.tensor([0, 1, 4])}, [1, 2, 3])
 
 
-@backends.on("emulator", "cuda")
+@backends.on_kernels
 def test_pages_past_32_bit_offsets(backend, vast_memory):
     shape = (2**32 // (64 * 576) + 2, 64, 576)
     cache = vast_memory.view(BF16)[: math.prod(shape)].view(shape)
@@ -189,7 +183,7 @@ REFUSALS = {
 @pytest.mark.parametrize(("argument", "changes"), REFUSALS.values(), ids=REFUSALS)
 def test_refused(backend, argument, changes):
     args = BY_NAME[f"{OP}_out-no-lse"].args()
-    args |= {key: change(args[key]) if callable(change) else change for key, change in changes.items()}
+    args = changed(args, changes)
     assert_refused(backend, f"{OP}_out", args, f"{argument} must be")
 
 

@@ -9,9 +9,9 @@ from cases import gemv, quantize
 from decodeops import reference
 from decodeops.formats import unpack_fp4
 from oracles import assert_right
-from support.tensors import E4M3, F32, FLOATS, Random, assert_same_bits, bits, short_name
+from support.marks import each_float
+from support.tensors import E4M3, F32, Random, assert_same_bits, bits
 
-each_float = pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
 EVERY_BYTE = torch.arange(256, dtype=torch.uint8)
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 EVERY_PAIR = torch.cartesian_prod(torch.arange(16), torch.arange(16)).flip(1).flatten()  # Low nibble first

@@ -124,7 +124,7 @@ def test_a_token_depends_only_on_its_row(backend):
         assert torch.equal(backend.sample(**{name: a[rows] for name, a in args.items()}), tokens[rows])
 
 
-@backends.on("reference", "cuda")
+@backends.on_public_ops
 def test_numbers_stand_for_tensors(backend):
     logits, numbers = Random().normal((5, 100)), {"top_k": 20, "top_p": 0.8, "min_p": 0.01}
     tensors = {name: torch.full((5,), value) for name, value in numbers.items()}

@@ -11,7 +11,6 @@ from support import backends
 from support.fit import chi_squared_p_value
 from support.tensors import Random
 
-on_both = backends.on("reference", "cuda")
 SIGNIFICANCE = 1e-5
 
 
@@ -53,7 +52,7 @@ def test_philox_gives_its_published_answers(key, counter, expected):
     assert torch.equal(torch.stack(philox(key, counter)), expected)
 
 
-@on_both
+@backends.on_public_ops
 @pytest.mark.parametrize(
     "settings",
     [
@@ -77,7 +76,7 @@ def test_goodness_of_fit(backend, settings, from_probs, vary):
     assert p_value(counts, slightly_hotter * (counts > 0)) < SIGNIFICANCE
 
 
-@on_both
+@backends.on_public_ops
 @pytest.mark.parametrize("top_p", [None, 1 - 2**-11])
 def test_the_far_tail_gets_its_share(backend, top_p):
     """On a GPU, each token of the tail has a chance of 2^-26, which vanishes when added to 1 in fp32."""
@@ -95,7 +94,7 @@ def test_the_far_tail_gets_its_share(backend, top_p):
     assert abs(counts[1:].sum() - (expected := draws * probs[1:].sum() / probs.sum())) < 4.5 * expected.sqrt()
 
 
-@on_both
+@backends.on_public_ops
 def test_successive_draws_are_independent(backend):
     logits = torch.zeros(4, device=backend.device).expand(20_000, -1)
     pairs = decodeops.sample(logits, 1, torch.arange(len(logits), device=backend.device)).view(-1, 2).cpu()

@@ -8,15 +8,15 @@ import torch
 from cases import BY_NAME, activation, norm, rope
 from oracles import assert_right
 from support import backends
+from support.marks import each_float
 from support.registry import run
-from support.tensors import BF16, F16, F32, FLOATS, Copier, Random, assert_same_bits, short_name
+from support.tensors import BF16, F16, F32, Copier, Random, assert_same_bits
 
-each_float = pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
 each_width = pytest.mark.parametrize("width", [32, 20], ids=["by-vectors", "by-elements"])
 BY_ROW = ("x", "residual", "q", "k", "v", "positions", "slots", "history", "lengths")
 
 
-@backends.on("emulator", "cuda")
+@backends.on_kernels
 @pytest.mark.parametrize(
     "name",
     [
@@ -96,12 +96,6 @@ def test_a_position_outside_the_table_gives_nan(backend, op, make, width):
 def test_q_is_turned_even_if_the_cache_has_no_pages(backend):
     args = rope.rope_append(Random())
     assert_right(backend, "rope_append_kv", args | {name: args[name][:0] for name in ("k_cache", "v_cache")})
-
-
-def test_q_cannot_also_be_k(backend):
-    args = rope.rope(Random())
-    with pytest.raises(RuntimeError, match="rope: k must be apart from q"):
-        backend.rope(**args | {"k": args["q"]})
 
 
 def apart(ops, qkv, k_cache, v_cache, cos_sin, positions, slots):

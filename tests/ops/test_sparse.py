@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import decodeops
 from cases import BY_NAME, sparse
 from decodeops import reference
-from oracles import assert_matches, assert_right, expectations
+from oracles import assert_matches, assert_right, assert_spoils, expectations
 from support.graphs import capture
 from support.marks import each_far_index
 from support.planted import assert_caught
@@ -187,14 +187,6 @@ def test_an_impossible_length_or_count_breaks_its_lists(backend, name, index, va
     assert_breaks(backend, args, 1 if name.endswith("lens") else (slice(None), 1))
 
 
-def assert_spoils(backend, args, tokens):
-    out, lse = assert_right(backend, "sparse_attention", args)
-    spoiled = torch.tensor([token in tokens for token in range(len(out))])
-    assert out[spoiled].isnan().all()
-    assert lse[spoiled].isnan().all()
-    assert out[~spoiled].isfinite().all()
-
-
 def two_requests(index=torch.int32):
     return sparse.attention(Random(), [(2, 9), (67, 300)], slashes=1, packed=True, index=index, **SMALL)
 
@@ -204,14 +196,14 @@ def two_requests(index=torch.int32):
 def test_a_bad_count_or_entry_spoils_its_group(backend, name, index, value):
     args = two_requests(index)
     args[name][1, 0, 1].view(-1)[0] = value
-    assert_spoils(backend, args, range(66, 69))
+    assert_spoils(backend, "sparse_attention", args, range(66, 69))
 
 
 @pytest.mark.parametrize(("name", "value"), list(zip(sparse.LISTS, (2, 300, 41, 300), strict=True)))
 def test_one_past_the_end_spoils_its_group(backend, name, value):
     args = two_requests()
     args[name][1, 0, 0].view(-1)[0] = value
-    assert_spoils(backend, args, range(2, 66))
+    assert_spoils(backend, "sparse_attention", args, range(2, 66))
 
 
 @each_far_index
@@ -219,12 +211,17 @@ def test_one_past_the_end_spoils_its_group(backend, name, value):
 def test_a_bad_range_spoils_its_request(backend, name, index, value):
     args = two_requests(index)
     args[name][2] = value
-    assert_spoils(backend, args, range(2, 69))
+    assert_spoils(backend, "sparse_attention", args, range(2, 69))
 
 
 def test_a_request_with_more_queries_than_its_lists_serve_is_spoiled(backend):
     args = two_requests()
-    assert_spoils(backend, args | {name: args[name][:, :, :1] for name in sparse.LISTS}, range(2, 69))
+    assert_spoils(
+        backend,
+        "sparse_attention",
+        args | {name: args[name][:, :, :1] for name in sparse.LISTS},
+        range(2, 69),
+    )
 
 
 @each_dtype

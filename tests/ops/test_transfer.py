@@ -1,7 +1,6 @@
 """transfer_kv over each link and by each means, and what it refuses."""
 
 import mmap
-import re
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from cases import transfer
 from oracles import assert_matches, assert_right, expectations
 from support import backends
 from support.memory import bytes_allocated
+from support.refusals import refusal
 from support.tensors import F16, Copier, Random, assert_same_bits, embedded, storage_bytes
 
 SMALL = [case for case in transfer.CASES if not case.large]
@@ -145,7 +145,7 @@ def test_a_pool_of_no_slots(backend):
     assert_right(backend, "transfer_kv", args)
 
 
-@backends.on("emulator", "cuda")
+@backends.on_kernels
 @either_means
 def test_slots_past_32_bit_offsets(backend, vast_memory, copy_engine):
     pool = vast_memory.view(-1, 8, 256)
@@ -159,7 +159,7 @@ def test_slots_past_32_bit_offsets(backend, vast_memory, copy_engine):
     assert_same_bits((pool[far], back), (entries, entries))
 
 
-@backends.on("reference", "cuda")
+@backends.on_public_ops
 def test_a_compiled_transfer_does_not_copy_the_pools(backend):
     def make():
         args = transfer.transfer(Random(), batch=400, entry=(2, 64, F16))
@@ -194,14 +194,12 @@ def test_a_bad_pool_is_named_and_nothing_is_copied(backend, side, change):
     args = transfer.transfer(Random())
     args[side][1] = change(args[side][1])
     args, before = placed(args, backend.device), args["dst"][0]
-    with pytest.raises(RuntimeError, match=rf"^transfer_kv: {side}\[1\] must be .+, got .+"):
-        backend.ops.transfer_kv(**args)
+    assert f": {side}[1] must be" in refusal(backend.ops, "transfer_kv", args)
     assert torch.equal(args["dst"][0].cpu(), before)
 
 
 def assert_refused(args, message):
-    with pytest.raises(RuntimeError, match=re.escape(f"transfer_kv: {message}")):
-        decodeops.transfer_kv(**args)
+    assert refusal(decodeops, "transfer_kv", args).startswith(f"transfer_kv: {message}")
 
 
 def test_options_and_devices_that_make_no_sense():

@@ -13,7 +13,6 @@ from support import backends
 from support.fit import chi_squared_p_value
 from support.tensors import Copier, Random, assert_same_bits
 
-kernels = backends.on("emulator", "cuda")
 SIGNIFICANCE = 1e-3
 
 # The root offers tokens 0, 2 and 0 again. After 0 come 1 and 3, and after 2 comes 2.
@@ -55,18 +54,18 @@ def fit_of_sequences(backend, vary, **thresholds):
     return p_value(torch.stack(counts), torch.stack(chances))
 
 
-@kernels
+@backends.on_kernels
 @pytest.mark.parametrize("vary", ["seeds", "offsets"])
 def test_sequences_are_distributed_as_the_targets_own(backend, vary):
     assert fit_of_sequences(backend, vary) > SIGNIFICANCE
 
 
-@kernels
+@backends.on_kernels
 def test_the_fit_notices_a_lenient_threshold(backend):
     assert fit_of_sequences(backend, "seeds", threshold_acc=0.85) < SIGNIFICANCE**2
 
 
-@kernels
+@backends.on_kernels
 def test_the_far_tail_gets_its_share(backend):
     """Most tokens are too improbable to change an fp32 sum that holds the likely ones."""
     vocabulary, count, tail = (151936, 400_000, 2**-26) if backend.name == "cuda" else (640, 2500, 2**-13)

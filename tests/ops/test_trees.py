@@ -12,8 +12,6 @@ from oracles import expectations
 from support import backends
 from support.tensors import F32, Random, assert_same_bits
 
-kernels = backends.on("emulator", "cuda")
-
 
 def chain(tokens):
     nodes = len(tokens)
@@ -98,7 +96,7 @@ def test_a_full_mask_that_is_too_short_is_not_overrun(backend):
     assert not buffer[size:].any()
 
 
-@backends.on("reference", "cuda")
+@backends.on_public_ops
 def test_one_graph_serves_every_size_of_full_mask(backend):
     torch.compiler.reset()
     compiled = torch.compile(decodeops.build_tree, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -116,7 +114,7 @@ def garbage(random, shape, high):
     )
 
 
-@kernels
+@backends.on_kernels
 @pytest.mark.parametrize("options", [{}, {"packed": True}, {"full_mask_size": 9000}], ids=str)
 def test_any_indices_build_what_the_reference_builds(backend, options):
     random = Random()
@@ -124,7 +122,7 @@ def test_any_indices_build_what_the_reference_builds(backend, options):
     assert_same_bits(backend.build_tree(*args, **options), decodeops.build_tree(*args, **options))
 
 
-@kernels
+@backends.on_kernels
 def test_any_links_are_verified_as_the_reference_does(backend):
     random, shape = Random(), (100, 9)
     tree = garbage(random, shape, 2), garbage(random, shape, 9), garbage(random, shape, 9)

@@ -1,5 +1,7 @@
 """What each op must give: its reference's float64 result, and how far each element may lie from it."""
 
+import torch
+
 from support.families import tables
 from support.registry import run, written
 
@@ -25,3 +27,12 @@ def assert_right(backend, op, args):
     results = run(backend, op, args)
     assert_matches(results, expected)
     return results
+
+
+def assert_spoils(backend, op, args, tokens):
+    """An attention op gives NaN for these tokens, and is right for the rest."""
+    out, lse = assert_right(backend, op, args)
+    spoiled = torch.tensor([token in tokens for token in range(len(out))])
+    assert out[spoiled].isnan().all()
+    assert lse[spoiled].isnan().all()
+    assert out[~spoiled].isfinite().all()

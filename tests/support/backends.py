@@ -75,3 +75,7 @@ def params(*names):
 def on(*names):
     """Restricts a test's `backend` fixture."""
     return pytest.mark.parametrize("backend", params(*names), indirect=True)
+
+
+on_kernels = on("emulator", "cuda")
+on_public_ops = on("reference", "cuda")  # The emulator's ops lack fakes, wrappers and the layers above

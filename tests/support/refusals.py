@@ -1,14 +1,25 @@
 """Ways to spoil an argument, and the check that an op refuses it."""
 
 import pytest
+import torch
 
 import decodeops
 from support.tensors import embedded
 
 
+def changed(args, changes):
+    """Each change is a new value, or a function of the old one."""
+    return args | {
+        name: change(args[name]) if callable(change) else change for name, change in changes.items()
+    }
+
+
 def refusal(ops, op, args):
-    with pytest.raises(RuntimeError, match=rf"^{op}: \w+ must be .+, got .+") as error:
+    """The first line of the error. If there is a GPU at work, it must still be."""
+    with pytest.raises(RuntimeError, match=rf"^{op}: \w+(\[\d+\])? must be .+, got .+") as error:
         getattr(ops, op)(**args)
+    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        assert decodeops.argmax(torch.arange(100.0, device="cuda")).item() == 99
     return str(error.value).splitlines()[0]
 
 

@@ -35,7 +35,7 @@ def packed_layers(model):
     return {name: module for name, module in model.named_modules() if isinstance(module, PackedLinear)}
 
 
-@backends.on("reference", "cuda")
+@backends.on_public_ops
 @each_type
 def test_a_transformers_model_computes_with_its_rounded_weights(backend, layer_type):
     model, tokens = (

@@ -1,9 +1,9 @@
 """What every quantiser asks of its input."""
 
-import torch
 from torch import Tensor
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+from decodeops._dtypes import FLOATS
+
 K_MULTIPLE = 32  # The GEMVs read weight rows in 16-byte pieces
 
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from decodeops.formats._checks import FLOATS, K_MULTIPLE
+from decodeops._dtypes import FLOATS
+from decodeops.formats._checks import K_MULTIPLE
 from decodeops.formats.int4 import Int4Weight
 from decodeops.formats.nvfp4 import Nvfp4Weight
 from decodeops.formats.schemes import Config, Scheme, UnsupportedScheme, read_scheme

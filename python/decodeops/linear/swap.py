@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from decodeops._dtypes import FLOATS
 from decodeops.formats import Int4Weight, Nvfp4Weight, from_checkpoint
-from decodeops.formats._checks import FLOATS, K_MULTIPLE
+from decodeops.formats._checks import K_MULTIPLE
 from decodeops.linear.modules import Fp4Linear, Int4Linear, PackedLinear
 
 _MARKS_OF_QUANTISATION = (".qweight", ".weight_packed", ".weight_scale")

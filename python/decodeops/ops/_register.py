@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 
 import torch
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from decodeops import _library
@@ -32,6 +33,11 @@ def returns_nothing(*args: object, **kwargs: object) -> None:
     """The fake of every op that only writes to its arguments."""
 
 
+def returns_out_and_lse(q: Tensor, *args: object, **options: object) -> tuple[Tensor, Tensor]:
+    """The fake of every op that attends."""
+    return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)
+
+
 def _on_one_device(name: str, fake: Callable[..., object], spans_devices: bool) -> Callable[..., object]:
     """One meta tensor sends a call to the fake, past the C++ checks, and its result is uninitialised."""
     schema = getattr(torch.ops.decodeops, name).default._schema
@@ -45,7 +51,7 @@ def _on_one_device(name: str, fake: Callable[..., object], spans_devices: bool) 
             (key, leaf.device)
             for key, value in arguments.items()
             for leaf in tree_leaves(value)
-            if isinstance(leaf, torch.Tensor)
+            if isinstance(leaf, Tensor)
         ]
         first_input, expected = next(pair for pair in devices if pair[0] not in destinations)
         for key, device in devices:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from decodeops import reference
-from decodeops.ops._register import register, returns_nothing
+from decodeops.ops._register import register, returns_nothing, returns_out_and_lse
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -136,13 +136,9 @@ def gqa_paged_decode_out(
     )
 
 
-def _decode_fake(q: Tensor, *args: object, **options: object) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
-
-
-register("flash_decode", _decode_fake, reference.flash_decode)
+register("flash_decode", returns_out_and_lse, reference.flash_decode)
 register("flash_decode_out", returns_nothing)
-register("gqa_paged_decode", _decode_fake, reference.gqa_paged_decode)
+register("gqa_paged_decode", returns_out_and_lse, reference.gqa_paged_decode)
 register("gqa_paged_decode_out", returns_nothing)
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from decodeops import reference
-from decodeops.ops._register import register, returns_nothing
+from decodeops.ops._register import register, returns_nothing, returns_out_and_lse
 
 
 def mla_paged_decode(
@@ -109,9 +109,5 @@ def mla_paged_decode_out(
     )
 
 
-def _fake(q: Tensor, *args: object, **options: object) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
-
-
-register("mla_paged_decode", _fake, reference.mla_paged_decode)
+register("mla_paged_decode", returns_out_and_lse, reference.mla_paged_decode)
 register("mla_paged_decode_out", returns_nothing)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from decodeops import reference
-from decodeops.ops._register import register, returns_nothing
+from decodeops.ops._register import register, returns_nothing, returns_out_and_lse
 from decodeops.reference.sparse import GROUP_QUERIES, Lists
 
 
@@ -126,10 +126,6 @@ def sparse_attention_out(
     )  # fmt: skip
 
 
-def _sparse_attention_fake(q: Tensor, *args: object, **options: object) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)
-
-
 register("vertical_slash_indices", _vertical_slash_indices_fake, reference.vertical_slash_indices)
-register("sparse_attention", _sparse_attention_fake, reference.sparse_attention)
+register("sparse_attention", returns_out_and_lse, reference.sparse_attention)
 register("sparse_attention_out", returns_nothing)

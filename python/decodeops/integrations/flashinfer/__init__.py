@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from decodeops._dtypes import FLOATS, FP8S
 from decodeops.integrations.flashinfer._page_table import (
     GraphBuffers,
     PageTable,
@@ -23,8 +24,6 @@ from decodeops.reference.attention import MAX_QUERY_TOKENS
 
 __all__ = ["BatchDecodeWithPagedKVCacheWrapper"]
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _BACKENDS = ("auto", "fa2", "fa3")  # The others read the page table in ways of their own
 
 PagedCache = Tensor | tuple[Tensor, Tensor]
@@ -305,8 +304,8 @@ def _dtypes(
     q_dtype, kv_dtype, out_dtype = (
         getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype for dtype in (q, kv or q, out or q)
     )
-    _expect_supported("q_data_type", q_dtype, _FLOATS)
-    _expect_supported("kv_data_type", kv_dtype, (q_dtype,) if q_dtype == torch.float32 else (q_dtype, *_FP8))
+    _expect_supported("q_data_type", q_dtype, FLOATS)
+    _expect_supported("kv_data_type", kv_dtype, (q_dtype,) if q_dtype == torch.float32 else (q_dtype, *FP8S))
     _expect_supported("o_data_type", out_dtype, (q_dtype,))
     assert isinstance(q_dtype, torch.dtype) and isinstance(kv_dtype, torch.dtype)
     return q_dtype, kv_dtype

@@ -11,8 +11,9 @@ from torch._subclasses import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, has_free_unbacked_symbols
 
+from decodeops._dtypes import FLOATS
+
 _FAST_DEVICE = "cuda"  # Elsewhere the ops run their references
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _TORCH_MODULES = {"torch", "torch.nn.functional", "torch._C._nn", operator.add.__module__}
 
 _VIEWS = {"view", "view_as", "flatten", "unflatten", "squeeze", "unsqueeze", "reshape", "getitem"}
@@ -61,7 +62,7 @@ class Site:
         self.require(all(x.device == result.device for x in tensors), "mixed devices")
         self.require(result.device.type in ("cpu", "cuda"), "not on a CUDA GPU")
         self.prefer(result.device.type == _FAST_DEVICE, "not on a CUDA GPU")
-        self.require(all(x.dtype in _FLOATS for x in tensors), "not fp16, bf16 or fp32")
+        self.require(all(x.dtype in FLOATS for x in tensors), "not fp16, bf16 or fp32")
         self.require(not has_free_unbacked_symbols(tensors), "a size depends on data")
         self.require(not result.requires_grad, "a gradient is needed")
         self.require(
