@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from benchmark import tables
+from benchmark import chart, tables
 from benchmark.case import Case, Suite
 from benchmark.cases import SUITES
 from benchmark.contenders import CONTENDERS
@@ -162,9 +162,7 @@ def main() -> int:
 
     (options.out / "results.md").write_text(tables.page(run))
     if not options.no_chart:
-        from benchmark import chart  # matplotlib is slow to import
-
-        chart.draw(run, options.out / "speed.png")
+        chart.draw(run, options.out / "speed.svg")
     if options.baseline is not None:
         run.fill_from(options.baseline)
     print(tables.page(run), end="")

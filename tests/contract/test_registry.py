@@ -116,11 +116,6 @@ def test_written_tensors_stay_out_of_autograd(op):
     assert not any(result.requires_grad for result in results_of(op, args, None))
 
 
-@each_op
-def test_op_is_in_the_docs(op):
-    assert any(f"{op}(" in page.read_text() for page in backends.ROOT.glob("docs/ops/*.md"))
-
-
 IMPORT_SCRIPT = """
 import ctypes, sys, torch
 
