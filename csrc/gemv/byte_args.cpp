@@ -3,13 +3,12 @@
 #include "binding/checks.h"
 #include "binding/to_views.h"
 #include "binding/weights.h"
+#include "gemv/quantized_args.h"
 
 namespace decodeops::gemv {
 namespace {
 
 using namespace binding;
-
-int blocks_in(int size) { return (size + kScaleBlock - 1) / kScaleBlock; }
 
 bool is_one_value(const Tensor& scales) { return scales.rank() <= 1 && scales.elements() == 1; }
 
@@ -23,10 +22,10 @@ bool weight_scales_fit(const Tensor& scales, const Tensor& weight, const Problem
   if (scales.rank() != weight.rank() || (scales.rank() == 3 && scales.size(0) != problem.batches))
     return false;
   return is_by_row(scales, problem.n) ||
-         (scales.size(-2) == blocks_in(problem.n) && scales.size(-1) == blocks_in(problem.k));
+         (scales.size(-2) == scale_blocks(problem.n) && scales.size(-1) == scale_blocks(problem.k));
 }
 
-bool x_scales_fit(const Tensor& scales, const Tensor& x, int groups, bool has_batch) {
+bool x_scales_fit(const Tensor& scales, const Tensor& x, int64_t groups, bool has_batch) {
   const Dims rows = x.shape().without_last();
   if (is_one_value(scales) || scales.shape().equals(rows)) return true;
   if (scales.rank() != x.rank()) return false;
@@ -48,14 +47,10 @@ void check_weight_scales(Call& call, const Problem& problem) {
 
 void check_x_scales(Call& call, const Problem& problem, bool takes_groups) {
   const Tensor &x = call.tensor("x"), &scales = call.tensor("x_scales");
-  if (is_float(x.type())) {
-    if (scales) scales.label().must_be("None when x is ", x.type(), ", got a tensor");
-    return;
-  }
-  if (!scales) call.label("x_scales").must_be("given when x is ", x.type(), ", got None");
-  expect_type(scales, {Type::f32});
+  if (is_float(x.type())) return expect_none(scales, x);
+  expect_type(expect_given(call, "x_scales", x), {Type::f32});
   const bool has_batch = call.tensor("weight").rank() == 3;
-  if (x_scales_fit(scales, x, takes_groups ? blocks_in(problem.k) : 1, has_batch)) return;
+  if (x_scales_fit(scales, x, takes_groups ? scale_blocks(problem.k) : 1, has_batch)) return;
   scales.label().must_be("one value, or of shape ", has_batch ? "[L, 1, 1], " : "",
                          takes_groups ? "[...], [..., 1] or [..., ceil(K / 128)]" : "[...] or [..., 1]",
                          " for an x of ", x.shape(), ", got ", scales.shape());

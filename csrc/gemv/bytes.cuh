@@ -39,22 +39,4 @@ __device__ inline uint4 widen_octet(uint2 words, DType type) {
   }
 }
 
-// The lanes of a quad take turns at the octets of their rows, so x can stay in its own order.
-struct DealtOctets {
-  uint32_t row[2][8];  // Round r has words 2r and 2r + 1
-
-  __device__ static uint32_t lane_offset() {
-    return UnitTile::offset(quad_id(), quad_lane() / 2) + quad_lane() % 2 * 8;
-  }
-
-  __device__ explicit DealtOctets(SharedAddress source) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const auto octet =
-          load_shared<uint2>(UnitTile::skip_rows(UnitTile::skip_chunks(source, i % 4 * 2), i / 4 * 8));
-      row[i / 4][i % 4 * 2] = octet.x, row[i / 4][i % 4 * 2 + 1] = octet.y;
-    }
-  }
-};
-
 }  // namespace decodeops::gemv

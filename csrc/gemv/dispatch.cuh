@@ -39,9 +39,4 @@ bool launch_product(const Problem& problem, const SideArrays& sides, const Gpu& 
   return true;
 }
 
-// Whether INT4's scales change within 128 inputs.
-inline bool has_short_groups(const Problem& problem, const SideArrays& sides) {
-  return sides.group.value % 128 != 0 && sides.group.value < problem.k;
-}
-
 }  // namespace decodeops::gemv

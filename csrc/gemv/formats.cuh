@@ -1,8 +1,7 @@
 // How each weight format becomes MMA operands.
 //
-// Weights are the A operand, and move in units of 16 rows by 128 bytes. A lane gets 16 words of a unit: 8
-// for row quad_id() and 8 for the row 8 below. They are used in rounds. In a round each lane decodes an octet
-// of neighbouring inputs from both rows, which feeds two MMAs. A sum does not care about order, so each
+// Weights are the A operand, and a lane uses its words of a unit in rounds. In a round it decodes an octet of
+// neighbouring inputs from both of its rows, which feeds two MMAs. A sum does not care about order, so each
 // format takes inputs in the order that is cheapest to decode, and x is arranged to follow:
 //
 //   kInputs        inputs in a unit
@@ -15,50 +14,10 @@
 #pragma once
 
 #include "device/memory.cuh"
-#include "device/tile.cuh"
 #include "gemv/scales.cuh"
+#include "gemv/units.cuh"
 
 namespace decodeops::gemv {
-
-constexpr int kUnitRows = 16;
-constexpr int kUnitRowBytes = 128;
-using UnitTile = Swizzled<kUnitRowBytes>;
-
-// A lane takes two 16-byte runs of its rows: neighbours, or half a row apart.
-template <bool kNeighbours>
-struct WordRuns {
-  uint32_t row[2][8];
-
-  __device__ static uint32_t lane_offset() {
-    return UnitTile::offset(quad_id(), (kNeighbours ? 2 : 1) * quad_lane());
-  }
-
-  __device__ explicit WordRuns(SharedAddress source) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint4 run = load_shared(
-          UnitTile::skip_rows(UnitTile::skip_chunks(source, i % 2 * (kNeighbours ? 1 : 4)), i / 2 * 8));
-      uint32_t* words = &row[i / 2][i % 2 * 4];
-      words[0] = run.x, words[1] = run.y, words[2] = run.z, words[3] = run.w;
-    }
-  }
-};
-
-// The lanes of a quad take turns at the words of their rows.
-struct DealtWords {
-  uint32_t row[2][8];
-
-  __device__ static uint32_t lane_offset() { return UnitTile::operand_offset(); }
-
-  __device__ explicit DealtWords(SharedAddress source) {
-#pragma unroll
-    for (int i = 0; i < 8; i += 2) {
-      uint32_t words[4];
-      load_matrices(words, UnitTile::skip_chunks(source, i));
-      row[0][i] = words[0], row[1][i] = words[1], row[0][i + 1] = words[2], row[1][i + 1] = words[3];
-    }
-  }
-};
 
 // For the formats that have nothing in a ScaleWindow.
 struct NoScaleRows {
@@ -193,6 +152,9 @@ struct Int4 {
     uint32_t offset_[2];
   };
 };
+
+// Whether INT4's scales change within 128 inputs, so that it needs spans of 32.
+constexpr bool has_short_groups(int group_size, int k) { return group_size % 128 != 0 && group_size < k; }
 
 // e2m1 codes with an e4m3 scale for every 16. Their product has at most 6 significant bits, so the scale
 // can go on the operand and lose nothing.

@@ -26,6 +26,17 @@ struct SideArray {
   }
 };
 
+// The strides count entries.
+inline SideArray side_array(const void* data, const int64_t (&strides)[2], int entry_bytes, int groups) {
+  SideArray array;
+  array.data = static_cast<const char*>(data);
+  array.batch_stride = strides[0] * entry_bytes;
+  array.row_stride = strides[1] * entry_bytes;
+  array.entry_bytes = entry_bytes;
+  array.row_bytes = groups * entry_bytes;
+  return array;
+}
+
 struct SideArrays {
   SideArray scales, zeros;
   Divisor group;

@@ -2,11 +2,9 @@
 #pragma once
 
 #include "gemv/call.cuh"
-#include "gemv/formats.cuh"
+#include "gemv/units.cuh"
 
 namespace decodeops::gemv {
-
-constexpr int kUnitBytes = kUnitRows * kUnitRowBytes;
 
 struct UnitPlace {
   int batch, row, end_row;  // Rows from `end_row` on are not read

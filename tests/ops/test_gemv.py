@@ -125,6 +125,18 @@ def test_many_rows_of_fp16_keep_weights_outside_its_range(backend):
     assert (backend.gemv_int4(weight, torch.full((8, 1), 2.0**14), x) == 32 * 7 * 2**4).all()
 
 
+@pytest.mark.parametrize("n", [16, 17, 20])
+def test_many_rows_add_the_bias_before_they_round(backend, n):
+    """Each product is 257, which bf16 would round to 256."""
+    x = torch.zeros(385, 32, dtype=BF16)
+    x[:, :2] = torch.tensor([256, 1])
+    ones, bias = torch.ones(n, 32, dtype=BF16), torch.full((n,), -256, dtype=BF16)
+    nibbles = torch.full((n, 4), 0x11111111, dtype=torch.int32)
+    assert (backend.gemv(ones, x, bias) == 1).all()
+    assert (backend.gemv_int4(nibbles, ones[:, :1], x, bias=bias) == 1).all()
+    assert (backend.scaled_gemv(ones.to(torch.int8), torch.ones(1), x, bias=bias) == 1).all()
+
+
 @backends.on("cuda")
 def test_many_rows_equal_torch_under_its_default_settings(backend, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", True)

@@ -21,7 +21,7 @@ auto with_expert_format(const Problem& problem, const ExpertScales& scales, Laun
     if (scales.format == ExpertFormat::plain) return launch(Plain<T>());
     if (scales.format == ExpertFormat::fp8) return launch(BlockFp8());
     if (scales.format == ExpertFormat::fp4) return launch(Fp4<T>());
-    if (scales.group_size % 128 != 0 && scales.group_size < problem.k) return launch(Int4<T, 32, true>());
+    if (has_short_groups(scales.group_size, problem.k)) return launch(Int4<T, 32, true>());
     return scales.zeros.data ? launch(Int4<T, 128, true>()) : launch(Int4<T, 128, false>());
   };
   return problem.x.dtype == DType::f16 ? with_operand(half()) : with_operand(bfloat16());

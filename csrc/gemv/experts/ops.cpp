@@ -7,46 +7,29 @@
 #include "binding/to_views.h"
 #include "binding/weights.h"
 #include "gemv/experts/kernels.h"
+#include "gemv/quantized_args.h"
 
 namespace decodeops::gemv {
 namespace {
 
 using namespace binding;
 
-constexpr int kFp4ScaleAlignment = 4;
 constexpr int kCombinedMultiple = 8;  // Of the columns that moe_combine takes
-
-int64_t scale_blocks(int size) { return (size + kScaleBlock - 1) / kScaleBlock; }
-
-bool is_fp4(const Tensor& tensor) { return tensor.type() == Type::u8 || tensor.type() == Type::e2m1x2; }
 
 ExpertFormat format_of(const Tensor& weight) {
   expect_type(weight, {Type::f16, Type::bf16, Type::e4m3, Type::i32, Type::u8, Type::e2m1x2});
   if (is_float(weight.type())) return ExpertFormat::plain;
-  if (is_fp4(weight)) return ExpertFormat::fp4;
+  if (is_packed_fp4(weight)) return ExpertFormat::fp4;
   return weight.type() == Type::i32 ? ExpertFormat::int4 : ExpertFormat::fp8;
-}
-
-// For what the dtype of `owner` has no use for.
-void expect_none(const Tensor& tensor, const Tensor& owner) {
-  if (tensor)
-    tensor.label().must_be("None when ", owner.label().argument, " is ", owner.type(), ", got a tensor");
-}
-
-// For what it cannot do without.
-const Tensor& expect_given(Call& call, const char* name, const Tensor& owner) {
-  if (!call.tensor(name))
-    call.label(name).must_be("given when ", owner.label().argument, " is ", owner.type(), ", got None");
-  return call.tensor(name);
 }
 
 WeightShape check_weight(const Tensor& weight, ExpertFormat format) {
   const bool is_int4 = format == ExpertFormat::int4;
-  const char* layout = is_int4 ? "[E, N, K / 8]" : is_fp4(weight) ? "[E, N, K / 2]" : "[E, N, K]";
+  const char* layout = is_int4 ? "[E, N, K / 8]" : is_packed_fp4(weight) ? "[E, N, K / 2]" : "[E, N, K]";
   expect_rank(weight, 3, layout);
   expect_count(weight, "experts", weight.size(0), 1, kMaxExperts);
   expect_count(weight, "rows", weight.size(1), 0, kMaxExpertRows);
-  return check_sizes(weight, is_int4 ? kInt4PerWord : is_fp4(weight) ? kFp4PerByte : 1, layout);
+  return check_sizes(weight, is_int4 ? kInt4PerWord : is_packed_fp4(weight) ? kFp4PerByte : 1, layout);
 }
 
 // Returns the inputs that share a scale.
@@ -81,15 +64,16 @@ void check_x(Call& call, ExpertFormat format, const Problem& problem, int top_k)
   if (format == ExpertFormat::int4) expect_type(x, {Type::f16, Type::bf16});
   if (format == ExpertFormat::fp8) expect_type(x, {Type::f16, Type::bf16, Type::e4m3});
   if (format == ExpertFormat::fp4) expect_type(x, {Type::f16, Type::bf16, Type::u8, Type::e2m1x2});
-  const int columns = is_fp4(x) ? problem.k / kFp4PerByte : problem.k;
+  const int columns = is_packed_fp4(x) ? problem.k / kFp4PerByte : problem.k;
   if (!x.shape().equals({problem.m, columns}) && !x.shape().equals({problem.m, top_k, columns})) {
     x.label().must_be("of shape ", Dims{problem.m, columns}, " or ", Dims{problem.m, top_k, columns},
                       ", got ", x.shape());
   }
   if (is_float(x.type())) return expect_none(x_scales, x);
-  expect_type(expect_given(call, "x_scales", x), {is_fp4(x) ? Type::e4m3 : Type::f32});
-  is_fp4(x) ? expect_shape(x_scales, x.shape().with_last(problem.k / kFp4PerScale), "[..., K / 16]")
-            : expect_shape(x_scales, x.shape().with_last(scale_blocks(problem.k)), "[..., ceil(K / 128)]");
+  expect_type(expect_given(call, "x_scales", x), {is_packed_fp4(x) ? Type::e4m3 : Type::f32});
+  is_packed_fp4(x)
+      ? expect_shape(x_scales, x.shape().with_last(problem.k / kFp4PerScale), "[..., K / 16]")
+      : expect_shape(x_scales, x.shape().with_last(scale_blocks(problem.k)), "[..., ceil(K / 128)]");
 }
 
 // Returns the columns of the result.
@@ -122,7 +106,7 @@ Tensor as_matrix(Tensor& tensor) {
 Tensor dequantized_x(Call& call, int k) {
   align_rows(call.tensor("x"), kVectorBytes);
   const Tensor x = as_matrix(call.tensor("x")), scales = as_matrix(call.tensor("x_scales"));
-  if (is_fp4(x)) {
+  if (is_packed_fp4(x)) {
     return dispatch(call, DECODEOPS_QUALIFY(DECODEOPS_NAMESPACE, "dequantize_fp4"), "",
                     {required(x), required(scales), optional({}), optional({})});
   }
@@ -131,11 +115,6 @@ Tensor dequantized_x(Call& call, int k) {
                     strided<const float, 2>(scales), 1, out.data()},
                    call.gpu());
   return out;
-}
-
-// The caller's promise does not cover a copy that is still being written.
-void align_constant(Problem& problem, Tensor& tensor, int64_t bytes) {
-  if (tensor && align_rows(tensor, static_cast<int>(bytes))) problem.constant_weights = false;
 }
 
 ExpertScales scale_views(Call& call, Problem& problem, ExpertFormat format, int group_size) {

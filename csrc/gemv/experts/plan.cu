@@ -7,16 +7,6 @@
 namespace decodeops::gemv {
 namespace {
 
-SideArray side_array(const void* data, const int64_t (&strides)[2], int entry_bytes, int groups) {
-  SideArray array;
-  array.data = static_cast<const char*>(data);
-  array.batch_stride = strides[0] * entry_bytes;
-  array.row_stride = strides[1] * entry_bytes;
-  array.entry_bytes = entry_bytes;
-  array.row_bytes = groups * entry_bytes;
-  return array;
-}
-
 SideArrays side_arrays(const Problem& problem, const ExpertScales& from) {
   const auto& [format, scales, zeros, group_size] = from;
   if (!scales.data) return {};

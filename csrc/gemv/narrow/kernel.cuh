@@ -5,8 +5,6 @@
 // shares K.
 #pragma once
 
-#include <optional>
-
 #include "device/launch.cuh"
 #include "device/logistic.cuh"
 #include "gemv/narrow/residual.cuh"
@@ -17,29 +15,6 @@
 #include "gemv/stream.cuh"
 
 namespace decodeops::gemv {
-
-constexpr int kNarrowThreads = kNarrowWarps * kWarpSize;
-
-// What the shape of a launch depends on.
-struct NarrowFormat {
-  int unit_inputs, x_element_bytes;
-  int lane_bytes;  // Of x, which a lane reads in one piece
-  bool is_fp4, is_block_scaled;
-
-  // Two bands of FP4 are bound by arithmetic, and their scales need the room more than the rings do.
-  constexpr int stages(int bands) const { return bands > 1 && is_fp4 ? 1 : 2; }
-  // Between columns of x, so that those that are read together share no bank.
-  constexpr int x_padding() const { return 4 * lane_bytes; }
-};
-
-template <class Format>
-constexpr NarrowFormat narrow_format() {
-  if constexpr (kKeepsByteX<Format>) {
-    return {Format::kInputs, 1, Format::kLaneBytes, false, true};
-  } else {
-    return {Format::kInputs, 2, 16, Format::kIsFp4, kIsBlockScaled<Format>};
-  }
-}
 
 // The grid is [panel, split, batch].
 template <class Format, int kBands, bool kLean>
@@ -279,10 +254,6 @@ __global__ void __launch_bounds__(kNarrowThreads, kBands == 1 && kIsHopper ? 2 :
     narrow_kernel(const __grid_constant__ NarrowCall call) {
   NarrowBlock<Format, kBands, kLean>(call).run();
 }
-
-// The panels and splits that should finish soonest, or nothing if x does not fit.
-std::optional<NarrowCall> plan_narrow(const Call& call, const NarrowFormat& format,
-                                      const DeviceFacts& device);
 
 template <class Format>
 void launch_narrow(const NarrowCall& call, const Gpu& gpu) {

@@ -1,7 +1,8 @@
 // Chooses the narrow kernel's shape.
 #include <algorithm>
 
-#include "gemv/narrow/kernel.cuh"
+#include "gemv/narrow/table.cuh"
+#include "gemv/output.cuh"
 
 namespace decodeops::gemv {
 namespace {

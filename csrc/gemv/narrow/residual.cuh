@@ -2,7 +2,7 @@
 // follows the last barrier.
 #pragma once
 
-#include "gemv/narrow/x.cuh"
+#include "gemv/narrow/call.cuh"
 
 namespace decodeops::gemv {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "device/byte_ptx.cuh"
-#include "gemv/narrow/x.cuh"
+#include "gemv/narrow/call.cuh"
 
 namespace decodeops::gemv {
 

@@ -1,43 +1,14 @@
 // The narrow kernel's x: each block brings its own part to shared memory.
 #pragma once
 
-#include "gemv/activations.cuh"
+#include "gemv/narrow/call.cuh"
 
 namespace decodeops::gemv {
-
-constexpr int kNarrowWarps = 16;
-constexpr int kMaxNarrowColumns = 16;
-
-template <class Format>
-constexpr int kXElementBytes = kKeepsByteX<Format> ? 1 : 2;
-
-struct NarrowCall : Call {
-  int columns = 0;  // Of the B operand
-  int panel_rows = 0;
-
-  int x_rows_log2 = 0;  // Warps load this many rows of x side by side
-  Divisor warp_units;   // The length of a warp's run
-  Divisor chunk_divisor, split_divisor;
-  Divisor panel_quads;  // Groups of four rows
-
-  // Shared memory holds the rings, x, the norm's weight, the scales, the warps' sums, the rows' affine maps,
-  // the residual and the table of scales, in this order.
-  int x_offset = 0, x_bytes = 0, x_pitch = 0, scales_offset = 0, sums_offset = 0, affine_offset = 0,
-      shared_bytes = 0;
-  int residual_offset = 0, residual_pitch = 0;
-  int residual_bytes = 0;  // Of an element, or 0 if there is none
-  float one_over_k = 0;
-  int table_offset = 0, table_lines = 0, table_pitch = 0;
-
-  // The usual call, which has a kernel of its own.
-  bool is_lean() const { return splits == 1 && is_operand_already(*this); }
-  bool can_normalize() const { return is_lean() && norm_weight.dtype == x.dtype; }
-};
 
 // A warp takes 512 bytes of one row at a time.
 template <class Format, bool kIsOperand>
 class XLoader {
-  static constexpr int kSliceBytes = kWarpSize * 16;
+  static constexpr int kSliceBytes = kWarpSize * 16, kElementBytes = narrow_format<Format>().x_element_bytes;
 
  public:
   __device__ XLoader(const NarrowCall& call, int batch, int first_input, int warp)
@@ -106,9 +77,9 @@ class XLoader {
   }
 
   __device__ void copy_row(char* column, const char* row) const {
-    const char* from = row + kXElementBytes<Format> * first_input_ + first_byte_;
+    const char* from = row + kElementBytes * first_input_ + first_byte_;
     const SharedAddress to = shared_address(column);
-    const int live_bytes = kXElementBytes<Format> * (call_.k - first_input_);
+    const int live_bytes = kElementBytes * (call_.k - first_input_);
 #pragma unroll 1
     for (int byte = first_byte_; byte < call_.x_bytes; byte += step_, from += step_)
       copy_async<16>(to + byte, from, byte < live_bytes);

@@ -9,6 +9,7 @@
 #include "gemv/output.cuh"
 #include "gemv/stream.cuh"
 #include "gemv/wide/fusions.cuh"
+#include "gemv/wide/ring.cuh"
 #include "gemv/wide/scales.cuh"
 #include "gemv/wide/slabs.cuh"
 
