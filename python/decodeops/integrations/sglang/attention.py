@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from decodeops import gqa_paged_decode_out, mla_paged_decode_out
+from decodeops._dtypes import FP8S
 from decodeops.integrations._fallback import first_set_option, log_fallback
 from decodeops.reference.attention import MAX_HEAD_SIZE
 from decodeops.reference.mla import LATENT_SIZE, ROPE_SIZE
 
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _MLA_SIZES = [LATENT_SIZE, ROPE_SIZE]
 # Keywords that say how the Triton kernel should divide its work, and nothing of the result.
 _TUNING = ("page_size", "use_pdl", "enable_lean", "lean_", "uneven_batch", "stop_at_request_splits")
@@ -124,7 +124,7 @@ def _unsupported(
         is_readable = len(keys) == 2 and keys == values
     if not is_readable:
         return f"a cache with keys of {keys} and values of {values}"
-    cache_dtypes = (q.dtype, *_FP8) if q.itemsize == 2 else (q.dtype,)
+    cache_dtypes = (q.dtype, *FP8S) if q.itemsize == 2 else (q.dtype,)
     if k_buffer.dtype not in cache_dtypes or v_buffer.dtype != k_buffer.dtype or o.dtype != q.dtype:
         return f"a {q.dtype} query with a {k_buffer.dtype} cache and a {o.dtype} output"
     return None

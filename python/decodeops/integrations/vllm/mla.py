@@ -79,9 +79,8 @@ class MlaMetadataBuilder(MLACommonMetadataBuilder):
         common = common_attn_metadata
         metadata = super().build(common_prefix_len, common, fast_build)
         table, lengths = common.block_table_tensor, common.seq_lens
-        if (
-            metadata.num_prefills and envs.VLLM_BATCH_INVARIANT
-        ):  # One kernel takes every token, as without MLA
+        if metadata.num_prefills and envs.VLLM_BATCH_INVARIANT:
+            # One kernel takes every token, as without MLA.
             table = table[:, : -(-common.max_seq_len // self.page_size)]
             starts = common.query_start_loc_cpu.tolist()
             rows = rows_in_pieces(common.num_actual_tokens, table, lengths, starts)
