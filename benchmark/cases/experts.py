@@ -147,14 +147,16 @@ class GroupedProduct(Routed):
         return torch.cat([rows @ inputs.gate_up.matrix(expert).T for expert, rows in groups])
 
 
-def _layers(kind: str, title: str, *peers: str) -> Suite:
+def _layers(kind: str, title: str, *peers: str, headline: bool = False) -> Suite:
     cases = [ExpertLayer(name=f"t{tokens}", kind=kind, tokens=tokens) for tokens in TOKENS]
-    return Suite(f"experts-{kind}", f"Expert layer, {title}", cases, ("floor", "decodeops", *peers))
+    return Suite(
+        f"experts-{kind}", f"Expert layer, {title}", cases, ("floor", "decodeops", *peers), headline=headline
+    )
 
 
 SUITES = [
     _layers("bf16", "bf16", "vllm"),
-    _layers("fp8", "block-scaled FP8", "vllm"),
+    _layers("fp8", "block-scaled FP8", "vllm", headline=True),
     _layers("int4", "INT4", "vllm", "marlin"),
     _layers("nvfp4", "NVFP4"),
     Suite(
