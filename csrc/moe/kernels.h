@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/gpu.h"
-#include "core/index_rows.h"
+#include "core/views.h"
 
 namespace decodeops::moe {
 

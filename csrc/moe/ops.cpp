@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "binding/checks.h"
-#include "binding/index_rows.h"
 #include "binding/registry.h"
 #include "binding/to_views.h"
 #include "moe/kernels.h"
@@ -52,9 +51,8 @@ void moe_route_op(Call& call) {
   params.weights = static_cast<float*>(call.output(0, {params.tokens, choices}, Type::f32).data());
   params.ids = int_output(call, 1, {params.tokens, choices});
   if (params.tokens == 0) return;
-  align_rows(logits, 1);
+  params.logits = aligned_rows<1>(logits, 1);
   align_rows(bias, 1);
-  params.logits = rows<1>(logits);
   params.bias = floats(bias);
   params.sigmoid = call.flag("sigmoid");
   params.renormalize = call.flag("renormalize");
@@ -135,13 +133,10 @@ void moe_combine_op(Call& call) {
 
   params.out = rows<1>(call.output(0, {params.tokens, params.columns}, y.type()));
   if (params.tokens == 0) return;
-  align_rows(y, kVectorBytes);
-  align_rows(residual, kVectorBytes);
-  align_rows(weights, 1);
-  params.y = rows<1>(y);
-  params.weights = rows<1>(weights);
+  params.y = aligned_rows<1>(y, kVectorBytes);
+  params.weights = aligned_rows<1>(weights, 1);
   params.rows = index_rows(sorted_rows);
-  params.residual = rows<1>(residual);
+  params.residual = aligned_rows<1>(residual, kVectorBytes);
   moe_combine(params, call.gpu());
 }
 

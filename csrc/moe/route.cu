@@ -186,8 +186,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) route_kernel(const __grid_c
 }  // namespace
 
 void moe_route(const RouteParams& params, const Gpu& gpu) {
-  Call call = {params, params.experts / params.groups};
-  while (params.groups << call.lane_bits < kWarpSize) ++call.lane_bits;
+  const Call call = {params, params.experts / params.groups, ceil_log2(kWarpSize / params.groups)};
   const LaunchShape shape = {dim3(static_cast<uint32_t>(ceil_div<int64_t>(params.tokens, kWarps))),
                              kWarps * kWarpSize};
   const int slots = ceil_div(params.experts, kWarpSize);

@@ -1,4 +1,0 @@
-// Superseded by to_views.h.
-#pragma once
-
-#include "binding/to_views.h"

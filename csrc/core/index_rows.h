@@ -1,4 +1,0 @@
-// Superseded by views.h.
-#pragma once
-
-#include "core/views.h"
