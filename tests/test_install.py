@@ -16,7 +16,10 @@ def test_the_import_loads_little_beyond_torch():
     script = "import sys, torch; old = set(sys.modules); import decodeops; print(*set(sys.modules) - old)"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     added = {".".join(name.split(".")[:2]) for name in result.stdout.split()}
-    own = {"decodeops", *(f"decodeops.{name}" for name in ("_library", "formats", "ops", "reference"))}
+    own = {
+        "decodeops",
+        *(f"decodeops.{name}" for name in ("_dtypes", "_library", "formats", "ops", "reference")),
+    }
     assert {name for name in added if name.split(".")[0] not in sys.stdlib_module_names} == own
     assert not result.stderr
 

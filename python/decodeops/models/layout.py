@@ -6,8 +6,8 @@ from functools import partial
 
 from torch import Tensor
 
+from decodeops._dtypes import FLOATS
 from decodeops.formats import read_scheme
-from decodeops.formats._checks import FLOATS
 from decodeops.formats.schemes import Scheme
 from decodeops.models.config import ModelConfig, Settings, UnsupportedModel
 
