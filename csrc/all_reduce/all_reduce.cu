@@ -7,7 +7,6 @@
 
 #include "all_reduce/channel.cuh"
 #include "core/dispatch.h"
-#include "device/host_link.cuh"
 #include "device/launch.cuh"
 #include "device/warp.cuh"
 
@@ -178,7 +177,5 @@ void all_reduce(const AllReduceParams& params, const Gpu& gpu) {
     launch<all_reduce_kernel<decltype(dtype)::value>>(gpu, {grid, kThreads, Channel::kSharedBytes}, call);
   });
 }
-
-void* pinned_address(void* host) { return host_link::pinned_address(host); }
 
 }  // namespace decodeops::all_reduce

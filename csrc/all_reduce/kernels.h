@@ -31,7 +31,4 @@ struct AllReduceParams {
 
 void all_reduce(const AllReduceParams& params, const Gpu& gpu);
 
-// The address at which the current GPU reaches host memory, or null if the memory is not pinned.
-void* pinned_address(void* host);
-
 }  // namespace decodeops::all_reduce

@@ -4,6 +4,7 @@
 #include "binding/in_place.h"
 #include "binding/registry.h"
 #include "binding/to_views.h"
+#include "core/host_link.h"
 
 namespace decodeops::all_reduce {
 namespace {
@@ -54,7 +55,7 @@ int64_t expect_timeout_ns(const Call& call) {
 Strided<int, 2> reachable_faults(const Tensor& faults, Device device) {
   Strided<int, 2> view = strided<int, 2>(faults);
   if (faults.device().is_cuda()) return view;
-  view.data = static_cast<int*>(pinned_address(faults.data()));
+  view.data = static_cast<int*>(host_link::pinned_address(faults.data()));
   if (!view.data) faults.label().must_be("on ", device, " or in pinned memory, got pageable memory on cpu");
   return view;
 }

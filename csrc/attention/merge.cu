@@ -85,7 +85,6 @@ struct Piece {
 };
 
 // Parts come two at a time, their values along with their LSEs, so merge_state is one trip to memory.
-
 template <class T, int kWidth, bool kIsPair, class Call>
 __global__ void __launch_bounds__(kThreads) merge_states_kernel(const __grid_constant__ Call call) {
   using Values = Piece<T, kWidth>;

@@ -17,6 +17,7 @@ MergeParams check_sizes(const Call& call, const Tensor& v) {
   MergeParams params;
   params.tokens = v.size(0);
   params.heads = expect_count(v, "heads", v.size(-2), 0, kMaxHeads);
+  expect_count(v, "heads over all its tokens", v.size(0) * params.heads, 0, kMaxInt);
   params.head_size = expect_count(v, "elements per head", v.size(-1), 1, kMaxLength);
   params.lse_base2 = call.flag("lse_base2");
   return params;

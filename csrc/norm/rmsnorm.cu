@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "core/dispatch.h"
+#include "device/block.cuh"
 #include "device/launch.cuh"
 #include "device/pending_octet.cuh"
-#include "device/warp.cuh"
 #include "norm/kernels.h"
 
 namespace decodeops::norm {
@@ -20,11 +20,7 @@ struct Call : RmsnormParams {
 
 // 1 / the row's root mean square, from each thread's sum of squares.
 __device__ inline float inverse_rms(const Call& call, float squares) {
-  float* by_warp = reinterpret_cast<float*>(dynamic_shared());
-  squares = sum_lanes(squares);
-  if (lane_id() == 0) by_warp[threadIdx.x / kWarpSize] = squares;
-  __syncthreads();
-  squares = sum_lanes(lane_id() < warp_count() ? by_warp[lane_id()] : 0);
+  squares = reduce_block(squares, 0.0f, dynamic_shared(), [](float x) { return sum_lanes(x); });
   return rsqrtf(fmaf(squares, call.one_over_columns, call.eps));
 }
 

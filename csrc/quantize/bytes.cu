@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "core/dispatch.h"
+#include "device/block.cuh"
 #include "device/launch.cuh"
-#include "device/warp.cuh"
 #include "quantize/byte_codes.cuh"
 #include "quantize/kernels.h"
 #include "quantize/small_bytes.h"
@@ -40,11 +40,8 @@ __device__ inline uint2* codes_of(const Call& call, const Share& share) {
 }
 
 __device__ inline uint32_t largest_in_block(uint32_t largest) {
-  uint32_t* by_warp = reinterpret_cast<uint32_t*>(dynamic_shared());
-  largest = __reduce_max_sync(kAllLanes, largest);
-  if (lane_id() == 0) by_warp[threadIdx.x / kWarpSize] = largest;
-  __syncthreads();
-  return __reduce_max_sync(kAllLanes, lane_id() < warp_count() ? by_warp[lane_id()] : 0);
+  return reduce_block(largest, 0u, dynamic_shared(),
+                      [](uint32_t x) { return __reduce_max_sync(kAllLanes, x); });
 }
 
 __device__ inline uint32_t largest_in_team(uint32_t largest, int lanes) {

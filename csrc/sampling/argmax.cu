@@ -1,6 +1,7 @@
 // argmax: the index of each row's largest logit.
 #include <algorithm>
 
+#include "core/dispatch.h"
 #include "device/launch.cuh"
 #include "device/memory.cuh"
 #include "device/warp.cuh"
@@ -91,8 +92,7 @@ __global__ void __launch_bounds__(kWarpSize)
 void argmax(const ArgmaxParams& params, const Gpu& gpu) {
   const int vectors = params.columns / (16 / bytes_of(params.logits.dtype)) + 1;
   const int threads = std::min(kMaxThreads, round_up(ceil_div(vectors, kLoadsInFlight), kWarpSize));
-  ArgmaxCall call;
-  static_cast<ArgmaxParams&>(call) = params;
+  ArgmaxCall call = {params};
   // A second launch costs about as much as two rounds of loads.
   if (vectors > 2 * kLoadsInFlight * threads) {
     call.slices = std::clamp(kBlocksPerMultiprocessor * gpu.device.multiprocessors / params.rows, 1,
@@ -103,11 +103,8 @@ void argmax(const ArgmaxParams& params, const Gpu& gpu) {
   }
 
   const LaunchShape shape = {dim3(params.rows, call.slices), threads, kWarpSize * sizeof(Rank)};
-  switch (params.logits.dtype) {
-    case DType::f16: launch<argmax_kernel<DType::f16>>(gpu, shape, call); break;
-    case DType::bf16: launch<argmax_kernel<DType::bf16>>(gpu, shape, call); break;
-    default: launch<argmax_kernel<DType::f32>>(gpu, shape, call);
-  }
+  with_float_type(params.logits.dtype,
+                  [&](auto dtype) { launch<argmax_kernel<decltype(dtype)::value>>(gpu, shape, call); });
   if (call.slices > 1) launch<argmax_of_slices_kernel>(gpu, {dim3(params.rows), kWarpSize}, call);
 }
 

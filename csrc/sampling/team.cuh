@@ -5,7 +5,7 @@
 #pragma once
 
 #include "core/gpu.h"
-#include "device/warp.cuh"
+#include "device/block.cuh"
 #include "sampling/rank.cuh"
 #include "sampling/settings.cuh"
 
@@ -58,8 +58,10 @@ class Team {
     return board;
   }
 
-  __device__ Rank best_in_block(Rank mine) { return reduce_block(mine, best_of_lanes); }
-  __device__ Amount sum_in_block(Amount mine) { return reduce_block(mine, sum_lanes<1, kWarpSize, Amount>); }
+  __device__ Rank best_in_block(Rank mine) { return reduce_in_block(mine, best_of_lanes); }
+  __device__ Amount sum_in_block(Amount mine) {
+    return reduce_in_block(mine, sum_lanes<1, kWarpSize, Amount>);
+  }
 
   // A bitonic sort of the first `count` threads' ranks, best first. The other threads must pass 0.
   __device__ Rank sort(Rank mine, int count) {
@@ -140,17 +142,13 @@ class Team {
   __device__ Board& next_local_board() { return memory().local[shares_++ % 2]; }
 
   template <class ReduceLanes>
-  __device__ unsigned long long reduce_block(unsigned long long mine, ReduceLanes of_lanes) {
-    Board& board = next_local_board();
-    mine = of_lanes(mine);
-    if (lane_id() == 0) board[threadIdx.x / kWarpSize] = mine;
-    __syncthreads();
-    return of_lanes(lane_id() < warp_count() ? board[lane_id()] : 0);
+  __device__ unsigned long long reduce_in_block(unsigned long long mine, ReduceLanes of_lanes) {
+    return reduce_block(mine, 0ull, &next_local_board(), of_lanes);
   }
 
   template <class ReduceLanes>
   __device__ unsigned long long reduce(unsigned long long mine, ReduceLanes of_lanes) {
-    mine = reduce_block(mine, of_lanes);
+    mine = reduce_in_block(mine, of_lanes);
     if (blocks() == 1) return mine;
     if (threadIdx.x == 0) outbox()[0] = mine;
     post();

@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <climits>
 
+#include "device/block.cuh"
 #include "device/launch.cuh"
 #include "device/memory.cuh"
-#include "device/warp.cuh"
 #include "speculative/kernels.h"
 
 namespace decodeops::speculative {
@@ -39,18 +39,14 @@ __device__ int latest_match(const Token* tokens, int length, int ngram) {
 // A block to a row.
 template <class Token>
 __global__ void __launch_bounds__(kMaxThreads) draft_kernel(const __grid_constant__ DraftParams p) {
-  const Token* tokens = static_cast<const Token*>(p.history.data) + blockIdx.x * p.row_stride;
+  const Token* tokens = static_cast<const Token*>(p.history.indices.data) + blockIdx.x * p.history.stride;
   int32_t* draft = p.drafts + int64_t{blockIdx.x} * p.max_draft;
   wait_for_prior_kernels();
   let_next_kernel_start();
 
   const int length = load_index(p.lengths, blockIdx.x);
   int match = length > p.ngram && length <= p.max_length ? latest_match(tokens, length, p.ngram) : kNoMatch;
-  int* by_warp = reinterpret_cast<int*>(dynamic_shared());
-  match = max_lanes(match);
-  if (lane_id() == 0) by_warp[threadIdx.x / kWarpSize] = match;
-  __syncthreads();
-  match = max_lanes(lane_id() < warp_count() ? by_warp[lane_id()] : kNoMatch);
+  match = reduce_block(match, kNoMatch, dynamic_shared(), [](int x) { return max_lanes(x); });
 
   const int followers = match == kNoMatch ? 0 : length - 1 - match;
   for (int i = threadIdx.x; i < p.max_draft; i += blockDim.x) {
@@ -65,7 +61,7 @@ void find_candidate_draft(const DraftParams& params, const Gpu& gpu) {
   const int threads = round_up(ceil_div(params.max_length, kLoadsInFlight), kWarpSize);
   const LaunchShape shape = {dim3(params.rows), std::clamp(threads, kWarpSize, kMaxThreads),
                              kWarpSize * sizeof(int)};
-  if (params.history.is_64_bit) return launch<draft_kernel<int64_t>>(gpu, shape, params);
+  if (params.history.indices.is_64_bit) return launch<draft_kernel<int64_t>>(gpu, shape, params);
   launch<draft_kernel<int32_t>>(gpu, shape, params);
 }
 

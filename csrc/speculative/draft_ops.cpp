@@ -27,8 +27,7 @@ void find_candidate_draft_op(Call& call) {
 
   const Tensor& drafts = call.output(0, {params.rows, params.max_draft}, Type::i32);
   if (drafts.elements() == 0) return;
-  params.history = indices(history);
-  params.row_stride = history.stride(0);
+  params.history = index_rows(history);
   params.lengths = indices(lengths);
   params.drafts = static_cast<int32_t*>(drafts.data());
   find_candidate_draft(params, call.gpu());

@@ -7,8 +7,7 @@
 namespace decodeops::speculative {
 
 struct DraftParams {
-  Indices history;  // [rows, max_length]
-  int64_t row_stride = 0;
+  IndexRows history;          // [rows, max_length]
   Indices lengths;            // [rows]
   int32_t* drafts = nullptr;  // Contiguous [rows, max_draft]
   int rows = 0;

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "device/host_link.cuh"
+#include "core/host_link.h"
 #include "transfer/kernels.h"
 
 namespace decodeops::transfer {
@@ -62,9 +62,5 @@ void transfer_by_copy_engine(const TransferParams& params, const Gpu& gpu) {
   }
   if (!bytes.empty()) flush();
 }
-
-void* pinned_address(void* host) { return host_link::pinned_address(host); }
-
-bool is_capturing(const Gpu& gpu) { return host_link::is_capturing(gpu.stream); }
 
 }  // namespace decodeops::transfer

@@ -39,9 +39,4 @@ void transfer_by_kernel(const TransferParams& params, int max_blocks, const Gpu&
 // The slots are on the host, and are read before it returns.
 void transfer_by_copy_engine(const TransferParams& params, const Gpu& gpu);
 
-// The address at which the current GPU reaches host memory, or null if the memory is not pinned.
-void* pinned_address(void* host);
-
-bool is_capturing(const Gpu& gpu);
-
 }  // namespace decodeops::transfer

@@ -6,6 +6,7 @@
 #include "binding/checks.h"
 #include "binding/registry.h"
 #include "binding/to_views.h"
+#include "core/host_link.h"
 #include "transfer/kernels.h"
 
 namespace decodeops::transfer {
@@ -64,8 +65,8 @@ void expect_slots(const Tensor& slots, Device device, bool copy_engine) {
 char* address_on_gpu(const Tensor& pool) {
   char* first = static_cast<char*>(pool.data());
   if (pool.device().is_cuda()) return first;
-  void* address = pinned_address(first);
-  if (!address || !pinned_address(first + pool.span_bytes() - 1)) {
+  void* address = host_link::pinned_address(first);
+  if (!address || !host_link::pinned_address(first + pool.span_bytes() - 1)) {
     pool.label().must_be("on the GPU or in pinned memory, got pageable memory");
   }
   return static_cast<char*>(address);
@@ -133,7 +134,7 @@ void transfer_kv_op(Call& call) {
   if (dst_slots.elements() == 0) return;
 
   const Gpu gpu = call.gpu();
-  if (copy_engine && is_capturing(gpu)) {
+  if (copy_engine && host_link::is_capturing(gpu.stream)) {
     call.label("copy_engine")
         .must_be("False in a CUDA graph, whose replays would not read the slots, got True");
   }

@@ -56,6 +56,7 @@ REFUSALS = {
     "16-bit-lse": ("merge_state-typical", "s_a", {"s_a": to(BF16)}),
     "two-value-dtypes": ("merge_state-typical", "v_b", {"v_b": to(F16)}),
     "lse-in-the-other-layout": ("merge_state-typical", "s_a", {"lse_head_major": True}),
+    "2^31-rows-to-merge": ("merge_states-typical", "v", {"v": torch.zeros(1).expand(2**30, 1, 2, 1)}),
     "broadcast-cache": ("append_kv-typical", "k_cache", {"k_cache": broadcast}),
     "misaligned-append": ("append_kv-typical", "v_cache", {"v_cache": misaligned}),
     "f32-weight": (PLAIN, "weight", {"weight": to(F32), "x": to(F32)}),

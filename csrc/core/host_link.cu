@@ -1,5 +1,4 @@
-// What the CUDA runtime does between the host and a GPU. The tests' emulator replaces this file.
-#pragma once
+#include "core/host_link.h"
 
 #include <cuda_runtime.h>
 
@@ -7,22 +6,21 @@
 
 namespace decodeops::host_link {
 
-inline void check(cudaError_t status) { check_cuda(status, "a transfer failed"); }
+static void check(cudaError_t status) { check_cuda(status, "a transfer failed"); }
 
-inline void* pinned_address(void* host) {
+void* pinned_address(void* host) {
   cudaPointerAttributes attributes = {};
   check(cudaPointerGetAttributes(&attributes, host));
   return attributes.type == cudaMemoryTypeHost ? attributes.devicePointer : nullptr;
 }
 
-inline bool is_capturing(void* stream) {
+bool is_capturing(void* stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status));
   return status != cudaStreamCaptureStatusNone;
 }
 
-// Queues copies for the copy engine, which may do them in any order.
-inline void queue_copies(void** dst, void** src, size_t* bytes, size_t count, void* stream) {
+void queue_copies(void** dst, void** src, size_t* bytes, size_t count, void* stream) {
   if (!stream) {  // CUDA takes no batch on the default stream
     for (size_t i = 0; i < count; ++i) check(cudaMemcpyAsync(dst[i], src[i], bytes[i], cudaMemcpyDefault));
     return;
