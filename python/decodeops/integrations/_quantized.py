@@ -17,7 +17,7 @@ from decodeops.formats import Int4Weight, Nvfp4Weight, UnsupportedScheme, from_c
 from decodeops.formats.schemes import Config
 from decodeops.integrations._fallback import log_fallback
 from decodeops.integrations._shared_weights import FP8, share_fp8_linear
-from decodeops.linear import Fp4Linear, Int4Linear
+from decodeops.linear.modules import layer_for
 
 NAME = "decodeops"
 NVFP4 = "modelopt_fp4"
@@ -150,10 +150,7 @@ def _install(layer: Any, weight: Int4Weight | Nvfp4Weight, batch_invariant: bool
     for name, parameter in layer.named_parameters(recurse=False):
         if name != "bias":  # Emptied rather than deleted, since models ask them for a dtype or a device
             parameter.data = parameter.data.new_empty(0)
-    if isinstance(weight, Int4Weight):
-        layer.packed = Int4Linear.from_packed(weight, batch_invariant=batch_invariant)
-    else:
-        layer.packed = Fp4Linear.from_packed(weight, batch_invariant=batch_invariant)
+    layer.packed = layer_for(weight, batch_invariant=batch_invariant)
     layer.quant_method = PackedMethod()
     layer.requires_unquantized_input = True  # Or vLLM may hand an NVFP4 layer FP4 activations
 

@@ -298,3 +298,12 @@ class Fp4Linear(PackedLinear):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.scales = self.scales.view(torch.float8_e4m3fn)
+
+
+def layer_for(
+    packed: Int4Weight | Nvfp4Weight, bias: Tensor | None = None, *, batch_invariant: bool = False
+) -> PackedLinear:
+    """`from_packed` of the class that holds this format."""
+    if isinstance(packed, Int4Weight):
+        return Int4Linear.from_packed(packed, bias, batch_invariant=batch_invariant)
+    return Fp4Linear.from_packed(packed, bias, batch_invariant=batch_invariant)

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from decodeops._dtypes import FLOATS
-from decodeops.formats import Int4Weight, Nvfp4Weight, from_checkpoint
+from decodeops.formats import from_checkpoint
 from decodeops.formats._checks import K_MULTIPLE
-from decodeops.linear.modules import Fp4Linear, Int4Linear, PackedLinear
+from decodeops.linear.modules import Fp4Linear, Int4Linear, PackedLinear, layer_for
 
 _MARKS_OF_QUANTISATION = (".qweight", ".weight_packed", ".weight_scale")
 
@@ -93,7 +93,7 @@ def load_linears(
         if reason := _obstacle(model, name):
             raise ValueError(f"{name} cannot be replaced: {reason}")
         bias = tensors.get(f"{name}.bias")
-        layer = _layer_for(packed, bias, batch_invariant)
+        layer = layer_for(packed, bias, batch_invariant=batch_invariant)
         wanted, got = ([each.out_features, each.in_features] for each in (linear, layer))
         if wanted != got:
             raise ValueError(f"{name} must be of shape {wanted} in the checkpoint, got {got}")
@@ -113,12 +113,6 @@ def _check_places(model: nn.Module, layers: Collection[str], quantised: set[str]
             f"{unplaced[0]} must be an nn.Linear of the model, as the checkpoint has quantised it, got {got} "
             f"({len(unplaced)} of {len(quantised)} quantised layers have no place)"
         )
-
-
-def _layer_for(packed: Int4Weight | Nvfp4Weight, bias: Tensor | None, batch_invariant: bool) -> PackedLinear:
-    if isinstance(packed, Int4Weight):
-        return Int4Linear.from_packed(packed, bias, batch_invariant=batch_invariant)
-    return Fp4Linear.from_packed(packed, bias, batch_invariant=batch_invariant)
 
 
 def _linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
