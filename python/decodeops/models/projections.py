@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from decodeops import formats
-from decodeops.linear import Fp4Linear, Int4Linear
+from decodeops.linear.modules import layer_for
 from decodeops.models.config import Settings
 from decodeops.models.layout import Tensors, is_packed
 from decodeops.ops.activation import silu_and_mul
@@ -153,8 +153,6 @@ class Loader:
             raise ValueError(f"{name} cannot be quantised: {error}") from None
 
     def _layer(self, weight: Any, bias: Tensor | None, out_dtype: torch.dtype | None = None) -> nn.Module:
-        if isinstance(weight, formats.Int4Weight):
-            return Int4Linear.from_packed(weight, bias, batch_invariant=self.batch_invariant)
-        if isinstance(weight, formats.Nvfp4Weight):
-            return Fp4Linear.from_packed(weight, bias, batch_invariant=self.batch_invariant)
-        return FloatLinear(weight, bias, self.batch_invariant, out_dtype)
+        if isinstance(weight, Tensor):
+            return FloatLinear(weight, bias, self.batch_invariant, out_dtype)
+        return layer_for(weight, bias, batch_invariant=self.batch_invariant)
