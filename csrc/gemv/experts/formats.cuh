@@ -10,7 +10,7 @@ struct BlockFp8 {
   using Operand = half;
   using Words = DealtOctets;
   static constexpr int kInputs = kScaleBlock, kSpanRounds = 4;
-  static constexpr bool kInterleaved = false, kIsFp4 = false;
+  static constexpr bool kInterleaved = false;
   static constexpr float kOutputScale = 1;
 
   // The window has a single row.

@@ -3,6 +3,7 @@
 #include "device/launch.cuh"
 #include "device/logistic.cuh"
 #include "gemv/experts/dispatch.cuh"
+#include "gemv/experts/prefetch.cuh"
 #include "gemv/experts/unit.cuh"
 #include "gemv/output.cuh"
 #include "gemv/stream.cuh"
@@ -13,6 +14,7 @@ namespace {
 template <class Format>
 class LoneWarp {
   using Stream = WeightStream<typename Format::Words, kLoneStages, true, true>;
+  static constexpr int kPrefetchedTurns = 2;
   static constexpr bool kHasScales = kRowsPerScale<Format> > 0;
 
  public:
@@ -41,7 +43,13 @@ class LoneWarp {
     stream.enter_batch(expert);
     stream.start(0, 1);
     const ScaleWindow window = request_scales(expert, tile);
-    stream.start(1, kLoneStages);
+#pragma unroll
+    for (int stage = 1; stage < kLoneStages; ++stage) {
+      // The kernel before may still be running, and its last loads and stores would queue behind a whole
+      // ring.
+      if (call_.constant_weights) wait_for_copies<0>();
+      stream.start(stage, stage + 1);
+    }
     const typename Format::ScaleRows scale_rows(call_.sides, window, 0);
     if (call_.constant_weights) {
       wait_for_prior_kernels();
@@ -49,6 +57,8 @@ class LoneWarp {
       commit_copies();
     }
     const PendingTerms terms(*this, expert, tile.row, choice);
+    if (call_.constant_weights)
+      prefetch_past_ring(call_, {expert, tile.row, tile.end_row, split_}, kLoneStages, kPrefetchedTurns);
     call_.constant_weights ? wait_for_copies<0>() : wait_for_copies<kLoneStages - 1 - kHasScales>();
     if (kArrangesX<Format>) x.arrange_for_format(call_.x.dtype);
     __syncthreads();

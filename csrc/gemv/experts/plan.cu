@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "gemv/experts/dispatch.cuh"
+#include "gemv/places.cuh"
 #include "gemv/stream.cuh"
 
 namespace decodeops::gemv {
@@ -164,9 +165,9 @@ LaunchShape plan_experts(ExpertCall& call, const UnitFacts& unit, const DeviceFa
 
 // One block to a multiprocessor if that takes all the tiles, with as many warps as have work.
 std::optional<LaunchShape> plan_lone_token(LoneCall& call, const UnitFacts& unit, const DeviceFacts& device) {
-  // About what memory delivers to a multiprocessor while the next kernel starts. Any sooner, and its loads
-  // would only delay ours.
-  constexpr int kReleaseBytes = 96 * 1024;
+  // About what memory delivers to a multiprocessor from the next kernel's release to its first load. Any
+  // sooner, and it would fill its rings early and leave memory idle between the two.
+  constexpr int kReleaseBytes = 168 * 1024;
   const bool combines = call.routing.weights.data;
   const int columns = combines ? call.routing.top_k : 1, rows = combines ? 1 : call.routing.top_k;
   const int parts = call.gated ? 2 : columns, tiles = ceil_div(call.outputs, kUnitRows);
@@ -185,7 +186,10 @@ std::optional<LaunchShape> plan_lone_token(LoneCall& call, const UnitFacts& unit
   lay_out_operands(call, unit, kLoneStages, columns * call.split_chunks, call.teams * parts);
   const int shared_bytes = call.sums_offset + warps_of(call) * kUnitRows * sizeof(float);
   if (shared_bytes > device.max_shared_bytes) return {};
-  return LaunchShape{dim3(ceil_div(tiles, call.teams), rows), warps_of(call) * kWarpSize, shared_bytes};
+  const LaunchShape shape = {dim3(ceil_div(tiles, call.teams), rows), warps_of(call) * kWarpSize,
+                             shared_bytes};
+  // A layer's second product must fit beside the first, which is kept apart for both.
+  return call.constant_weights ? shape : kept_apart(shape, device);
 }
 
 }  // namespace decodeops::gemv
