@@ -44,6 +44,8 @@ struct ExpertCall : RoutedCall {
   bool has_row_per_pair = false;
   int expert_rows = 0;  // One more row sees to the pairs whose experts are not here
 
+  int early_blocks = 0;  // So many may start beside the kernel before, and have to wait for it
+
   int team_tiles = 0;    // In a panel
   int pass_columns = 0;  // The most pairs that share one reading of the weights
   int x_chunks = 0;      // That x has room for. A chunk is one column's inputs to one unit
@@ -63,6 +65,7 @@ struct LoneCall : RoutedCall {
 // What a plan needs to know of a format.
 struct UnitFacts {
   int inputs, stages, scale_rows, bands, lone_warps;
+  bool has_scales;
 };
 
 // Each completes its call. A lone token has no shape if its x or its scales do not fit whole.

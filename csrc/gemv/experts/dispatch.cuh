@@ -7,8 +7,8 @@
 namespace decodeops::gemv {
 
 template <class Format>
-constexpr UnitFacts kUnitFacts = {Format::kInputs, kExpertStages<Format>, kWindowRows<Format>,
-                                  kExpertBands<Format>, kLoneWarps<Format>};
+constexpr UnitFacts kUnitFacts = {Format::kInputs,      kExpertStages<Format>, kWindowRows<Format>,
+                                  kExpertBands<Format>, kLoneWarps<Format>,    (kRowsPerScale<Format> > 0)};
 
 RoutedCall routed_call(const Problem& problem, const Routing& routing, const ExpertScales& scales,
                        int unit_inputs);

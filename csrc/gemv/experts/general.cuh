@@ -7,6 +7,7 @@
 
 #include "device/launch.cuh"
 #include "device/logistic.cuh"
+#include "gemv/experts/prefetch.cuh"
 #include "gemv/experts/scales.cuh"
 #include "gemv/experts/x.cuh"
 #include "gemv/output.cuh"
@@ -45,7 +46,7 @@ using ExpertStream = WeightStream<typename Format::Words, kExpertStages<Format>,
 template <class Format>
 class ExpertPass {
   static constexpr int kStages = kExpertStages<Format>, kMostBands = kExpertBands<Format>;
-  static constexpr int kStagesAheadOfX = 2;
+  static constexpr int kStagesAheadOfX = 2, kPrefetchedTurns = 4;
   static constexpr int kInputScaleLane = kUnitRows;
   using ScaleRows = typename Format::ScaleRows;
   using Sums = float[kMostBands][4];
@@ -67,6 +68,8 @@ class ExpertPass {
     }
     x_.request(0);
     if (!call_.constant_weights) stream_.start(kStagesAheadOfX, kStages);
+    if (static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x) < call_.early_blocks)
+      prefetch_past_ring(call_, place(role_.first_output, role_.split), kStages, kPrefetchedTurns);
     call_.constant_weights ? wait_for_copies<0>() : wait_for_copies<kStages - kStagesAheadOfX>();
     x_.arrange_for_format();
     __syncthreads();

@@ -57,8 +57,7 @@ class LoneWarp {
       commit_copies();
     }
     const PendingTerms terms(*this, expert, tile.row, choice);
-    if (call_.constant_weights)
-      prefetch_past_ring(call_, {expert, tile.row, tile.end_row, split_}, kLoneStages, kPrefetchedTurns);
+    prefetch_past_ring(call_, {expert, tile.row, tile.end_row, split_}, kLoneStages, kPrefetchedTurns);
     call_.constant_weights ? wait_for_copies<0>() : wait_for_copies<kLoneStages - 1 - kHasScales>();
     if (kArrangesX<Format>) x.arrange_for_format(call_.x.dtype);
     __syncthreads();

@@ -38,7 +38,7 @@ void lay_out_operands(RoutedCall& call, const UnitFacts& unit, int stages, int x
 // Blocks are small, since the GPU then deals them out evenly and reads memory nearly in order.
 class Planner {
   static constexpr int kWarpsPerMultiprocessor = 16;
-  static constexpr int kWarpUnits = 12;     // Enough to pay for a block's search and its x
+  static constexpr int kHalfBlockWarps = kMaxExpertWarps / 2;
   static constexpr int kWarpXBytes = 4096;  // What a warp's share of shared memory has room for
   static constexpr int kMostWindowBytes = 1536;
 
@@ -49,6 +49,7 @@ class Planner {
         device_(device),
         tiles_(ceil_div(call.outputs, kUnitRows)),
         columns_(std::min(call.m, 8 * unit.bands)),
+        likely_columns_(std::min(columns_, 2 * call.pairs / call.batches + 2)),
         experts_(std::min(call.batches, call.pairs)) {}
 
   LaunchShape plan() {
@@ -71,26 +72,32 @@ class Planner {
     return members(splits) <= warps && columns_ * splits * chunk_bytes() <= warps * kWarpXBytes;
   }
 
+  bool likely_x_fits_half_block() const {
+    return int64_t{likely_columns_} * call_.chunks * chunk_bytes() <= kHalfBlockWarps * kWarpXBytes;
+  }
+
+  // Enough to pay for a block's start. A full block needs fewer, if it has no scales and few columns to
+  // fetch.
+  int least_warp_units() const {
+    return !likely_x_fits_half_block() && !unit_.has_scales && likely_columns_ <= 16 ? 8 : 12;
+  }
+
   // Members share a long K, and a short one too if there are too few tiles to keep memory busy.
   void choose_splits() {
     const auto pays = [&](int splits) {
       const bool is_starved =
           int64_t{experts_} * tiles_ * members(splits) <= kMaxExpertWarps * device_.multiprocessors;
-      return call_.chunks >= splits * (is_starved ? 2 : kWarpUnits) && holds(kMaxExpertWarps, splits) &&
-             size_window(call_, unit_, splits) <= kMostWindowBytes;
+      return call_.chunks >= splits * (is_starved ? 2 : least_warp_units()) &&
+             holds(kMaxExpertWarps, splits) && size_window(call_, unit_, splits) <= kMostWindowBytes;
     };
     while (!call_.batch_invariant && pays(2 * call_.splits)) call_.splits *= 2;
     call_.split_chunks = round_up(call_.chunks, call_.splits);
     call_.members = Divisor(members(call_.splits));
   }
 
-  // Blocks of half the size, if they can hold the x of an expert that is well above average.
   void choose_teams() {
-    constexpr int kHalf = kMaxExpertWarps / 2;
-    const int64_t likely_columns = std::min(columns_, 2 * call_.pairs / call_.batches + 2);
-    const bool halves = holds(kHalf, call_.splits) &&
-                        likely_columns * call_.split_chunks * chunk_bytes() <= kHalf * kWarpXBytes;
-    block_warps_ = halves ? kHalf : kMaxExpertWarps;
+    const bool halves = holds(kHalfBlockWarps, call_.splits) && likely_x_fits_half_block();
+    block_warps_ = halves ? kHalfBlockWarps : kMaxExpertWarps;
     call_.teams = std::min(
         {block_warps_ / call_.members.value, tiles_, ceil_div(experts_ * tiles_, device_.multiprocessors)});
   }
@@ -98,9 +105,11 @@ class Planner {
   void choose_panels() {
     const int turns = call_.split_chunks / call_.splits, rounds = ceil_div(tiles_, call_.teams);
     const int blocks_at_once = device_.multiprocessors * kWarpsPerMultiprocessor / block_warps_;
-    const int most = std::min(ceil_div(kWarpUnits, turns), ceil_div(experts_ * rounds, blocks_at_once));
+    const int most =
+        std::min(ceil_div(least_warp_units(), turns), ceil_div(experts_ * rounds, blocks_at_once));
     call_.team_tiles = ceil_div(rounds, ceil_div(rounds, most));
     call_.warp_units = call_.team_tiles * turns;
+    call_.early_blocks = call_.constant_weights ? blocks_at_once : 0;
   }
 
   void size_windows() {
@@ -134,9 +143,10 @@ class Planner {
   ExpertCall& call_;
   const UnitFacts& unit_;
   const DeviceFacts& device_;
-  const int tiles_;    // Of an expert's outputs
-  const int columns_;  // The most that a pass should take
-  const int experts_;  // The most that can be in use
+  const int tiles_;           // Of an expert's outputs
+  const int columns_;         // The most that a pass should take
+  const int likely_columns_;  // Of an expert that is well above average
+  const int experts_;         // The most that can be in use
   int block_warps_ = 0;
 };
 

@@ -1,4 +1,4 @@
-// Keeps memory busy while a block that started early waits for its x, with its rings already full.
+// Keeps memory busy while a block waits for its x, and so cannot yet refill its rings.
 #pragma once
 
 #include "gemv/experts/call.cuh"
