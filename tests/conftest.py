@@ -28,6 +28,16 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if backends.is_beyond_this_gpu(error):
+            pytest.skip(str(error))
+        raise
+
+
 def pytest_runtest_teardown():
     """Parallel workers share the GPU, so none holds on to the memory of its largest test."""
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:

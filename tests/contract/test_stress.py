@@ -109,6 +109,8 @@ def test_random_calls(backend, op, record_property):
         try:
             calls += check(backend, op, args)
         except (AssertionError, RuntimeError) as error:
+            if backends.is_beyond_this_gpu(error):
+                continue
             layouts = tree_map_only(torch.Tensor, lambda x: f"{x.dtype} {list(x.shape)} {x.stride()}", args)
             raise AssertionError(f"draw {number} of {op}: {layouts}") from error
     record_property("calls", calls)

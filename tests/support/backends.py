@@ -38,6 +38,13 @@ class Backend:
         return Copier("cpu")(results)
 
 
+def is_beyond_this_gpu(error):
+    """Cards with 99 KB of shared memory refuse the largest fp32 heads."""
+    if "this GPU has too little shared memory" not in str(error) or not torch.cuda.is_available():
+        return False
+    return torch.cuda.get_device_properties().shared_memory_per_block_optin < 100 * 1024
+
+
 @functools.cache
 def load(name):
     if name == "emulator":
