@@ -66,6 +66,10 @@ constexpr int kWindowRows = kRowsPerScale<Format> == 1 ? kUnitRows : 1;
 template <class Format>
 constexpr int kExpertStages = kRowsPerScale<Format> == 1 ? 3 : 4;
 
+// At 4 bits it is decoding that sets the pace, and a prefetch only costs instructions.
+template <class Format>
+constexpr bool kGainsFromPrefetch = kRowsPerScale<Format> != 1;
+
 // The scales of small groups need the registers of half the sums.
 template <class Format>
 constexpr int kExpertBands = Format::kSpanRounds > 1 ? 8 : 4;

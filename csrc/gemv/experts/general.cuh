@@ -68,7 +68,8 @@ class ExpertPass {
     }
     x_.request(0);
     if (!call_.constant_weights) stream_.start(kStagesAheadOfX, kStages);
-    if (static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x) < call_.early_blocks)
+    if (kGainsFromPrefetch<Format> &&
+        static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x) < call_.early_blocks)
       prefetch_past_ring(call_, place(role_.first_output, role_.split), kStages, kPrefetchedTurns);
     call_.constant_weights ? wait_for_copies<0>() : wait_for_copies<kStages - kStagesAheadOfX>();
     x_.arrange_for_format();
