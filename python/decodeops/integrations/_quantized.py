@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from decodeops.formats import Int4Weight, Nvfp4Weight, UnsupportedScheme, from_checkpoint, fuse, read_scheme
@@ -40,6 +41,26 @@ def claim(stock_name: str) -> str:
         return NAME
     log_fallback("the weights", f"{stock_name} checkpoints are not supported")
     return stock_name
+
+
+class ConfigFacts:
+    """What both engines ask of a quantisation config's class."""
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def get_name(cls) -> str:
+        return NAME
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return [torch.float16, torch.bfloat16]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 80
 
 
 class Engine(NamedTuple):

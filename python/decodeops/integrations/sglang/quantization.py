@@ -3,19 +3,18 @@
 import inspect
 from typing import Any
 
-import torch
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
 from sglang.srt.layers.quantization.base_config import QuantizationConfig
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod, UnquantizedLinearMethod
 from sglang.srt.runtime_context import get_exec
 
-from decodeops.integrations._quantized import NAME, NVFP4, Engine, Takeover, claim, stock_method
+from decodeops.integrations._quantized import NAME, NVFP4, ConfigFacts, Engine, Takeover, claim, stock_method
 
 _NAME_WITH_FILE = f"{NAME}-with-file"
 
 
-class DecodeopsConfig(QuantizationConfig):
+class DecodeopsConfig(ConfigFacts, QuantizationConfig):
     """An instance serves a checkpoint that is not quantised. Any other gets SGLang's config, taken over."""
 
     def __init__(self) -> None:
@@ -34,22 +33,6 @@ class DecodeopsConfig(QuantizationConfig):
         stock = get_quantization_config(_stock_method(config)).from_config(config)
         stock.get_quant_method = Takeover(stock, config, _engine())
         return stock
-
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return []
-
-    @classmethod
-    def get_name(cls) -> str:
-        return NAME
-
-    @classmethod
-    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
-        return [torch.float16, torch.bfloat16]
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 80
 
     def get_scaled_act_names(self) -> list[str]:
         return []

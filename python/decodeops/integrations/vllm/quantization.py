@@ -2,16 +2,15 @@
 
 from typing import Any
 
-import torch
 from vllm import envs
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from decodeops.integrations._quantized import NAME, Engine, Takeover, claim, stock_method
+from decodeops.integrations._quantized import NAME, ConfigFacts, Engine, Takeover, claim, stock_method
 from decodeops.integrations.vllm.experts import share_experts
 
 
-class DecodeopsConfig(QuantizationConfig):
+class DecodeopsConfig(ConfigFacts, QuantizationConfig):
     """An instance serves a checkpoint that is not quantised. Any other gets vLLM's own config, taken over."""
 
     def __init__(self) -> None:
@@ -29,22 +28,6 @@ class DecodeopsConfig(QuantizationConfig):
         stock = get_quantization_config(_stock_method(config)).from_config(config)
         stock.get_quant_method = Takeover(stock, config, _engine())
         return stock
-
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return []
-
-    @classmethod
-    def get_name(cls) -> str:
-        return NAME
-
-    @classmethod
-    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
-        return [torch.float16, torch.bfloat16]
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 80
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
