@@ -169,6 +169,7 @@ SUITES = [
             f"{title}, M = {m}",
             _cases(Scaled, m, **options),
             (*(OURS if m <= 16 else ["decodeops"]), *peers),
+            headline=(name, m) == ("fp8-row", 1),
         )
         for name, (title, options, peers, rows) in KINDS.items()
         for m in rows

@@ -153,6 +153,8 @@ Tensor Tensor::aligned_copy() const {
   const int64_t unit = kCopyAlignment / element_bytes();
   const Tensor padded =
       allocate(shape().with_last((size(-1) + unit - 1) / unit * unit), type_, device_, label_);
+  // A kernel's copy of part of a vector touches all of it.
+  if (padded.size(-1) != size(-1)) TORCH_ERROR_CODE_CHECK(aoti_torch_zero_(padded.handle_.get()));
 
   AtenTensorHandle handle = nullptr;
   TORCH_ERROR_CODE_CHECK(aoti_torch_aten_narrow(padded.handle_.get(), rank_ - 1, 0, size(-1), &handle));

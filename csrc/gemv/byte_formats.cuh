@@ -1,7 +1,6 @@
 // The formats of 8-bit weights, and of INT4 weights under an INT8 x.
 #pragma once
 
-#include "device/byte_ptx.cuh"
 #include "gemv/bytes.cuh"
 
 namespace decodeops::gemv {

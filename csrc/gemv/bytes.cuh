@@ -1,7 +1,6 @@
 // How FP8 and INT8 values become 16-bit MMA operands. Every one of them is exact in fp16 and in bf16.
 #pragma once
 
-#include "device/byte_ptx.cuh"
 #include "gemv/formats.cuh"
 
 namespace decodeops::gemv {
@@ -21,8 +20,6 @@ __device__ inline uint2 widen(uint32_t word) {
                              kMinus1152);
     };
     return {pair(0x4140), pair(0x4342)};
-  } else if constexpr (kType == DType::e4m3 && kConvertsFp8) {
-    return convert_e4m3(word);
   } else {
     using Fp8 = std::conditional_t<kType == DType::e4m3, e4m3, e5m2>;
     return {fp8_to_halves<Fp8, 0, 1>(word), fp8_to_halves<Fp8, 2, 3>(word)};

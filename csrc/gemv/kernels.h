@@ -27,6 +27,7 @@ struct Problem {
   Strided<const uint8_t, 2> weight;  // Where row [l, n] starts; rows are dense and 16-byte aligned
   bool constant_weights = false;     // Nothing in flight writes the weights, their scales or their zeros
   bool batch_invariant = false;      // A row's bits must not depend on M
+  bool has_head_start = false;       // Set at launch: the kernel before lets this one start early
 
   Rows<2> x;                           // [L, M, K], or [L, M, K / 2] of e2m1x2; rows 16-byte aligned
   Strided<const uint8_t, 3> x_scales;  // e4m3 [L, M, K / 16], with an e2m1x2 x

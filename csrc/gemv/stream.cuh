@@ -38,6 +38,13 @@ class WeightStream {
     if (batch < 0) live_rows_ = 0;
   }
 
+  // Brings the first unit to L2, which is allowed before the kernels ahead have ended.
+  __device__ void prefetch() const {
+    const int row = pinned(threadIdx.x) % 8 * 4;  // Pinning spares the main loop a register
+    if (left_ > 0 && row < min(kUnitRows, live_rows_) && byte_ < static_cast<uint32_t>(call_.row_bytes))
+      prefetch_line(row_start_ + byte_ + row * call_.weight.stride[1]);
+  }
+
   __device__ void start(int first_stage = 0, int end_stage = kStages) {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {

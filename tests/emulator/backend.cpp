@@ -1,6 +1,10 @@
 // The emulated back end: CPU tensors run the kernels, on a small pretend GPU.
 #include "binding/backend.h"
 
+#include "core/early_start.h"
+
+bool decodeops::should_start_early(void*) { return true; }
+
 namespace decodeops::backend {
 
 bool defines_reference() { return false; }

@@ -9,9 +9,9 @@ import torch
 from cases import gemv
 from oracles import assert_right
 from support import backends
-from support.tensors import BF16, E4M3, F16, F32, FLOATS, Random, assert_same_bits, short_name
+from support.marks import each_float
+from support.tensors import BF16, E4M3, F16, F32, FLOATS, Random, assert_same_bits
 
-each_float = pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
 each_op = pytest.mark.parametrize(
     ("op", "make"), [("gemv_int4", gemv.int4), ("fp4_gemv", gemv.fp4)], ids=["int4", "fp4"]
 )

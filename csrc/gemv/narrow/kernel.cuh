@@ -5,6 +5,7 @@
 // shares K.
 #pragma once
 
+#include "core/early_start.h"
 #include "device/launch.cuh"
 #include "device/logistic.cuh"
 #include "gemv/narrow/residual.cuh"
@@ -52,8 +53,12 @@ class NarrowBlock {
       window.request(call_.sides, rows_, thread, kNarrowThreads);
       stream.start(0, 1);
     }
+    if (kBands == 1 && call_.has_head_start) {  // Two bands are busy enough with their x
+      if (!call_.constant_weights) stream.prefetch();
+      warm_parameters(call_);
+    }
     wait_for_prior_kernels();
-    let_next_kernel_start();
+    if (kBands > 1 || call_.constant_weights) let_next_kernel_start();
     // The table's requests take too long to keep all the weights behind them.
     if (kIsBlockScaled<Format> && !call_.constant_weights) stream.start(0, 1);
     x.request();
@@ -68,6 +73,7 @@ class NarrowBlock {
 
     kIsBlockScaled<Format> || call_.constant_weights ? wait_for_copies<kStages - 1>()
                                                      : wait_for_copies<kStages>();
+    if (kBands == 1) let_next_kernel_start();  // Any sooner, its prefetch would delay our x
     if constexpr (!kKeepsByteX<Format>) x.arrange_for_format();
     if (thread < rows_) affine(thread) = pending.get(call_);
     __syncthreads();
@@ -256,7 +262,8 @@ __global__ void __launch_bounds__(kNarrowThreads, kBands == 1 && kIsHopper ? 2 :
 }
 
 template <class Format>
-void launch_narrow(const NarrowCall& call, const Gpu& gpu) {
+void launch_narrow(NarrowCall call, const Gpu& gpu) {
+  call.has_head_start = should_start_early(gpu.stream);
   const dim3 grid(ceil_div(call.n, call.panel_rows), call.splits, call.batches);
   const LaunchShape shape = kept_apart({grid, kNarrowThreads, call.shared_bytes, call.splits}, gpu.device);
   if (call.columns > 8) return launch<narrow_kernel<Format, 2, false>>(gpu, shape, call);

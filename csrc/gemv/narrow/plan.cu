@@ -90,7 +90,7 @@ std::optional<NarrowCall> plan_narrow(const Call& common, const NarrowFormat& fo
   best->split_divisor = Divisor(best->splits);
   best->chunk_divisor = Divisor(best->split_chunks);
   best->panel_quads = Divisor(ceil_div(best->panel_rows, 4));
-  while ((1 << best->x_rows_log2) < best->m) ++best->x_rows_log2;
+  best->x_rows_log2 = ceil_log2(best->m);
   return best;
 }
 

@@ -2,7 +2,6 @@
 // weights. It comes to shared memory with x.
 #pragma once
 
-#include "device/byte_ptx.cuh"
 #include "gemv/narrow/call.cuh"
 
 namespace decodeops::gemv {
@@ -28,7 +27,7 @@ class ScaleTable {
     for (int line = warp; line < call.table_lines; line += kNarrowWarps) {
       const SharedAddress to = start(call) + line * kLineBytes + entry * sizeof(float);
       const int chunk = first_chunk + line;
-      scales.data ? copy_word_async(to, &element_at(scales, batch, row, chunk), exists && chunk < call.chunks)
+      scales.data ? copy_async<4>(to, &element_at(scales, batch, row, chunk), exists && chunk < call.chunks)
                   : store_shared(to, 1.0f);
     }
   }

@@ -1,163 +1,98 @@
 // The kernel for few rows of an 8-bit x, under weights of the same type.
 //
-// A block takes a panel of weight rows, and each of its warps some strips of 128 inputs, from the top of the
-// panel to its bottom. So no warp needs another's x, and none waits for another until they add up their sums.
+// A team of warps takes a panel of weight rows, and each member some strips of it, from top to bottom. So no
+// warp needs another's x, and none waits for another until they add up their sums.
 #pragma once
 
-#include "device/cluster_inbox.cuh"
-#include "device/logistic.cuh"
-#include "gemv/output.cuh"
 #include "gemv/strips/operands.cuh"
+#include "gemv/strips/outputs.cuh"
 #include "gemv/strips/stream.cuh"
 
 namespace decodeops::gemv {
 
-constexpr int kStripWarps = 12;  // At most
-constexpr int kStripStages = 4;
-
-// The grid is [panel, split, batch]. A member's sums are quads of neighbouring outputs, [tile, row of x, 4].
-template <template <int> class Strip, int kXUnits>
-class StripBlock {
-  using Stream = StripStream<kXUnits, kStripStages>;
+// The grid is [panels and pass, batch]. A panel has up to kTiles.
+template <template <int> class Strip, int kXUnits, int kTiles>
+class StripWarp {
+  using Stream = StripStream<kXUnits, kTiles>;
   using Words = typename Stream::Words;
+  using Sums = StripSums<kXUnits, kTiles>;
 
  public:
-  __device__ explicit StripBlock(const StripCall& call)
-      : call_(call),
-        first_row_(blockIdx.x * call.panel_rows),
-        rows_(min(call.panel_rows, call.n - first_row_)) {}
+  __device__ explicit StripWarp(const StripCall& call) : StripWarp(call, warp_id()) {}
 
   __device__ void run() const {
-    const int thread = threadIdx.x, warp = warp_id();
-    const int team = call_.members.divide(warp), member = warp - team * call_.members.value;
-    Stream stream(call_, {batch(), first_row_, rows_, team, split() * call_.members.value + member},
-                  shared_address(dynamic_shared()) + warp * Stream::kRingBytes);
+    const int first_byte = panel_.rows > 0 ? member_ * kUnitRowBytes : call_.k;
+    prefetch(first_byte);
+    // Not warp_id(): ptxas 13.0 miscompiles a copy with a cache policy to an address that has a uniform part.
+    const Stream stream(call_, panel_, first_byte, call_.ring(threadIdx.x / kWarpSize));
+    const PanelOutputs<kXUnits, kTiles> outputs(call_, panel_, team_, member_);
+    wait_for_prior_kernels();
+    const auto maps = outputs.fetch_maps();  // Loads return in order, so these go first
     stream.start();
-    if (call_.splits > 1) {
-      if (split() == 0 && thread == 0) expect_from_cluster(landed(), (call_.splits - 1) * quads());
-      meet_cluster();
-    }
-    PendingAffine pending;
-    if (thread < rows_) pending.fetch(call_, batch(), first_row_ + thread);
-    Quad quad = find_quad(thread);  // While the first units are on their way
+    outputs.keep(maps);
 
-    multiply(stream, member);
-    if (thread < rows_) affine(thread) = {pending.alpha, pending.bias.get(call_.bias, 0)};
-    __syncthreads();
-#pragma unroll 1
-    for (; quad.number < quads(); quad = find_quad(quad.number + blockDim.x)) finish(quad);
-    if (call_.splits > 1) meet_cluster();  // No block leaves while sums are on their way
+    Sums sums = {};
+    multiply(stream, sums);
+    outputs.write(sums);
   }
 
  private:
-  struct Quad {
-    int number, m, row;
-    uint16_t* out;  // Where the first goes, if the call writes quads
-  };
+  __device__ StripWarp(const StripCall& call, int warp)
+      : call_(call),
+        team_(call.members.divide(warp)),
+        member_(warp - team_ * call.members.value),
+        panel_(find_panel()) {}
 
-  __device__ static int split() { return blockIdx.y; }
-  __device__ static int batch() { return blockIdx.z; }
-  __device__ int quads() const { return ceil_div(rows_, kUnitRows) * call_.tile_quads.value; }
-  __device__ int64_t out_row(int m) const { return batch() * call_.out.stride[0] + m * call_.out.stride[1]; }
-
-  __device__ Quad find_quad(int number) const {
-    const int tile = call_.tile_quads.divide(number), m = (number - tile * call_.tile_quads.value) / 4;
-    const int row = tile * kUnitRows + (number & 3) * 4;
-    return {number, m, row, pinned(static_cast<uint16_t*>(call_.out.data) + out_row(m) + first_row_ + row)};
+  __device__ Panel find_panel() const {
+    const int first_row = ((blockIdx.x >> call_.passes_log2) * call_.teams + team_) * call_.panel_rows;
+    const int first_m = kXUnits > 1 ? (blockIdx.x & call_.passes_log2) * call_.pass_rows : 0;
+    return {static_cast<int>(blockIdx.y), first_row, min(call_.panel_rows, call_.n - first_row), first_m,
+            min(call_.pass_rows, call_.m - first_m)};
   }
 
-  // In the sums or the inbox, which have the quads of one member or block after those of another.
-  __device__ SharedAddress quad_at(int offset, int owner, int quad) const {
-    return shared_address(dynamic_shared()) + offset + owner * call_.sums_bytes + quad * sizeof(float4);
+  // To L2, which is allowed before the kernels ahead have ended.
+  __device__ void prefetch(int byte) const {
+    const uint8_t* line = &element_at(call_.weight, panel_.batch, panel_.first_row + lane_id()) + byte;
+#pragma unroll
+    for (int row = 0; row < kTiles * kUnitRows; row += kWarpSize) {
+      if (row + lane_id() < min(panel_.rows, call_.prefetch_rows))
+        prefetch_line(line + row * call_.weight.stride[1]);
+    }
   }
 
-  __device__ Affine& affine(int row) const {
-    return (&at<Affine>(dynamic_shared() + call_.affine_offset))[row];
-  }
-  __device__ Barrier& landed() const { return at<Barrier>(dynamic_shared() + call_.barrier_offset); }
-
-  __device__ void multiply(Stream& stream, int member) const {
-    const SharedAddress totals = pinned(quad_at(call_.sums_offset, member, lane_id()));
-    const uint32_t row_in_block = pinned(first_row_ % kScaleBlock + 4 * quad_lane());
-    const int live_rows = pinned(call_.m - quad_id());  // Of x, from the lane's first on
+  __device__ void multiply(const Stream& stream, Sums& sums) const {
+    // The lane's quads from this row of the panel on lie in its second block.
+    const int boundary = pinned(kScaleBlock - panel_.first_row % kScaleBlock - 4 * quad_lane());
     Strip<kXUnits> strip;
     StripScales scales[kXUnits];
     const auto take_x = [&](int unit, const Words& words, const StripScales& of_unit) {
-#pragma unroll
-      for (int i = 0; i < kXUnits; ++i) {
-        if (kXUnits == 1 || i == unit) strip.set(i, words), scales[i] = of_unit;
-      }
+      strip.set(unit, words);
+      scales[unit] = of_unit;
     };
-    stream.for_each(take_x, [&](int tile, bool is_first_strip, const Words& words) {
-      const float block = from_lane(scales[0].block, (row_in_block + tile * kUnitRows) / kScaleBlock);
-      const auto total_at = [&](int band) {
-        return totals + (tile * call_.tile_quads.value + band * kWarpSize) * sizeof(float4);
-      };
-      float4 before[2 * kXUnits] = {};
-#pragma unroll
-      for (int band = 0; band < 2 * kXUnits; ++band) {
-        if (!is_first_strip && 8 * band < live_rows) before[band] = load_shared<float4>(total_at(band));
-      }
-      float sums[kXUnits][2][4] = {};
-      strip.multiply(sums, words);
+    stream.for_each(take_x, [&](int tile, const Words& words) {
+      const float block = tile * kUnitRows < boundary ? scales[0].blocks.x : scales[0].blocks.y;
+      float parts[kXUnits][2][4] = {};
+      strip.multiply(parts, words);
 #pragma unroll
       for (int band = 0; band < 2 * kXUnits; ++band) {
         const float scale = block * (band % 2 == 0 ? scales[band / 2].upper : scales[band / 2].lower);
-        const float *first = &sums[band / 2][0][band % 2 * 2], *second = &sums[band / 2][1][band % 2 * 2];
-        const float4 total = {fmaf(first[0], scale, before[band].x), fmaf(first[1], scale, before[band].y),
-                              fmaf(second[0], scale, before[band].z), fmaf(second[1], scale, before[band].w)};
-        if (8 * band < live_rows) store_shared(total_at(band), total);
+        const float *first = &parts[band / 2][0][band % 2 * 2], *second = &parts[band / 2][1][band % 2 * 2];
+        float4& sum = sums[tile][band];
+        sum = {fmaf(first[0], scale, sum.x), fmaf(first[1], scale, sum.y), fmaf(second[0], scale, sum.z),
+               fmaf(second[1], scale, sum.w)};
       }
     });
   }
 
-  // The first block of a cluster writes the outputs.
-  __device__ void finish(const Quad& quad) const {
-    float4 sum = {};
-    add_each<4>(sum, call_.members.value, [&](int member) {
-      return load_shared<float4>(quad_at(call_.sums_offset, member, quad.number));
-    });
-    const Affine maps[] = {affine(quad.row), affine(quad.row + 1), affine(quad.row + 2),
-                           affine(quad.row + 3)};
-    if (call_.splits > 1) {
-      if (split() > 0)
-        return send_to_block(quad_at(call_.inbox_offset, split() - 1, quad.number), 0, sum, landed());
-      landed().wait(0);
-      add_each<1>(sum, call_.splits - 1, [&](int block) {
-        return load_shared<float4>(quad_at(call_.inbox_offset, block, quad.number));
-      });
-    }
-    float2 pair = {maps[0](sum.x), maps[1](sum.y)};
-    const float2 next = {maps[2](sum.z), maps[3](sum.w)};
-    if (call_.writes_quads) {
-      const DType dtype = call_.out.dtype;
-      if (quad.row < rows_) at<uint2>(quad.out) = {pack(pair.x, pair.y, dtype), pack(next.x, next.y, dtype)};
-      return;
-    }
-#pragma unroll 1
-    for (int row = quad.row; row < quad.row + 4; row += 2, pair = next) {
-      store(quad.m, row, call_.gated ? silu(pair.x) * pair.y : pair.x);
-      if (!call_.gated) store(quad.m, row + 1, pair.y);
-    }
-  }
-
-  __device__ void store(int m, int row, float value) const {
-    if (row >= rows_) return;
-    const int column = (first_row_ + row) >> call_.gated;
-    const PendingFloat residual(call_.residual, column, m * call_.residual_row_stride);
-    store_float(call_.out.data, out_row(m) + column, call_.out.dtype,
-                value + residual.get(call_.residual, 0));
-  }
-
   const StripCall& call_;
-  const int first_row_, rows_;
+  const int team_, member_;
+  const Panel panel_;
 };
 
-template <template <int> class Strip, int kXUnits>
-__global__ void __launch_bounds__(kStripWarps* kWarpSize)
+template <template <int> class Strip, int kXUnits, int kTiles>
+__global__ void __launch_bounds__(most_strip_warps(kXUnits) * kWarpSize)
     strips_kernel(const __grid_constant__ StripCall call) {
-  warm_parameters(call);
-  StripBlock<Strip, kXUnits>(call).run();
+  StripWarp<Strip, kXUnits, kTiles>(call).run();
 }
 
 }  // namespace decodeops::gemv

@@ -1,6 +1,5 @@
 // Chooses the strip kernel's shape, and launches it.
 #include <algorithm>
-#include <optional>
 
 #include "device/launch.cuh"
 #include "gemv/places.cuh"
@@ -10,91 +9,90 @@
 namespace decodeops::gemv {
 namespace {
 
-constexpr int kMostRowsOfX = 2 * kUnitRows;
+constexpr int kMostPassRows = 2 * kUnitRows;
 
-int strips_of(const Problem& problem) { return ceil_div(problem.k, kUnitRowBytes); }
-int threads_of(const StripCall& call) { return call.teams * call.members.value * kWarpSize; }
-int shared_bytes_of(const StripCall& call) { return call.barrier_offset + sizeof(Barrier); }
-
-// Teams fetch the same x, so there are several only where the strips are too few for one.
-void shape(StripCall& call, int panel_rows, int warps) {
-  call.panel_rows = panel_rows;
-  call.tiles = ceil_div(panel_rows, kUnitRows);
-  call.members = Divisor(std::min(warps, strips_of(call) / call.splits));
-  call.strip_step = call.members.value * call.splits * kUnitRowBytes;
-  call.teams = std::min(warps / call.members.value, call.tiles);
-  call.sums_bytes = call.tiles * call.tile_quads.value * sizeof(float4);
-  call.sums_offset = call.teams * call.members.value * kStripStages * kStripStageBytes;
-  call.inbox_offset = call.sums_offset + call.members.value * call.sums_bytes;
-  call.affine_offset = call.inbox_offset + (call.splits - 1) * call.sums_bytes;
-  call.barrier_offset = call.affine_offset + call.tiles * kUnitRows * sizeof(Affine);
+int x_units(const StripCall& call) { return ceil_div(call.pass_rows, kUnitRows); }
+int most_tiles(const StripCall& call) {
+  return x_units(call) == 1 && call.panel_rows <= 2 * kUnitRows ? 2 : kMostPanelTiles;
+}
+int warps_of(const StripCall& call) { return call.teams * call.members.value; }
+int shared_bytes_of(const StripCall& call) {
+  return call.affine_offset + call.teams * kMostPanelRows * sizeof(Affine);
 }
 
-// Takes as few whole waves of blocks as shared memory allows, with a thread for each row. Says if any do.
-bool choose_panels(StripCall& call, int warps, const DeviceFacts& device) {
-  int most_rows = warps * kWarpSize;
-  for (; most_rows > 0; most_rows -= kUnitRows) {
-    shape(call, most_rows, warps);
-    if (most_rows <= threads_of(call) && shared_bytes_of(call) <= device.max_shared_bytes) break;
-  }
-  if (most_rows == 0) return false;
-  const int clusters = device.clusters[call.splits];
-  const int64_t waves = ceil_div<int64_t>(int64_t{ceil_div(call.n, most_rows)} * call.batches, clusters);
-  const int rows = std::max<int>(kUnitRows, ceil_div<int64_t>(call.n, waves * clusters / call.batches));
-  shape(call, round_up(rows, 4), warps);
-  return true;
+// Two passes take the weights from L2 twice, which on a large matrix costs more than the wide kernel's start.
+bool suits_strips(const Problem& problem, DType weight_type) {
+  const bool is_small = 1.0f * problem.batches * problem.n * problem.k < 40e6f;
+  return problem.x.dtype == weight_type && weight_type != DType::e5m2 && !problem.batch_invariant &&
+         problem.m <= (is_small ? 2 : 1) * kMostPassRows;
 }
 
-// A rough time on an H200, in microseconds. The weights must come from memory, they and x must cross from L2,
-// where neighbouring blocks share some of their requests, and each warp must get through its units.
-float cost_of(const StripCall& call, const DeviceFacts& device) {
-  const float panels = 1.0f * ceil_div(call.n, call.panel_rows) * call.batches;
-  const float waves = std::ceil(panels / device.clusters[call.splits]);
-  const float weights = 1.0f * call.batches * call.n * call.k, x = panels * call.teams * call.m * call.k;
-  const int units = ceil_div(strips_of(call), call.members.value * call.splits) *
-                    (ceil_div(call.tiles, call.teams) + ceil_div(call.m, kUnitRows));
-  return std::max({weights / 4.5e6f, (weights + x / 2) / 5.5e6f,
-                   waves * units * (call.m > kUnitRows ? 0.45f : 0.33f)}) +
-         waves * (call.splits > 1 ? 1.8f + 0.1f * call.splits : 1);
+// Every multiprocessor gets as many rows, in the tallest panels that give it eight warps. More warps would
+// only repeat the work at a stream's two ends, and take the registers that the next kernel needs to start.
+void choose_panels(StripCall& call, const DeviceFacts& device) {
+  constexpr int kWarps = 8;
+  const int64_t rows =
+      ceil_div<int64_t>(int64_t{call.n} * call.batches << call.passes_log2, device.multiprocessors);
+  const int strips = ceil_div(call.k, kUnitRowBytes);
+  const int64_t panels = std::max<int64_t>(ceil_div<int64_t>(rows, kMostPanelRows), kWarps / strips);
+  const int tallest = std::max(kUnitRows, round_up<int>(ceil_div(rows, panels), 4));
+  call.panel_rows = round_up(ceil_div(call.n, ceil_div(call.n, tallest)), 4);  // Even, within a matrix
+
+  // Behind a single tile of weights, x takes half of a warp's time. Many panels fill the registers anyway.
+  const int most_warps = most_strip_warps(x_units(call));
+  const int warps = rows <= kUnitRows ? std::min(12, most_warps) : panels == 1 ? kWarps : most_warps;
+  call.members = Divisor(std::min<int>(strips, warps / std::min<int64_t>(panels, 8)));
+  call.teams = call.members.value == 1 ? 4 : 1;
 }
 
-std::optional<StripCall> plan_strips(const Problem& problem, const DeviceFacts& device) {
+void lay_out(StripCall& call) {
+  call.strip_step = call.members.value * kUnitRowBytes;
+  // Weights pass through L2 more slowly if they are prefetched, which only a long stream makes up for.
+  call.prefetch_rows = call.k > 2 * call.strip_step ? call.panel_rows : kUnitRows;
+  call.stage_bytes = x_units(call) * kStripXUnitBytes + ceil_div(call.panel_rows, kUnitRows) * kUnitBytes;
+  call.ring_bytes = strip_stages(most_tiles(call)) * call.stage_bytes;
+  call.affine_offset = warps_of(call) * call.ring_bytes;
+}
+
+StripCall plan_strips(const Problem& problem, const DeviceFacts& device) {
   StripCall call = {};
   static_cast<Problem&>(call) = problem;
-  call.tile_quads = Divisor(4 * call.m);
+  call.passes_log2 = call.m > kMostPassRows;
+  call.pass_rows = ceil_div(call.m, 1 << call.passes_log2);
+  call.tile_quads = Divisor(4 * call.pass_rows);
   call.writes_quads = bytes_of(call.out.dtype) == 2 && call.n % 4 == 0 && !call.gated && !call.residual.data;
-  std::optional<StripCall> best;
-  for (call.splits = 1; call.splits <= std::min(kMaxClusterSize, strips_of(call)); call.splits *= 2) {
-    if (device.clusters[call.splits] == 0) break;
-    for (const int warps : {kStripWarps, 8}) {  // Fewer leave room for the sums of more rows
-      if (choose_panels(call, warps, device) && (!best || cost_of(call, device) < cost_of(*best, device)))
-        best = call;
-    }
+  choose_panels(call, device);
+  lay_out(call);
+  // Only the largest teams can lack the memory, on a GPU that has little.
+  while (shared_bytes_of(call) > device.max_shared_bytes) {
+    call.members = Divisor(call.members.value - 1);
+    lay_out(call);
   }
-  return best;
+  return call;
+}
+
+LaunchShape shape_of(const StripCall& call, const DeviceFacts& device) {
+  constexpr int kLongStreamBytes = 256 * 1024;
+  const dim3 grid(ceil_div(call.n, call.teams * call.panel_rows) << call.passes_log2, call.batches);
+  const LaunchShape shape = {grid, warps_of(call) * kWarpSize, shared_bytes_of(call)};
+  // Long streams end far apart, and the next kernel would find two free places where they had ended first.
+  return call.panel_rows * call.k > kLongStreamBytes ? kept_alone(shape, device) : kept_apart(shape, device);
 }
 
 template <template <int> class Strip>
 void launch_strips(const StripCall& call, const Gpu& gpu) {
-  const dim3 grid(ceil_div(call.n, call.panel_rows), call.splits, call.batches);
-  // Beside the kernel before, an early start only pays if the whole stream is short.
-  const bool stays_alone = call.constant_weights && call.k > call.strip_step;
-  const int shared_bytes =
-      std::max(shared_bytes_of(call), stays_alone ? gpu.device.solitary_shared_bytes() : 0);
-  const LaunchShape shape = kept_apart({grid, threads_of(call), shared_bytes, call.splits}, gpu.device);
-  call.m <= kUnitRows ? launch<strips_kernel<Strip, 1>>(gpu, shape, call)
-                      : launch<strips_kernel<Strip, 2>>(gpu, shape, call);
+  const LaunchShape shape = shape_of(call, gpu.device);
+  if (x_units(call) > 1) return launch<strips_kernel<Strip, 2, kMostPanelTiles>>(gpu, shape, call);
+  most_tiles(call) == 2 ? launch<strips_kernel<Strip, 1, 2>>(gpu, shape, call)
+                        : launch<strips_kernel<Strip, 1, kMostPanelTiles>>(gpu, shape, call);
 }
 
 }  // namespace
 
 bool try_strips(const Problem& problem, DType weight_type, const Gpu& gpu) {
-  if (problem.x.dtype != weight_type || weight_type == DType::e5m2 || problem.m > kMostRowsOfX ||
-      problem.batch_invariant)
-    return false;
-  const std::optional<StripCall> call = plan_strips(problem, gpu.device);
-  if (!call) return false;
-  weight_type == DType::i8 ? launch_strips<Int8Strip>(*call, gpu) : launch_strips<E4m3Strip>(*call, gpu);
+  if (!suits_strips(problem, weight_type)) return false;
+  const StripCall call = plan_strips(problem, gpu.device);
+  weight_type == DType::i8 ? launch_strips<Int8Strip>(call, gpu) : launch_strips<E4m3Strip>(call, gpu);
   return true;
 }
 

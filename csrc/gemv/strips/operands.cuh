@@ -3,7 +3,6 @@
 // A lane has the same 32 neighbouring inputs of both operands. Its sums are [unit of x, half of the tile, 4].
 #pragma once
 
-#include "device/byte_ptx.cuh"
 #include "gemv/bytes.cuh"
 
 namespace decodeops::gemv {
@@ -22,17 +21,12 @@ class E4m3Strip {
   }
 
   __device__ void multiply(float (&sums)[kXUnits][2][4], const WordRuns<true>& weights) const {
-    // An MMA waits long for the one before, so with one unit of x every other goes to sums of its own.
-    float others[2][4] = {};
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const uint2 b = widened(weights.row[i % 2][i / 2]);
 #pragma unroll
-      for (int unit = 0; unit < kXUnits; ++unit)
-        mma<half>(kXUnits == 1 && i % 4 >= 2 ? others[i % 2] : sums[unit][i % 2], x_[unit][i / 2], b.x, b.y);
+      for (int unit = 0; unit < kXUnits; ++unit) mma<half>(sums[unit][i % 2], x_[unit][i / 2], b.x, b.y);
     }
-#pragma unroll
-    for (int i = 0; kXUnits == 1 && i < 8; ++i) sums[0][i / 4][i % 4] += others[i / 4][i % 4];
   }
 
  private:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from decodeops.formats._checks import FLOATS
+from decodeops._dtypes import FLOATS
 from decodeops.formats.int4 import Int4Weight
 from decodeops.reference.codes import pack_int4, split_nibbles
 

@@ -1,4 +1,0 @@
-// Superseded by ptx.cuh.
-#pragma once
-
-#include "device/ptx.cuh"
