@@ -16,7 +16,7 @@ PREFIX = 2048
 
 class Shape(NamedTuple):
     nodes: int
-    topk: int
+    top_k: int
     steps: int
 
 
@@ -35,17 +35,17 @@ class TreeCase(Case):
 
     def search(self, generator: torch.Generator) -> Search:
         """The best drafts of a beam search on random scores, after prefixes of about PREFIX tokens."""
-        nodes, topk, steps = self.shape
+        nodes, top_k, steps = self.shape
 
         def chances(*shape: int) -> Tensor:
-            return 0.9 * normal(generator, *shape, topk, dtype=torch.float64).softmax(dim=-1)
+            return 0.9 * normal(generator, *shape, top_k, dtype=torch.float64).softmax(dim=-1)
 
         beam = chances(self.batch)
-        scores, parents = [beam], [torch.arange(-1, topk, device=beam.device).expand(self.batch, -1)]
+        scores, parents = [beam], [torch.arange(-1, top_k, device=beam.device).expand(self.batch, -1)]
         for step in range(steps - 1):
-            scores.append((beam[..., None] * chances(self.batch, topk)).flatten(1))
-            beam, kept = scores[-1].topk(topk)
-            parents.append(topk + step * topk**2 + kept)
+            scores.append((beam[..., None] * chances(self.batch, top_k)).flatten(1))
+            beam, kept = scores[-1].topk(top_k)
+            parents.append(top_k + step * top_k**2 + kept)
         selected = torch.cat(scores, dim=1).topk(nodes - 1).indices.sort().values
         lengths = integers(generator, PREFIX // 2, 3 * PREFIX // 2, self.batch, dtype=torch.int64)
         return Search(torch.cat(parents[:-1], dim=1), selected, lengths)
@@ -74,7 +74,7 @@ class BuildTree(TreeCase):
 
     def reference(self, inputs: Search) -> Tensor:
         return _flat(
-            reference.build_tree(*inputs, self.shape.topk, full_mask_size=self.full_mask_size(inputs))
+            reference.build_tree(*inputs, self.shape.top_k, full_mask_size=self.full_mask_size(inputs))
         )
 
 
@@ -86,7 +86,7 @@ class VerifyGreedy(TreeCase):
 
     def make_inputs(self, generator: torch.Generator) -> tuple[Tensor, ...]:
         """The target agrees with a node's first child 7 times in 10."""
-        *_, next_token, next_sibling = reference.build_tree(*self.search(generator), self.shape.topk)
+        *_, next_token, next_sibling = reference.build_tree(*self.search(generator), self.shape.top_k)
         tokens = torch.randperm(VOCABULARY, device=generator.device, generator=generator)
         candidates, others = tokens[: 2 * next_token.numel()].view(2, *next_token.shape)
         agrees = (next_token >= 0) & (integers(generator, 0, 10, *next_token.shape, dtype=torch.int64) < 7)

@@ -91,7 +91,7 @@ def plain(case: Case, inputs: Any, **options: Any) -> Iterator[Call]:
             yield Call(decodeops.quantize_fp4, (inputs,), tolerance=FP4_ROUNDING_TOLERANCE)
         case BuildTree():
             size = case.full_mask_size(inputs)
-            yield Call(partial(decodeops.build_tree, topk=case.shape.topk, full_mask_size=size), inputs)
+            yield Call(partial(decodeops.build_tree, top_k=case.shape.top_k, full_mask_size=size), inputs)
         case VerifySampling():
             yield Call(partial(decodeops.verify_tree_sampling, depth=case.shape.steps), inputs)
         case VerifyGreedy():

@@ -32,14 +32,14 @@ def _renorm(case: Renorm, probs: Tensor) -> Tensor:
 
 
 def _build_tree(case: BuildTree, inputs: Search) -> Call:
-    nodes, topk, steps = case.shape
+    nodes, top_k, steps = case.shape
     mask = inputs.seq_lens.new_ones(case.full_mask_size(inputs) or case.batch * nodes**2, dtype=torch.bool)
 
     def run(*results: Tensor) -> None:
         if case.full:
             results[0].fill_(True)  # the prefixes, which are part of the result
         mode = FULL_MASK if case.full else TREE_MASK
-        sgl_kernel.build_tree_kernel_efficient(*inputs, *results, topk, steps, nodes, mode)
+        sgl_kernel.build_tree_kernel_efficient(*inputs, *results, top_k, steps, nodes, mode)
 
     links = inputs.seq_lens.new_full((4, case.batch, nodes), -1)
     return Call(returning_arguments(run), (mask, links[0].flatten(), *links[1:]))

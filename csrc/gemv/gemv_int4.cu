@@ -19,9 +19,11 @@ bool launch_int4(const Problem& problem, const SideArrays& sides, const Gpu& gpu
 
 bool gemv_int4(const Problem& problem, const Int4Scales& scales, const Gpu& gpu) {
   const int groups = ceil_div(problem.k, scales.group_size);
+  // Windows of scales are sized by the group, so a short row's only one counts as a whole span.
+  const int group_size = groups == 1 ? round_up(problem.k, 128) : scales.group_size;
   const SideArrays sides = {
       side_array(scales.scales.data, {0, scales.scales.stride[0]}, bytes_of(scales.dtype), groups),
-      side_array(scales.zeros.data, {0, scales.zeros.stride[0]}, 1, groups), Divisor(scales.group_size),
+      side_array(scales.zeros.data, {0, scales.zeros.stride[0]}, 1, groups), Divisor(group_size),
       scales.dtype};
   const bool keeps_bytes =
       problem.has_byte_x() && !problem.x_perm.data && !has_short_groups(sides.group.value, problem.k);

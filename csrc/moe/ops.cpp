@@ -60,7 +60,7 @@ void moe_route_op(Call& call) {
 }
 
 void moe_align_op(Call& call) {
-  Tensor& ids = call.tensor("ids");
+  Tensor& ids = call.tensor("expert_ids");
   AlignParams params;
 
   expect_indices(ids);
@@ -147,9 +147,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
                        "moe_route(Tensor logits, int top_k, Tensor? bias=None, *, bool sigmoid=False, "
                        "bool renormalize=False, int groups=1, int top_groups=1, int shared_experts=0, "
                        "float scale=1.0) -> (Tensor, Tensor)");
-  define<moe_align_op>(m,
-                       "moe_align(Tensor ids, int num_experts, *, int first_expert=0, int block_size=1) "
-                       "-> (Tensor, Tensor, Tensor, Tensor)");
+  define<moe_align_op>(
+      m,
+      "moe_align(Tensor expert_ids, int num_experts, *, int first_expert=0, int block_size=1) "
+      "-> (Tensor, Tensor, Tensor, Tensor)");
   define<moe_permute_op>(m, "moe_permute(Tensor x, Tensor pairs, int top_k) -> Tensor");
   define<moe_combine_op>(
       m, "moe_combine(Tensor y, Tensor weights, Tensor? rows=None, Tensor? residual=None) -> Tensor");

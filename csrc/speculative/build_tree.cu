@@ -123,7 +123,8 @@ __global__ void __launch_bounds__(kMaxNodes) build_tree_kernel(const __grid_cons
 void build_tree(const BuildParams& params, const Gpu& gpu) {
   const int bits = params.layout == MaskLayout::packed ? 8 * params.mask_columns : params.nodes;
   // An odd number of words keeps neighbouring nodes' sets in different banks.
-  const BuildCall call = {params, Divisor(params.topk), Divisor(params.mask_columns), ceil_div(bits, 32) | 1};
+  const BuildCall call = {params, Divisor(params.top_k), Divisor(params.mask_columns),
+                          ceil_div(bits, 32) | 1};
   const int threads = std::min(round_up(params.nodes * params.mask_columns, kWarpSize), kMaxNodes);
   const LaunchShape shape = {dim3(params.trees), threads, params.nodes * (2 + call.words) * 4};
   if (params.layout != MaskLayout::full) return launch<build_tree_kernel<false>>(gpu, shape, call);

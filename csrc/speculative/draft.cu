@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kMaxThreads) draft_kernel(const __grid_constan
   wait_for_prior_kernels();
   let_next_kernel_start();
 
-  const int length = load_index(p.lengths, blockIdx.x);
+  const int length = load_index(p.seq_lens, blockIdx.x);
   int match = length > p.ngram && length <= p.max_length ? latest_match(tokens, length, p.ngram) : kNoMatch;
   match = reduce_block(match, kNoMatch, dynamic_shared(), [](int x) { return max_lanes(x); });
 

@@ -8,7 +8,7 @@ namespace decodeops::speculative {
 
 struct DraftParams {
   IndexRows history;          // [rows, max_length]
-  Indices lengths;            // [rows]
+  Indices seq_lens;           // [rows]
   int32_t* drafts = nullptr;  // Contiguous [rows, max_draft]
   int rows = 0;
   int max_length = 0;
@@ -40,7 +40,7 @@ struct BuildParams {
   int trees = 0;  // May be 0 if the mask is not empty
   int nodes = 0;
   int groups = 0;
-  int topk = 0;
+  int top_k = 0;
   int mask_columns = 0;  // The bytes that stand for the tree in a row of the mask
   MaskLayout layout = MaskLayout::tree;
 };

@@ -9,7 +9,7 @@ namespace {
 
 using namespace binding;
 
-constexpr int kMaxTopk = 1 << 30;
+constexpr int kMaxTopK = 1 << 30;
 constexpr int kMaxTrees = kMaxInt / kMaxNodes;  // So that an int32 can name any node of the batch
 constexpr int kMaxTreesInFullMask = 1 << 16;    // Each adds up the lengths before its own
 
@@ -56,7 +56,7 @@ void build_tree_op(Call& call) {
   expect_shape(parent_list, {params.trees, params.groups}, "[batch, groups]");
   expect_indices(seq_lens);
   expect_shape(seq_lens, {params.trees}, "[batch]");
-  params.topk = expect_within(call, "topk", 1, kMaxTopk);
+  params.top_k = expect_within(call, "top_k", 1, kMaxTopK);
 
   const Result positions = {{int64_t{params.trees} * params.nodes}, Type::i64, "[batch * nodes]"};
   const Result links = {{params.trees, params.nodes}, Type::i64, "[batch, nodes]"};
@@ -162,7 +162,7 @@ void verify_tree_sampling_op(Call& call) {
 STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
   define_with_out_form<build_tree_op>(
       m,
-      "build_tree(Tensor parent_list, Tensor selected_index, Tensor seq_lens, int topk, *, "
+      "build_tree(Tensor parent_list, Tensor selected_index, Tensor seq_lens, int top_k, *, "
       "SymInt? full_mask_size=None, bool packed=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
       "Tensor(a!) tree_mask, Tensor(b!) positions, Tensor(c!) retrieve_index, Tensor(d!) next_token, "
       "Tensor(e!) next_sibling");

@@ -44,7 +44,7 @@ def choices(random, batch=5, top_k=8, num_experts=128, spread=None, index=torch.
     """Arguments of `moe_align`. Ids lie in the range `spread`, or else are those of the local experts."""
     first = options.get("first_expert", 0)
     ids = random.integers((batch, top_k), *(spread or (first, first + num_experts)), index)
-    return {"ids": ids, "num_experts": num_experts, **options}
+    return {"expert_ids": ids, "num_experts": num_experts, **options}
 
 
 def _aligned(random, batch, top_k, block_size):

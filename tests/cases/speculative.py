@@ -10,7 +10,7 @@ from cases.case import Case
 def histories(random, batch=6, columns=200, vocabulary=4, index=torch.int32, **options):
     """A small vocabulary gives many matches, of which only the latest will do."""
     history = random.integers((batch, columns), 0, vocabulary, index)
-    return {"history": history, "lengths": random.integers((batch,), 0, columns + 1), **options}
+    return {"history": history, "seq_lens": random.integers((batch,), 0, columns + 1), **options}
 
 
 def planted(random, columns, distances):
@@ -18,7 +18,7 @@ def planted(random, columns, distances):
     history = torch.stack([random.permutation(columns) for _ in distances])
     for row, distance in zip(history, distances, strict=True):
         row[-3 - distance : -distance] = row[-3:]
-    return {"history": history, "lengths": torch.full((len(distances),), columns)}
+    return {"history": history, "seq_lens": torch.full((len(distances),), columns)}
 
 
 def draft_cases():

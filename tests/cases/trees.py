@@ -25,20 +25,20 @@ SHAPES = {
 
 def search(random, batch=4, nodes=8, index=torch.int64, longest=50):
     """The best drafts of a beam search. A draft scores below its parent, so their parents are among them."""
-    topk, steps = SHAPES[nodes]
-    beam = random.uniform((batch, topk), 0.1, 0.9).double()
-    scores, parents = [beam], [torch.arange(-1, topk, device=random.device).expand(batch, -1)]
+    top_k, steps = SHAPES[nodes]
+    beam = random.uniform((batch, top_k), 0.1, 0.9).double()
+    scores, parents = [beam], [torch.arange(-1, top_k, device=random.device).expand(batch, -1)]
     for step in range(steps - 1):
-        scores.append((beam[..., None] * random.uniform((batch, topk, topk), 0.1, 0.9)).flatten(1))
-        beam, kept = scores[-1].topk(topk)
-        parents.append(topk + step * topk**2 + kept)
+        scores.append((beam[..., None] * random.uniform((batch, top_k, top_k), 0.1, 0.9)).flatten(1))
+        beam, kept = scores[-1].topk(top_k)
+        parents.append(top_k + step * top_k**2 + kept)
     parent_list = torch.cat(parents[:-1], dim=1) if steps > 1 else parents[0][:, :0]
     selected_index = torch.cat(scores, dim=1).topk(nodes - 1).indices.sort().values
     return {
         "parent_list": parent_list.to(index).contiguous(),
         "selected_index": selected_index.to(index),
         "seq_lens": random.integers((batch,), 0, longest + 1, index),
-        "topk": topk,
+        "top_k": top_k,
     }
 
 

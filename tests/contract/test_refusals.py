@@ -49,7 +49,7 @@ FREE_DIMENSIONS = {
     ("segment_packbits", "x"): {0},
     ("segment_packbits", "y"): {0},
     ("moe_route", "logits"): {0},
-    ("moe_align", "ids"): {0, 1},
+    ("moe_align", "expert_ids"): {0, 1},
     ("moe_permute", "x"): {0, 1},
     ("moe_permute", "pairs"): {0},
     ("moe_combine", "y"): {0},

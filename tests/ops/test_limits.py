@@ -122,7 +122,7 @@ REFUSALS = {
     ),
     "mask-of-64-bit-words": ("apply_token_bitmask-typical", "bitmask", {"bitmask": to(torch.int64)}),
     "broadcast-masked-logits": ("apply_token_bitmask-typical", "logits", {"logits": broadcast}),
-    "topk-0": ("build_tree-typical", "topk", {"topk": 0}),
+    "top_k-0": ("build_tree-typical", "top_k", {"top_k": 0}),
     "513-nodes": ("build_tree-typical", "selected_index", {"selected_index": zeros(4, 512)}),
     "short-full-mask": ("build_tree-typical", "full_mask_size", {"full_mask_size": 255}),
     "packed-full-mask": ("build_tree-full", "full_mask_size", {"packed": True}),

@@ -169,7 +169,7 @@ def test_a_dropped_choice_or_a_rounded_weight_is_caught(dtype):
         *(("moe_align", "first_expert", {"first_expert": first}) for first in (-1, 2**30 + 1)),
         *(("moe_align", "block_size", {"block_size": size}) for size in (0, 1025)),
         *(
-            ("moe_align", "ids", {"ids": torch.zeros(shape, dtype=torch.int32)})
+            ("moe_align", "expert_ids", {"expert_ids": torch.zeros(shape, dtype=torch.int32)})
             for shape in [(1, 0), (1, 33), (2**17 + 1, 8)]
         ),
         *(("moe_permute", "top_k", {"top_k": top_k}) for top_k in (0, 33)),

@@ -13,7 +13,7 @@ from support.registry import run
 from support.tensors import BF16, F16, F32, Copier, Random, assert_same_bits
 
 each_width = pytest.mark.parametrize("width", [32, 20], ids=["by-vectors", "by-elements"])
-BY_ROW = ("x", "residual", "q", "k", "v", "positions", "slots", "history", "lengths")
+BY_ROW = ("x", "residual", "q", "k", "v", "positions", "slots", "history", "seq_lens")
 
 
 @backends.on_kernels

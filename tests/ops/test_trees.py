@@ -190,7 +190,7 @@ def test_a_segment_with_a_bad_range_is_skipped(backend, x_indptr, y_indptr, pack
 @pytest.mark.parametrize(
     ("op", "make", "faults"),
     [
-        ("build_tree", trees.build, lambda args: {"topk": args["topk"] + 1}),
+        ("build_tree", trees.build, lambda args: {"top_k": args["top_k"] + 1}),
         (
             "verify_tree_greedy",
             trees.greedy,

@@ -12,9 +12,9 @@ def _followers(tokens, ngram):
     return []
 
 
-def find_candidate_draft(history, lengths, ngram=3, max_draft=5):
+def find_candidate_draft(history, seq_lens, ngram=3, max_draft=5):
     drafts = torch.full((len(history), max_draft), -1)
-    for draft, row, length in zip(drafts, history.tolist(), lengths.tolist(), strict=True):
+    for draft, row, length in zip(drafts, history.tolist(), seq_lens.tolist(), strict=True):
         followers = _followers(row[:length], ngram)[:max_draft]
         draft[: len(followers)] = torch.tensor(followers)
     return (Expected("drafts", drafts, torch.int32),)

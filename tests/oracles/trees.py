@@ -9,16 +9,16 @@ from decodeops.reference.trees import node_randomness
 from oracles.expected import Expected
 
 
-def _lineages(group_parents, drafts, topk):
+def _lineages(group_parents, drafts, top_k):
     """For each node, the nodes from the root to it."""
     lineages = [[0]]
     for node, draft in enumerate(drafts, start=1):
-        parent = 0 if draft < topk else drafts.index(group_parents[draft // topk]) + 1
+        parent = 0 if draft < top_k else drafts.index(group_parents[draft // top_k]) + 1
         lineages.append([*lineages[parent], node])
     return lineages
 
 
-def build_tree(parent_list, selected_index, seq_lens, topk, full_mask_size=None, packed=False):
+def build_tree(parent_list, selected_index, seq_lens, top_k, full_mask_size=None, packed=False):
     batch, nodes = len(seq_lens), selected_index.shape[1] + 1
     size = next(2**power for power in range(7) if 8 * 2**power >= nodes)
     mask, positions = bytearray(), []
@@ -26,7 +26,7 @@ def build_tree(parent_list, selected_index, seq_lens, topk, full_mask_size=None,
     for row, length in enumerate(seq_lens.tolist()):
         youngest_child = {}
         for node, lineage in enumerate(
-            _lineages(parent_list[row].tolist(), selected_index[row].tolist(), topk)
+            _lineages(parent_list[row].tolist(), selected_index[row].tolist(), top_k)
         ):
             positions.append(length + len(lineage) - 1)
             if full_mask_size is not None:

@@ -60,5 +60,5 @@ def samples() -> dict[str, Arguments]:
         "sample": {"logits": normal(3, 50000), "seeds": lengths, "offsets": lengths, **filters},
         "renorm_probs": {"probs": normal(3, 50000).exp(), **filters},
         "apply_token_bitmask": {"logits": x, "bitmask": int4["weight"][:2, :32]},
-        "find_candidate_draft": {"history": history, "lengths": lengths},
+        "find_candidate_draft": {"history": history, "seq_lens": lengths},
     }

@@ -13,7 +13,12 @@ def samples() -> dict[str, Arguments]:
     _, pairs, rows, _ = reference.moe_align(ids, 128)
     return {
         "moe_route": {"logits": logits, "top_k": 8, "renormalize": True},
-        "moe_align": {"ids": ids, "num_experts": 64, "first_expert": int(ids.median()), "block_size": 4},
+        "moe_align": {
+            "expert_ids": ids,
+            "num_experts": 64,
+            "first_expert": int(ids.median()),
+            "block_size": 4,
+        },
         "moe_permute": {"x": x, "pairs": pairs, "top_k": 8},
         "moe_combine": {"y": reference.moe_permute(x, pairs, 8), "weights": weights, "rows": rows},
     }

@@ -12,7 +12,7 @@ def samples() -> dict[str, Arguments]:
         "parent_list": torch.tensor([[-1, 0, 1]] * 2),
         "selected_index": torch.tensor([[0, 1, 2, 3], [0, 1, 2, 4]]),
         "seq_lens": torch.tensor([7, 30]),
-        "topk": 2,
+        "top_k": 2,
     }
     names = "tree_mask", "positions", "retrieve_index", "next_token", "next_sibling"
     tree = dict(zip(names, reference.build_tree(**search), strict=True))

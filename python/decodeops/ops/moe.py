@@ -65,12 +65,12 @@ register("moe_route", _moe_route_fake, reference.moe_route)
 
 
 def moe_align(
-    ids: Tensor, num_experts: int, *, first_expert: int = 0, block_size: int = 1
+    expert_ids: Tensor, num_experts: int, *, first_expert: int = 0, block_size: int = 1
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Sorts the pairs by expert, keeping the order of each expert's own.
 
     Args:
-        ids: [T, k]. A pair whose expert is not local is dropped, as one with the id -1 is.
+        expert_ids: [T, k]. A pair whose expert is not local is dropped, as one with the id -1 is.
         num_experts: How many experts are local, up to 1024. The results number them from 0.
         first_expert: The id of the first local expert.
         block_size: Each expert's rows are padded to a multiple of it.
@@ -84,16 +84,16 @@ def moe_align(
         - block_experts [R / block_size]: the expert of each block of rows, or -1 for none.
     """
     return torch.ops.decodeops.moe_align.default(
-        ids, num_experts, first_expert=first_expert, block_size=block_size
+        expert_ids, num_experts, first_expert=first_expert, block_size=block_size
     )
 
 
 def _moe_align_fake(
-    ids: Tensor, num_experts: int, *, first_expert: int = 0, block_size: int = 1
+    expert_ids: Tensor, num_experts: int, *, first_expert: int = 0, block_size: int = 1
 ) -> tuple[Tensor, ...]:
-    blocks = most_blocks(ids.numel(), num_experts, block_size)
-    shapes = (num_experts + 1,), (blocks * block_size,), ids.shape, (blocks,)
-    return tuple(ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
+    blocks = most_blocks(expert_ids.numel(), num_experts, block_size)
+    shapes = (num_experts + 1,), (blocks * block_size,), expert_ids.shape, (blocks,)
+    return tuple(expert_ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
 
 
 register("moe_align", _moe_align_fake, reference.moe_align)

@@ -14,20 +14,20 @@ def build_tree(
     parent_list: Tensor,
     selected_index: Tensor,
     seq_lens: Tensor,
-    topk: int,
+    top_k: int,
     *,
     full_mask_size: int | None = None,
     packed: bool = False,
 ) -> Tree:
     """Turns the drafts that a beam search kept into a tree.
 
-    The search numbers its drafts in groups of `topk` siblings, and group 0 hangs from the root.
+    The search numbers its drafts in groups of `top_k` siblings, and group 0 hangs from the root.
 
     Args:
         parent_list: [B, groups]: the draft from which each later group hangs.
         selected_index: [B, N - 1]: the draft in each of nodes 1 to N - 1, parents before their children.
         seq_lens: [B]: the tokens before the root.
-        topk: The size of a group. 1 gives a chain.
+        top_k: The size of a group. 1 gives a chain.
         full_mask_size: Asks for a flat mask of this size, whose rows start with the prefix.
         packed: Asks for a mask of uint8, with a bit for each node.
 
@@ -37,7 +37,7 @@ def build_tree(
         the first child or -1, and `next_sibling`. The last four are int64.
     """
     return torch.ops.decodeops.build_tree.default(
-        parent_list, selected_index, seq_lens, topk, full_mask_size=full_mask_size, packed=packed
+        parent_list, selected_index, seq_lens, top_k, full_mask_size=full_mask_size, packed=packed
     )
 
 
@@ -50,7 +50,7 @@ def build_tree_out(
     parent_list: Tensor,
     selected_index: Tensor,
     seq_lens: Tensor,
-    topk: int,
+    top_k: int,
     *,
     full_mask_size: int | None = None,
     packed: bool = False,
@@ -58,7 +58,7 @@ def build_tree_out(
     """`build_tree`, into the caller's tensors. Every element is written, so they need no filling first."""
     results = tree_mask, positions, retrieve_index, next_token, next_sibling
     torch.ops.decodeops.build_tree_out.default(
-        *results, parent_list, selected_index, seq_lens, topk, full_mask_size=full_mask_size, packed=packed
+        *results, parent_list, selected_index, seq_lens, top_k, full_mask_size=full_mask_size, packed=packed
     )
 
 
@@ -66,7 +66,7 @@ def _build_tree_fake(
     parent_list: Tensor,
     selected_index: Tensor,
     seq_lens: Tensor,
-    topk: int,
+    top_k: int,
     *,
     full_mask_size: int | None = None,
     packed: bool = False,

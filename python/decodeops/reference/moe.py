@@ -54,23 +54,23 @@ def most_blocks(pairs: int, num_experts: int, block_size: int) -> int:
 
 
 def moe_align(
-    ids: Tensor, num_experts: int, *, first_expert: int = 0, block_size: int = 1
+    expert_ids: Tensor, num_experts: int, *, first_expert: int = 0, block_size: int = 1
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """A stable sort of the local experts' pairs, with each expert's rows padded to whole blocks."""
-    experts = ids.flatten().long() - first_expert
+    experts = expert_ids.flatten().long() - first_expert
     local = ((experts >= 0) & (experts < num_experts)).nonzero().flatten()
     sorted_experts, order = experts[local].sort(stable=True)
     counts = sorted_experts.bincount(minlength=num_experts)
     sizes = (counts + block_size - 1) // block_size * block_size
     offsets = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
     padding_before = offsets[:-1] - (counts.cumsum(0) - counts)
-    places = torch.arange(len(local), device=ids.device) + padding_before[sorted_experts]
+    places = torch.arange(len(local), device=expert_ids.device) + padding_before[sorted_experts]
 
     blocks = most_blocks(len(experts), num_experts, block_size)
     pairs = experts.new_full((blocks * block_size,), len(experts)).index_put((places,), local[order])
     rows = experts.new_full(experts.shape, DROPPED).index_put((local[order],), places)
     block_experts = experts.new_full((blocks,), -1).index_put((places // block_size,), sorted_experts)
-    return offsets.int(), pairs.int(), rows.view(ids.shape).int(), block_experts.int()
+    return offsets.int(), pairs.int(), rows.view(expert_ids.shape).int(), block_experts.int()
 
 
 def moe_permute(x: Tensor, pairs: Tensor, top_k: int) -> Tensor:

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 
-def find_candidate_draft(history: Tensor, lengths: Tensor, ngram: int = 3, max_draft: int = 5) -> Tensor:
+def find_candidate_draft(history: Tensor, seq_lens: Tensor, ngram: int = 3, max_draft: int = 5) -> Tensor:
     """What followed the latest earlier occurrence of each row's last `ngram` tokens, padded with -1."""
     drafts = history.new_full((len(history), max_draft), -1, dtype=torch.int32)
-    for draft, row, length in zip(drafts, history, lengths.tolist(), strict=True):
+    for draft, row, length in zip(drafts, history, seq_lens.tolist(), strict=True):
         if not ngram < length <= len(row):
             continue
         tokens = row[:length]

@@ -28,11 +28,11 @@ def _pack(bits: Tensor, size: int) -> Tensor:
     return (octets.long() << torch.arange(8, device=bits.device)).sum(dim=-1).to(torch.uint8)
 
 
-def _parents(group_parents: list[int], drafts: list[int], topk: int) -> list[int]:
+def _parents(group_parents: list[int], drafts: list[int], top_k: int) -> list[int]:
     """Each node's parent, or -1 if it has none among the nodes before it."""
     parents = [-1]
     for index, draft in enumerate(drafts):
-        group = draft // topk
+        group = draft // top_k
         wanted = group_parents[group] if 0 < group < len(group_parents) else -1
         is_earlier = wanted >= 0 and wanted in drafts[:index]
         parents.append(0 if group == 0 else 1 + drafts.index(wanted) if is_earlier else -1)
@@ -53,7 +53,7 @@ def build_tree(
     parent_list: Tensor,
     selected_index: Tensor,
     seq_lens: Tensor,
-    topk: int,
+    top_k: int,
     *,
     full_mask_size: int | None = None,
     packed: bool = False,
@@ -61,7 +61,7 @@ def build_tree(
     """The mask, positions, flat indices, first children and next siblings of the selected drafts."""
     batch, nodes, device = len(selected_index), selected_index.shape[1] + 1, selected_index.device
     rows = zip(_ints(parent_list), _ints(selected_index), strict=True)
-    parents = torch.tensor([_parents(*row, topk) for row in rows], dtype=torch.int64).view(batch, nodes)
+    parents = torch.tensor([_parents(*row, top_k) for row in rows], dtype=torch.int64).view(batch, nodes)
     lengths = [max(length, 0) for length in _ints(seq_lens)]
 
     masks = torch.eye(nodes, dtype=torch.bool).repeat(batch, 1, 1)

@@ -96,13 +96,6 @@ struct alignas(8) Barrier {
   }
 };
 
-inline void expect_from_cluster(Barrier& landed, int values) { landed.init(values); }
-
-inline void send_to_block(SharedAddress address, int block, float4 x, Barrier& landed) {
-  store_to_block(address, block, x);
-  reinterpret_cast<Barrier*>(emulator::shared_memory_of(block) + shared_address(&landed))->arrive();
-}
-
 inline void arrive_after_copies(Barrier& barrier) {
   commit_copies();
   wait_for_copies<0>();
