@@ -26,6 +26,10 @@ def _is_by_row(weight, weight_scales, x, x_scales):
     return not has_blocks and (x_scales.dim() < x.dim() or x_scales.shape[-1] == 1)
 
 
+def _is_before_hopper():
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() < (9, 0)
+
+
 def scaled_gemv(weight, weight_scales, x, x_scales=None, bias=None, out_dtype=None, **options):
     out = reference.scaled_gemv(weight, weight_scales, x, x_scales, bias, out_dtype=F64)
     inputs, matrix, dtype = (
@@ -38,9 +42,11 @@ def scaled_gemv(weight, weight_scales, x, x_scales=None, bias=None, out_dtype=No
 
     rows = 0 if options.get("batch_invariant") or weight.dim() == 3 else x.shape[:-1].numel()
     stays_in_bytes = x.dtype == weight.dtype != E5M2 and _is_by_row(weight, weight_scales, x, x_scales)
-    if rows > MOST_OWN_ROWS and stays_in_bytes and len(weight) % 16 == 0:
-        slack += FP8_CORE_ERROR * terms * (x.dtype == E4M3)
-    elif rows > MOST_EXACT_ROWS and dtype == BF16:
+    stays_in_bytes &= rows > MOST_OWN_ROWS and len(weight) % 16 == 0
+    if stays_in_bytes and x.dtype == E4M3:
+        slack += FP8_CORE_ERROR * terms
+        stays_in_bytes = not _is_before_hopper()
+    if rows > MOST_EXACT_ROWS and dtype == BF16 and not stays_in_bytes:
         slack += rounding_of_operands(inputs, matrix, BF16)
     return (Expected("out", out, dtype, slack.reshape(out.shape)),)
 
