@@ -11,9 +11,8 @@ from decodeops.integrations import vllm as vllm_plugin
 from decodeops.integrations._quantized import Engine, Takeover
 from decodeops.integrations._rows import rows_in_pieces
 from decodeops.integrations._shared_weights import share_fp8_linear
-from decodeops.integrations.sglang.attention import DecodeKernel
 from support import engines
-from support.tensors import BF16, E4M3, F16, Random, assert_same_bits
+from support.tensors import BF16, E4M3, Random
 
 
 def test_a_query_in_pieces_is_its_tokens_one_by_one():
@@ -29,57 +28,6 @@ def test_a_query_in_pieces_is_its_tokens_one_by_one():
     torch.testing.assert_close(
         out, decodeops.gqa_paged_decode(q, k, v, None, tables, seq_lens=own_lengths)[0]
     )
-
-
-def call_as_sglang(stock, cache_dtype=BF16, v_size=16, **options):
-    random = Random()
-    q, k, v = (random.normal(shape, BF16) for shape in [(2, 4, 16), (9, 2, 16), (9, 2, v_size)])
-    k, v, out = k.to(cache_dtype), v.to(cache_dtype), torch.zeros_like(q)
-    indices = torch.tensor([0, 3, 7, 0]).int(), torch.tensor([4, 2, 8, 1, 3, 5, 7, 0, 0])
-    DecodeKernel(stock, False)(q, k, v, out, *indices, None, None, None, 8, 0.3, 0.5, 2.0, **options)
-    return out, (q, k[:, None], v[:, None], indices[0][:3], indices[1], 0.3)
-
-
-def test_sglangs_scales_and_options_reach_the_op(fallbacks):
-    sinks = torch.arange(4.0)
-    out, arguments = call_as_sglang(None, E4M3, logit_cap=3.0, sinks=sinks, page_size=4, use_pdl=True)
-    scales = {"k_scale": torch.tensor(0.5), "v_scale": torch.tensor(2.0)}
-    assert_same_bits(out, decodeops.gqa_paged_decode(*arguments, soft_cap=3.0, sinks=sinks, **scales)[0])
-    assert fallbacks() == []
-
-
-@pytest.mark.parametrize("cache_dtype", [BF16, E4M3])
-def test_sglangs_latent_cache_is_one_head_of_keys_and_values(fallbacks, cache_dtype):
-    random, slots = Random(), torch.tensor([4, 2, 8, 1, 3, 5, 7, 0, 0])
-    q, keys = random.normal((2, 3, 576), BF16), random.normal((9, 1, 576), cache_dtype)
-    out, starts = q.new_zeros(2, 3, 512), torch.tensor([0, 3, 7, 0]).int()
-    arguments = q, keys, keys[..., :512], out, starts, slots, None, None, None, 8, 0.05, 0.5, 2.0
-    DecodeKernel(None, False)(*arguments, has_mla=True, page_size=1)
-    for row, own in enumerate(slots[:7].split([3, 4])):
-        cached = keys.float()[own, 0]
-        expected = (q[row].float() @ cached.T * 0.05 * 0.5).softmax(dim=1) @ cached[:, :512] * 2
-        torch.testing.assert_close(out[row].float(), expected, rtol=2**-8, atol=1e-5)
-    assert fallbacks() == []
-
-
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"has_mla": True}, "keys of [2, 16]"),
-        ({"has_mla": True, "logit_cap": 1.0}, "MLA with a soft cap"),
-        ({"xai_temperature_len": 1024}, "xai_temperature_len"),
-        ({"of_a_later_release": torch.zeros(2)}, "of_a_later_release"),
-        ({"v_size": 8}, "values of [2, 8]"),
-        ({"cache_dtype": F16}, "torch.float16 cache"),
-    ],
-)
-def test_sglang_keeps_the_calls_that_we_cannot_take(fallbacks, options, reason):
-    calls = []
-    for _ in range(2):
-        out, _ = call_as_sglang(lambda *arguments, **_: calls.append(arguments[-3:]), **options)
-    assert calls == [(0.3, 0.5, 2.0)] * 2 and not out.any()
-    (line,) = fallbacks()
-    assert reason in line
 
 
 class Fp8LinearMethod:

@@ -30,17 +30,26 @@ class Setting(NamedTuple):
     environment: dict | None = None
 
 
+# The model drafts for itself, on the Triton kernels. So ours can appear only by verifying.
+DRAFT_TREES = (
+    "--speculative-algorithm STANDALONE --speculative-draft-model-path {model} --speculative-num-steps 3 "
+    "--speculative-eagle-topk 2 --speculative-num-draft-tokens 6 "
+    "--speculative-draft-attention-backend triton --speculative-attention-mode decode"
+)
 SETTINGS = {
     "vllm-eager": Setting("vllm", EAGER["vllm"]),
     "vllm-graphs": Setting("vllm"),
     "vllm-fp8": Setting("vllm", "--kv-cache-dtype fp8"),
     "vllm-drafts": Setting("vllm", f"--speculative-config '{DRAFTS}'"),
     "vllm-gptq": Setting("vllm", "--linear-backend marlin", "gptq"),
+    "vllm-awq": Setting("vllm", "", "awq", True),
     "vllm-nvfp4": Setting("vllm", "", "compressed-nvfp4", True),  # vLLM gives q, k and v one global scale
     "vllm-deterministic": Setting("vllm", "", "gptq", True, {"VLLM_BATCH_INVARIANT": "1"}),
     "sglang-eager": Setting("sglang", EAGER["sglang"]),
     "sglang-graphs": Setting("sglang"),
     "sglang-fp8": Setting("sglang", "--kv-cache-dtype fp8_e4m3"),
+    "sglang-drafts": Setting("sglang", DRAFT_TREES),
+    "sglang-compressed": Setting("sglang", "", "compressed-asymmetric", True),
     "sglang-gptq": Setting("sglang", "", "gptq", True),  # Its Marlin needs K to be a multiple of 128
     # At head size 64, SGLang's own prefill rounds differently when all but a token of the prompt is cached.
     "sglang-deterministic": Setting(
@@ -69,7 +78,7 @@ def source(setting):
 def servers(setting, source, tmp_path_factory):
     """With the plugin, and without. The stock one only scores prompts, so it needs no graphs."""
     kind, folder = SERVERS[setting.engine], tmp_path_factory.mktemp("servers")
-    flags = f"{kind.limits(**LIMITS)} {kind.graphs(GRAPHS)} {setting.flags}"
+    flags = f"{kind.limits(**LIMITS)} {kind.graphs(GRAPHS)} {setting.flags}".replace("{model}", str(source))
 
     def start(name):
         model, dequantized = source, name == "stock" and setting.is_stock_dequantized

@@ -18,6 +18,7 @@ from support.tensors import BF16, E4M3, Random
 VERSION = engines.require_plugin("sglang")
 
 from sglang.kernels.ops.attention.decode_attention import decode_attention_fwd
+from sglang.kernels.ops.attention.extend_attention import extend_attention_fwd
 from sglang.srt.arg_groups.overrides import _deterministic_attention_backend
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
@@ -36,7 +37,7 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import get_context, get_parallel
 from sglang.srt.server_args import ServerArgs
 
-from decodeops.integrations.sglang import attention, experts, register
+from decodeops.integrations.sglang import attention, cache, drafts, experts, register
 
 HEADS, KV_HEADS, HEAD_SIZE, SLOTS = 4, 2, 32, 64
 KINDS = [kind for kind in engines.CONFIGS if kind != "compressed-nvfp4"]  # SGLang has no scheme for it
@@ -97,7 +98,18 @@ def test_the_kernel_takes_sglangs_arguments_and_their_defaults():
     _, *ours, _ = inspect.signature(attention.DecodeKernel.__call__).parameters
     assert ours == [each.name for each in theirs if each.default is each.empty]
     defaults = {each.name: each.default for each in theirs if each.default is not each.empty}
-    assert attention._unsupported(*[torch.empty(1, 1, 8)] * 4, **defaults) is None
+    assert cache.unsupported(*[torch.empty(1, 1, 8)] * 4, **defaults) is None
+
+
+def test_the_draft_kernel_takes_sglangs_arguments_and_their_defaults(fallbacks):
+    theirs = list(inspect.signature(extend_attention_fwd).parameters.values())
+    _, *ours, _ = inspect.signature(drafts.DraftKernel.__call__).parameters
+    assert ours == [each.name for each in theirs[: len(ours)]]
+    defaults = {each.name: each.default for each in theirs[len(ours) :]}
+    ones, out, starts = torch.ones(1, 1, 8), torch.zeros(1, 1, 8), torch.tensor([0, 1])
+    tensors = ones, ones, ones, out, ones, ones, starts, starts, starts
+    drafts.DraftKernel(None, False)(*tensors, None, True, None, 1, 1.0, 1.0, 1.0, **defaults)
+    assert out.equal(ones) and fallbacks() == []
 
 
 @pytest.mark.skipif(VERSION >= (1, 0), reason="its back end needs a whole scheduler's state")
@@ -126,8 +138,8 @@ def test_decode_reads_what_sglang_wrote(tmp_path, monkeypatch, configure, cache_
     if cache_dtype == E4M3:
         scales = {"k_scale": torch.tensor(0.25), "v_scale": torch.tensor(4.0)}
         vars(layer).update(scales, k_scale_float=0.25, v_scale_float=4.0)
-    calls, op = [], attention.gqa_paged_decode_out
-    monkeypatch.setattr(attention, "gqa_paged_decode_out", lambda *a, **k: calls.append(k) or op(*a, **k))
+    calls, op = [], cache.gqa_paged_decode_out
+    monkeypatch.setattr(cache, "gqa_paged_decode_out", lambda *a, **k: calls.append(k) or op(*a, **k))
 
     random, steps = Random(), 6
     slots = random.permutation(SLOTS)[: 2 * steps].view(2, steps) + 1

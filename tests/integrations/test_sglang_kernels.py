@@ -1,0 +1,159 @@
+"""What the SGLang plugin puts in the place of the Triton kernels. These need no SGLang."""
+
+import pytest
+import torch
+
+import decodeops
+from decodeops.integrations.sglang.attention import DecodeKernel
+from decodeops.integrations.sglang.drafts import DraftKernel
+from support import backends
+from support.tensors import BF16, E4M3, F16, Random, assert_same_bits
+
+PREFIXES, DRAFTS = [2, 0, 37], 4
+
+
+def call_as_sglang(stock, cache_dtype=BF16, v_size=16, **options):
+    random = Random()
+    q, k, v = (random.normal(shape, BF16) for shape in [(2, 4, 16), (9, 2, 16), (9, 2, v_size)])
+    k, v, out = k.to(cache_dtype), v.to(cache_dtype), torch.zeros_like(q)
+    indices = torch.tensor([0, 3, 7, 0]).int(), torch.tensor([4, 2, 8, 1, 3, 5, 7, 0, 0])
+    DecodeKernel(stock, False)(q, k, v, out, *indices, None, None, None, 8, 0.3, 0.5, 2.0, **options)
+    return out, (q, k[:, None], v[:, None], indices[0][:3], indices[1], 0.3)
+
+
+def test_sglangs_scales_and_options_reach_the_op(fallbacks):
+    sinks = torch.arange(4.0)
+    out, arguments = call_as_sglang(None, E4M3, logit_cap=3.0, sinks=sinks, page_size=4, use_pdl=True)
+    scales = {"k_scale": torch.tensor(0.5), "v_scale": torch.tensor(2.0)}
+    assert_same_bits(out, decodeops.gqa_paged_decode(*arguments, soft_cap=3.0, sinks=sinks, **scales)[0])
+    assert fallbacks() == []
+
+
+@pytest.mark.parametrize("cache_dtype", [BF16, E4M3])
+def test_sglangs_latent_cache_is_one_head_of_keys_and_values(fallbacks, cache_dtype):
+    random, slots = Random(), torch.tensor([4, 2, 8, 1, 3, 5, 7, 0, 0])
+    q, keys = random.normal((2, 3, 576), BF16), random.normal((9, 1, 576), cache_dtype)
+    out, starts = q.new_zeros(2, 3, 512), torch.tensor([0, 3, 7, 0]).int()
+    arguments = q, keys, keys[..., :512], out, starts, slots, None, None, None, 8, 0.05, 0.5, 2.0
+    DecodeKernel(None, False)(*arguments, has_mla=True, page_size=1)
+    for row, own in enumerate(slots[:7].split([3, 4])):
+        cached = keys.float()[own, 0]
+        expected = (q[row].float() @ cached.T * 0.05 * 0.5).softmax(dim=1) @ cached[:, :512] * 2
+        torch.testing.assert_close(out[row].float(), expected, rtol=2**-8, atol=1e-5)
+    assert fallbacks() == []
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"has_mla": True}, "keys of [2, 16]"),
+        ({"has_mla": True, "logit_cap": 1.0}, "MLA with a soft cap"),
+        ({"xai_temperature_len": 1024}, "xai_temperature_len"),
+        ({"of_a_later_release": torch.zeros(2)}, "of_a_later_release"),
+        ({"v_size": 8}, "values of [2, 8]"),
+        ({"cache_dtype": F16}, "torch.float16 cache"),
+    ],
+)
+def test_sglang_keeps_the_calls_that_we_cannot_take(fallbacks, options, reason):
+    calls = []
+    for _ in range(2):
+        out, _ = call_as_sglang(lambda *arguments, **_: calls.append(arguments[-3:]), **options)
+    assert calls == [(0.3, 0.5, 2.0)] * 2 and not out.any()
+    (line,) = fallbacks()
+    assert reason in line
+
+
+def tree_masks(random, prefixes, kind):
+    """A request's is [drafts, prefix + drafts]."""
+    among = torch.ones(len(prefixes), DRAFTS, DRAFTS, dtype=torch.bool)
+    among = among if kind == "all" else among.tril()
+    if kind == "tree":
+        among = among & (random.normal(among.shape) > 0) | torch.eye(DRAFTS, dtype=torch.bool)
+    return [torch.cat([own.new_ones(DRAFTS, n), own], dim=1) for own, n in zip(among, prefixes, strict=True)]
+
+
+def verification(random, masks, kind="tree", cache_dtype=BF16, has_mla=False):
+    """The positional arguments of SGLang's call."""
+    prefixes, tokens = torch.tensor([mask.shape[1] - DRAFTS for mask in masks]), len(masks) * DRAFTS
+    heads, size = (1, 576) if has_mla else (2, 16)
+    q, k, v = random.normal((tokens, 4 + 2 * heads, size), BF16).split([4, heads, heads], dim=1)
+    k_buffer, v_buffer = random.normal((2, 64, heads, size), cache_dtype)
+    if has_mla:
+        v, v_buffer = k[..., :512].contiguous(), k_buffer[..., :512]
+
+    def starts(lengths):
+        return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+
+    flat = torch.cat([mask.flatten() for mask in masks]).byte() if kind == "tree" else None
+    return [
+        *(q, k.contiguous(), v.contiguous(), q.new_zeros(tokens, 4, v.shape[2]), k_buffer, v_buffer),
+        *(torch.arange(len(masks) + 1) * DRAFTS, starts(prefixes).int(), random.permutation(64)),
+        *(flat, kind != "all", starts(DRAFTS * (prefixes + DRAFTS)), DRAFTS, 0.5, 2.0, size**-0.5),
+    ]
+
+
+def assert_verified(arguments, masks, logit_cap=None, sinks=None):
+    q, k, v, out, k_buffer, v_buffer = (tensor.double() for tensor in arguments[:6])
+    (kv_indptr, kv_indices), (k_scale, v_scale, sm_scale) = arguments[7:9], arguments[-3:]
+    for request, mask in enumerate(masks):
+        own = slice(request * DRAFTS, (request + 1) * DRAFTS)
+        slots = kv_indices[kv_indptr[request] : kv_indptr[request + 1]]
+        keys, values = (
+            torch.cat([cache[slots] * scale, new[own]]).repeat_interleave(4 // new.shape[1], dim=1)
+            for cache, scale, new in [(k_buffer, k_scale, k), (v_buffer, v_scale, v)]
+        )
+        logits = torch.einsum("thd,shd->hts", q[own], keys) * sm_scale
+        logits = (logit_cap * (logits / logit_cap).tanh() if logit_cap else logits).where(mask, -torch.inf)
+        totals = logits.exp().sum(dim=2, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+        expected, terms = (
+            torch.einsum("hts,shd->thd", logits.exp() / totals, each) for each in (values, values.abs())
+        )
+        # Three roundings: of the numerators, of each part, and of their merge.
+        assert ((out[own] - expected).abs() <= 3 * 2**-8 * terms).all()
+
+
+@backends.on_public_ops
+@pytest.mark.parametrize("kind", ["tree", "causal", "all"])
+@pytest.mark.parametrize("cache_dtype", [BF16, E4M3])
+@pytest.mark.parametrize("has_mla", [False, True])
+def test_drafts_see_the_prefix_and_their_mask(backend, fallbacks, kind, cache_dtype, has_mla):
+    random, options = Random(), {} if has_mla else {"logit_cap": 3.0, "sinks": torch.arange(4.0)}
+    masks = tree_masks(random, PREFIXES, kind)
+    arguments = verification(random, masks, kind, cache_dtype, has_mla)
+    backend.call(DraftKernel(None, has_mla), *arguments, page_size=1, sliding_window_size=-1, **options)
+    assert_verified(arguments, masks, **options)
+    assert fallbacks() == []
+
+
+def test_each_pass_has_its_own_masks():
+    random, kernel = Random(), DraftKernel(None, False)
+    layers = random.normal((3, 2, 64, 2, 16), BF16)
+    for prefixes, layers_run in [(PREFIXES, 3), ([5, 6, 7], 2), ([9], 3), ([1], 3)]:
+        masks = tree_masks(random, prefixes, "tree")
+        for caches in layers[:layers_run]:
+            arguments = verification(random, masks)
+            arguments[4:6] = caches
+            kernel(*arguments)
+            assert_verified(arguments, masks)
+
+
+@pytest.mark.parametrize(
+    ("drafts", "options", "reason"),
+    [
+        (33, {}, "more than 32"),
+        (5, {}, "differ in length"),
+        (DRAFTS, {"sliding_window_size": 8}, "sliding window"),
+        (DRAFTS, {"skip_prefix_custom_mask": False}, "over the prefix"),
+        (DRAFTS, {"lse_extend": torch.zeros(1)}, "lse_extend"),
+    ],
+)
+def test_sglang_keeps_the_drafts_that_we_cannot_take(fallbacks, drafts, options, reason):
+    random, calls = Random(), []
+    arguments = verification(random, tree_masks(random, PREFIXES, "tree"))
+    arguments[-4] = drafts
+    DraftKernel(lambda *given, **keywords: calls.append((list(given), keywords)), False)(
+        *arguments, **options
+    )
+    assert calls == [(arguments, options)]
+    (line,) = fallbacks()
+    assert reason in line
