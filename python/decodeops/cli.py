@@ -95,9 +95,10 @@ def _generate(args: argparse.Namespace) -> None:
     if not tokenizer.chat_template:
         print(f"{args.model} has no chat template, so it continues the prompt as it is", file=sys.stderr)
     speculation = models.Speculation() if args.speculate else None
+    context = checkpoint.config.max_positions
     model = models.load(
         checkpoint,
-        max_length=check_room(len(prompt), args.max_new_tokens, speculation, checkpoint.config.max_positions),
+        max_length=check_room(len(prompt), args.max_new_tokens, speculation, context, "the model's context"),
         device=args.device,
         dtype=args.dtype and getattr(torch, args.dtype),
         quantize=args.quantize,

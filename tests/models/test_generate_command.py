@@ -104,7 +104,9 @@ def assert_fails(capsys, message, *arguments):
 
 
 def test_a_prompt_that_is_too_long_is_refused_before_loading(checkpoint, capsys):
-    assert_fails(capsys, "does not fit a KV cache of 8192", "word " * 9000, "--model", checkpoint.name)
+    assert_fails(
+        capsys, "does not fit the model's context of 8192", "word " * 9000, "--model", checkpoint.name
+    )
 
 
 @pytest.mark.parametrize("option", ["temperature=nan", "top-k=-1", "top-p=90", "min-p=-0.1", "seed=-1"])

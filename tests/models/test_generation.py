@@ -164,6 +164,21 @@ def test_a_prompt_that_overflows_float16_is_refused(tmp_path):
         models.generate(model, [[1, 2]], 3)
 
 
+def test_weights_that_hold_nan_are_named(tmp_path):
+    model = models.load(save("qwen2", tmp_path), 1, 16, device="cpu", dtype=torch.bfloat16)
+    model.blocks[0].down.weight[3, 5] = torch.nan
+    with pytest.raises(ValueError, match=r"not finite: the weights hold NaN or infinity$"):
+        models.generate(model, [[1, 2]], 3)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"prompts": [1, 2]}, {"end_tokens": 2}, {"speculation": True}, {"sampling": 0.7}]
+)
+def test_arguments_of_another_type_are_named(changes):
+    with pytest.raises(TypeError, match=next(iter(changes))):
+        models.generate(small_model("cpu"), **{"prompts": [[1]], "max_new_tokens": 2} | changes)
+
+
 def test_a_generation_notices_that_its_cache_was_taken():
     model = small_model("cpu")
     generation = models.Generation(model, PROMPTS, 8)

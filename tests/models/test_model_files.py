@@ -148,6 +148,21 @@ def test_missing_and_mistyped_tensors(refused, tmp_path):
     refused(ValueError, "quantised already", quantize="int4")
 
 
+def test_unfinished_and_renamed_tensors(refused, tmp_path):
+    norm = "model.norm.weight"
+    edit_weights(save("qwen2", tmp_path), {norm: torch.zeros(128)})
+    refused(ValueError, f"{norm} is all zeros, as after a download that did not finish")
+    edit_weights(tmp_path, {norm: None, f"_orig_mod.{norm}": torch.ones(128)})
+    refused(ValueError, f"lack {norm}, which the config calls for; they have _orig_mod.{norm}")
+
+
+def test_a_tied_matrix_may_have_the_heads_name(tmp_path):
+    checkpoint, embedding = models.Checkpoint(save("qwen2", tmp_path)), "model.embed_tokens.weight"
+    expected = models.generate(models.load(checkpoint, 1, 16, device="cpu"), [[1, 2]], 4)
+    edit_weights(tmp_path, {"lm_head.weight": checkpoint.tensors()[embedding].clone(), embedding: None})
+    assert models.generate(models.load(tmp_path, 1, 16, device="cpu"), [[1, 2]], 4) == expected
+
+
 def test_damaged_and_missing_files(refused, tmp_path):
     shard = max(save("qwen2", tmp_path, max_shard_size="200KB").glob("*.safetensors"))
     for size in (shard.stat().st_size - 1, 20, 0):
@@ -165,7 +180,7 @@ def test_damaged_and_missing_files(refused, tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": null}}')
     refused(ValueError, "index.json must have a weight_map")
     (tmp_path / "model.safetensors.index.json").rename(tmp_path / "pytorch_model.bin")
-    refused(FileNotFoundError, "pickles are not read")
+    refused(FileNotFoundError, "though it has model-0000.*pickles are not read")
     with pytest.raises(FileNotFoundError, match=r"no tokenizer\.json"):
         models.Checkpoint(tmp_path).tokenizer()
     (tmp_path / "config.json").write_text('{"model_type": ')

@@ -1,6 +1,7 @@
 """moe_gemv's edges, refusals and bounds, and the expert layer."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 
 import decodeops
 from cases import BY_NAME, experts
-from decodeops import reference
+from decodeops import formats, reference
 from decodeops.linear import ExpertWeights, expert_layer
 from decodeops.reference.experts import expert_matrix
 from oracles import assert_right
@@ -29,6 +30,7 @@ from support.tensors import (
     embedded,
     storage_bytes,
 )
+from support.weights import dequantize
 
 OP = "moe_gemv"
 each_format = pytest.mark.parametrize("setting", experts.FORMATS.values(), ids=experts.FORMATS)
@@ -294,3 +296,24 @@ def test_a_layer_whose_halves_disagree_is_refused(part):
     args["down"] = ExpertWeights(args["down"].weight[part])
     with pytest.raises(ValueError, match=r"down must begin with \[E, hidden\] = \[8, 256\]"):
         expert_layer(**args)
+
+
+def test_a_layer_of_bare_tensors_is_refused():
+    args = layer(Random(), "plain", 3)
+    with pytest.raises(TypeError, match="down must be an ExpertWeights, got Tensor"):
+        expert_layer(**args | {"down": args["down"].weight})
+
+
+@pytest.mark.parametrize(
+    "quantize", [partial(formats.quantize_int4, symmetric=False), formats.quantize_nvfp4]
+)
+def test_a_packed_matrix_is_viewed_as_experts(quantize):
+    random, ids = Random(), torch.tensor([[2, 0]])
+    packed, x = quantize(random.normal((3 * 16, 128))), random.normal((1, 128), BF16)
+    experts = ExpertWeights.from_packed(packed, 3)._asdict()
+    out = decodeops.moe_gemv(x=x, expert_ids=ids, out_dtype=torch.float32, **experts)
+    torch.testing.assert_close(
+        out, dequantize(packed).view(3, 16, 128)[ids] @ x[0].float(), rtol=1e-4, atol=1e-4
+    )
+    with pytest.raises(ValueError, match=r"5 \* N rows"):
+        ExpertWeights.from_packed(packed, 5)

@@ -1,8 +1,11 @@
 """`from_checkpoint` and `fuse`, on tensors whose bits are written out here. See also test_producers.py."""
 
+from functools import partial
+
 import pytest
 import torch
 
+import decodeops
 from decodeops import formats
 from support.tensors import BF16, E4M3, F16, Random, assert_same_bits, embedded
 from support.weights import dequantize
@@ -229,6 +232,24 @@ def test_fusing_int4_mixes_symmetries_and_dtypes():
     ]
     assert_same_bits(dequantize(formats.fuse(parts)), torch.cat([dequantize(part) for part in parts]))
     assert formats.fuse(parts[:1] * 2).zeros is None
+
+
+@pytest.mark.parametrize(
+    ("quantize", "product"),
+    [
+        (partial(formats.quantize_int4, symmetric=False), decodeops.gemv_int4),
+        (formats.quantize_nvfp4, decodeops.fp4_gemv),
+    ],
+)
+def test_gated_parts_suit_a_gated_product(quantize, product):
+    random = Random()
+    gate, up = (quantize(size * random.normal((24, 128))) for size in (0.1, 3))
+    x = random.normal((3, 128))
+    expected = torch.nn.functional.silu(x @ dequantize(gate).T) * (x @ dequantize(up).T)
+    out = product(x=x, gated=True, **formats.fuse([gate, up], gated=True)._asdict())
+    torch.testing.assert_close(out, expected, rtol=1e-4, atol=1e-4)
+    with pytest.raises(ValueError, match="a gate and an up matrix"):
+        formats.fuse([gate, up, up], gated=True)
 
 
 def test_parts_that_cannot_share_a_gemv_are_refused():

@@ -1,20 +1,27 @@
 """Stacks matrices that read the same inputs, such as q, k and v, so that one GEMV serves them all."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import overload
 
 import torch
+from torch import Tensor
 
 from decodeops.formats.int4 import Int4Weight
 from decodeops.formats.nvfp4 import Nvfp4Weight
 
 
 @overload
-def fuse(parts: Sequence[Int4Weight]) -> Int4Weight: ...
+def fuse(parts: Sequence[Int4Weight], *, gated: bool = False) -> Int4Weight: ...
 @overload
-def fuse(parts: Sequence[Nvfp4Weight]) -> Nvfp4Weight: ...
-def fuse(parts: Sequence[Int4Weight] | Sequence[Nvfp4Weight]) -> Int4Weight | Nvfp4Weight:
-    """One weight whose rows are those of all the parts, each with exactly the values that it had."""
+def fuse(parts: Sequence[Nvfp4Weight], *, gated: bool = False) -> Nvfp4Weight: ...
+def fuse(
+    parts: Sequence[Int4Weight] | Sequence[Nvfp4Weight], *, gated: bool = False
+) -> Int4Weight | Nvfp4Weight:
+    """One weight whose rows are those of all the parts, each with exactly the values that it had.
+
+    With `gated` the parts are a gate and an up matrix, whose rows alternate, as a product's `gated` needs.
+    """
     int4 = [part for part in parts if isinstance(part, Int4Weight)]
     nvfp4 = [part for part in parts if isinstance(part, Nvfp4Weight)]
     if not parts or len(parts) not in (len(int4), len(nvfp4)):
@@ -23,10 +30,21 @@ def fuse(parts: Sequence[Int4Weight] | Sequence[Nvfp4Weight]) -> Int4Weight | Nv
     shapes = [list(part.weight.shape) for part in parts]
     if len({(*shape[:-2], shape[-1]) for shape in shapes}) > 1:
         raise ValueError(f"fuse: parts must be of shapes that differ only in N, got {shapes}")
-    return _fuse_int4(int4) if int4 else _fuse_nvfp4(nvfp4)
+    if gated and (len(parts) != 2 or shapes[0] != shapes[1]):
+        raise ValueError(
+            f"fuse: with gated, parts must be a gate and an up matrix of one shape, got {shapes}"
+        )
+    join = partial(join_rows, gated=gated)
+    return _fuse_int4(int4, join) if int4 else _fuse_nvfp4(nvfp4, join)
 
 
-def _fuse_int4(parts: list[Int4Weight]) -> Int4Weight:
+def join_rows(parts: Sequence[Tensor], dim: int = 0, *, gated: bool) -> Tensor:
+    """Joins any tensors that have an entry for each row, in the order that `fuse` gives the rows."""
+    dim %= parts[0].dim()
+    return torch.stack([*parts], dim + 1).flatten(dim, dim + 1) if gated else torch.cat([*parts], dim)
+
+
+def _fuse_int4(parts: list[Int4Weight], join: Callable[..., Tensor]) -> Int4Weight:
     weights, scales, zeros, group_sizes, orders = zip(*parts, strict=True)
     if len(set(group_sizes)) > 1:
         raise ValueError(f"fuse: parts must be of one group_size, got {list(group_sizes)}")
@@ -35,15 +53,15 @@ def _fuse_int4(parts: list[Int4Weight]) -> Int4Weight:
     all_zeros = None
     if any(part is not None for part in zeros):
         pairs = zip(zeros, scales, strict=True)
-        all_zeros = torch.cat([torch.zeros_like(s, dtype=torch.int8) if z is None else z for z, s in pairs])
+        all_zeros = join([torch.zeros_like(s, dtype=torch.int8) if z is None else z for z, s in pairs])
     # Scales of different dtypes are promoted to one that holds them all.
-    return Int4Weight(torch.cat(weights), torch.cat(scales), all_zeros, group_sizes[0], orders[0])
+    return Int4Weight(join(weights), join(scales), all_zeros, group_sizes[0], orders[0])
 
 
-def _fuse_nvfp4(parts: list[Nvfp4Weight]) -> Nvfp4Weight:
+def _fuse_nvfp4(parts: list[Nvfp4Weight], join: Callable[..., Tensor]) -> Nvfp4Weight:
     # One global scale for all would mean rounding the block scales again, so each row keeps its own.
     return Nvfp4Weight(
-        torch.cat([part.weight for part in parts], dim=-2),
-        torch.cat([part.weight_scales for part in parts], dim=-2),
-        torch.cat([part.alpha.expand(part.weight.shape[:-1]) for part in parts], dim=-1),
+        join([part.weight for part in parts], dim=-2),
+        join([part.weight_scales for part in parts], dim=-2),
+        join([part.alpha.expand(part.weight.shape[:-1]) for part in parts], dim=-1),
     )

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from decodeops.formats import Int4Weight, Nvfp4Weight
 from decodeops.ops.experts import moe_gemv
 
 
@@ -11,10 +12,28 @@ class ExpertWeights(NamedTuple):
     """A matrix for each expert, in any of `moe_gemv`'s formats."""
 
     weight: Tensor
-    scales: Tensor | None = None
+    weight_scales: Tensor | None = None
     zeros: Tensor | None = None
     alpha: Tensor | None = None
     group_size: int | None = None
+
+    @classmethod
+    def from_packed(cls, packed: Int4Weight | Nvfp4Weight, experts: int) -> "ExpertWeights":
+        """Views a 4-bit matrix of E * N rows, one expert's after another's, as [E, N, ...]."""
+        if experts < 1 or packed.weight.dim() != 2 or len(packed.weight) % experts:
+            shape = list(packed.weight.shape)
+            raise ValueError(f"from_packed: the weight must be a matrix of {experts} * N rows, got {shape}")
+
+        def by_expert(rows: Tensor) -> Tensor:
+            return rows.unflatten(0, (experts, -1))
+
+        if isinstance(packed, Nvfp4Weight):
+            alpha = by_expert(packed.alpha.expand(len(packed.weight)))
+            return cls(by_expert(packed.weight), by_expert(packed.weight_scales), alpha=alpha)
+        if packed.x_perm is not None:
+            raise ValueError("from_packed: experts cannot be in activation order, got an x_perm")
+        zeros = None if packed.zeros is None else by_expert(packed.zeros)
+        return cls(by_expert(packed.weight), by_expert(packed.scales), zeros, group_size=packed.group_size)
 
 
 def expert_layer(
@@ -45,13 +64,16 @@ def expert_layer(
     Returns:
         [T, hidden] in x's dtype.
     """
+    for name, experts in {"gate_up": gate_up, "down": down}.items():
+        if not isinstance(experts, ExpertWeights):
+            raise TypeError(f"expert_layer: {name} must be an ExpertWeights, got {type(experts).__name__}")
     if (found := list(down.weight.shape[:2])) != (expected := [len(gate_up.weight), x.shape[-1]]):
         raise ValueError(f"expert_layer: down must begin with [E, hidden] = {expected}, got {found}")
     activations = moe_gemv(
         gate_up.weight,
         x,
         expert_ids,
-        gate_up.scales,
+        gate_up.weight_scales,
         gate_up.zeros,
         gate_up.alpha,
         group_size=gate_up.group_size,
@@ -63,7 +85,7 @@ def expert_layer(
         down.weight,
         activations,
         expert_ids,
-        down.scales,
+        down.weight_scales,
         down.zeros,
         down.alpha,
         group_size=down.group_size,

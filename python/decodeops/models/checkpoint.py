@@ -60,7 +60,8 @@ class Checkpoint:
 
     def tensors(self) -> dict[str, Tensor]:
         """Mapped from the files, so they take no memory until they are read."""
-        return {name: each for path in self._shards() for name, each in files.read_tensors(path).items()}
+        tensors = {name: each for path in self._shards() for name, each in files.read_tensors(path).items()}
+        return layout.with_tied_embedding(self.config, tensors)
 
     def separate_quantization(self) -> Settings | None:
         """Older producers describe the quantisation in a file of its own, and not in config.json."""
@@ -84,8 +85,9 @@ class Checkpoint:
                 return self._indexed_shards(index)
             if isinstance(error, files.NotDownloaded):
                 raise
+        other = next((f", though it has {path.name}" for path in Path(self.name).glob("*.safetensors")), "")
         raise FileNotFoundError(
-            f"found no {_WEIGHTS} or {_INDEX} in {self.name}; GGUF files and pickles are not read"
+            f"found no {_WEIGHTS} or {_INDEX} in {self.name}{other}; GGUF files and pickles are not read"
         )
 
     def _indexed_shards(self, index: Path) -> list[Path]:

@@ -111,14 +111,17 @@ class _Batch:
             tokens = self.history[row, start : min(start + PREFILL_CHUNK, length)]
             at = Placement.span(range(row, row + 1), start, len(tokens), model.max_length, model.device)
             hidden = model.step(tokens, at)
-        if hidden.dtype == torch.float16 and not hidden[-1].isfinite().all():
-            raise ValueError(f"the activations of prompt {row} overflow float16: load the model in bfloat16")
+        logits = model.head(hidden[-1:])
+        if not logits.isfinite().all():
+            cause = "the weights hold NaN or infinity"
+            if hidden.dtype == torch.float16:
+                cause += ", or the activations overflow float16: load the model in bfloat16"
+            raise ValueError(f"the logits of prompt {row} are not finite: {cause}")
         position = torch.tensor([[length]], device=model.device)
-        self.history[row, length : length + 1] = self._choose(hidden[-1:], slice(row, row + 1), position)
+        self.history[row, length : length + 1] = self._choose(logits, slice(row, row + 1), position)
 
-    def _choose(self, hidden: Tensor, rows: slice, positions: Tensor) -> Tensor:
+    def _choose(self, logits: Tensor, rows: slice, positions: Tensor) -> Tensor:
         """A position's randomness is its own, so a draft is accepted only if plain sampling would draw it."""
-        logits = self.model.head(hidden)
         return self.sampler(logits, rows, positions) if self.sampler else decodeops.argmax(logits)
 
     def step(self) -> None:
@@ -142,7 +145,8 @@ class _Batch:
         at = Placement(
             rows, self.width, self.positions.view(-1), self.slots.view(-1), seq_lens, self.q_indptr
         )
-        predicted = self._choose(self.model.step(tokens.view(-1), at), rows, self.ends).view_as(tokens)
+        logits = self.model.head(self.model.step(tokens.view(-1), at))
+        predicted = self._choose(logits, rows, self.ends).view_as(tokens)
         self.history.scatter_(1, self.ends, predicted)
         return predicted
 
@@ -178,7 +182,13 @@ class Generation:
     ) -> None:
         if not 1 <= len(prompts) <= model.batch_size:
             raise ValueError(f"the model takes from 1 to {model.batch_size} prompts, got {len(prompts)}")
+        if isinstance(end_tokens, int):
+            raise TypeError(f"end_tokens must be a collection of token ids, got {end_tokens}")
+        if not isinstance(speculation, Speculation | None) or not isinstance(sampling, Sampling | None):
+            raise TypeError(f"needs a Speculation and a Sampling or None, got {speculation=} and {sampling=}")
         for prompt in prompts:
+            if isinstance(prompt, int):
+                raise TypeError("prompts must hold a list of token ids for each prompt, got the ids alone")
             model.check_tokens(prompt)
             check_room(len(prompt), max_new_tokens, speculation, model.max_length)
         model.clear_kv_cache()
@@ -268,7 +278,13 @@ def generate(
     return generation.tokens
 
 
-def check_room(prompt_length: int, max_new_tokens: int, speculation: Speculation | None, limit: int) -> int:
+def check_room(
+    prompt_length: int,
+    max_new_tokens: int,
+    speculation: Speculation | None,
+    limit: int,
+    of: str = "a KV cache",
+) -> int:
     """The length of cache that a prompt needs, or ValueError if that is above the limit."""
     if prompt_length < 1:
         raise ValueError("a prompt must have at least one token, got none")
@@ -283,7 +299,7 @@ def check_room(prompt_length: int, max_new_tokens: int, speculation: Speculation
         draft = f" and a draft of {speculation.max_draft}" if speculation else ""
         raise ValueError(
             f"a prompt of {prompt_length} tokens, with {max_new_tokens} new ones{draft}, "
-            f"does not fit a KV cache of {limit}"
+            f"does not fit {of} of {limit}"
         )
     return needed
 

@@ -45,6 +45,12 @@ def unstack_experts(tensors: Tensors) -> Tensors:
     return unstacked
 
 
+def with_tied_embedding(config: ModelConfig, tensors: Tensors) -> dict[str, Tensor]:
+    """A file holds a tied matrix once, and some producers give it the head's name."""
+    head = None if is_packed(tensors, HEAD) else tensors.get(f"{HEAD}.weight")
+    return {EMBEDDING: head, **tensors} if config.tied_embeddings and head is not None else dict(tensors)
+
+
 def _mlp_layers(config: ModelConfig, index: int) -> list[_Layer]:
     def gated(name: Callable[[str], str], inner: int) -> list[_Layer]:
         sizes = {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}
@@ -98,6 +104,9 @@ def check_model(config: ModelConfig, tensors: Tensors) -> None:
     if not config.tied_embeddings or any(f"{HEAD}.{name}" in tensors for name in _WEIGHT_NAMES):
         shapes[f"{HEAD}.weight"] = shapes[EMBEDDING]
     check_tensors(shapes, unstack_experts(tensors), config.quantization)
+    for name in shapes:
+        if name.endswith("norm.weight") and not tensors[name].any():
+            raise ValueError(f"{name} is all zeros, as after a download that did not finish")
 
     head = None if is_packed(tensors, HEAD) else tensors.get(f"{HEAD}.weight")
     if config.tied_embeddings and head is not None and not head.equal(tensors[EMBEDDING]):
@@ -167,6 +176,7 @@ def _packed_shapes(scheme: Scheme, n: int, k: int) -> dict[str, tuple[int, ...] 
 
 def _check_shape(tensors: Tensors, name: str, shape: tuple[int, ...] | None) -> None:
     if name not in tensors:
-        raise ValueError(f"the weights lack {name}, which the config calls for")
+        alike = next((f"; they have {other}" for other in tensors if other.endswith(f".{name}")), "")
+        raise ValueError(f"the weights lack {name}, which the config calls for{alike}")
     if shape is not None and tensors[name].shape != shape:
         raise ValueError(f"{name} must be {list(shape)} by the config, got {list(tensors[name].shape)}")

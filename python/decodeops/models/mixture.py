@@ -20,7 +20,7 @@ class _Stack(nn.Module):
     def __init__(self, stacked: ExpertWeights) -> None:
         super().__init__()
         self.group_size = stacked.group_size
-        for name in ("weight", "scales", "zeros", "alpha"):
+        for name in ("weight", "weight_scales", "zeros", "alpha"):
             self.register_buffer(name, getattr(stacked, name))
 
     def weights(self) -> ExpertWeights:
@@ -48,10 +48,6 @@ class MixtureMlp(nn.Module):
 
 def _stacked(load: Loader, experts: int, projections: Sequence[str]) -> ExpertWeights:
     """Each expert's matrix has the rows of all its `projections`, with exactly the values that they had."""
-
-    def by_expert(rows: Tensor) -> Tensor:
-        return rows.unflatten(0, (experts, -1))
-
     layers = [expert_name(expert, name) for expert in range(experts) for name in projections]
     parts = [load.weight(layer) for layer in layers]
     for layer, part in zip(layers, parts, strict=True):
@@ -63,14 +59,8 @@ def _stacked(load: Loader, experts: int, projections: Sequence[str]) -> ExpertWe
         if isinstance(part, formats.Int4Weight) and part.x_perm is not None:
             raise UnsupportedModel(f"{load.prefix}{layer} is in activation order, which experts cannot be")
     if isinstance(parts[0], Tensor):
-        return ExpertWeights(by_expert(torch.cat(parts)))
-    fused = formats.fuse(parts)
-    if isinstance(fused, formats.Nvfp4Weight):
-        return ExpertWeights(
-            by_expert(fused.weight), by_expert(fused.weight_scales), alpha=by_expert(fused.alpha)
-        )
-    zeros = None if fused.zeros is None else by_expert(fused.zeros)
-    return ExpertWeights(by_expert(fused.weight), by_expert(fused.scales), zeros, group_size=fused.group_size)
+        return ExpertWeights(torch.cat(parts).unflatten(0, (experts, -1)))
+    return ExpertWeights.from_packed(formats.fuse(parts), experts)
 
 
 def _format_of(weight: Tensor | formats.Int4Weight | formats.Nvfp4Weight) -> str:

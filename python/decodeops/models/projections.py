@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from decodeops import formats
+from decodeops.formats.fusion import join_rows
 from decodeops.linear.modules import layer_for
 from decodeops.models.config import Settings
 from decodeops.models.layout import Tensors, is_packed
@@ -93,18 +94,6 @@ def project(
     return out if residual is None else out.add_(residual)
 
 
-def _interleave(stacked: Any) -> Any:
-    """Makes the rows of a weight's or a bias's two halves alternate."""
-    if isinstance(stacked, Tensor):
-        return stacked.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1).contiguous()
-    if isinstance(stacked, formats.Nvfp4Weight):
-        return formats.Nvfp4Weight(*map(_interleave, stacked))  # `fuse` gave each row its own alpha
-    zeros = None if stacked.zeros is None else _interleave(stacked.zeros)
-    return stacked._replace(
-        weight=_interleave(stacked.weight), scales=_interleave(stacked.scales), zeros=zeros
-    )
-
-
 @dataclass(frozen=True)
 class Loader:
     """Copies checked tensors to a device. What it returns shares no memory with them."""
@@ -131,13 +120,13 @@ class Loader:
         """
         weights = [self.weight(layer) for layer in layers]
         biases = [self.tensor(f"{layer}.bias") if bias else None for layer in layers]
+        fuse: Callable[..., Any] = join_rows if all(map(torch.is_tensor, weights)) else formats.fuse
         try:
-            fused = torch.cat(weights) if all(map(torch.is_tensor, weights)) else formats.fuse(weights)
+            fused = fuse(weights, gated=gated)
         except ValueError:
             return SideBySide(map(self._layer, weights, biases))
-        arrange = _interleave if gated else lambda stacked: stacked
-        fused_bias = arrange(torch.cat([each for each in biases if each is not None])) if bias else None
-        return self._layer(arrange(fused), fused_bias, out_dtype)
+        fused_bias = join_rows([each for each in biases if each is not None], gated=gated) if bias else None
+        return self._layer(fused, fused_bias, out_dtype)
 
     def weight(self, layer: str) -> Any:
         """A matrix, an `Int4Weight` or an `Nvfp4Weight`."""
