@@ -12,6 +12,7 @@ __device__ inline void copy_some_async(SharedAddress to, const void* from, int l
 }
 
 // For 16 bytes that are read only once, and so should be the first to leave L2.
+// ptxas 13.0 miscompiles this if it can see that a part of `to` is the same for the whole warp.
 __device__ inline void stream_async(SharedAddress to, const void* from, bool is_live) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));

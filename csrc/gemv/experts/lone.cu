@@ -45,8 +45,7 @@ class LoneWarp {
     const ScaleWindow window = request_scales(expert, tile);
 #pragma unroll
     for (int stage = 1; stage < kLoneStages; ++stage) {
-      // The kernel before may still be running, and its last loads and stores would queue behind a whole
-      // ring.
+      // If the kernel before is still running, its last loads and stores would queue behind a whole ring.
       if (call_.constant_weights) wait_for_copies<0>();
       stream.start(stage, stage + 1);
     }

@@ -76,8 +76,7 @@ class Planner {
     return int64_t{likely_columns_} * call_.chunks * chunk_bytes() <= kHalfBlockWarps * kWarpXBytes;
   }
 
-  // Enough to pay for a block's start. A full block needs fewer, if it has no scales and few columns to
-  // fetch.
+  // Enough to pay for a block's start. A full block needs fewer, if it fetches no scales and few columns.
   int least_warp_units() const {
     return !likely_x_fits_half_block() && !unit_.has_scales && likely_columns_ <= 16 ? 8 : 12;
   }

@@ -23,7 +23,7 @@ class StripWarp {
   __device__ void run() const {
     const int first_byte = panel_.rows > 0 ? member_ * kUnitRowBytes : call_.k;
     prefetch(first_byte);
-    // Not warp_id(): ptxas 13.0 miscompiles a copy with a cache policy to an address that has a uniform part.
+    // Not warp_id(), which stream_async() must not see in an address.
     const Stream stream(call_, panel_, first_byte, call_.ring(threadIdx.x / kWarpSize));
     const PanelOutputs<kXUnits, kTiles> outputs(call_, panel_, team_, member_);
     wait_for_prior_kernels();

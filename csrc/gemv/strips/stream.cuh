@@ -47,8 +47,8 @@ class StripStream {
 #pragma unroll 1
     for (int byte = first_byte_; byte < call_.k; byte += call_.strip_step) {
       const int ahead = byte + kStages * call_.strip_step;
-      if (ahead >= call_.k)
-        let_next_kernel_start();  // Its prefetch keeps memory busy once we have no requests
+      // Its prefetch keeps memory busy once we have no more requests.
+      if (ahead >= call_.k) let_next_kernel_start();
 #pragma unroll
       for (int unit = 0; unit < kXUnits; ++unit) {
         const Words words = take(x_unit(stage, unit) + read_offset);
