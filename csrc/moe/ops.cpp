@@ -109,7 +109,7 @@ void moe_permute_op(Call& call) {
 
 void moe_combine_op(Call& call) {
   Tensor& y = call.tensor("y");
-  Tensor& weights = call.tensor("weights");
+  Tensor& weights = call.tensor("routing_weights");
   Tensor& sorted_rows = call.tensor("rows");
   Tensor& residual = call.tensor("residual");
   CombineParams params;
@@ -153,7 +153,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
       "-> (Tensor, Tensor, Tensor, Tensor)");
   define<moe_permute_op>(m, "moe_permute(Tensor x, Tensor pairs, int top_k) -> Tensor");
   define<moe_combine_op>(
-      m, "moe_combine(Tensor y, Tensor weights, Tensor? rows=None, Tensor? residual=None) -> Tensor");
+      m, "moe_combine(Tensor y, Tensor routing_weights, Tensor? rows=None, Tensor? residual=None) -> Tensor");
 }
 
 }  // namespace decodeops::moe

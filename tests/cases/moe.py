@@ -65,7 +65,7 @@ def results(
     random, batch=5, columns=264, top_k=8, dtype=BF16, weights=F32, index=torch.int32, residual=False
 ):
     """Arguments of `moe_combine`, with NaN in the rows that hold no pair. No `index` means no `rows`."""
-    args = {"weights": random.uniform((batch, top_k), -1, 1, weights)}
+    args = {"routing_weights": random.uniform((batch, top_k), -1, 1, weights)}
     if residual:
         args["residual"] = random.normal((batch, columns), dtype)
     if not index:

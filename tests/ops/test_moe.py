@@ -133,7 +133,7 @@ def test_a_token_does_not_feel_the_rest_of_the_batch(backend):
     alone = backend.moe_route(**args | {"logits": args["logits"][6:7]})
     assert_same_bits(alone, [result[6:7] for result in backend.moe_route(**args)])
     args = moe.results(Random(), 9)
-    alone = backend.moe_combine(args["y"], args["weights"][6:7], args["rows"][6:7])
+    alone = backend.moe_combine(args["y"], args["routing_weights"][6:7], args["rows"][6:7])
     assert_same_bits(alone, backend.moe_combine(**args)[6:7])
 
 
@@ -149,7 +149,7 @@ def test_routing_faults_are_caught(sigmoid):
 def test_a_dropped_choice_or_a_rounded_weight_is_caught(dtype):
     args = moe.results(Random(), dtype=dtype)
     assert_caught("moe_combine", args, {"rows": args["rows"].masked_fill(args["rows"] == 0, -1)})
-    assert_caught("moe_combine", args, {"weights": args["weights"].to(BF16)})
+    assert_caught("moe_combine", args, {"routing_weights": args["routing_weights"].to(BF16)})
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_a_dropped_choice_or_a_rounded_weight_is_caught(dtype):
         ("moe_permute", "x", {"x": torch.zeros(6, 0)}),
         ("moe_combine", "y", {"y": torch.zeros(18, 12), "residual": None}),
         ("moe_combine", "y", {"y": torch.zeros(17, 8), "rows": None, "residual": None}),
-        ("moe_combine", "weights", {"weights": torch.zeros(6, 33)}),
+        ("moe_combine", "routing_weights", {"routing_weights": torch.zeros(6, 33)}),
         ("moe_combine", "residual", {"residual": torch.zeros(6, 264, dtype=F16)}),
     ],
 )

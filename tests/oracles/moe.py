@@ -21,12 +21,12 @@ def moe_route(logits, **options):
     return Expected("weights", weights, F32, relative * weights + FLUSHED), Expected("ids", ids, torch.int32)
 
 
-def moe_combine(y, weights, rows=None, residual=None):
+def moe_combine(y, routing_weights, rows=None, residual=None):
     def total(change):
-        terms = [x if x is None else change(x.double()) for x in (y, weights, residual)]
+        terms = [x if x is None else change(x.double()) for x in (y, routing_weights, residual)]
         return reference.moe_combine(*terms[:2], rows, terms[2])
 
-    slack = weights.shape[1] * roundoff(F32) * total(torch.abs)
+    slack = routing_weights.shape[1] * roundoff(F32) * total(torch.abs)
     return (Expected("out", total(torch.positive), y.dtype, slack),)
 
 

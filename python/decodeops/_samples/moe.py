@@ -20,5 +20,5 @@ def samples() -> dict[str, Arguments]:
             "block_size": 4,
         },
         "moe_permute": {"x": x, "pairs": pairs, "top_k": 8},
-        "moe_combine": {"y": reference.moe_permute(x, pairs, 8), "weights": weights, "rows": rows},
+        "moe_combine": {"y": reference.moe_permute(x, pairs, 8), "routing_weights": weights, "rows": rows},
     }

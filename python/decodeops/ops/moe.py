@@ -121,13 +121,13 @@ register("moe_permute", _moe_permute_fake, reference.moe_permute)
 
 
 def moe_combine(
-    y: Tensor, weights: Tensor, rows: Tensor | None = None, residual: Tensor | None = None
+    y: Tensor, routing_weights: Tensor, rows: Tensor | None = None, residual: Tensor | None = None
 ) -> Tensor:
     """Sums the experts' results for each token, by weight.
 
     Args:
         y: Float [R, H]. H is a multiple of 8.
-        weights: Float [T, k].
+        routing_weights: Float [T, k].
         rows: [T, k], from `moe_align`. A pair whose row is -1 adds nothing, whatever its weight.
             Without it, y is [P, H] in the order of the pairs.
         residual: [T, H] in y's dtype, which the sums start from.
@@ -135,11 +135,11 @@ def moe_combine(
     Returns:
         [T, H] in y's dtype, summed in fp32 in the order of the choices, and rounded once.
     """
-    return torch.ops.decodeops.moe_combine.default(y, weights, rows, residual)
+    return torch.ops.decodeops.moe_combine.default(y, routing_weights, rows, residual)
 
 
-def _moe_combine_fake(y: Tensor, weights: Tensor, *args: object) -> Tensor:
-    return y.new_empty((weights.shape[0], y.shape[1]))
+def _moe_combine_fake(y: Tensor, routing_weights: Tensor, *args: object) -> Tensor:
+    return y.new_empty((routing_weights.shape[0], y.shape[1]))
 
 
 register("moe_combine", _moe_combine_fake, reference.moe_combine)

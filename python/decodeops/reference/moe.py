@@ -84,15 +84,15 @@ def moe_permute(x: Tensor, pairs: Tensor, top_k: int) -> Tensor:
 
 
 def moe_combine(
-    y: Tensor, weights: Tensor, rows: Tensor | None = None, residual: Tensor | None = None
+    y: Tensor, routing_weights: Tensor, rows: Tensor | None = None, residual: Tensor | None = None
 ) -> Tensor:
     """residual + the sum over a token's choices of weight * y[row], rounded once."""
     if rows is None:
-        rows = torch.arange(weights.numel(), device=y.device).view(weights.shape)
-    total = y.new_zeros((len(weights), y.shape[1]), dtype=torch.promote_types(y.dtype, torch.float32))
+        rows = torch.arange(routing_weights.numel(), device=y.device).view(routing_weights.shape)
+    total = y.new_zeros((len(routing_weights), y.shape[1]), dtype=torch.promote_types(y.dtype, torch.float32))
     if residual is not None:
         total += residual
-    for row, weight in zip(rows.T, weights.to(total.dtype).T, strict=True):
+    for row, weight in zip(rows.T, routing_weights.to(total.dtype).T, strict=True):
         is_real = (row >= 0) & (row < len(y))
         total[is_real] += weight[is_real, None] * y[row[is_real]]
         total[~is_real & (row != DROPPED)] = math.nan
