@@ -137,9 +137,9 @@ class Packbits(TreeCase):
 
     def make_inputs(self, generator: torch.Generator) -> tuple[Tensor, ...]:
         bits = self.shape.nodes * (self.search(generator).seq_lens + self.shape.nodes)
-        x_indptr, y_indptr = (F.pad(sizes.cumsum(0), (1, 0)).int() for sizes in (bits, (bits + 7) // 8))
+        x_indptr, out_indptr = (F.pad(sizes.cumsum(0), (1, 0)).int() for sizes in (bits, (bits + 7) // 8))
         x = integers(generator, 0, 2, int(x_indptr[-1]), dtype=torch.bool)
-        return x.new_zeros(int(y_indptr[-1]), dtype=torch.uint8), x, x_indptr, y_indptr
+        return x.new_zeros(int(out_indptr[-1]), dtype=torch.uint8), x, x_indptr, out_indptr
 
     def reference(self, inputs: tuple[Tensor, ...]) -> Tensor:
         y = inputs[0].clone()

@@ -77,7 +77,7 @@ void rope_append_kv_op(Call& call) {
     expect_float(*weight);
     expect_shape(*weight, {q.size(2)}, "[head_size]");
   }
-  const float eps = expect_non_negative(call, "eps");
+  const float eps = expect_non_negative(call, "norm_eps");
   if (!call.runs_kernels()) return call.run_reference();
 
   if (q.size(0) == 0) return;
@@ -98,7 +98,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
       m,
       "rope_append_kv(Tensor(a!) q, Tensor(b!) k_cache, Tensor(c!) v_cache, Tensor k, Tensor v, "
       "Tensor cos_sin, Tensor positions, Tensor slots, *, bool interleaved=False, Tensor? q_norm=None, "
-      "Tensor? k_norm=None, float eps=1e-6, Tensor? k_scale=None, Tensor? v_scale=None) -> ()");
+      "Tensor? k_norm=None, float norm_eps=1e-6, Tensor? k_scale=None, Tensor? v_scale=None) -> ()");
 }
 
 }  // namespace decodeops::rope

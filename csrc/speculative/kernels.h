@@ -74,10 +74,10 @@ void verify_tree_sampling(const SamplingParams& params, const Gpu& gpu);
 
 struct PackbitsParams {
   const uint8_t* x = nullptr;
-  uint8_t* y = nullptr;
-  Indices x_indptr, y_indptr;  // [segments + 1]
+  uint8_t* out = nullptr;
+  Indices x_indptr, out_indptr;  // [segments + 1]
   int64_t x_size = 0;
-  int64_t y_size = 0;
+  int64_t out_size = 0;
   int segments = 0;
 };
 

@@ -21,14 +21,14 @@ __global__ void __launch_bounds__(kThreads) packbits_kernel(const __grid_constan
   const int64_t segment = blockIdx.x;
   const int64_t x_begin = load_wide_index(p.x_indptr, segment),
                 x_end = load_wide_index(p.x_indptr, segment + 1);
-  const int64_t y_begin = load_wide_index(p.y_indptr, segment),
-                y_end = load_wide_index(p.y_indptr, segment + 1);
+  const int64_t out_begin = load_wide_index(p.out_indptr, segment),
+                out_end = load_wide_index(p.out_indptr, segment + 1);
   // Without short circuits, or each load would wait for the test before it.
   const bool is_in_x = (x_begin >= 0) & (x_begin <= x_end) & (x_end <= p.x_size);
-  const bool is_in_y = (y_begin >= 0) & (y_begin <= y_end) & (y_end <= p.y_size);
-  if (!(is_in_x & is_in_y)) return;
+  const bool is_in_out = (out_begin >= 0) & (out_begin <= out_end) & (out_end <= p.out_size);
+  if (!(is_in_x & is_in_out)) return;
   const int64_t bits = x_end - x_begin;
-  if (bits > 8 * (y_end - y_begin)) return;
+  if (bits > 8 * (out_end - out_begin)) return;
 
 #pragma unroll 1
   for (int64_t byte = blockIdx.y * kThreads + threadIdx.x; 8 * byte < bits; byte += gridDim.y * kThreads) {
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kThreads) packbits_kernel(const __grid_constan
     for (int i = 0; i < 8; ++i) loaded[i] = i < count ? bools[i] : 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) packed += loaded[i] << i;
-    p.y[y_begin + byte] = static_cast<uint8_t>(packed);
+    p.out[out_begin + byte] = static_cast<uint8_t>(packed);
   }
 }
 

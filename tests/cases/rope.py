@@ -78,7 +78,7 @@ def append_cases():
     for layout in attention_inputs.LAYOUTS:
         yield case(layout, layout=layout, cache=E4M3, scales="scalar")
     for norms, norm_dtype in [("q", F32), ("k", F16)]:
-        yield case(f"{norms}-norm-alone", norms=norms, norm_dtype=norm_dtype, eps=0.5)
+        yield case(f"{norms}-norm-alone", norms=norms, norm_dtype=norm_dtype, norm_eps=0.5)
 
 
 CASES = [

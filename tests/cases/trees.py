@@ -87,16 +87,16 @@ def sampling(random, batch=4, nodes=8, vocabulary=20, index=torch.int64, depth=N
 
 
 def segments(random, batch=4, lengths=None, spare=0, index=torch.int32):
-    """By default, x and y have one size whatever the seed."""
+    """By default, x and out have one size whatever the seed."""
     if lengths is None:
         counts, bits = random.integers((batch,), 0, 100), 100 * batch
     else:
         counts, bits = torch.tensor(lengths, device=random.device), sum(lengths)
     return {
-        "y": poisoned(bits // 8 + len(counts) * (1 + spare), torch.uint8, random.device),
+        "out": poisoned(bits // 8 + len(counts) * (1 + spare), torch.uint8, random.device),
         "x": random.uniform((bits,)) < 0.5,
         "x_indptr": F.pad(counts.cumsum(0), (1, 0)).to(index),
-        "y_indptr": F.pad(((counts + 7) // 8 + spare).cumsum(0), (1, 0)).to(index),
+        "out_indptr": F.pad(((counts + 7) // 8 + spare).cumsum(0), (1, 0)).to(index),
     }
 
 

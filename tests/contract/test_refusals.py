@@ -47,7 +47,7 @@ FREE_DIMENSIONS = {
     ("verify_tree_sampling", "target_probs"): {2},
     ("all_reduce", "x"): {0, 1},
     ("segment_packbits", "x"): {0},
-    ("segment_packbits", "y"): {0},
+    ("segment_packbits", "out"): {0},
     ("moe_route", "logits"): {0},
     ("moe_align", "expert_ids"): {0, 1},
     ("moe_permute", "x"): {0, 1},

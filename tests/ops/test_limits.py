@@ -108,7 +108,7 @@ REFUSALS = {
     "f16-k-under-bf16": (ROPE, "k", {"k": to(F16)}),
     "broadcast-rotated-k": (ROPE, "k", {"k": broadcast}),
     "broadcast-rotated-q": (ROPE_APPEND, "q", {"q": broadcast}),
-    "infinite-eps": (ROPE_APPEND, "eps", {"eps": math.inf}),
+    "infinite-eps": (ROPE_APPEND, "norm_eps", {"norm_eps": math.inf}),
     "misaligned-rotated-cache": (ROPE_APPEND, "k_cache", {"k_cache": misaligned}),
     "ngram-0": ("find_candidate_draft-typical", "ngram", {"ngram": 0}),
     "max-draft-minus-1": ("find_candidate_draft-typical", "max_draft", {"max_draft": -1}),

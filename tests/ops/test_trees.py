@@ -166,7 +166,7 @@ def test_degenerate_rows_give_valid_ids(backend, vocabulary):
 
 
 @pytest.mark.parametrize(
-    ("x_indptr", "y_indptr", "packed"),
+    ("x_indptr", "out_indptr", "packed"),
     [
         ([0, 9, 20], [0, 2, 4], [255, 1, 255, 7]),
         ([-1, 9, 20], [0, 2, 4], [0, 0, 255, 7]),
@@ -177,14 +177,14 @@ def test_degenerate_rows_give_valid_ids(backend, vocabulary):
         ([0, 9, 20], [0, 2, 5], [255, 1, 0, 0]),
         ([0, 9, 20], [0, 1, 4], [0, 255, 7, 0]),
     ],
-    ids=["good", "before-x", "past-x", "decreasing", "high-word", "before-y", "past-y", "no-room"],
+    ids=["good", "before-x", "past-x", "decreasing", "high-word", "before-out", "past-out", "no-room"],
 )
-def test_a_segment_with_a_bad_range_is_skipped(backend, x_indptr, y_indptr, packed):
-    y = torch.zeros(4, dtype=torch.uint8)
+def test_a_segment_with_a_bad_range_is_skipped(backend, x_indptr, out_indptr, packed):
+    out = torch.zeros(4, dtype=torch.uint8)
     backend.segment_packbits(
-        y, torch.ones(20, dtype=torch.bool), torch.tensor(x_indptr), torch.tensor(y_indptr)
+        out, torch.ones(20, dtype=torch.bool), torch.tensor(x_indptr), torch.tensor(out_indptr)
     )
-    assert y.tolist() == packed
+    assert out.tolist() == packed
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from oracles.expected import Expected, roundoff
 from support.tensors import F32
 
 
-def _turned(heads, cos_sin, positions, interleaved=False, weight=None, eps=1e-6):
+def _turned(heads, cos_sin, positions, interleaved=False, weight=None, norm_eps=1e-6):
     """The float64 result, and its slack."""
-    x = heads.double() if weight is None else reference.rmsnorm(heads.double(), weight, eps)
+    x = heads.double() if weight is None else reference.rmsnorm(heads.double(), weight, norm_eps)
     value = x.clone()
     reference.rope(value, None, cos_sin, positions, interleaved=interleaved)
 

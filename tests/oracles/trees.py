@@ -92,12 +92,12 @@ def verify_tree_sampling(target_probs, seeds, offsets, threshold_single=1.0, thr
     return _verdicts(**tree, step=step)
 
 
-def segment_packbits(y, x, x_indptr, y_indptr):
-    packed, bools = y.tolist(), x.tolist()
-    for begin, end, place in zip(x_indptr.tolist(), x_indptr[1:].tolist(), y_indptr.tolist(), strict=False):
+def segment_packbits(out, x, x_indptr, out_indptr):
+    packed, bools = out.tolist(), x.tolist()
+    for begin, end, place in zip(x_indptr.tolist(), x_indptr[1:].tolist(), out_indptr.tolist(), strict=False):
         for byte, first in enumerate(range(begin, end, 8), start=place):
             packed[byte] = sum(bit << i for i, bit in enumerate(bools[first : min(first + 8, end)]))
-    return (Expected("y", torch.tensor(packed), torch.uint8),)
+    return (Expected("out", torch.tensor(packed), torch.uint8),)
 
 
 ORACLES = {op.__name__: op for op in (build_tree, verify_tree_greedy, verify_tree_sampling, segment_packbits)}

@@ -111,10 +111,10 @@ def test_verify_tree_sampling_under_the_same_random_numbers(sgl, nodes, single, 
 
 def test_segment_packbits(sgl):
     args = Copier(DEVICE)(trees.segments(Random(), lengths=(*range(18), 2048, 2049, 40001)))
-    theirs = args["y"].clone()
-    sgl.segment_packbits(args["x"], args["x_indptr"], args["y_indptr"], theirs, len(args["x_indptr"]) - 1)
+    theirs = args["out"].clone()
+    sgl.segment_packbits(args["x"], args["x_indptr"], args["out_indptr"], theirs, len(args["x_indptr"]) - 1)
     decodeops.segment_packbits(**args)
-    assert_same_bits(args["y"], theirs)
+    assert_same_bits(args["out"], theirs)
 
 
 LAYERS, LAYER, SLOTS, PAGE, HEADS, HEAD_SIZE = 3, 1, 64, 4, 4, 64

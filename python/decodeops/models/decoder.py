@@ -113,7 +113,7 @@ class DecoderBlock(nn.Module):
             at.slots,
             q_norm=self.q_norm,
             k_norm=self.k_norm,
-            eps=eps,
+            norm_eps=eps,
         )
         x = project(self.out, attend(q, *caches, at, self.batch_invariant).flatten(1), residual=x)
 

@@ -38,7 +38,7 @@ def rope_append_kv(
     interleaved: bool = False,
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
-    eps: float = 1e-6,
+    norm_eps: float = 1e-6,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
 ) -> None:
@@ -49,7 +49,7 @@ def rope_append_kv(
     Args:
         q_norm: Float [D]. Each head of `q` first goes through `rmsnorm` with this weight, as in Qwen3.
         k_norm: The same for `k`.
-        eps: That of both norms.
+        norm_eps: That of both norms.
     """
     torch.ops.decodeops.rope_append_kv.default(
         q,
@@ -63,7 +63,7 @@ def rope_append_kv(
         interleaved=interleaved,
         q_norm=q_norm,
         k_norm=k_norm,
-        eps=eps,
+        norm_eps=norm_eps,
         k_scale=k_scale,
         v_scale=v_scale,
     )

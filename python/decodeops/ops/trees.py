@@ -156,16 +156,16 @@ def _verify_tree_sampling_fake(
     return _verify_tree_greedy_fake(candidates, next_token, next_sibling, candidates, depth)
 
 
-def segment_packbits(y: Tensor, x: Tensor, x_indptr: Tensor, y_indptr: Tensor) -> None:
+def segment_packbits(out: Tensor, x: Tensor, x_indptr: Tensor, out_indptr: Tensor) -> None:
     """Packs segments of bools into bytes, lowest bit first, and pads each one's last byte with zeros.
 
     Args:
-        y: uint8 [bytes], written in place. Bytes that no segment needs are left alone.
+        out: uint8 [bytes], written in place. Bytes that no segment needs are left alone.
         x: bool [bits].
         x_indptr: [segments + 1]. Segment s is `x[x_indptr[s]:x_indptr[s + 1]]`.
-        y_indptr: [segments + 1]: the same for y. A segment is skipped if a range is bad, or y's too short.
+        out_indptr: [segments + 1]: likewise. A segment is skipped if a range is bad, or out's too short.
     """
-    torch.ops.decodeops.segment_packbits.default(y, x, x_indptr, y_indptr)
+    torch.ops.decodeops.segment_packbits.default(out, x, x_indptr, out_indptr)
 
 
 register("build_tree", _build_tree_fake, reference.build_tree)

@@ -56,11 +56,11 @@ def rope_append_kv(
     interleaved: bool = False,
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
-    eps: float = 1e-6,
+    norm_eps: float = 1e-6,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
 ) -> None:
     """`rmsnorm` of each head, `rope` and `append_kv`, with no rounding between them."""
-    keys = _turned(k, cos_sin, positions, interleaved, k_norm, eps)
+    keys = _turned(k, cos_sin, positions, interleaved, k_norm, norm_eps)
     append_kv(k_cache, v_cache, keys, v, slots, k_scale=k_scale, v_scale=v_scale)
-    q.copy_(_turned(q, cos_sin, positions, interleaved, q_norm, eps))
+    q.copy_(_turned(q, cos_sin, positions, interleaved, q_norm, norm_eps))

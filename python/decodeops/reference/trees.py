@@ -197,11 +197,11 @@ def verify_tree_sampling(
     return _verify(candidates, next_token, next_sibling, depth, judges)
 
 
-def segment_packbits(y: Tensor, x: Tensor, x_indptr: Tensor, y_indptr: Tensor) -> None:
-    """Packs each segment of x into its range of y. One with a bad range is skipped."""
-    for (x_begin, x_end), (y_begin, y_end) in zip(
-        pairwise(x_indptr.tolist()), pairwise(y_indptr.tolist()), strict=True
+def segment_packbits(out: Tensor, x: Tensor, x_indptr: Tensor, out_indptr: Tensor) -> None:
+    """Packs each segment of x into its range of out. One with a bad range is skipped."""
+    for (x_begin, x_end), (out_begin, out_end) in zip(
+        pairwise(x_indptr.tolist()), pairwise(out_indptr.tolist()), strict=True
     ):
         size = (x_end - x_begin + 7) // 8
-        if 0 <= x_begin <= x_end <= len(x) and 0 <= y_begin <= y_end - size and y_end <= len(y):
-            y[y_begin : y_begin + size] = _pack(x[x_begin:x_end], size)
+        if 0 <= x_begin <= x_end <= len(x) and 0 <= out_begin <= out_end - size and out_end <= len(out):
+            out[out_begin : out_begin + size] = _pack(x[x_begin:x_end], size)
