@@ -66,8 +66,8 @@ def setting(request):
 
 @pytest.fixture(scope="module")
 def source(setting):
-    """DECODEOPS_TEST_WHOLE_MODEL may name a folder that holds the model."""
-    if folder := os.environ.get("DECODEOPS_TEST_WHOLE_MODEL"):
+    """DECODEOPS_TEST_MODEL may name a folder that holds the model."""
+    if folder := os.environ.get("DECODEOPS_TEST_MODEL"):
         return Path(folder)
     from huggingface_hub import snapshot_download
 

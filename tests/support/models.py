@@ -74,12 +74,10 @@ def edit_config(folder, **changes):
 
 
 def real_checkpoint():
-    """DECODEOPS_TEST_WHOLE_MODEL may name a folder that holds all of SmolLM2, its tokenizer too."""
+    """DECODEOPS_TEST_MODEL may name a folder that holds all of SmolLM2, its tokenizer too."""
     pytest.importorskip("transformers")
-    if folder := os.environ.get("DECODEOPS_TEST_WHOLE_MODEL"):
+    if folder := os.environ.get("DECODEOPS_TEST_MODEL"):
         return models.Checkpoint(folder)
-    if os.environ.get("DECODEOPS_TEST_MODEL"):
-        pytest.skip("the model comes from a folder here, and DECODEOPS_TEST_WHOLE_MODEL is not set")
     try:
         checkpoint = models.Checkpoint(REAL_MODEL)
         checkpoint.tensors()
