@@ -112,12 +112,7 @@ def test_the_draft_kernel_takes_sglangs_arguments_and_their_defaults(fallbacks):
     assert out.equal(ones) and fallbacks() == []
 
 
-@pytest.mark.skipif(VERSION >= (1, 0), reason="its back end needs a whole scheduler's state")
-@pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("window", [None, 4])
-@pytest.mark.parametrize("cache_dtype", [BF16, E4M3])
-def test_decode_reads_what_sglang_wrote(tmp_path, monkeypatch, configure, cache_dtype, window, deterministic):
-    configure(enable_deterministic_inference=deterministic)
+def make_backend(tmp_path, cache_dtype=BF16, window=None):
     pool = MHATokenToKVPool(
         SLOTS, 1, cache_dtype, KV_HEADS, HEAD_SIZE, 1, "cpu", False, enable_alt_stream=False
     )
@@ -132,7 +127,32 @@ def test_decode_reads_what_sglang_wrote(tmp_path, monkeypatch, configure, cache_
         gpu_id=0,
         is_draft_worker=False,
     )
-    backend = ATTENTION_BACKENDS["decodeops"](runner)
+    return ATTENTION_BACKENDS["decodeops"](runner)
+
+
+@pytest.mark.skipif(VERSION >= (1, 0), reason="its back end needs a whole scheduler's state")
+@pytest.mark.parametrize(
+    ("mode", "deterministic", "reason"),
+    [("decode", False, None), ("prefill", False, "attention-mode decode"), ("decode", True, "deterministic")],
+)
+def test_drafts_are_taken_or_named(tmp_path, configure, fallbacks, mode, deterministic, reason):
+    configure(
+        speculative_num_draft_tokens=4,
+        speculative_attention_mode=mode,
+        enable_deterministic_inference=deterministic,
+    )
+    kernel = inspect.unwrap(make_backend(tmp_path).extend_attention_fwd)
+    assert isinstance(getattr(kernel, "__self__", None), drafts.DraftKernel) == (reason is None)
+    assert [reason in line for line in fallbacks()] == [True] * (reason is not None)
+
+
+@pytest.mark.skipif(VERSION >= (1, 0), reason="its back end needs a whole scheduler's state")
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("window", [None, 4])
+@pytest.mark.parametrize("cache_dtype", [BF16, E4M3])
+def test_decode_reads_what_sglang_wrote(tmp_path, monkeypatch, configure, cache_dtype, window, deterministic):
+    configure(enable_deterministic_inference=deterministic)
+    backend = make_backend(tmp_path, cache_dtype, window)
     layer = RadixAttention(HEADS, HEAD_SIZE, 0.3, KV_HEADS, 0, logit_cap=2.0, sliding_window_size=window)
     scales = {}
     if cache_dtype == E4M3:

@@ -128,9 +128,9 @@ def test_drafts_see_the_prefix_and_their_mask(backend, fallbacks, kind, cache_dt
 def test_each_pass_has_its_own_masks():
     random, kernel = Random(), DraftKernel(None, False)
     layers = random.normal((3, 2, 64, 2, 16), BF16)
-    for prefixes, layers_run in [(PREFIXES, 3), ([5, 6, 7], 2), ([9], 3), ([1], 3)]:
+    for prefixes in [PREFIXES, [5, 6, 7], [9], [1]]:
         masks = tree_masks(random, prefixes, "tree")
-        for caches in layers[:layers_run]:
+        for caches in [*layers, layers[-1]]:  # Some models' layers share a cache
             arguments = verification(random, masks)
             arguments[4:6] = caches
             kernel(*arguments)

@@ -35,6 +35,7 @@ def _take_drafts(backend: Any) -> None:
     reasons: dict[str, object] = {
         "it needs --speculative-attention-mode decode": get_spec().speculative_attention_mode != "decode",
         "deterministic inference is not supported": backend.enable_deterministic,
+        "it has a split kernel of its own for chains": backend.use_verify_splitkv,
     }
     if reason := first_used(reasons):
         log_fallback("the verification of drafts", reason)

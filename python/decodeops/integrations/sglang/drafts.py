@@ -4,8 +4,8 @@ That call's indices stop at the prefix, and the drafts' keys come apart. So our 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,22 +16,12 @@ from decodeops.integrations.sglang.cache import attend, unsupported
 from decodeops.reference.attention import MAX_QUERY_TOKENS
 
 
-class _Visibility(NamedTuple):
-    """What the layers of one pass share. The masks are [tokens, drafts]."""
-
-    draft_indices: Tensor
-    prefix_mask: Tensor
-    draft_mask: Tensor | None  # None is causal
-
-
 @dataclass
 class DraftKernel:
     """Called as SGLang's `extend_attention_fwd` is, which gets the calls that we cannot take."""
 
     stock: Callable[..., None]
     has_mla: bool
-    _visibility: _Visibility | None = None
-    _caches_seen: set[int] = field(default_factory=set)
 
     def __call__(
         self,
@@ -55,18 +45,18 @@ class DraftKernel:
     ) -> None:
         q, out, drafts = q_extend, o_extend, max_len_extend
         if feature := self._unsupported(q, k_extend, k_buffer, v_buffer, out, qo_indptr, drafts, **options):
-            log_fallback("the verification of drafts", f"{feature} is not supported")
+            log_fallback("a prefill or a verification of drafts", f"{feature} is not supported")
             tensors = q, k_extend, v_extend, out, k_buffer, v_buffer, qo_indptr, kv_indptr, kv_indices
             masks = custom_mask, is_causal, mask_indptr
             self.stock(*tensors, *masks, drafts, k_scale, v_scale, sm_scale, **options)
             return
 
         kv_indptr = kv_indptr[: len(qo_indptr)]
-        if self._starts_a_pass(k_buffer) or self._visibility is None:
-            self._visibility = _find_visibility(kv_indptr, custom_mask, mask_indptr, drafts)
-        draft_indices, prefix_mask, draft_mask = self._visibility
-        if draft_mask is None and not is_causal:
-            draft_mask = prefix_mask
+        draft_indices = torch.arange(len(q), device=q.device)
+        prefix_mask = q.new_ones((len(q), drafts), dtype=torch.bool)
+        draft_mask = None if is_causal else prefix_mask
+        if custom_mask is not None and mask_indptr is not None:
+            draft_mask = _among_drafts(custom_mask, mask_indptr, kv_indptr, drafts)
 
         shared: dict[str, Any] = {"has_mla": self.has_mla, "q_indptr": qo_indptr, "max_q_len": drafts}
         shared["soft_cap"] = options.get("logit_cap") or None
@@ -77,14 +67,6 @@ class DraftKernel:
         own = k_extend, v_extend, (qo_indptr, draft_indices), sm_scale
         attend(draft_out, draft_lse, q, *own, tree_mask=draft_mask, **shared)
         merge_state_out(out, None, out, lse, draft_out, draft_lse)
-
-    def _starts_a_pass(self, cache: Tensor) -> bool:
-        """A pass meets each layer's cache once. A graph must capture the masks' kernels too."""
-        is_met_again = cache.data_ptr() in self._caches_seen
-        if is_met_again:
-            self._caches_seen.clear()
-        self._caches_seen.add(cache.data_ptr())
-        return is_met_again
 
     def _unsupported(
         self,
@@ -110,16 +92,9 @@ class DraftKernel:
         return first_used(features) or unsupported(q, k_buffer, v_buffer, out, self.has_mla, **others)
 
 
-def _find_visibility(
-    kv_indptr: Tensor, mask: Tensor | None, starts: Tensor | None, drafts: int
-) -> _Visibility:
-    """A request's part of SGLang's flat mask is [drafts, prefix + drafts]."""
-    requests = len(kv_indptr) - 1
-    indices = torch.arange(requests * drafts, device=kv_indptr.device)
-    everything = indices.new_ones((len(indices), drafts), dtype=torch.bool)
-    if mask is None or starts is None:
-        return _Visibility(indices, everything, None)
-    prefixes, steps = kv_indptr.diff().view(-1, 1, 1), indices[:drafts]
-    places = starts[:requests, None, None] + steps[:, None] * (prefixes + drafts) + prefixes + steps
+def _among_drafts(mask: Tensor, starts: Tensor, kv_indptr: Tensor, drafts: int) -> Tensor:
+    """Cuts [tokens, drafts] out of SGLang's flat mask, in which a request has [drafts, prefix + drafts]."""
+    prefixes, steps = kv_indptr.diff().view(-1, 1, 1), torch.arange(drafts, device=mask.device)
+    places = starts[: len(prefixes), None, None] + steps[:, None] * (prefixes + drafts) + prefixes + steps
     # The mask may end before the requests that pad a batch.
-    return _Visibility(indices, everything, mask[places.flatten(0, 1).clamp_(max=len(mask) - 1)].bool())
+    return mask[places.flatten(0, 1).clamp_(max=len(mask) - 1)].bool()
