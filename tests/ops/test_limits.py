@@ -140,7 +140,7 @@ REFUSALS = {
     "nan-threshold": ("verify_tree_sampling-typical", "threshold_acc", {"threshold_acc": math.nan}),
     "threshold-2": ("verify_tree_sampling-typical", "threshold_single", {"threshold_single": 2.0}),
     "empty-x-indptr": ("segment_packbits-typical", "x_indptr", {"x_indptr": zeros(0)}),
-    "broadcast-packed-bits": ("segment_packbits-typical", "y", {"y": broadcast}),
+    "broadcast-packed-bits": ("segment_packbits-typical", "out", {"out": broadcast}),
     "one-source-too-few": ("transfer_kv-typical", "src", {"src": lambda pools: pools[1:]}),
     "no-blocks": ("transfer_kv-typical", "max_blocks", {"max_blocks": 0}),
     "no-columns": ("argmax-typical", "logits", {"logits": zeros(3, 0)}),
