@@ -48,7 +48,6 @@ void launch(const Gpu& gpu, const LaunchShape& shape, const Params& params) {
   config.numAttrs = shape.cluster_size > 1 ? 2 : gpu.device.dependent_launch ? 1 : 0;
   check_launch(cudaLaunchKernelEx(&config, kKernel, params));
   if (!starts_early) note_ordinary_launch(gpu.stream);
-  last_launch = shape;
 }
 
 }  // namespace decodeops

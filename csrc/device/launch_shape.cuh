@@ -14,7 +14,4 @@ struct LaunchShape {
   long long blocks() const { return 1LL * grid.x * grid.y * grid.z; }
 };
 
-// What the next kernel will probably start beside. It is a hint for speed, and cannot change a result.
-inline thread_local LaunchShape last_launch;
-
 }  // namespace decodeops

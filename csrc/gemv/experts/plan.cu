@@ -197,8 +197,8 @@ std::optional<LaunchShape> plan_lone_token(LoneCall& call, const UnitFacts& unit
   if (shared_bytes > device.max_shared_bytes) return {};
   const LaunchShape shape = {dim3(ceil_div(tiles, call.teams), rows), warps_of(call) * kWarpSize,
                              shared_bytes};
-  // A layer's second product must fit beside the first, which is kept apart for both.
-  return call.constant_weights ? shape : kept_apart(shape, device);
+  // A layer's second product must fit beside the first, which is kept alone for both.
+  return call.constant_weights ? shape : kept_alone(shape, device);
 }
 
 }  // namespace decodeops::gemv

@@ -265,7 +265,7 @@ template <class Format>
 void launch_narrow(NarrowCall call, const Gpu& gpu) {
   call.has_head_start = gpu.device.dependent_launch && should_start_early(gpu.stream);
   const dim3 grid(ceil_div(call.n, call.panel_rows), call.splits, call.batches);
-  const LaunchShape shape = kept_apart({grid, kNarrowThreads, call.shared_bytes, call.splits}, gpu.device);
+  const LaunchShape shape = kept_alone({grid, kNarrowThreads, call.shared_bytes, call.splits}, gpu.device);
   if (call.columns > 8) return launch<narrow_kernel<Format, 2, false>>(gpu, shape, call);
   // Block-scaled formats have little code to leave out, and small groups are bound by arithmetic anyway.
   if constexpr (!kIsBlockScaled<Format>) {

@@ -72,11 +72,8 @@ StripCall plan_strips(const Problem& problem, const DeviceFacts& device) {
 }
 
 LaunchShape shape_of(const StripCall& call, const DeviceFacts& device) {
-  constexpr int kLongStreamBytes = 256 * 1024;
   const dim3 grid(ceil_div(call.n, call.teams * call.panel_rows) << call.passes_log2, call.batches);
-  const LaunchShape shape = {grid, warps_of(call) * kWarpSize, shared_bytes_of(call)};
-  // Long streams end far apart, and the next kernel would find two free places where they had ended first.
-  return call.panel_rows * call.k > kLongStreamBytes ? kept_alone(shape, device) : kept_apart(shape, device);
+  return kept_alone({grid, warps_of(call) * kWarpSize, shared_bytes_of(call)}, device);
 }
 
 template <template <int> class Strip>
