@@ -4,11 +4,22 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pytest
-import torch
 
 from support import deepseek, engines
-from support.servers import DRAFTS, EAGER, GRAPHS, LIMITS, SERVERS, from_clients, side_by_side
-from support.tensors import F32, Random
+from support.servers import (
+    DRAFT_TREES,
+    DRAFTS,
+    EAGER,
+    GRAPHS,
+    LIMITS,
+    SERVERS,
+    errors_from,
+    from_clients,
+    in_transformers,
+    random_prompts,
+    side_by_side,
+)
+from support.tensors import F32
 
 pytestmark = pytest.mark.cuda
 
@@ -31,7 +42,8 @@ SETTINGS = {
     "vllm-bf16-drafts": Setting("vllm", None, f"--quantization decodeops --speculative-config '{DRAFTS}'"),
     "vllm-deterministic": Setting("vllm", environment={"VLLM_BATCH_INVARIANT": "1"}),
     "sglang-fp8": Setting("sglang", has_stock=True),
-    "sglang-bf16": Setting("sglang", None, "--quantization decodeops"),
+    "sglang-bf16-trees": Setting("sglang", None, f"--quantization decodeops {DRAFT_TREES}"),
+    "sglang-bf16-cache8": Setting("sglang", None, "--quantization decodeops --kv-cache-dtype fp8_e4m3"),
     "sglang-deterministic": Setting("sglang", flags="--enable-deterministic-inference"),
 }
 
@@ -48,7 +60,7 @@ def servers(setting, tmp_path_factory):
     kind, folder = SERVERS[setting.engine], tmp_path_factory.mktemp("servers")
     model = deepseek.write_model(folder / "model", setting.weights)
     limits = kind.limits(**LIMITS | {"token_bytes": deepseek.CACHED_BYTES})
-    flags = {"plugin": f"{limits} {kind.graphs(GRAPHS)} {setting.flags}"}
+    flags = {"plugin": f"{limits} {kind.graphs(GRAPHS)} {setting.flags}".replace("{model}", str(model))}
     if setting.has_stock:
         flags["stock"] = f"{limits} {EAGER[setting.engine]}"
     with side_by_side(
@@ -56,17 +68,6 @@ def servers(setting, tmp_path_factory):
         for name, own in flags.items()
     ) as started:
         yield started
-
-
-def random_prompts(seed, lengths):
-    return [Random((seed, n)).integers((n,), 3, deepseek.VOCABULARY).tolist() for n in lengths]
-
-
-def assert_within(noise, answers, scores, record_property):
-    ours = torch.tensor([x for answer in answers for x in answer.logprobs])
-    errors = (ours - torch.tensor([x for each in scores for x in each])).abs()
-    record_property("log-probabilities", f"mean error {errors.mean():.4f}, largest {errors.max():.3f}")
-    assert errors.mean() < noise
 
 
 def test_log_probabilities_are_transformers(setting, servers, tmp_path, record_property):
@@ -77,13 +78,8 @@ def test_log_probabilities_are_transformers(setting, servers, tmp_path, record_p
     answers = servers[0].generate(prompts, 100, temperature=1, logprobs=True)
     folder = deepseek.write_model(tmp_path, setting.weights, dequantized=True)
     model = DeepseekV3ForCausalLM.from_pretrained(folder, dtype=F32, experts_implementation="eager")
-
-    @torch.no_grad()
-    def score(prompt, answer):
-        logits = model(torch.tensor([prompt + answer.tokens])).logits[0, len(prompt) - 1 : -1]
-        return logits.log_softmax(dim=1)[range(len(logits)), answer.tokens].tolist()
-
-    assert_within(BF16_NOISE, answers, map(score, prompts, answers), record_property)
+    errors = errors_from(in_transformers(model.cuda()), prompts, answers, record_property)
+    assert errors.mean() < (FP8_NOISE if "--kv-cache-dtype fp8" in setting.flags else BF16_NOISE)
 
 
 def test_our_kernels_run(setting, servers, record_property):
@@ -107,8 +103,7 @@ def test_log_probabilities_are_the_stock_servers(setting, servers, record_proper
     with ThreadPoolExecutor() as pool:
         pool.submit(stock.score, prompts[-1], [3])  # It compiles its kernels meanwhile
         answers = from_clients(ours, prompts, range(40, 50), clients=7, temperature=1, logprobs=True)
-    scores = [stock.score(prompt, answer.tokens) for prompt, answer in zip(prompts, answers, strict=True)]
-    assert_within(FP8_NOISE, answers, scores, record_property)
+    assert errors_from(stock.score, prompts, answers, record_property).mean() < FP8_NOISE
 
 
 def test_a_deterministic_answer_ignores_the_batch(setting, servers):

@@ -7,19 +7,35 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-import torch
 
-from support import engines
+from support import engines, lost_page
 from support.backends import ROOT
 from support.models import REAL_MODEL
-from support.servers import DRAFTS, EAGER, GRAPHS, LIMITS, SERVERS, from_clients, side_by_side
+from support.servers import (
+    DRAFT_CHAINS,
+    DRAFT_TREES,
+    DRAFTS,
+    EAGER,
+    GRAPHS,
+    LIMITS,
+    SERVERS,
+    errors_from,
+    from_clients,
+    in_transformers,
+    logprobs_of,
+    scores_of,
+    side_by_side,
+)
+from support.tensors import F32, Random
 
 pytestmark = pytest.mark.cuda
 
 # Mean differences of a sampled token's log-probability. Simulated in fp32, bf16 rounding alone moves it by
-# 0.03 in each of the two servers, and FlashAttention's FP8 queries by 0.16. Hiding one page of keys moves
-# it by 0.14, and hiding a token's own key by 0.5.
-BF16_NOISE, FP8_NOISE = 0.08, 0.3
+# 0.03 in each of the two servers, and FlashAttention's FP8 queries by 0.16. Hiding a token's own key moves it
+# by 0.5, but hiding one page of keys only by 0.14.
+BF16_NOISE, FP8_NOISE = 0.08, 0.2
+# So each page is also tested by the tokens that the model copies from it. Losing it moves those by about 9.
+COPYING_NOISE = 1.0
 
 
 class Setting(NamedTuple):
@@ -28,14 +44,16 @@ class Setting(NamedTuple):
     weights: str | None = None
     is_stock_dequantized: bool = False  # Where the engine's 4-bit kernel cannot run this checkpoint exactly
     environment: dict | None = None
+    has_stock: bool = True  # Or else Transformers in fp32 is the judge
+
+    @property
+    def has_fp8_cache(self):
+        return "--kv-cache-dtype fp8" in self.flags
 
 
-# The model drafts for itself, on the Triton kernels. So ours can appear only by verifying.
-DRAFT_TREES = (
-    "--speculative-algorithm STANDALONE --speculative-draft-model-path {model} --speculative-num-steps 3 "
-    "--speculative-eagle-topk 2 --speculative-num-draft-tokens 6 "
-    "--speculative-draft-attention-backend triton --speculative-attention-mode decode"
-)
+# So that FlashInfer compiles one module and not three.
+ONE_MODULE = {"SGLANG_FLASHINFER_USE_PAGED": "1", "SGLANG_FLASHINFER_USE_TENSOR_CORE": "true"}
+FLASHINFER, TRITON = "--attention-backend flashinfer", "--attention-backend triton"
 SETTINGS = {
     "vllm-eager": Setting("vllm", EAGER["vllm"]),
     "vllm-graphs": Setting("vllm"),
@@ -47,8 +65,14 @@ SETTINGS = {
     "vllm-deterministic": Setting("vllm", "", "gptq", True, {"VLLM_BATCH_INVARIANT": "1"}),
     "sglang-eager": Setting("sglang", EAGER["sglang"]),
     "sglang-graphs": Setting("sglang"),
-    "sglang-fp8": Setting("sglang", "--kv-cache-dtype fp8_e4m3"),
-    "sglang-drafts": Setting("sglang", DRAFT_TREES),
+    "sglang-fp8": Setting("sglang", "--kv-cache-dtype fp8_e4m3 --page-size 16"),
+    "sglang-chains": Setting("sglang", DRAFT_CHAINS, has_stock=False),
+    "sglang-triton": Setting("sglang", TRITON, has_stock=False),
+    "sglang-triton-trees": Setting("sglang", f"{TRITON} {DRAFT_TREES}", has_stock=False),
+    "sglang-flashinfer": Setting("sglang", FLASHINFER, environment=ONE_MODULE, has_stock=False),
+    "sglang-flashinfer-trees": Setting(
+        "sglang", f"{FLASHINFER} {DRAFT_TREES}", environment=ONE_MODULE, has_stock=False
+    ),
     "sglang-compressed": Setting("sglang", "", "compressed-asymmetric", True),
     "sglang-gptq": Setting("sglang", "", "gptq", True),  # Its Marlin needs K to be a multiple of 128
     # At head size 64, SGLang's own prefill rounds differently when all but a token of the prompt is cached.
@@ -76,7 +100,7 @@ def source(setting):
 
 @pytest.fixture(scope="module")
 def servers(setting, source, tmp_path_factory):
-    """With the plugin, and without. The stock one only scores prompts, so it needs no graphs."""
+    """By name: with the plugin, without it, and with a planted fault. Only the first needs graphs."""
     kind, folder = SERVERS[setting.engine], tmp_path_factory.mktemp("servers")
     flags = f"{kind.limits(**LIMITS)} {kind.graphs(GRAPHS)} {setting.flags}".replace("{model}", str(source))
 
@@ -85,10 +109,24 @@ def servers(setting, source, tmp_path_factory):
         if setting.weights:
             model = engines.write_model(setting.weights, source, folder / f"{name}-model", dequantized)
         own = flags if name == "plugin" else f"{flags} {EAGER[setting.engine]}"
-        return kind(model, folder / name, own, plugin=name == "plugin", environment=setting.environment)
+        environment = dict(setting.environment or {})
+        if name == "faulty":
+            paths = [str(lost_page.install(folder / "fault")), *os.environ.get("PYTHONPATH", "").split(":")]
+            environment["PYTHONPATH"] = ":".join(filter(None, paths))
+        return kind(model, folder / name, own, plugin=name != "stock", environment=environment)
 
-    with side_by_side(map(start, ("plugin", "stock"))) as pair:
-        yield pair
+    names = ["plugin"] + ["stock"] * setting.has_stock + ["faulty"] * setting.has_fp8_cache
+    with side_by_side(map(start, names)) as started:
+        yield dict(zip(names, started, strict=True))
+
+
+@pytest.fixture(scope="module")
+def judge(setting, servers, source):
+    if setting.has_stock:
+        return servers["stock"].score
+    from transformers import AutoModelForCausalLM
+
+    return in_transformers(AutoModelForCausalLM.from_pretrained(source, dtype=F32).cuda())
 
 
 @pytest.fixture(scope="module")
@@ -98,23 +136,42 @@ def text(source):
     return Tokenizer.from_file(str(source / "tokenizer.json")).encode((ROOT / "LICENSE").read_text()).ids
 
 
-def test_log_probabilities_are_the_stock_servers(setting, servers, text, record_property):
-    ours, stock = servers
+def test_log_probabilities_are_the_judges(setting, servers, judge, text, record_property):
+    ours = servers["plugin"]
     prompts = [text[200 * i : 200 * i + length] for i, length in enumerate([1, 5, 17, 64, 100, 300, 700])]
     prompts += [text[:160] + text[90 * i : 93 * i] for i in range(2, 16)]  # These share a prefix
     answers = from_clients(
         ours, prompts, range(30, 30 + len(prompts)), clients=11, temperature=1, logprobs=True
     )
+    errors = errors_from(judge, prompts, answers, record_property)
+    assert errors.mean() < (FP8_NOISE if setting.has_fp8_cache else BF16_NOISE)
 
-    # Scoring our tokens, rather than sampling again, keeps the two servers on one text.
-    expected = [x for p, answer in zip(prompts, answers, strict=True) for x in stock.score(p, answer.tokens)]
-    errors = (torch.tensor([x for answer in answers for x in answer.logprobs]) - torch.tensor(expected)).abs()
-    record_property("log-probabilities", f"mean error {errors.mean():.4f}, largest {errors.max():.3f}")
-    assert errors.mean() < (FP8_NOISE if "fp8" in setting.flags else BF16_NOISE)
+
+def copying_errors(server, judge):
+    """For each of 8 pages of random words: the mean error of decoded tokens that repeat words in it."""
+    words = (Random("words").permutation(9000)[: 8 * lost_page.KEYS] + 1000).tolist()
+    prompts = [words + words[:repeated] for repeated in range(0, len(words), 2)]
+    answers = server.generate(prompts, 2, logprobs=True)
+    errors = (logprobs_of(answers) - scores_of(judge, prompts, answers)).abs()
+    return errors[1::2].view(8, -1).mean(dim=1)  # Each first token is the prefill's
+
+
+def test_every_page_is_read(servers, judge, record_property):
+    errors = copying_errors(servers["plugin"], judge)
+    record_property("copying", f"mean error {errors.max():.3f} in the worst page")
+    assert errors.max() < COPYING_NOISE
+
+
+def test_a_lost_page_is_caught(setting, servers, judge, record_property):
+    if not setting.has_fp8_cache:
+        pytest.skip("the fault is planted where the noise is largest")
+    error = copying_errors(servers["faulty"], judge)[lost_page.FIRST_KEY // lost_page.KEYS]
+    record_property("copying", f"mean error {error:.3f} in the lost page")
+    assert error > 3 * COPYING_NOISE
 
 
 def test_our_kernels_run(setting, servers, text, record_property):
-    ours, _ = servers
+    ours = servers["plugin"]
     kernels = ours.kernels_of(lambda: ours.generate([text[:20]], 4))
     own = sorted(name for name in kernels if "decodeops::" in name)
     record_property("kernels", f"{len(own)} of {len(kernels)} are ours")
@@ -127,7 +184,7 @@ def test_our_kernels_run(setting, servers, text, record_property):
 def test_a_deterministic_answer_ignores_the_batch(setting, servers, text):
     if not (setting.environment or "deterministic" in setting.flags):
         pytest.skip("not a deterministic mode")
-    ours, _ = servers
+    ours = servers["plugin"]
     prompts = [text[100 * i : 130 * i + 40] for i in range(12)]
     together = ours.generate(prompts, 64, logprobs=True)
     assert together[::5] == from_clients(ours, prompts[::5], [64] * 3, clients=1, logprobs=True)
@@ -146,7 +203,7 @@ def mebibytes(server):
 
 
 def test_500_requests_leave_memory_flat(servers, text, record_property):
-    ours, draw = servers[0], random.Random(0)
+    ours, draw = servers["plugin"], random.Random(0)
 
     def serve(requests):
         prompts = [text[start : start + draw.randint(1, 64)] for start in draw.sample(range(2000), requests)]

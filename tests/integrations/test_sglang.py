@@ -1,79 +1,33 @@
-"""The plugin inside the real SGLang, on CPU tensors. Only its view of the GPU is faked."""
+"""The plugin's weights inside the real SGLang, on CPU tensors. Only its view of the GPU is faked."""
 
-# ruff: noqa: E402  The engine is imported only if it is there
+# ruff: noqa: E402, F811  The engine is imported only if it is there, and so are its fixtures
 
 import argparse
 import inspect
 import json
-from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-import decodeops
 from support import engines
-from support.tensors import BF16, E4M3, Random
+from support.tensors import BF16, E4M3
 
-VERSION = engines.require_plugin("sglang")
+engines.require_plugin("sglang")
 
-from sglang.kernels.ops.attention.decode_attention import decode_attention_fwd
-from sglang.kernels.ops.attention.extend_attention import extend_attention_fwd
-from sglang.srt.arg_groups.overrides import _deterministic_attention_backend
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.layers import linear
-from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
-from sglang.srt.layers.attention.triton_backend import ForwardMetadata
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher import standard
 from sglang.srt.layers.moe.topk import StandardTopKOutput
-from sglang.srt.layers.quantization import marlin_utils
-from sglang.srt.layers.quantization.awq import awq
-from sglang.srt.layers.radix_attention import RadixAttention
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 from sglang.srt.model_loader.weight_utils import get_quant_config
-from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import get_context, get_parallel
 from sglang.srt.server_args import ServerArgs
 
-from decodeops.integrations.sglang import attention, cache, drafts, experts, register
+from decodeops.integrations.sglang import experts, register
+from support.sglang_setup import configure, hopper, plugins  # noqa: F401
 
-HEADS, KV_HEADS, HEAD_SIZE, SLOTS = 4, 2, 32, 64
 KINDS = [kind for kind in engines.CONFIGS if kind != "compressed-nvfp4"]  # SGLang has no scheme for it
-
-
-@pytest.fixture(scope="module", autouse=True)
-def plugins():
-    load_plugins()
-
-
-@pytest.fixture(autouse=True)
-def hopper(monkeypatch):
-    """So that SGLang chooses the methods that it would on a GPU."""
-    for module in (torch.cuda, marlin_utils):
-        monkeypatch.setattr(module, "get_device_capability", lambda *_: (9, 0))
-    for module in (awq, marlin_utils):
-        monkeypatch.setattr(module, "_is_cuda", True, raising=False)
-
-
-@pytest.fixture
-def configure():
-    """Sets the server's arguments, and this process's place among the ranks, until the test ends."""
-    with ExitStack() as stack:
-
-        def set_up(rank=0, ranks=1, is_expert_parallel=False, **arguments):
-            stack.enter_context(get_context().override_server_args(**arguments))
-            sizes = {"tp_size": ranks, "attn_tp_size": ranks, "attn_dcp_size": 1}
-            split, whole = ("ep", "tp") if is_expert_parallel else ("tp", "ep")
-            sizes |= {f"moe_{split}_size": ranks, f"moe_{split}_rank": rank}
-            sizes |= {f"moe_{whole}_size": 1, f"moe_{whole}_rank": 0}
-            if VERSION >= (1, 0):
-                group = SimpleNamespace(world_size=ranks, rank_in_group=rank)
-                sizes |= {"tp_group": group, "attn_tp_rank": rank}
-            stack.enter_context(get_parallel().override(tp_rank=rank, attn_dcp_rank=0, **sizes))
-
-        yield set_up
 
 
 def test_the_flags_parse_and_are_added_once():
@@ -84,101 +38,6 @@ def test_the_flags_parse_and_are_added_once():
     arguments = parser.parse_args(["--model-path", "m", *(f"{flag}=decodeops" for flag in flags)])
     assert arguments.decode_attention_backend == arguments.quantization == "decodeops"
     assert [parser._option_string_actions[flag].choices.count("decodeops") for flag in flags] == [1, 1]
-    assert "decodeops" in ATTENTION_BACKENDS
-
-
-def test_deterministic_inference_accepts_the_backend():
-    flags = {"attention_backend": "fa3", "decode_attention_backend": "decodeops"}
-    arguments = SimpleNamespace(enable_deterministic_inference=True, **flags)
-    assert _deterministic_attention_backend(arguments) == {}
-
-
-def test_the_kernel_takes_sglangs_arguments_and_their_defaults():
-    theirs = inspect.signature(decode_attention_fwd).parameters.values()
-    _, *ours, _ = inspect.signature(attention.DecodeKernel.__call__).parameters
-    assert ours == [each.name for each in theirs if each.default is each.empty]
-    defaults = {each.name: each.default for each in theirs if each.default is not each.empty}
-    assert cache.unsupported(*[torch.empty(1, 1, 8)] * 4, **defaults) is None
-
-
-def test_the_draft_kernel_takes_sglangs_arguments_and_their_defaults(fallbacks):
-    theirs = list(inspect.signature(extend_attention_fwd).parameters.values())
-    _, *ours, _ = inspect.signature(drafts.DraftKernel.__call__).parameters
-    assert ours == [each.name for each in theirs[: len(ours)]]
-    defaults = {each.name: each.default for each in theirs[len(ours) :]}
-    ones, out, starts = torch.ones(1, 1, 8), torch.zeros(1, 1, 8), torch.tensor([0, 1])
-    tensors = ones, ones, ones, out, ones, ones, starts, starts, starts
-    drafts.DraftKernel(None, False)(*tensors, None, True, None, 1, 1.0, 1.0, 1.0, **defaults)
-    assert out.equal(ones) and fallbacks() == []
-
-
-def make_backend(tmp_path, cache_dtype=BF16, window=None):
-    pool = MHATokenToKVPool(
-        SLOTS, 1, cache_dtype, KV_HEADS, HEAD_SIZE, 1, "cpu", False, enable_alt_stream=False
-    )
-    runner = SimpleNamespace(
-        model_config=ModelConfig(engines.write_config(tmp_path)),
-        server_args=get_context().server_args,
-        req_to_token_pool=SimpleNamespace(size=4, req_to_token=None),
-        token_to_kv_pool=pool,
-        token_to_kv_pool_allocator=None,
-        sliding_window_size=window,
-        device="cpu",
-        gpu_id=0,
-        is_draft_worker=False,
-    )
-    return ATTENTION_BACKENDS["decodeops"](runner)
-
-
-@pytest.mark.skipif(VERSION >= (1, 0), reason="its back end needs a whole scheduler's state")
-@pytest.mark.parametrize(
-    ("mode", "deterministic", "reason"),
-    [("decode", False, None), ("prefill", False, "attention-mode decode"), ("decode", True, "deterministic")],
-)
-def test_drafts_are_taken_or_named(tmp_path, configure, fallbacks, mode, deterministic, reason):
-    configure(
-        speculative_num_draft_tokens=4,
-        speculative_attention_mode=mode,
-        enable_deterministic_inference=deterministic,
-    )
-    kernel = inspect.unwrap(make_backend(tmp_path).extend_attention_fwd)
-    assert isinstance(getattr(kernel, "__self__", None), drafts.DraftKernel) == (reason is None)
-    assert [reason in line for line in fallbacks()] == [True] * (reason is not None)
-
-
-@pytest.mark.skipif(VERSION >= (1, 0), reason="its back end needs a whole scheduler's state")
-@pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("window", [None, 4])
-@pytest.mark.parametrize("cache_dtype", [BF16, E4M3])
-def test_decode_reads_what_sglang_wrote(tmp_path, monkeypatch, configure, cache_dtype, window, deterministic):
-    configure(enable_deterministic_inference=deterministic)
-    backend = make_backend(tmp_path, cache_dtype, window)
-    layer = RadixAttention(HEADS, HEAD_SIZE, 0.3, KV_HEADS, 0, logit_cap=2.0, sliding_window_size=window)
-    scales = {}
-    if cache_dtype == E4M3:
-        scales = {"k_scale": torch.tensor(0.25), "v_scale": torch.tensor(4.0)}
-        vars(layer).update(scales, k_scale_float=0.25, v_scale_float=4.0)
-    calls, op = [], cache.gqa_paged_decode_out
-    monkeypatch.setattr(cache, "gqa_paged_decode_out", lambda *a, **k: calls.append(k) or op(*a, **k))
-
-    random, steps = Random(), 6
-    slots = random.permutation(SLOTS)[: 2 * steps].view(2, steps) + 1
-    q, k, v = random.normal((2, steps, HEADS + 2 * KV_HEADS, HEAD_SIZE), BF16).split([HEADS, 2, 2], dim=2)
-    stored = [(x / scales.get(name, 1)).to(cache_dtype) for x, name in ((k, "k_scale"), (v, "v_scale"))]
-    for step in range(steps):
-        seen = slots[:, : step + 1][:, -(window or steps) :]
-        indices = {"kv_indptr": torch.arange(4).int() * seen.shape[1], "kv_indices": seen.flatten()}
-        blanks = dict.fromkeys(inspect.signature(ForwardMetadata).parameters)
-        prefix = "window_" if window else ""
-        backend.forward_metadata = ForwardMetadata(**blanks | {prefix + k: x for k, x in indices.items()})
-        batch = SimpleNamespace(out_cache_loc=slots[:, step])
-        out = backend.forward_decode(q[:, step], k[:, step].clone(), v[:, step].clone(), layer, batch)
-        lengths = torch.full((2,), step + 1)
-        expected, _ = decodeops.flash_decode(
-            q[:, step], *stored, lengths, 0.3, window=window, soft_cap=2, **scales
-        )
-        torch.testing.assert_close(out, expected.flatten(1), rtol=2**-7, atol=1e-4)
-    assert [call["batch_invariant"] for call in calls] == [deterministic] * steps
 
 
 def quant_config(folder, quantization, flag="decodeops"):

@@ -1,11 +1,16 @@
-"""What the SGLang plugin puts in the place of the Triton kernels. These need no SGLang."""
+"""What the SGLang plugin puts in the place of the Triton and FlashInfer kernels. These need no SGLang."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import decodeops
-from decodeops.integrations.sglang.attention import DecodeKernel
+from decodeops.integrations.sglang import flashinfer
 from decodeops.integrations.sglang.drafts import DraftKernel
+from decodeops.integrations.sglang.substitute import Declined, Query, with_kernel
+from decodeops.integrations.sglang.triton import DecodeKernel
 from support import backends
 from support.tensors import BF16, E4M3, F16, Random, assert_same_bits
 
@@ -157,3 +162,73 @@ def test_sglang_keeps_the_drafts_that_we_cannot_take(fallbacks, drafts, options,
     assert calls == [(arguments, options)]
     (line,) = fallbacks()
     assert reason in line
+
+
+def call_flashinfer(q, caches, wrapper, **options):
+    query = Query([q], q.shape[1], caches[0].dtype)
+    kernel = flashinfer.Kernel(wrapper, query, hasattr(wrapper, "_max_q_len"), False)
+    return kernel(query.blanks[0], caches, **options)
+
+
+def plan_for_drafts(masks, slots, is_packed):
+    """A prefill wrapper's state. Its indices name the drafts too."""
+    bits = [torch.nn.functional.pad(mask.flatten(), (0, -mask.numel() % 8)).view(-1, 8) for mask in masks]
+    return SimpleNamespace(
+        _qo_indptr_buf=torch.arange(len(masks) + 1) * DRAFTS,
+        _paged_kv_indptr_buf=torch.tensor([0] + [mask.shape[1] for mask in masks]).cumsum(0),
+        _paged_kv_indices_buf=slots,
+        _max_q_len=DRAFTS,
+        _custom_mask_buf=(torch.cat(bits) << torch.arange(8)).sum(dim=1).byte() if is_packed else None,
+        _mask_indptr_buf=torch.tensor([0, *map(len, bits)]).cumsum(0).int(),
+    )
+
+
+@pytest.mark.parametrize("kind", ["decode", "causal", "tree"])
+def test_flashinfers_plan_reaches_the_op(kind):
+    random = Random()
+    masks, (keys, values) = tree_masks(random, PREFIXES, kind), random.normal((2, 64, 2, 16), E4M3)
+    wrapper = plan_for_drafts(masks, random.permutation(64), kind == "tree")
+    options = {"q_indptr": wrapper._qo_indptr_buf, "max_q_len": DRAFTS}
+    options["tree_mask"] = torch.cat([mask[:, -DRAFTS:] for mask in masks])
+    given = {"sm_scale": 0.3, "logits_soft_cap": 3.0, "k_scale": 0.5, "v_scale": 2.0}
+    if kind == "decode":
+        options = {}
+        del wrapper._max_q_len
+    elif kind == "causal":
+        options["window"] = 6
+        given |= {"causal": True, "window_left": 5}
+    q = random.normal((len(masks) * options.get("max_q_len", 1), 4, 16), BF16)
+    cache = keys[:, None], values[:, None], wrapper._paged_kv_indptr_buf, wrapper._paged_kv_indices_buf
+    options |= {"soft_cap": 3.0, "k_scale": torch.tensor(0.5), "v_scale": torch.tensor(2.0)}
+    expected, _ = decodeops.gqa_paged_decode(q, *cache, 0.3, **options)
+    assert_same_bits(call_flashinfer(q, (keys, values), wrapper, **given), expected)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "is_packed", "options", "reason"),
+    [
+        (12, True, {"window_left": 5}, "sliding window"),
+        (12, False, {}, "not causal"),
+        (11, True, {}, "differ in their number"),
+        (12, True, {"q_scale": 2.0}, "q_scale"),
+    ],
+)
+def test_flashinfer_keeps_the_calls_that_we_cannot_take(tokens, is_packed, options, reason):
+    wrapper = plan_for_drafts(tree_masks(Random(), PREFIXES, "tree"), torch.arange(64), is_packed)
+    with pytest.raises(Declined, match=reason):
+        call_flashinfer(torch.ones(tokens, 4, 16), torch.ones(2, 64, 2, 16), wrapper, sm_scale=1, **options)
+
+
+@pytest.mark.parametrize("reason", ["kernel of its own", "that the back end changes"])
+def test_no_result_comes_from_a_blank_query(fallbacks, reason):
+    queries, writes = [], []
+
+    def stock(q, k, v, layer, batch, save_kv_cache):
+        writes.append(save_kv_cache)
+        return queries.pop().claim(2 * q) if queries and "changes" in reason else 2 * q
+
+    forward = with_kernel(stock, BF16, lambda _, query: nullcontext(queries.append(query)))
+    q = Random().normal((3, 4, 16), BF16)
+    assert forward(q, None, None, SimpleNamespace(tp_q_head_num=4), None).equal(2 * q)
+    (line,) = fallbacks()
+    assert reason in line and writes == [True, False]

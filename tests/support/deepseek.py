@@ -54,7 +54,7 @@ def write_config(folder, kind):
     return str(folder)
 
 
-def _matrix(name, outputs, inputs, gain=1.0):
+def matrix(name, outputs, inputs, gain=1.0):
     """Multiplies the size of a vector's elements by about `gain`."""
     values = Random(name).normal((outputs, inputs))
     return (values * gain / values.std() / inputs**0.5).to(BF16)
@@ -82,26 +82,31 @@ def _other_tensors():
         norms |= {f"{layer}.input_layernorm": HIDDEN, f"{layer}.post_attention_layernorm": HIDDEN}
         norms |= {f"{layer}.self_attn.q_a_layernorm": QUERY_RANK, f"{layer}.self_attn.kv_a_layernorm": 512}
     return {f"{name}.weight": torch.ones(size, dtype=BF16) for name, size in norms.items()} | {
-        "model.embed_tokens.weight": _matrix("embedding", VOCABULARY, HIDDEN, HIDDEN**0.5),
-        "model.layers.1.mlp.gate.weight": _matrix("router", EXPERTS, HIDDEN, 2),
+        "model.embed_tokens.weight": matrix("embedding", VOCABULARY, HIDDEN, HIDDEN**0.5),
+        "model.layers.1.mlp.gate.weight": matrix("router", EXPERTS, HIDDEN, 2),
         "model.layers.1.mlp.gate.e_score_correction_bias": Random("bias").uniform((EXPERTS,), 0, 0.05),
-        "lm_head.weight": _matrix("head", VOCABULARY, HIDDEN, 2),
+        "lm_head.weight": matrix("head", VOCABULARY, HIDDEN, 2),
     }
 
 
 def write_model(folder, kind, dequantized=False):
     """With FP8 weights of a kind in FP8_CONFIGS, with the values that those have, or in bf16 for None."""
     from safetensors.torch import save_file
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
 
     write_config(folder, None if dequantized else kind)
     tensors = _other_tensors()
     for name, *shape in _projections():
-        stored, values = store(kind, _matrix(name, *shape))
+        stored, values = store(kind, matrix(name, *shape))
         stored = {"weight": values} if dequantized else stored
         tensors |= {f"{name}.{key}": tensor for key, tensor in stored.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    write_tokenizer(folder)
+    return folder
+
+
+def write_tokenizer(folder):
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
     words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, "w2"))
     PreTrainedTokenizerFast(tokenizer_object=words, bos_token="w0", eos_token="w1").save_pretrained(folder)
-    return folder

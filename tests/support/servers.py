@@ -2,7 +2,11 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import torch
+
 from benchmark.serving.server import SERVERS, side_by_side  # noqa: F401  For the tests
+from support.deepseek import VOCABULARY
+from support.tensors import Random
 
 # Prompts outgrow the chunk, so prefills mix with decodes. Few batch sizes have a graph, so most are padded.
 LIMITS = {"requests": 32, "length": 1024, "chunk": 256, "cache_tokens": 16384, "token_bytes": 23040}
@@ -12,8 +16,47 @@ EAGER = {
     "sglang": "--cuda-graph-backend-decode disabled --cuda-graph-backend-prefill disabled",
 }
 DRAFTS = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}'
+# The model drafts for itself. A draft model keeps SGLang's kernels, so ours can appear only by verifying.
+_SELF_DRAFTS = (
+    "--speculative-algorithm STANDALONE --speculative-draft-model-path {model} --speculative-num-steps 3 "
+    "--speculative-attention-mode decode"
+)
+DRAFT_CHAINS = f"{_SELF_DRAFTS} --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
+DRAFT_TREES = f"{_SELF_DRAFTS} --speculative-eagle-topk 2 --speculative-num-draft-tokens 6"
 
 
 def from_clients(server, prompts, counts, clients, **options):
     with ThreadPoolExecutor(clients) as pool:
         return list(pool.map(lambda p, count: server.generate([p], count, **options)[0], prompts, counts))
+
+
+def random_prompts(seed, lengths):
+    return [Random((seed, n)).integers((n,), 3, VOCABULARY).tolist() for n in lengths]
+
+
+def in_transformers(model):
+    """A function like a server's `score`, for a model of Transformers."""
+
+    @torch.no_grad()
+    def score(prompt, tokens):
+        ids = torch.tensor([prompt + tokens], device=model.device)
+        logits = model(ids, use_cache=False).logits[0, len(prompt) - 1 : -1]
+        return logits.log_softmax(dim=1)[range(len(logits)), tokens].tolist()
+
+    return score
+
+
+def scores_of(score, prompts, answers):
+    """Scoring one server's tokens, rather than sampling again, keeps both sides on one text."""
+    pairs = zip(prompts, answers, strict=True)
+    return torch.tensor([x for prompt, answer in pairs for x in score(prompt, answer.tokens)])
+
+
+def logprobs_of(answers):
+    return torch.tensor([x for answer in answers for x in answer.logprobs])
+
+
+def errors_from(score, prompts, answers, record_property, name="log-probabilities"):
+    errors = (logprobs_of(answers) - scores_of(score, prompts, answers)).abs()
+    record_property(name, f"mean error {errors.mean():.4f}, largest {errors.max():.3f}")
+    return errors

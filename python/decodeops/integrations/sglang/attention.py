@@ -1,91 +1,61 @@
-"""SGLang's Triton back end, with our ops in the place of its kernels for decoding and for drafts.
+"""Which of SGLang's attention back ends get our kernels, and for which of their calls.
 
-That back end still builds the indices, writes the cache and chooses each layer's window and pool.
+The back end still writes the cache and decides which keys a query sees. Only its last step changes: the call
+of its kernel, whose arguments say all that is to be computed. So what a layer's attributes mean stays the
+back end's business, and a call with any argument that we do not know stays with its kernel.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
+from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
 
 from decodeops.integrations._fallback import first_used, log_fallback
-from decodeops.integrations.sglang.cache import attend, unsupported
-from decodeops.integrations.sglang.drafts import DraftKernel
+from decodeops.integrations.sglang import flash_attention, flashinfer, triton
+from decodeops.integrations.sglang.cache import CACHE_DTYPES
+
+# By exact class, since a subclass may give the same tensors another meaning.
+_BACKENDS = {
+    "FlashAttentionBackend": flash_attention,
+    "FlashInferAttnBackend": flashinfer,
+    "TritonAttnBackend": triton,
+}
+_POOLS = ("MHATokenToKVPool", "MLATokenToKVPool", "SWAKVPool", "HybridLinearKVPool")
 
 
-def create_backend(runner: Any) -> Any:
-    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+def take_over(runner: Any, backend: Any) -> None:
+    """Changes this instance of a back end in place, so SGLang's checks of its class hold as before."""
+    kind, pool = type(backend).__name__, type(runner.token_to_kv_pool).__name__
+    features = {
+        f"the back end {kind}": kind not in _BACKENDS,
+        f"the cache {pool}": pool not in _POOLS,
+        f"a cache of {runner.kv_cache_dtype}": runner.kv_cache_dtype not in CACHE_DTYPES,
+        "decode context parallelism": get_parallel().attn_dcp_size > 1,
+    }
+    if feature := first_used(features):
+        log_fallback("attention", f"{feature} is not supported")
+        return
+    batch_invariant = get_exec().deterministic.enable_deterministic_inference
+    backend.forward_decode = _BACKENDS[kind].decode(backend, batch_invariant)
+    if not get_spec().speculative_num_draft_tokens:
+        return
 
-    backend = ATTENTION_BACKENDS["triton"](runner)
-    if backend.dcp_size > 1:
-        log_fallback("attention", "decode context parallelism is not supported")
-        return backend
-    kernel = DecodeKernel(backend.decode_attention_fwd, backend.enable_deterministic)
-    backend.decode_attention_fwd = torch.compiler.disable(kernel.__call__)  # As SGLang wraps its own
-    if backend.num_draft_tokens:
-        _take_drafts(backend)
-    return backend
-
-
-def _take_drafts(backend: Any) -> None:
-    from sglang.srt.runtime_context import get_spec
-
-    reasons: dict[str, object] = {
+    reasons = {
         "it needs --speculative-attention-mode decode": get_spec().speculative_attention_mode != "decode",
-        "deterministic inference is not supported": backend.enable_deterministic,
-        "it has a split kernel of its own for chains": backend.use_verify_splitkv,
+        "deterministic inference is not supported": batch_invariant,
+        "it has a split kernel of its own for chains": getattr(backend, "use_verify_splitkv", False),
     }
     if reason := first_used(reasons):
         log_fallback("the verification of drafts", reason)
     else:
-        kernel = DraftKernel(backend.extend_attention_fwd, backend.use_mla)
-        backend.extend_attention_fwd = torch.compiler.disable(kernel.__call__)
+        backend.forward_extend = _only_for_drafts(_BACKENDS[kind].verify(backend), backend.forward_extend)
 
 
-@dataclass
-class DecodeKernel:
-    """Called as SGLang's `decode_attention_fwd` is, which gets the calls that we cannot take."""
+def _only_for_drafts(verify: Callable[..., Any], prefill: Callable[..., Any]) -> Callable[..., Any]:
+    def forward_extend(
+        q: Any, k: Any, v: Any, layer: Any, forward_batch: Any, *rest: Any, **options: Any
+    ) -> Any:
+        forward = verify if forward_batch.forward_mode.is_target_verify() else prefill
+        return forward(q, k, v, layer, forward_batch, *rest, **options)
 
-    stock: Callable[..., None]
-    batch_invariant: bool
-
-    def __call__(
-        self,
-        q: Tensor,
-        k_buffer: Tensor,
-        v_buffer: Tensor,
-        o: Tensor,
-        kv_indptr: Tensor,
-        kv_indices: Tensor,
-        attn_logits: Tensor,
-        attn_lse: Tensor,
-        num_kv_splits: Tensor,
-        max_kv_splits: int,
-        sm_scale: float,
-        k_scale: float,
-        v_scale: float,
-        **options: Any,
-    ) -> None:
-        if feature := unsupported(q, k_buffer, v_buffer, o, **options):
-            log_fallback("attention", f"{feature} is not supported")
-            tensors = q, k_buffer, v_buffer, o, kv_indptr, kv_indices
-            splits = attn_logits, attn_lse, num_kv_splits, max_kv_splits
-            self.stock(*tensors, *splits, sm_scale, k_scale, v_scale, **options)
-            return
-        attend(
-            o,
-            None,
-            q,
-            k_buffer,
-            v_buffer,
-            (kv_indptr[: len(q) + 1], kv_indices),
-            sm_scale,
-            k_scale,
-            v_scale,
-            has_mla=options.get("has_mla", False),
-            soft_cap=options.get("logit_cap") or None,
-            sinks=options.get("sinks"),
-            batch_invariant=self.batch_invariant,
-        )
+    return forward_extend

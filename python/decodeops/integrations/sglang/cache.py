@@ -1,4 +1,4 @@
-"""Attention over a cache as SGLang's Triton kernels take it: a row for each token, named by flat indices."""
+"""Which of SGLang's caches our ops can read, and attention over one whose tokens flat indices name."""
 
 from typing import Any
 
@@ -11,7 +11,8 @@ from decodeops.integrations._fallback import first_set_option
 from decodeops.reference.attention import MAX_HEAD_SIZE
 from decodeops.reference.mla import LATENT_SIZE, ROPE_SIZE
 
-_MLA_SIZES = [LATENT_SIZE, ROPE_SIZE]
+MLA_SIZES = [LATENT_SIZE, ROPE_SIZE]
+CACHE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, *FP8S)
 # Keywords that say how a Triton kernel should divide its work, and nothing of the result.
 _TUNING = (
     "page_size", "use_pdl", "enable_lean", "lean_", "uneven_batch", "stop_at_request_splits",
@@ -37,8 +38,8 @@ def attend(
     options = {name: value for name, value in options.items() if value is not None}
     value_scale = None if v_scale == 1 else q.new_full((1,), v_scale, dtype=torch.float32)
     if has_mla:  # The values are a part of the keys, so one scale reaches both
-        q_latent, q_rope = q.split(_MLA_SIZES, dim=2)
-        latent, rope = keys.split(_MLA_SIZES, dim=2)
+        q_latent, q_rope = q.split(MLA_SIZES, dim=2)
+        latent, rope = keys.split(MLA_SIZES, dim=2)
         scale = sm_scale * k_scale / v_scale
         mla_paged_decode_out(
             out, lse, q_latent, q_rope, latent, rope, *indices, scale, kv_scale=value_scale, **options
@@ -66,18 +67,31 @@ def unsupported(
         return f"the option {name}"
     if xai_temperature_len > 0:
         return "the option xai_temperature_len"
-    keys, values = list(k_buffer.shape[1:]), list(v_buffer.shape[1:])
-    if has_mla:
-        if logit_cap or sinks is not None or q.itemsize != 2:
-            return "MLA with a soft cap, sinks or an fp32 query"
-        is_readable = keys == [1, LATENT_SIZE + ROPE_SIZE] and values == [1, LATENT_SIZE]
-    else:
-        if q.shape[2] % 8 or q.shape[2] > MAX_HEAD_SIZE:
-            return f"head size {q.shape[2]}"
-        is_readable = len(keys) == 2 and keys == values
-    if not is_readable:
+    if has_mla and (logit_cap or sinks is not None):
+        return "MLA with a soft cap or sinks"
+    if o.dtype != q.dtype:
+        return "an output of another dtype"
+    shapes = list(k_buffer.shape[1:]), list(v_buffer.shape[1:])
+    return unreadable(q.dtype, *shapes, k_buffer.dtype, v_buffer.dtype, has_mla=has_mla)
+
+
+def unreadable(
+    q_dtype: torch.dtype,
+    keys: list[int],
+    values: list[int],
+    k_dtype: torch.dtype,
+    v_dtype: torch.dtype,
+    *,
+    has_mla: bool,
+) -> str | None:
+    """What keeps our ops from a cache in which a token's keys and values have these shapes, if anything."""
+    is_latent = keys == [1, sum(MLA_SIZES)] and values == [1, LATENT_SIZE]
+    if not (is_latent if has_mla else len(keys) == 2 and keys == values):
         return f"a cache with keys of {keys} and values of {values}"
-    cache_dtypes = (q.dtype, *FP8S) if q.itemsize == 2 else (q.dtype,)
-    if k_buffer.dtype not in cache_dtypes or v_buffer.dtype != k_buffer.dtype or o.dtype != q.dtype:
-        return f"a {q.dtype} query with a {k_buffer.dtype} cache and a {o.dtype} output"
+    if not has_mla and (keys[1] % 8 or keys[1] > MAX_HEAD_SIZE):
+        return f"head size {keys[1]}"
+    is_16_bit = q_dtype in (torch.float16, torch.bfloat16)
+    cache_dtypes = (q_dtype, *FP8S) if is_16_bit else (q_dtype,) * (q_dtype == torch.float32 and not has_mla)
+    if k_dtype not in cache_dtypes or v_dtype != k_dtype:
+        return f"a {q_dtype} query with a {k_dtype} cache"
     return None

@@ -1,4 +1,4 @@
-"""The verification of drafts, which SGLang hands to its prefill kernel.
+"""The verification of drafts, which SGLang's `triton` back end hands to its prefill kernel.
 
 That call's indices stop at the prefix, and the drafts' keys come apart. So our ops run over each, and merge.
 """
@@ -45,7 +45,7 @@ class DraftKernel:
     ) -> None:
         q, out, drafts = q_extend, o_extend, max_len_extend
         if feature := self._unsupported(q, k_extend, k_buffer, v_buffer, out, qo_indptr, drafts, **options):
-            log_fallback("a prefill or a verification of drafts", f"{feature} is not supported")
+            log_fallback("the verification of drafts", f"{feature} is not supported")
             tensors = q, k_extend, v_extend, out, k_buffer, v_buffer, qo_indptr, kv_indptr, kv_indices
             masks = custom_mask, is_causal, mask_indptr
             self.stock(*tensors, *masks, drafts, k_scale, v_scale, sm_scale, **options)
@@ -56,7 +56,9 @@ class DraftKernel:
         prefix_mask = q.new_ones((len(q), drafts), dtype=torch.bool)
         draft_mask = None if is_causal else prefix_mask
         if custom_mask is not None and mask_indptr is not None:
-            draft_mask = _among_drafts(custom_mask, mask_indptr, kv_indptr, drafts)
+            places = places_among_drafts(mask_indptr, kv_indptr.diff(), drafts)
+            # The mask may end before the requests that pad a batch.
+            draft_mask = custom_mask[places.clamp_(max=len(custom_mask) - 1)].bool()
 
         shared: dict[str, Any] = {"has_mla": self.has_mla, "q_indptr": qo_indptr, "max_q_len": drafts}
         shared["soft_cap"] = options.get("logit_cap") or None
@@ -92,9 +94,8 @@ class DraftKernel:
         return first_used(features) or unsupported(q, k_buffer, v_buffer, out, self.has_mla, **others)
 
 
-def _among_drafts(mask: Tensor, starts: Tensor, kv_indptr: Tensor, drafts: int) -> Tensor:
-    """Cuts [tokens, drafts] out of SGLang's flat mask, in which a request has [drafts, prefix + drafts]."""
-    prefixes, steps = kv_indptr.diff().view(-1, 1, 1), torch.arange(drafts, device=mask.device)
+def places_among_drafts(starts: Tensor, prefixes: Tensor, drafts: int) -> Tensor:
+    """Where [tokens, drafts] lie in SGLang's flat mask, in which a request has [drafts, prefix + drafts]."""
+    prefixes, steps = prefixes.view(-1, 1, 1), torch.arange(drafts, device=starts.device)
     places = starts[: len(prefixes), None, None] + steps[:, None] * (prefixes + drafts) + prefixes + steps
-    # The mask may end before the requests that pad a batch.
-    return mask[places.flatten(0, 1).clamp_(max=len(mask) - 1)].bool()
+    return places.flatten(0, 1)
