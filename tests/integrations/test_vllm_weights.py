@@ -17,6 +17,8 @@ from vllm import _custom_ops
 from vllm import config as configs
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers import fused_moe, linear
+from vllm.model_executor.model_loader import reload
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.weight_utils import get_quant_config
 from vllm.platforms import current_platform
 
@@ -77,6 +79,34 @@ def test_one_trace_of_a_layer_serves_every_batch_size(make_layer, kind):
         torch._dynamo.mark_dynamic(x, 0)
         assert_same_bits(compiled(x)[0], layer(x)[0])
     assert len(graphs) == 1
+
+
+def test_a_reload_is_refused_before_it_touches_the_model(make_layer):
+    layer = make_layer(engines.CONFIGS["gptq"], "mlp.down_proj")
+    model = torch.nn.Sequential(torch.nn.LayerNorm(engines.INPUTS // engines.RANKS, dtype=BF16), layer)
+    reload.record_metadata_for_reloading(model)
+    engines.assert_takes_over(layer, *engines.load_shard(layer, "gptq", "mlp.down_proj", 0))
+    x = Random().normal((3, engines.INPUTS // engines.RANKS), BF16)
+    before, _ = model(x)
+    with pytest.raises(RuntimeError, match="cannot load weights again"):
+        reload.initialize_layerwise_reload(model)
+    assert_same_bits(model(x)[0], before)
+
+
+def test_a_model_with_no_4_bit_layer_can_be_reloaded(quant_config):
+    model = torch.nn.Sequential(engines.make_layer(linear, quant_config(None), "mlp.down_proj"))
+    reload.record_metadata_for_reloading(model)
+    reload.initialize_layerwise_reload(model)
+    assert model[0].weight.is_meta
+
+
+@pytest.mark.parametrize("flag", [None, "decodeops"])
+def test_a_16_bit_checkpoint_is_checked_for_missing_weights(tmp_path, quant_config, flag):
+    engines.make_layer(linear, quant_config(None), "mlp.down_proj")
+    model, loader = torch.nn.LayerNorm(4), DefaultModelLoader(configs.LoadConfig())
+    model.load_weights, loader.get_all_weights = lambda _: {"weight"}, lambda *_: []
+    with pytest.raises(ValueError, match=r"not initialized from checkpoint: \{'bias'\}"):
+        loader.load_weights(model, model_config(tmp_path, None, flag))
 
 
 def test_offloaded_layers_stay_vllms(vllm_config, make_layer, fallbacks):
@@ -178,6 +208,15 @@ def test_a_large_batch_has_vllms_experts_unless_it_is_invariant(make_experts, mo
     for tokens in (64, 65):
         layer.forward_modular(*engines.routed_tokens(tokens))
     assert calls == ([True, True] if invariant else [False, "vLLM"])
+
+
+def test_experts_that_the_model_hooks_after_loading_stay_vllms(make_experts, fallbacks):
+    (layer, _), calls = make_experts(None), []
+    kernel = layer.quant_method.moe_kernel
+    kernel.impl.apply, kernel.fused_experts.post_gemm2_hook = lambda **_: calls.append("vLLM"), print
+    layer.forward_modular(*engines.routed_tokens(3))
+    (line,) = fallbacks()
+    assert calls == ["vLLM"] and "combines their outputs" in line
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from decodeops.formats import UnsupportedScheme
-from decodeops.integrations._fallback import first_used
+from decodeops.integrations._fallback import first_used, log_fallback
 from decodeops.integrations._shared_weights import EXPERT_TOKENS, is_ours, read_experts
 from decodeops.linear import ExpertWeights, expert_layer
 from decodeops.reference.moe import MAX_CHOICES
@@ -37,7 +37,7 @@ def share_experts(layer: Any, batch_invariant: bool) -> None:
     read_experts(layer.w13_weight, quantization.w1_scale)
     read_experts(layer.w2_weight, quantization.w2_scale)
     if not isinstance(kernel.apply, ExpertsApply):  # It may be, when weights are loaded again
-        kernel.apply = ExpertsApply(kernel.apply, quantization, first_expert or 0, batch_invariant)
+        kernel.apply = ExpertsApply(kernel.apply, kernel, first_expert or 0, batch_invariant)
 
 
 def _first_expert(local_ids: Tensor | None) -> int | None:
@@ -53,7 +53,7 @@ class ExpertsApply:
     """Stands in for `apply` on a layer's `FusedMoEKernel`, which vLLM calls from inside an op of its own."""
 
     stock: Callable[..., Tensor]
-    quantization: Any
+    kernel: Any
     first_expert: int
     batch_invariant: bool
 
@@ -67,12 +67,16 @@ class ExpertsApply:
         *settings: Any,
         **named_settings: Any,
     ) -> Tensor:
-        if not is_ours(len(hidden_states), EXPERT_TOKENS, self.batch_invariant):
+        experts = self.kernel.fused_experts
+        has_hook = getattr(experts, "post_gemm2_hook", None) is not None  # Since 0.36, and set after loading
+        if has_hook:
+            log_fallback("the experts", "the model combines their outputs itself")
+        if has_hook or not is_ours(len(hidden_states), EXPERT_TOKENS, self.batch_invariant):
             return self.stock(hidden_states, w1, w2, topk_weights, topk_ids, *settings, **named_settings)
         return expert_layer(
             hidden_states,
-            ExpertWeights(w1, self.quantization.w1_scale),
-            ExpertWeights(w2, self.quantization.w2_scale),
+            ExpertWeights(w1, experts.quant_config.w1_scale),
+            ExpertWeights(w2, experts.quant_config.w2_scale),
             topk_weights,
             topk_ids,
             first_expert=self.first_expert,

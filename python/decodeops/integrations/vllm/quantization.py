@@ -8,6 +8,13 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 
 from decodeops.integrations._quantized import NAME, ConfigFacts, Engine, Takeover, claim, stock_method
 from decodeops.integrations.vllm.experts import share_experts
+from decodeops.integrations.vllm.loading import guard_loaders
+
+
+class GuardedTakeover(Takeover):
+    def __call__(self, layer: Any, prefix: str) -> Any:
+        guard_loaders()  # Here, so that it happens in each worker, and only under the flag
+        return super().__call__(layer, prefix)
 
 
 class DecodeopsConfig(ConfigFacts, QuantizationConfig):
@@ -15,7 +22,7 @@ class DecodeopsConfig(ConfigFacts, QuantizationConfig):
 
     def __init__(self) -> None:
         super().__init__()
-        self.get_quant_method = Takeover(self, {}, _engine())  # type: ignore[method-assign]
+        self.get_quant_method = GuardedTakeover(self, {}, _engine())  # type: ignore[method-assign]
 
     @classmethod
     def override_quantization_method(
@@ -26,7 +33,7 @@ class DecodeopsConfig(ConfigFacts, QuantizationConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> QuantizationConfig:
         stock = get_quantization_config(_stock_method(config)).from_config(config)
-        stock.get_quant_method = Takeover(stock, config, _engine())
+        stock.get_quant_method = GuardedTakeover(stock, config, _engine())
         return stock
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
