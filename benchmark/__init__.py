@@ -1,1 +1,1 @@
-"""Checks, then times, decodeops beside a read-only floor and every installed peer. See docs/benchmarks.md."""
+"""Checks, then times, decodeops beside every installed peer. See docs/benchmarks.md."""

@@ -1,22 +1,18 @@
-"""Checks, then times, each case beside the floor and every installed peer."""
+"""Checks, then times, each case beside every installed peer, and merges the results into the stored ones."""
 
 import argparse
-import datetime
 import sys
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from tqdm import tqdm
-
-from benchmark import chart, tables
-from benchmark.case import Case, Suite
-from benchmark.cases import SUITES
+from benchmark import tables
+from benchmark.case import Family
+from benchmark.cases import FAMILIES
 from benchmark.contenders import CONTENDERS
-from benchmark.results import FLOOR, RESULTS_FOLDER, CaseResult, Measurement, Run, SuiteResult, is_ours
-from benchmark.worker import Ready, Worker
+from benchmark.results import OPS_FOLDER, OURS, FamilyResult, path_of
+from benchmark.runner import Runner
 
 LIBRARIES = sorted({contender.library for contender in CONTENDERS.values()})
 
@@ -28,15 +24,11 @@ def _peer_path(text: str) -> tuple[str, Path]:
     return library, Path(folder).resolve()
 
 
-def _earlier_run(text: str) -> Run:
-    try:
-        return Run.load(Path(text))
-    except (OSError, KeyError, ValueError) as error:
-        raise argparse.ArgumentTypeError(f"{text} is not a run's results.json: {error}") from error
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmark", description=__doc__)
+    parser.add_argument(
+        "families", nargs="*", metavar="FAMILY", help=f"of {', '.join(FAMILIES)} (default: all)"
+    )
     for name in ("suites", "cases", "contenders"):
         parser.add_argument(
             f"--{name}", nargs="+", default=["*"], metavar="GLOB", help=f"the {name} to run (default: all)"
@@ -50,16 +42,16 @@ def _parser() -> argparse.ArgumentParser:
         metavar="LIBRARY=DIR",
         help="a folder to put first on that library's import path",
     )
+    parser.add_argument("--out", type=Path, default=OPS_FOLDER, help="default: benchmark/results/ops")
     parser.add_argument(
-        "--baseline",
-        type=_earlier_run,
-        metavar="JSON",
-        help="print, for comparison, an earlier run's times of the floor and peers that this one leaves out",
+        "--compilers",
+        type=int,
+        default=12,
+        metavar="N",
+        help="the most processes in which a peer compiles its kernels; 0 suits warm caches (default: 12)",
     )
-    parser.add_argument("--out", type=Path, default=RESULTS_FOLDER, help="default: benchmark/results")
-    parser.add_argument("--no-chart", action="store_true")
     parser.add_argument(
-        "--timeout", type=float, default=600, help="seconds for a measurement; a worker gets 4x to start"
+        "--timeout", type=float, default=300, help="seconds for a measurement; a worker gets 4x to start"
     )
     return parser
 
@@ -68,106 +60,81 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def _select(options: argparse.Namespace) -> list[Suite]:
+def _select(options: argparse.Namespace) -> dict[str, Family]:
+    if unknown := set(options.families) - set(FAMILIES):
+        sys.exit(f"no family is called {min(unknown)!r}: choose from {', '.join(FAMILIES)}")
+    families = {name: FAMILIES[name] for name in options.families or FAMILIES}
+    suites = [suite for family in families.values() for suite in family.suites]
     known = {
-        "suites": [suite.name for suite in SUITES],
-        "cases": [case.name for suite in SUITES for case in suite.cases],
+        "suites": [suite.name for suite in suites],
+        "cases": [case.name for suite in suites for case in suite.cases],
         "contenders": list(CONTENDERS),
     }
     for kind, names in known.items():
         for pattern in getattr(options, kind):
             if not any(fnmatchcase(name, pattern) for name in names):
                 sys.exit(f"--{kind}: nothing matches {pattern!r}; see --list")
-    narrowed = (
-        replace(
-            suite,
-            cases=[case for case in suite.cases if _matches(case.name, options.cases)],
-            contenders=[name for name in suite.contenders if _matches(name, options.contenders)],
+
+    selected = {}
+    for name, family in families.items():
+        narrowed = (
+            replace(
+                suite,
+                cases=[case for case in suite.cases if _matches(case.name, options.cases)],
+                contenders=[name for name in suite.contenders if _matches(name, options.contenders)],
+            )
+            for suite in family.suites
+            if _matches(suite.name, options.suites)
         )
-        for suite in SUITES
-        if _matches(suite.name, options.suites)
-    )
-    suites = [suite for suite in narrowed if suite.cases and suite.contenders]
-    if not suites:
+        if suites := [suite for suite in narrowed if suite.cases and suite.contenders]:
+            selected[name] = Family(family.title, suites)
+    if not selected:
         sys.exit("no suite has both such a case and such a contender; see --list")
-    return suites
+    return selected
 
 
-def _start_workers(suites: Sequence[Suite], paths: dict[str, Path], timeout: float) -> dict[str, Worker]:
-    cases: dict[str, list[Case]] = defaultdict(list)
-    for suite in suites:
-        for library in dict.fromkeys(CONTENDERS[name].library for name in suite.contenders):
-            cases[library] += suite.cases
-    return {library: Worker(library, paths.get(library), cases[library], timeout) for library in cases}
-
-
-def _begin_run(workers: dict[str, Worker]) -> Run:
-    """Workers start side by side, and nothing is timed until the last of them is idle."""
-    run = Run(datetime.date.today().isoformat(), device="", versions={})
-    for library, worker in workers.items():
-        state = worker.wait_until_ready()
-        if isinstance(state, Ready):
-            run.device, run.versions[library] = state.device, state.version
-        else:
-            print(f"{library} {state.status}: {state.note}", file=sys.stderr)
-    if not run.versions:
-        sys.exit("nothing can run")
-    return run
-
-
-def _run_suites(suites: Sequence[Suite], workers: dict[str, Worker], run: Run, path: Path) -> None:
-    floors: dict[tuple[int, bool, str], Measurement] = {}
-
-    def measure(contender: str, case: Case) -> Measurement:
-        worker = workers[CONTENDERS[contender].library]
-        if contender != FLOOR:
-            return worker.measure(contender, case)
-        traffic = case.bytes_moved, case.from_l2, case.link
-        if traffic not in floors:
-            floors[traffic] = worker.measure(contender, case)
-        return floors[traffic]
-
-    total = sum(len(suite.cases) for suite in suites)
-    with tqdm(total=total, unit="case", mininterval=0.1 if sys.stderr.isatty() else 10) as progress:
-        for suite in suites:
-            progress.set_description(suite.name, refresh=False)
-            result = SuiteResult(suite.name, suite.title, suite.headline, suite.variant_of)
-            for case in suite.cases:
-                measurements = {name: measure(name, case) for name in suite.contenders}
-                result.cases.append(CaseResult(case.name, case.bytes_moved, measurements))
-                progress.update()
-            run.suites.append(result)
-            run.save(path)  # an interrupted run keeps its finished suites
+def _run(families: Mapping[str, Family], options: argparse.Namespace) -> list[FamilyResult]:
+    stored = {
+        name: FamilyResult.load(each.title, path_of(name, options.out)) for name, each in families.items()
+    }
+    has_all_peers = options.contenders == ["*"]
+    results = []
+    runner = Runner(families, dict(options.peer_path), options.compilers, options.timeout)
+    try:
+        run = runner.begin()
+        for name, family in families.items():
+            result = FamilyResult(family.title, runs=[run])
+            for suite in runner.run_family(family, run):
+                result.suites.append(suite)
+                if has_all_peers:  # after each suite, so that an interrupted run keeps its finished ones
+                    stored[name].merged(result, FAMILIES[name].suites).save(path_of(name, options.out))
+            result.borrow_peers(stored[name])
+            results.append(result)
+    finally:
+        runner.stop()
+    print(f"\n{tables.page(results)}")
+    if not has_all_peers:
+        print(
+            "With --contenders nothing is stored, and the other peers' times are those of the stored results."
+        )
+    return results
 
 
 def main() -> int:
-    """Exits with 1 if decodeops itself fails a case."""
+    """Exits with 1 if decodeops itself fails a case that it takes."""
     options = _parser().parse_args()
-    suites = _select(options)
+    families = _select(options)
     if options.list:
-        for suite in suites:
-            print(
-                f"{suite.name} ({', '.join(suite.contenders)})\n    {', '.join(c.name for c in suite.cases)}"
-            )
+        for name, family in families.items():
+            for suite in family.suites:
+                cases = "; ".join(case.name for case in suite.cases)
+                print(f"{name}: {suite.name} ({', '.join(suite.contenders)})\n    {cases}")
         return 0
-
-    options.out.mkdir(parents=True, exist_ok=True)
-    workers = _start_workers(suites, dict(options.peer_path), options.timeout)
-    try:
-        run = _begin_run(workers)
-        _run_suites(suites, workers, run, options.out / "results.json")
-    finally:
-        for worker in workers.values():
-            worker.stop()
-
-    (options.out / "results.md").write_text(tables.page(run))
-    if not options.no_chart:
-        chart.draw(run, options.out / "speed.svg")
-    if options.baseline is not None:
-        run.fill_from(options.baseline)
-    print(tables.page(run), end="")
-    cases = (case for suite in run.suites for case in suite.cases)
-    return int(any(is_ours(name) and not m.ok for case in cases for name, m in case.measurements.items()))
+    cases_run = (
+        case for family in _run(families, options) for suite in family.suites for case in suite.cases
+    )
+    statuses = {case.measurements[OURS].status for case in cases_run if OURS in case.measurements}
+    return int(bool(statuses - {"ok", "refused"}))
 
 
 if __name__ == "__main__":

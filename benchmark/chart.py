@@ -1,17 +1,16 @@
 """The README's chart, as SVG: each case's speed-up in the headline suites, and in those that lose most."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
-from pathlib import Path
 
-from benchmark.results import OURS, Run, SuiteResult, geometric_mean
+from benchmark.results import FamilyResult, SuiteResult, geometric_mean
 from benchmark.tables import ratio
 
 WORST_SUITES = 3
 WIDTH, MARGIN, HEADER, ROW = 860, 16, 84, 24
-PLOT_LEFT, PLOT_RIGHT, MEAN_COLUMN, SPACED_COLUMN = 330, 710, 780, 844
+PLOT_LEFT, PLOT_RIGHT, MEAN_COLUMN, WORST_COLUMN = 330, 710, 780, 844
 INK, FAINT, GRID, WIN, LOSS = "#1f2328", "#59636e", "#d8dee4", "#1b6ec2", "#d1590a"
 
 
@@ -27,21 +26,16 @@ class _Axis:
         return round(PLOT_LEFT + share * (PLOT_RIGHT - PLOT_LEFT), 1)
 
 
-def _speedups(suite: SuiteResult, spaced: bool = False) -> list[float]:
-    return [speedup for case in suite.cases if (speedup := case.speedup(OURS, spaced))]
-
-
 def _mean(suite: SuiteResult) -> float:
-    return geometric_mean(_speedups(suite)) or 1
+    return geometric_mean(suite.speedups) or 1
 
 
-def _groups(run: Run) -> dict[str, list[SuiteResult]]:
-    suites = [suite for suite in run.suites if _speedups(suite)]
-    losers = sorted((suite for suite in suites if not suite.headline and _mean(suite) < 1), key=_mean)
-    groups = {
-        "Typical decode calls": [suite for suite in suites if suite.headline],
-        "Where it loses most": losers[:WORST_SUITES],
-    }
+def _groups(families: Sequence[FamilyResult]) -> dict[str, list[SuiteResult]]:
+    raced = {family.title: [suite for suite in family.suites if suite.speedups] for family in families}
+    groups = {title: [suite for suite in suites if suite.headline] for title, suites in raced.items()}
+    others = (suite for suites in raced.values() for suite in suites if not suite.headline)
+    losers = sorted((suite for suite in others if _mean(suite) < 1), key=_mean)
+    groups["Of the other suites, those that lose most"] = losers[:WORST_SUITES]
     return {title: group for title, group in groups.items() if group}
 
 
@@ -56,22 +50,23 @@ def _grid(axis: _Axis, bottom: int) -> Iterator[str]:
         yield f'<path d="M{x} {HEADER - ROW // 2}V{bottom}" stroke="{GRID if power else FAINT}"/>'
         yield _text(x, HEADER - ROW, f"{2**power:g}x", FAINT, "middle")
     yield _text(MEAN_COLUMN, HEADER - ROW, "Mean", FAINT, "end")
-    yield _text(SPACED_COLUMN, HEADER - ROW, "Spaced", FAINT, "end")
+    yield _text(WORST_COLUMN, HEADER - ROW, "Worst", FAINT, "end")
 
 
 def _row(suite: SuiteResult, axis: _Axis, y: int) -> Iterator[str]:
     yield _text(MARGIN, y, suite.title)
-    for speedup in _speedups(suite):
+    for speedup in suite.speedups:
         colour = WIN if speedup >= 1 else LOSS
-        yield f'<circle cx="{axis.x(speedup)}" cy="{y}" r="4.5" fill="{colour}" opacity="0.55"/>'
+        yield f'<circle cx="{axis.x(speedup)}" cy="{y}" r="4" fill="{colour}" opacity="0.45"/>'
     yield f'<path d="M{axis.x(_mean(suite))} {y - 8}v16" stroke="{INK}" stroke-width="2"/>'
     yield _text(MEAN_COLUMN, y, ratio(_mean(suite)), anchor="end", weight=700)
-    yield _text(SPACED_COLUMN, y, ratio(geometric_mean(_speedups(suite, spaced=True))), anchor="end")
+    yield _text(WORST_COLUMN, y, ratio(min(suite.speedups)), anchor="end")
 
 
-def svg(run: Run) -> str:
-    groups = _groups(run)
-    powers = [math.log2(each) for group in groups.values() for suite in group for each in _speedups(suite)]
+def svg(families: Sequence[FamilyResult]) -> str:
+    groups = _groups(families)
+    devices = " and ".join(dict.fromkeys(f"one {run.device}" for family in families for run in family.runs))
+    powers = [math.log2(each) for group in groups.values() for suite in group for each in suite.speedups]
     axis = _Axis(math.floor(min([-1, *powers])), math.ceil(max([1, *powers])))
     rows, y = [], HEADER
     for title, group in groups.items():
@@ -85,14 +80,15 @@ def svg(run: Run) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y}" viewBox="0 0 {WIDTH} {y}" '
         'font-family="Helvetica, Arial, sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="white"/>',  # It must be legible on a dark page too
-        _text(MARGIN, 18, f"Speed-up over the fastest peer of each case, on one {run.device}", weight=700),
+        _text(
+            MARGIN,
+            18,
+            f"Speed-up over the fastest peer of each case, on {devices or 'no GPU yet'}",
+            weight=700,
+        ),
         _text(MARGIN, 36, "A dot is one case, and the bar is the geometric mean.", FAINT),
         *_grid(axis, y - ROW),
         *rows,
         "</svg>\n",
     ]
     return "\n".join(parts)
-
-
-def draw(run: Run, path: Path) -> None:
-    path.write_text(svg(run))

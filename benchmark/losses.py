@@ -1,85 +1,86 @@
-"""Where the results show a peer to be faster, as Markdown."""
+"""Where the results show a peer to be faster, or leave a comparison open, as Markdown."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-from benchmark.results import OURS, Run, SuiteResult
-from benchmark.serving.results import ServingRun
-from benchmark.serving.workload import LOADS
-from benchmark.step import results as step_results
-from benchmark.tables import ratio, table
+from benchmark.case import count
+from benchmark.results import NOISE, OURS, CaseResult, FamilyResult, SuiteResult, is_loss
+from benchmark.tables import paragraphs, ratio, table
 
 
-class _Loss(NamedTuple):
-    speedup: float
-    case: str
-    peer: str
+def _suites(families: Sequence[FamilyResult]) -> list[SuiteResult]:
+    return [suite for family in families for suite in family.suites]
 
 
-def _is_loss(speedup: float) -> bool:
-    """One that would be printed as 1.00x is a tie."""
-    return round(speedup, 2) < 1
+def _speedup(case: CaseResult) -> float:
+    return case.speedup or 1
 
 
-def _losses(suite: SuiteResult, spaced: bool = False) -> list[_Loss]:
+def _lost(suite: SuiteResult) -> list[CaseResult]:
     """The worst comes first."""
-    return sorted(
-        _Loss(speedup, case.name, str(case.best_peer(spaced)))
-        for case in suite.cases
-        if (speedup := case.speedup(OURS, spaced)) and _is_loss(speedup)
+    return sorted((case for case in suite.cases if is_loss(_speedup(case))), key=_speedup)
+
+
+def _losers(families: Sequence[FamilyResult]) -> list[SuiteResult]:
+    return sorted(filter(_lost, _suites(families)), key=lambda suite: min(suite.speedups))
+
+
+def tally(families: Sequence[FamilyResult]) -> str:
+    cases = [case for suite in _suites(families) for case in suite.cases if case.best_peer]
+    speedups = [case.speedup for case in cases if case.speedup]
+    lost = list(filter(is_loss, speedups))
+    clearly = sum(speedup < 1 - NOISE for speedup in lost)
+    text = (
+        f"Of the {len(speedups)} cases that both decodeops and a peer run, a peer is faster in {len(lost)}, "
+        f"and in {clearly} of them by more than the {NOISE:.0%} that noise can explain."
+    )
+    unmatched = len(cases) - len(speedups)
+    return text + (
+        f" Peers run {count(unmatched, 'more case')} that decodeops does not." if unmatched else ""
     )
 
 
-def _table(suites: Sequence[SuiteResult], spaced: bool) -> str:
+def _gaps(suite: SuiteResult) -> Iterator[str]:
+    """Cases that decodeops has no time for, and peers that should have had one."""
+    gaps: Counter[str] = Counter()
+    for case in suite.cases:
+        for name, measurement in case.measurements.items():
+            if name == OURS and not measurement.ok:
+                gaps[f"{OURS} has no time ({measurement.status}: {measurement.note})"] += 1
+            elif measurement.status not in ("ok", "refused"):
+                gaps[f"{name} has no time ({measurement.status})"] += 1
+            elif measurement.untimed:
+                gaps[f"{name} has no time for some of its settings"] += 1
+    for gap, cases in gaps.items():
+        yield f"{suite.title}: in {cases} of {len(suite.cases)} cases {gap}."
+
+
+def bullets(lines: Sequence[str]) -> str:
+    return "\n".join(f"- {line}" for line in lines)
+
+
+def section(families: Sequence[FamilyResult]) -> str:
+    """Each suite's worst loss."""
+
     def row(suite: SuiteResult) -> dict[str, str]:
-        losses = _losses(suite, spaced)
+        worst, *others = _lost(suite)
         return {
             "Suite": suite.title,
-            "Cases lost": f"{len(losses)} of {len(suite.cases)}",
-            "Worst": ratio(losses[0].speedup),
-            "In": losses[0].case,
-            "To": losses[0].peer,
+            "Cases lost": f"{1 + len(others)} of {len(suite.cases)}",
+            "Worst": ratio(worst.speedup),
+            "In": worst.name,
+            "To": str(worst.best_peer),
         }
 
-    losers = [suite for suite in suites if _losses(suite, spaced)]
-    return table(list(map(row, sorted(losers, key=lambda suite: _losses(suite, spaced)[0]))))
+    gaps = bullets([line for suite in _suites(families) for line in _gaps(suite)])
+    introduction = gaps and "These comparisons are incomplete:"
+    return paragraphs([tally(families), table(list(map(row, _losers(families)))), introduction, gaps])
 
 
-def tally(run: Run) -> str:
-    raced = [case for suite in run.suites for case in suite.cases if case.speedup(OURS)]
-    lost = sum(len(_losses(suite)) for suite in run.suites)
-    return f"Of the {len(raced)} cases that a peer can run, a peer is faster in {lost}, back to back."
-
-
-def _failures(run: Run) -> Iterator[str]:
-    for suite in run.suites:
-        for case in suite.cases:
-            if (ours := case.measurements.get(OURS)) and not ours.ok:
-                yield f"{suite.title}, {case.name}: no time ({ours.status}: {ours.note})."
-
-
-def _in_models(run: step_results.Run) -> Iterator[str]:
-    ours = {(s.shape, s.batch): s.milliseconds for s in run.steps if s.engine == OURS and not s.with_draft}
-    for step in run.steps:
-        time = ours.get((step.shape, step.batch))
-        if step.engine != OURS and time and _is_loss(speedup := step.milliseconds / time):
-            yield f"A step of {step.shape} at batch {step.batch}: {ratio(speedup)} against {step.engine}."
-    for result in run.speculation:
-        if _is_loss(speedup := result.tokens_per_second / result.plain_tokens_per_second):
-            mode = ", batch-invariant" if result.batch_invariant else ""
-            yield f'Speculation on "{result.prompt}"{mode}: {ratio(speedup)} against plain decoding.'
-
-
-def _in_engine(run: ServingRun) -> Iterator[str]:
-    for load in LOADS[run.weights]:
-        if _is_loss(speedup := run.speedup(load)):
-            yield f"The plugin in {run.engine}, {run.weights}, {load.name}: {ratio(speedup)} against stock."
-
-
-def section(ops: Run, step: step_results.Run, serving: Sequence[ServingRun]) -> str:
-    parts = [tally(ops), _table(ops.suites, spaced=False)]
-    if spaced := _table([suite for suite in ops.suites if not _losses(suite)], spaced=True):
-        parts += ["These suites lose only when spaced:", spaced]
-    others = [*_failures(ops), *_in_models(step), *(line for run in serving for line in _in_engine(run))]
-    parts.append("\n".join(f"- {line}" for line in others))
-    return "\n\n".join(filter(None, parts))
+def every_loss(families: Sequence[FamilyResult]) -> str:
+    rows = [
+        {"Suite": suite.title, "Case": case.name, "Speed-up": ratio(case.speedup), "To": str(case.best_peer)}
+        for suite in _losers(families)
+        for case in _lost(suite)
+    ]
+    return table(rows)

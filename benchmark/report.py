@@ -1,19 +1,21 @@
 """Regenerates the chart and the figures in the README and docs from benchmark/results/. Needs no GPU."""
 
 import argparse
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 from benchmark import chart, losses, tables
-from benchmark.results import RESULTS_FOLDER, Run
-from benchmark.serving.results import ServingRun, saved_runs, serving_table
-from benchmark.serving.workload import LOADS
-from benchmark.step import results as step_results
-from benchmark.step import tables as step_tables
+from benchmark import compile as compile_report
+from benchmark.cases import FAMILIES
+from benchmark.conditions import NOT_MEASURED
+from benchmark.results import OPS_FOLDER, RESULTS_FOLDER, FamilyResult, path_of
+from benchmark.serving import report as serving
+from benchmark.step import report as step
+from benchmark.sweep import report as sweep
+from benchmark.tables import paragraphs
 
 ROOT = Path(__file__).parents[1]
-README, PAGE = ROOT / "README.md", ROOT / "docs" / "benchmarks.md"
+README, PAGE, COMPILE_PAGE = ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "compile.md"
 
 
 def _filled(path: Path, **blocks: str) -> str:
@@ -25,59 +27,55 @@ def _filled(path: Path, **blocks: str) -> str:
         _, found_end, after = rest.partition(end)
         if not (found_begin and found_end):
             raise SystemExit(f"{path} must contain {begin} and, after it, {end}")
-        text = before + "\n\n".join(filter(None, (begin, block, end))) + after
+        text = before + paragraphs((begin, block, end)) + after
     return text
 
 
-def _serving_section(runs: Sequence[ServingRun]) -> str:
-    if not runs:
-        return "No run has been saved."
-    setups = dict.fromkeys(f"one {run.device} on {run.date}" for run in runs)
-    return f"{serving_table(runs)}\n\nMeasured on {' and '.join(setups)}."
+def _ops_headline(families: Sequence[FamilyResult]) -> str:
+    """Linear layers by their rows, which the chart does not tell apart."""
+    linear = (family for family in families if family.title == FAMILIES["linear"].title)
+    suites = [suite for family in linear for suite in family.suites if suite.headline]
+    return paragraphs([tables.speedup_table(suites, with_details=False), losses.tally(families)])
 
 
-def _serving_headline(runs: Sequence[ServingRun]) -> str:
-    speedups: dict[str, list[float]] = defaultdict(list)
-    for run in runs:
-        speedups[f"{run.engine} {run.version}"] += map(run.speedup, LOADS[run.weights])
-    ranges = " and ".join(
-        f"{' to '.join(dict.fromkeys(map(tables.ratio, (min(each), max(each)))))} in {engine}"
-        for engine, each in speedups.items()
-    )
-    return ranges and f"Against the best stock setting, the plugins' speed-up is {ranges}."
+def _ops_section(families: Sequence[FamilyResult]) -> str:
+    measured = {family.title for family in families}
+    absent = ", ".join(f"`{name}`" for name, family in FAMILIES.items() if family.title not in measured)
+    note = absent and f"No run has been stored of {absent}."
+    return paragraphs([tables.setup(families), note, tables.summaries(families)])
 
 
-def generated_files() -> dict[Path, str]:
-    ops = Run.load(RESULTS_FOLDER / "results.json")
-    step = step_results.Run.load(RESULTS_FOLDER / step_results.FILE_NAME)
-    serving = saved_runs()
+def _every_case(families: Sequence[FamilyResult]) -> str:
+    return paragraphs([tables.page(families).rstrip(), "## Every loss", losses.every_loss(families)]) + "\n"
+
+
+def generated_files(ops_folder: Path = OPS_FOLDER) -> dict[Path, str]:
+    stored = (FamilyResult.load(family.title, path_of(name, ops_folder)) for name, family in FAMILIES.items())
+    ops = [family for family in stored if family.suites]
     return {
         RESULTS_FOLDER / "speed.svg": chart.svg(ops),
-        RESULTS_FOLDER / "results.md": tables.page(ops),
+        RESULTS_FOLDER / "results.md": _every_case(ops),
         README: _filled(
             README,
-            speed=losses.tally(ops),
-            step=step_tables.headline(step),
-            serving=_serving_headline(serving),
+            serving=serving.headline(),
+            speed=_ops_headline(ops) if ops else NOT_MEASURED,
+            step=step.headline(),
         ),
         PAGE: _filled(
             PAGE,
-            results=f"{tables.setup(ops)}\n\n{tables.summary(ops)}",
-            losses=losses.section(ops, step, serving),
-            step=step_tables.page(step),
-            serving=_serving_section(serving),
+            serving=serving.section(),
+            results=_ops_section(ops),
+            step=step.section(),
+            losses=paragraphs([losses.bullets(serving.losses() + step.losses()), losses.section(ops)]),
+            sweep=sweep.section(),
         ),
+        COMPILE_PAGE: _filled(COMPILE_PAGE, compile=compile_report.section()),
     }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmark.report", description=__doc__)
-    parser.parse_args()
-    try:
-        files = generated_files()
-    except FileNotFoundError as error:
-        parser.error(f"{error.filename} does not exist: run the benchmarks first")
-    for path, text in files.items():
+    argparse.ArgumentParser(prog="python -m benchmark.report", description=__doc__).parse_args()
+    for path, text in generated_files().items():
         path.write_text(text, encoding="utf-8")
 
 

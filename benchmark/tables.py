@@ -1,12 +1,17 @@
-"""A run as Markdown tables, padded so that they read as well in a terminal."""
+"""Results as Markdown tables, padded so that they read as well in a terminal."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from operator import attrgetter
 
-from benchmark.results import CONSTANT, INVARIANT, OURS, CaseResult, Run, SuiteResult, geometric_mean
+from benchmark import bound
+from benchmark.results import OURS, CaseResult, FamilyResult, Run, SuiteResult, geometric_mean
 
 SCRATCH_SUITE = "attention-scaling"
-OPTIONS = {CONSTANT: "`constant_weights`", INVARIANT: "`batch_invariant`"}
+
+Figure = Callable[[CaseResult], float | None]
+_speedup: Figure = attrgetter("speedup")
 
 
 def table(rows: Sequence[dict[str, str]]) -> str:
@@ -31,77 +36,44 @@ def percent(value: float | None) -> str:
     return "" if value is None else f"{value:.0%}"
 
 
-def _times(case: CaseResult, contender: str) -> str:
+def paragraphs(parts: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def _time(case: CaseResult, contender: str) -> str:
     measurement = case.measurements.get(contender)
     if measurement is None:
         return ""
-    if not measurement.ok:
-        return measurement.status
-    spaced = measurement.spaced_microseconds
-    return f"{measurement.microseconds:.1f}" + ("" if spaced is None else f" / {spaced:.1f}")
+    return f"{measurement.microseconds:.1f}" if measurement.ok else measurement.status
 
 
-def _suite_table(run: Run, suite: SuiteResult) -> str:
-    def row(case: CaseResult, cost: float | None) -> dict[str, str]:
-        cells = {"Case": case.name} | {name: _times(case, name) for name in suite.contenders}
-        cells["Speed-up"] = _both_ways(lambda spaced: case.speedup(OURS, spaced))
-        cells["Of floor"] = percent(case.share_of_floor(OURS))
-        cells["Time over plain"] = ratio(cost) if suite.variant_of else ""
+def _rate(case: CaseResult) -> str:
+    """Ours, in the unit of whichever sets the bound."""
+    microseconds = case.time()
+    if not microseconds:
+        return ""
+    if case.bound_microseconds and case.bound_microseconds > 1.001 * bound.memory_microseconds(
+        case.bytes_moved
+    ):
+        return f"{case.flops / microseconds / 1e6:.0f} TFLOPS"
+    return f"{case.bytes_moved / microseconds / 1e3:.0f} GB/s" if case.bytes_moved else ""
+
+
+def _cases_table(family: FamilyResult, suite: SuiteResult) -> str:
+    def row(case: CaseResult) -> dict[str, str]:
         ours = case.measurements.get(OURS)
+        cells = {"Case": case.name} | {name: _time(case, name) for name in suite.contenders}
+        cells["Speed-up"] = ratio(case.speedup)
+        cells["Time over plain"] = ratio(family.cost(suite, case)) if suite.variant_of else ""
+        cells["Bound"] = f"{case.bound_microseconds:.1f}" if case.bound_microseconds else ""
+        cells["Of bound"] = percent(case.share_of_bound)
+        cells["Ours"] = _rate(case)
         cells["Note"] = ours.note if ours and ours.ok else ""
         if suite.name == SCRATCH_SUITE:
-            cells["Scratch bytes"] = f"{ours.scratch_bytes:,}" if ours and ours.ok else ""
+            cells["Scratch bytes"] = f"{ours.scratch_bytes or 0:,}" if ours and ours.ok else ""
         return cells
 
-    return table(list(map(row, suite.cases, run.costs(suite, OURS))))
-
-
-def _first_cells(suite: SuiteResult, contender: str, counted: int) -> dict[str, str]:
-    return {
-        "Suite": suite.title + (f", {OPTIONS[contender]}" if contender in OPTIONS else ""),
-        "Cases": str(counted) if counted == len(suite.cases) else f"{counted} of {len(suite.cases)}",
-    }
-
-
-def _both_ways(figure: Callable[[bool], float | None]) -> str:
-    """Back to back, and spaced."""
-    return " / ".join(filter(None, (ratio(figure(spaced)) for spaced in (False, True))))
-
-
-def _summary_row(suite: SuiteResult) -> dict[str, str]:
-    def speedups(contender: str, spaced: bool) -> list[float]:
-        return [speedup for case in suite.cases if (speedup := case.speedup(contender, spaced))]
-
-    def shares(contender: str) -> list[float]:
-        return [share for case in suite.cases if (share := case.share_of_floor(contender))]
-
-    constant = _both_ways(lambda spaced: geometric_mean(speedups(CONSTANT, spaced)))
-    return _first_cells(suite, OURS, len(speedups(OURS, False) or shares(OURS))) | {
-        "Speed-up": _both_ways(lambda spaced: geometric_mean(speedups(OURS, spaced))),
-        "Worst case": _both_ways(lambda spaced: min(speedups(OURS, spaced), default=None)),
-        "Of floor": percent(geometric_mean(shares(OURS))),
-        f"With {OPTIONS[CONSTANT]}": constant or percent(geometric_mean(shares(CONSTANT))),
-    }
-
-
-def _cost_row(run: Run, suite: SuiteResult, contender: str) -> dict[str, str]:
-    costs = list(filter(None, run.costs(suite, contender)))
-    return _first_cells(suite, contender, len(costs)) | {
-        "Time over plain": _both_ways(lambda spaced: geometric_mean(run.costs(suite, contender, spaced))),
-        "Worst case": ratio(max(costs, default=None)),
-    }
-
-
-def summary(run: Run) -> str:
-    """One table against the peers and the floor, and one of what variants and batch invariance cost."""
-    speeds, costs = [], []
-    for suite in run.suites:
-        for contender in suite.contenders:
-            if contender == INVARIANT or (contender == OURS and suite.variant_of):
-                costs.append(_cost_row(run, suite, contender))
-            elif contender == OURS:
-                speeds.append(_summary_row(suite))
-    return "\n\n".join(filter(None, (table(speeds), table(costs))))
+    return table(list(map(row, suite.cases)))
 
 
 def _absences(suite: SuiteResult) -> str:
@@ -109,21 +81,96 @@ def _absences(suite: SuiteResult) -> str:
     for case in suite.cases:
         for contender, measurement in case.measurements.items():
             if not measurement.ok:
-                cases[contender, measurement.status, measurement.note].append(case.name)
+                cases[f"{contender}, {measurement.status}", measurement.note].append(case.name)
+            elif measurement.untimed:
+                cases[f"{contender}, without some settings", measurement.untimed].append(case.name)
     return "\n".join(
-        f"- {contender} {status} ({'all' if len(names) == len(suite.cases) else ', '.join(names)}): {note}"
-        for (contender, status, note), names in cases.items()
+        f"- {what}, in {len(names)} of {len(suite.cases)} cases: {note}"
+        for (what, note), names in cases.items()
     )
 
 
-def setup(run: Run) -> str:
-    versions = "; ".join(f"{library} {version}" for library, version in run.versions.items())
-    return f"Measured on one {run.device} on {run.date}. Versions: {versions}."
+def _mean(cases: Sequence[CaseResult], figure: Figure) -> str:
+    """Where decodeops has no time at all, the reason. Where only some cases count, how many."""
+    known = list(filter(None, map(figure, cases)))
+    if known:
+        return ratio(geometric_mean(known)) + (
+            f" ({len(known)} of {len(cases)})" if len(known) < len(cases) else ""
+        )
+    statuses = {case.measurements[OURS].status for case in cases if OURS in case.measurements}
+    return ", ".join(sorted(statuses - {"ok"}))
 
 
-def page(run: Run) -> str:
+def _means_by_column(suite: SuiteResult, columns: Sequence[str], figure: Figure) -> dict[str, str]:
+    return {name: _mean([case for case in suite.cases if case.column == name], figure) for name in columns}
+
+
+def _columns(suites: Sequence[SuiteResult]) -> list[str]:
+    return list(dict.fromkeys(case.column for suite in suites for case in suite.cases if case.column))
+
+
+def speedup_table(suites: Sequence[SuiteResult], with_details: bool = True) -> str:
+    def row(suite: SuiteResult) -> dict[str, str]:
+        winners = Counter(case.best_peer for case in suite.cases if case.best_peer)
+        details = {
+            "All": _mean(suite.cases, _speedup),
+            "Worst": ratio(min(suite.speedups, default=None)),
+            "Of bound": percent(geometric_mean(case.share_of_bound for case in suite.cases)),
+            "Fastest peers": ", ".join(name for name, _ in winners.most_common()),
+        }
+        means = _means_by_column(suite, _columns(suites), _speedup)
+        return {"Suite": suite.title} | means | (details if with_details else {})
+
+    return table(list(map(row, suites)))
+
+
+def _cost_table(family: FamilyResult, suites: Sequence[SuiteResult]) -> str:
+    def row(suite: SuiteResult) -> dict[str, str]:
+        cost = partial(family.cost, suite)
+        cells = _means_by_column(suite, _columns(suites), cost)
+        worst = max(filter(None, map(cost, suite.cases)), default=None)
+        return {
+            "Time over plain": suite.title,
+            **cells,
+            "All": _mean(suite.cases, cost),
+            "Worst": ratio(worst),
+        }
+
+    return table(list(map(row, suites)))
+
+
+def summary(family: FamilyResult) -> str:
+    """Speed-ups of the suites without columns and of those with them, and then the variants' costs."""
+    plain = [suite for suite in family.suites if not suite.variant_of]
+    return paragraphs(
+        [
+            speedup_table([suite for suite in plain if not _columns([suite])]),
+            speedup_table([suite for suite in plain if _columns([suite])]),
+            _cost_table(family, [suite for suite in family.suites if suite.variant_of]),
+        ]
+    )
+
+
+def summaries(families: Sequence[FamilyResult]) -> str:
+    return paragraphs(part for family in families for part in (f"### {family.title}", summary(family)))
+
+
+def _runs(families: Sequence[FamilyResult]) -> list[Run]:
+    return list({run.began: run for family in families for run in family.runs}.values())
+
+
+def setup(families: Sequence[FamilyResult]) -> str:
+    def sentence(run: Run) -> str:
+        versions = "; ".join(f"{library} {version}" for library, version in run.versions.items())
+        return f"Measured on one {run.device} on {run.began.split()[0]}. Versions: {versions}."
+
+    return paragraphs(dict.fromkeys(map(sentence, _runs(families))))
+
+
+def page(families: Sequence[FamilyResult]) -> str:
     """Every case, and then the summary, so that a terminal ends on it."""
-    parts = ["# Every case", 'Microseconds per call, as "back to back / spaced".']
-    for suite in run.suites:
-        parts += [f"## {suite.title}", _suite_table(run, suite), _absences(suite)]
-    return "\n\n".join(filter(None, (*parts, "## Summary", summary(run), setup(run)))) + "\n"
+    parts = ["# Every case", "Times are in microseconds, and include the small kernel after each call."]
+    for family in families:
+        for suite in family.suites:
+            parts += [f"## {family.title}: {suite.title}", _cases_table(family, suite), _absences(suite)]
+    return paragraphs([*parts, "## Summary", summaries(families), setup(families)]) + "\n"

@@ -3,87 +3,45 @@
 Workers are forked, which saves importing torch again, so the parent must never initialise CUDA.
 """
 
-import functools
-import importlib.util
+import importlib
 import multiprocessing
 import sys
-import traceback
+import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 
-from benchmark import timing
-from benchmark.case import Case
-from benchmark.contenders import CONTENDERS, RefusedError
-from benchmark.results import FLOOR, Measurement
+from benchmark import jobs, provenance
+from benchmark.jobs import Job
+from benchmark.results import Measurement
 
-DEVICE = "cuda"
-MAX_STARTS = 3
-MAX_CACHED_BYTES = 8 * 2**30  # of GPU memory, kept by a worker while the others have their turn
+MAX_STARTS = 4
+MAX_IDLE_SHARE = 0.08  # of GPU memory, that a worker has freed but keeps while the others have their turn
 
 
 class Ready(NamedTuple):
     version: str
     device: str
+    environment: dict[str, str]  # with what the library has set for itself
+    seconds: float
 
 
-def _make_inputs(case: Case) -> Any:
-    """Every worker draws the same inputs, which is quicker than sending them."""
-    return case.make_inputs(torch.Generator(DEVICE).manual_seed(0))
+def _release_idle_memory() -> None:
+    statistics = torch.cuda.memory_stats_as_nested_dict()
+    reserved, allocated = (
+        statistics[f"{kind}_bytes"]["all"]["current"] for kind in ("reserved", "allocated")
+    )
+    if reserved - allocated > MAX_IDLE_SHARE * torch.cuda.get_device_properties().total_memory:
+        torch.cuda.empty_cache()
 
 
-@functools.lru_cache(maxsize=1)
-def _inputs_and_reference(case: Case) -> tuple[Any, torch.Tensor]:
-    inputs = _make_inputs(case)
-    return inputs, case.reference(inputs)
-
-
-def _describe(error: Exception) -> str:
-    return traceback.format_exception_only(error)[0].splitlines()[0][:300]
-
-
-def _fastest(measurements: list[Measurement]) -> Measurement:
-    """The best time of either kind among the settings that passed their check."""
-    passed = [m for m in measurements if m.ok] or measurements
-    best = min(passed, key=lambda m: m.microseconds or 0)
-    best.spaced_microseconds = min(passed, key=lambda m: m.spaced_microseconds or 0).spaced_microseconds
-    return best
-
-
-def _adapters(library: str, case: Case) -> ModuleType:
-    """The library's module for the case's family, or else its general one."""
-    general = f"benchmark.contenders.{library}"
-    special = f"{general}_{type(case).__module__.rpartition('.')[2]}"
-    return importlib.import_module(special if importlib.util.find_spec(special) else general)
-
-
-def _measure(contender: str, case: Case) -> Measurement:
-    try:
-        inputs, expected = (None, None) if contender == FLOOR else _inputs_and_reference(case)
-        library, adapter = CONTENDERS[contender]
-        calls = getattr(_adapters(library, case), adapter)(case, inputs)
-        return _fastest([timing.measure(case, call, expected) for call in calls])
-    except RefusedError as error:
-        return Measurement("refused", str(error))
-    except Exception as error:
-        return Measurement("failed", _describe(error))
-
-
-def _warm_up(library: str, cases: Sequence[Case]) -> None:
-    """The workers do this side by side. Later, each would load and compile kernels while the others wait."""
-    for adapters in dict.fromkeys(_adapters(library, case) for case in cases):
-        if hasattr(adapters, "warm_up"):
-            adapters.warm_up([case for case in cases if _adapters(library, case) is adapters], _make_inputs)
-    if library != FLOOR:
-        for case in {type(case): case for case in reversed(cases)}.values():
-            _inputs_and_reference(case)
-
-
-def _serve(connection: Connection, library: str, path: Path | None, cases: Sequence[Case]) -> None:
+def _serve(
+    connection: Connection, library: str, path: Path | None, rehearsals: Sequence[Job], only_compiles: bool
+) -> None:
+    start = time.perf_counter()
     if path is not None:
         sys.path.insert(0, str(path))
     try:
@@ -91,40 +49,51 @@ def _serve(connection: Connection, library: str, path: Path | None, cases: Seque
         torch.cuda.set_stream(torch.cuda.Stream())
     except Exception as error:
         status = "missing" if isinstance(error, ModuleNotFoundError) else "failed"
-        connection.send(Measurement(status, _describe(error)))
+        connection.send(Measurement(status, jobs.describe(error)))
         return
-    try:
-        _warm_up(library, cases)
-    except Exception:
-        traceback.print_exc()  # the cases that this affects will fail on their own
+    torch.set_num_threads(1)
+    torch.set_float32_matmul_precision("high")  # for the references: its error is a fortieth of the tolerance
+    for job in rehearsals:
+        jobs.rehearse(job, with_reference=not only_compiles)
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
-    connection.send(Ready(adapters.VERSION, torch.cuda.get_device_name()))
+    device, seconds = torch.cuda.get_device_name(), time.perf_counter() - start
+    connection.send(Ready(adapters.VERSION, device, provenance.environment(), seconds))
 
     parent = multiprocessing.parent_process()
     assert parent is not None
-    while parent.sentinel not in wait((connection, parent.sentinel)):
-        measurement = _measure(*connection.recv())
+    while not only_compiles and parent.sentinel not in wait((connection, parent.sentinel)):
+        stopwatch = jobs.Stopwatch()
+        measurement = jobs.measure(connection.recv(), stopwatch)
         torch.cuda.synchronize()  # after a fault on the GPU this raises, and a new worker takes over
-        if torch.cuda.memory_reserved() > MAX_CACHED_BYTES:
-            torch.cuda.empty_cache()
-        connection.send(measurement)
+        _release_idle_memory()
+        connection.send((measurement, dict(stopwatch.seconds)))
 
 
 class Worker:
-    """The parent's handle on a library's process, which starts at once and is replaced if it dies."""
+    """The parent's handle on a library's process, which starts at once and is replaced if it dies.
 
-    def __init__(self, library: str, path: Path | None, cases: Sequence[Case], timeout: float) -> None:
+    It first rehearses some jobs. Workers do that side by side, whereas later each would load and compile its
+    kernels while the others wait. One that `only_compiles` ends after that.
+    """
+
+    def __init__(
+        self,
+        library: str,
+        path: Path | None,
+        rehearsals: Sequence[Job],
+        timeout: float,
+        only_compiles: bool = False,
+    ) -> None:
         self._library, self._path, self._timeout = library, path, timeout
         self._starts = 0
-        self._start(cases)
+        self._start(rehearsals, only_compiles)
 
-    def _start(self, cases: Sequence[Case]) -> None:
+    def _start(self, rehearsals: Sequence[Job] = (), only_compiles: bool = False) -> None:
         context = multiprocessing.get_context("fork")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(
-            target=_serve, args=(theirs, self._library, self._path, cases), daemon=True
-        )
+        arguments = theirs, self._library, self._path, rehearsals, only_compiles
+        self._process = context.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
         theirs.close()
         self._starts += 1
@@ -148,18 +117,21 @@ class Worker:
             self._state = self._receive(4 * self._timeout)
         return self._state
 
-    def measure(self, contender: str, case: Case) -> Measurement:
+    def measure(self, job: Job) -> tuple[Measurement, dict[str, float]]:
+        """Also gives the seconds that the worker spent, by activity."""
         state = self.wait_until_ready()
         if isinstance(state, Measurement):
-            return state
-        self._connection.send((contender, case))
-        measurement: Measurement = self._receive(self._timeout)
-        if measurement.status == "crashed" and self._starts < MAX_STARTS:
-            self._start(cases=())
+            return state, {}
+        self._connection.send(job)
+        answer = self._receive(self._timeout)
+        if not isinstance(answer, Measurement):
+            return answer
+        if self._starts < MAX_STARTS:
+            self._start()
             self.wait_until_ready()  # its start-up must not disturb another worker's timing
-        elif measurement.status == "crashed":
+        else:
             self._state = Measurement("skipped", f"its library crashed {MAX_STARTS} times")
-        return measurement
+        return answer, {}
 
     def stop(self) -> None:
         self._process.kill()

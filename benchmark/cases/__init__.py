@@ -1,12 +1,35 @@
-"""The cases of each family of ops."""
+"""The cases, by family, with those that decide most of a model's time first."""
 
-import importlib
-import pkgutil
+from benchmark.case import Family
+from benchmark.cases import (
+    attention,
+    batched,
+    conversion,
+    experts,
+    latent,
+    lightning,
+    linear,
+    moe,
+    quantize8,
+    sampling,
+    small_ops,
+    sparse,
+    transfer,
+    trees,
+)
 
-from benchmark.case import Suite
-
-SUITES: list[Suite] = [
-    suite
-    for family in pkgutil.iter_modules(__path__, f"{__name__}.")
-    for suite in importlib.import_module(family.name).SUITES
-]
+FAMILIES = {
+    "linear": Family("Linear layers", linear.SUITES),
+    "attention": Family("Attention", attention.SUITES),
+    "latent": Family("Latent attention", latent.SUITES),
+    "experts": Family("Experts", experts.SUITES),
+    "sampling": Family("Sampling", sampling.SUITES),
+    "small-ops": Family("Norms, gates and RoPE", small_ops.SUITES),
+    "conversion": Family("Quantisers", [*quantize8.SUITES, *conversion.SUITES]),
+    "routing": Family("Routing", moe.SUITES),
+    "batched": Family("Batches of matrices", batched.SUITES),
+    "lightning": Family("Linear attention", lightning.SUITES),
+    "trees": Family("Tree speculation", trees.SUITES),
+    "transfer": Family("Cache transfers", transfer.SUITES),
+    "sparse": Family("Sparse attention", sparse.SUITES),
+}

@@ -32,6 +32,7 @@ class Attention(Case):
     kv_heads: int = 8
     head_dim: int = 128
     q_len: int = 1
+    batch_invariant: bool = False
 
     @property
     def batch(self) -> int:
@@ -48,6 +49,19 @@ class Attention(Case):
     @property
     def bytes_moved(self) -> int:
         return 2 * sum(self.lengths) * self.kv_heads * self.head_dim * self.cache_dtype.itemsize
+
+    @property
+    def logits(self) -> int:
+        """How many the causal mask leaves."""
+        return self.q_heads * (sum(self.lengths) * self.q_len - self.batch * math.comb(self.q_len, 2))
+
+    @property
+    def flops(self) -> int:
+        return 4 * self.logits * self.head_dim
+
+    @property
+    def is_eight_bit(self) -> bool:
+        return self.is_fp8
 
     def make_inputs(self, generator: torch.Generator) -> AttentionInputs:
         device = generator.device
@@ -152,27 +166,61 @@ MODELS: dict[str, dict[str, Any]] = {
     "28/4 D=128": {"q_heads": 28, "kv_heads": 4},
     "8/1 D=128": {"q_heads": 8, "kv_heads": 1},
     "8/4 D=256": {"q_heads": 8, "kv_heads": 4, "head_dim": 256},
-    "32/8 4 tokens": {"q_len": 4},
 }
+MODEL_BATCHES = ("1x4k", "64x1k", "trace64")
+DRAFT_HEADS, DRAFT_TOKENS = ((32, 8), (28, 4), (8, 1)), (2, 4, 8, 16)
+CHUNK_CONTEXTS, CHUNK_TOKENS = {"1x2k": (2 * K,), "1x8k": (8 * K,)}, (256, 2048)  # with the chunk
+CACHES = {"bf16": torch.bfloat16, "FP8": torch.float8_e4m3fn}
 
 
 def _cases(batches: Mapping[str, tuple[int, ...]], **options: Any) -> list[Attention]:
     return [Attention(name=name, lengths=lengths, **options) for name, lengths in batches.items()]
 
 
-PAGED = ("floor", "decodeops", "flashinfer", "xqa", "fa3")
+def _drafts(cache_dtype: torch.dtype) -> list[Attention]:
+    return [
+        Attention(
+            name=f"{q_heads}/{kv_heads} {batch}, {tokens} tokens",
+            column=f"{tokens} tokens",
+            lengths=BATCHES[batch],
+            cache_dtype=cache_dtype,
+            q_heads=q_heads,
+            kv_heads=kv_heads,
+            q_len=tokens,
+        )
+        for q_heads, kv_heads in DRAFT_HEADS
+        for batch in MODEL_BATCHES
+        for tokens in DRAFT_TOKENS
+    ]
+
+
+def _chunks(cache_dtype: torch.dtype) -> list[Attention]:
+    return [
+        Attention(
+            name=f"{context}, {tokens} tokens",
+            column=f"{tokens} tokens",
+            lengths=lengths,
+            cache_dtype=cache_dtype,
+            q_len=tokens,
+        )
+        for context, lengths in CHUNK_CONTEXTS.items()
+        for tokens in CHUNK_TOKENS
+    ]
+
+
+PAGED = ("decodeops", "flashinfer", "xqa", "fa3")
 SUITES = [
     Suite(
         "attention-page1",
         "Paged attention, bf16, page 1",
         _cases(BATCHES, page_size=1),
-        ("floor", "decodeops", "flashinfer", "fa3"),
+        ("decodeops", "flashinfer", "fa3"),
     ),
     Suite(
         "attention-page16",
         "Paged attention, bf16, page 16",
         _cases(BATCHES),
-        (*PAGED, "decodeops-invariant"),
+        PAGED,
         headline=True,
     ),
     Suite(
@@ -186,7 +234,7 @@ SUITES = [
         "attention-dense",
         "Dense attention, bf16",
         _cases(UNIFORM, page_size=None),
-        ("floor", "decodeops", "cudnn"),
+        ("decodeops", "cudnn"),
         headline=True,
     ),
     Suite(
@@ -195,9 +243,26 @@ SUITES = [
         [
             Attention(name=f"{model} {batch}", lengths=BATCHES[batch], **shape)
             for model, shape in MODELS.items()
-            for batch in ("1x4k", "64x1k", "trace64")
+            for batch in MODEL_BATCHES
         ],
         PAGED,
+    ),
+    *(
+        Suite(f"attention-drafts-{name.lower()}", f"Drafts, {name}", _drafts(dtype), PAGED, headline=True)
+        for name, dtype in CACHES.items()
+    ),
+    *(
+        Suite(
+            f"attention-chunks-{name.lower()}", f"Prompt chunks, {name}", _chunks(dtype), ("decodeops", "fa3")
+        )
+        for name, dtype in CACHES.items()
+    ),
+    Suite(
+        "attention-invariant",
+        "Paged attention, bf16, page 16, `batch_invariant`",
+        _cases(BATCHES, batch_invariant=True),
+        ("decodeops",),
+        variant_of="attention-page16",
     ),
     Suite("attention-scaling", "Paged attention, up to a million tokens", _cases(CONTEXTS), PAGED),
     Suite(
@@ -213,6 +278,6 @@ SUITES = [
         "merge-state",
         "merge_state, bf16",
         [Merge(name="16x32x128 from L2", tokens=16, from_l2=True), Merge(name="4096x32x128", tokens=4096)],
-        ("floor", "decodeops", "flashinfer"),
+        ("decodeops", "flashinfer"),
     ),
 ]

@@ -16,11 +16,11 @@ class Dequantize(Case):
 
     @property
     def bytes_moved(self) -> int:
-        return self.layer.bytes_moved + self.layer.n * self.layer.k * self.layer.dtype.itemsize
+        return self.layer.weight_bytes + self.layer.n * self.layer.k * self.layer.dtype.itemsize
 
-    def make_inputs(self, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        inputs = self.layer.make_inputs(generator)
-        return inputs.weight, inputs.scales
+    def make_inputs(self, generator: torch.Generator) -> Any:
+        weights = self.layer.make_weights(generator)
+        return weights.weight, weights.scales
 
     def reference(self, inputs: Any) -> Tensor:
         if isinstance(self.layer, Int4):
@@ -53,10 +53,10 @@ SUITES = [
         "conversion",
         f"Conversions of a {N}x{K} matrix",
         [
-            Dequantize(name="dequantize_int4", layer=Int4(name="", n=N, k=K, m=0), spaced=False),
-            Dequantize(name="dequantize_fp4", layer=Nvfp4(name="", n=N, k=K, m=0), spaced=False),
-            QuantizeFp4(name="quantize_fp4", rows=N, k=K, spaced=False),
+            Dequantize(name="dequantize_int4", layer=Int4(n=N, k=K)),
+            Dequantize(name="dequantize_fp4", layer=Nvfp4(n=N, k=K)),
+            QuantizeFp4(name="quantize_fp4", rows=N, k=K),
         ],
-        ("floor", "decodeops"),
+        ("decodeops",),
     )
 ]

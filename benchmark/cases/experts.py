@@ -1,168 +1,203 @@
-"""Layers of routed experts, at Qwen3-30B-A3B's shape."""
+"""Layers of routed experts."""
 
 import functools
-from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmark.case import Case, Suite, integers, normal
-from benchmark.cases.gemv import FP4_BLOCK, dequantize_fp4, dequantize_int4
+from benchmark.case import Case, Suite, count, normal
+from benchmark.cases.gemv import Int4, Linear, Nvfp4, Unquantized, Weights
+from benchmark.cases.scaled import BLOCK, E4M3, Scaled
 
-GROUP = 128  # of INT4's scales, and the side of FP8's blocks
-BYTES_PER_WEIGHT = {
-    "bf16": 2,
-    "fp8": 1 + 4 / GROUP**2,
-    "int4": 1 / 2 + 2 / GROUP,
-    "nvfp4": 1 / 2 + 1 / FP4_BLOCK,
+FORMATS: dict[str, Callable[..., Linear]] = {
+    "bf16": Unquantized,
+    "fp8": functools.partial(Scaled, scaling="block"),
+    "int4": Int4,
+    "nvfp4": Nvfp4,
 }
-TOKENS = (1, 16, 64)
+TOKENS = (1, 16, 64, 256)
+REFERENCE_WEIGHTS = 2**27  # dequantised at a time
 
 
-class Stack(NamedTuple):
-    """A matrix for each expert."""
-
-    weight: Tensor
-    scales: Tensor | None = None
-
-    def matrix(self, expert: int) -> Tensor:
-        weight = self.weight[expert]
-        if self.scales is None:
-            return weight.float()
-        scales = self.scales[expert]
-        if weight.dtype == torch.float8_e4m3fn:
-            return weight.float() * scales.repeat_interleave(GROUP, 0).repeat_interleave(GROUP, 1)
-        return (dequantize_int4 if weight.dtype == torch.int32 else dequantize_fp4)(weight, scales)
+class Model(NamedTuple):
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
 
 
-def _stack(generator: torch.Generator, kind: str, experts: int, n: int, k: int) -> Stack:
-    def scales(size: float, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-        return (size * (1 + normal(generator, experts, rows, columns, dtype=torch.bfloat16).abs())).to(dtype)
+MODELS = {
+    "Qwen3-30B-A3B": Model(128, 8, 2048, 768),
+    # Its 2880 is no multiple of a block of scales. Engines pad it, so every contender gets it padded.
+    "gpt-oss-20b": Model(32, 4, 2944, 2944),
+    "DeepSeek-V3/8": Model(256, 8, 7168, 256),
+    "Mixtral-8x7B/4": Model(8, 2, 4096, 3584),
+}
 
-    if kind in ("int4", "nvfp4"):
-        codes = integers(generator, 0, 256, experts, n, k // 2, dtype=torch.uint8)
-        if kind == "nvfp4":
-            return Stack(codes, scales(1 / 64, n, k // FP4_BLOCK, torch.float8_e4m3fn))
-        return Stack(codes.view(torch.int32), scales(1 / 256, n, k // GROUP, torch.bfloat16))
-    values = normal(generator, experts, n, k, dtype=torch.bfloat16)
-    if kind == "bf16":
-        return Stack(values.div_(32))
-    return Stack(values.to(torch.float8_e4m3fn), scales(1 / 64, n // GROUP, k // GROUP, torch.float32))
+
+def _matrices(kind: str, model: Model) -> tuple[Linear, Linear]:
+    """Gate and up, and down. Each is all the experts' rows as one matrix."""
+    experts, _, hidden, intermediate = model
+    return FORMATS[kind](n=experts * 2 * intermediate, k=hidden), FORMATS[kind](
+        n=experts * hidden, k=intermediate
+    )
+
+
+def _map(weights: Weights, change: Callable[[Tensor], Tensor]) -> Weights:
+    scales = None if weights.scales is None else change(weights.scales)
+    return Weights(change(weights.weight), scales, alpha=weights.alpha)
+
+
+@functools.lru_cache(maxsize=1)
+def _stacks(kind: str, model: Model, device: torch.device) -> list[Weights]:
+    generator = torch.Generator(device).manual_seed(1)
+    flat = [matrix.make_weights(generator) for matrix in _matrices(kind, model)]
+    return [_map(weights, lambda rows: rows.unflatten(0, (model.experts, -1))) for weights in flat]
+
+
+class ExpertInputs(NamedTuple):
+    x: Tensor
+    gate_up: Weights  # [experts, 2 * intermediate, hidden]
+    down: Weights  # [experts, hidden, intermediate]
+    ids: Tensor  # int32 [turns, rows, choices]. The first turn is checked; the others use other experts
+    routing_weights: Any = None  # fp32 [tokens, top_k]
+    x_scales: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Routed(Case):
-    """Every token chooses its experts at random, all equally likely."""
+class ExpertLayer(Case):
+    """From the router's choices to the weighted sum."""
 
     kind: str
+    model: Model
     tokens: int
-    experts: int = 128
-    top_k: int = 8
-    hidden: int = 2048
-    intermediate: int = 768
-
-    @functools.cached_property
-    def choices(self) -> Tensor:
-        """int32 [tokens, top_k]. They are drawn on the host, since they decide how many bytes move."""
-        scores = torch.rand(self.tokens, self.experts, generator=torch.Generator().manual_seed(0))
-        return scores.topk(self.top_k).indices.int()
+    skewed: bool = False  # an expert's chance is inversely proportional to its rank, instead of equal
 
     @property
-    @abstractmethod
-    def weights_per_expert(self) -> int: ...
+    def choices(self) -> Tensor:
+        """[tokens, top_k]. They are drawn on the host, since they decide how many bytes move."""
+        generator = torch.Generator().manual_seed(0)
+        ranks = 1.0 + torch.randperm(self.model.experts, generator=generator)
+        chances = 1 / ranks if self.skewed else torch.ones_like(ranks)
+        return chances.expand(self.tokens, -1).multinomial(self.model.top_k, generator=generator)
+
+    @property
+    def turns(self) -> Tensor:
+        """The choices, and then the same pattern on other experts, for as long as there are unused ones."""
+        used, places = self.choices.unique(return_inverse=True)
+        experts = torch.arange(self.model.experts)
+        order = torch.cat((used, experts[~torch.isin(experts, used)]))
+        return order.unfold(0, len(used), len(used))[:, places].int()
+
+    @property
+    def products(self) -> tuple[Linear, ...]:
+        return _matrices(self.kind, self.model)
 
     @property
     def bytes_moved(self) -> int:
-        return round(len(self.choices.unique()) * self.weights_per_expert * BYTES_PER_WEIGHT[self.kind])
-
-
-class LayerInputs(NamedTuple):
-    x: Tensor  # [tokens, hidden]
-    gate_up: Stack  # [experts, 2 * intermediate, hidden]
-    down: Stack  # [experts, hidden, intermediate]
-    weights: Tensor  # fp32 [tokens, top_k]
-    ids: Tensor
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExpertLayer(Routed):
-    """From the router's choices to the weighted sum."""
+        all_experts = sum(matrix.weight_bytes for matrix in self.products)
+        return all_experts // self.model.experts * len(self.choices.unique())
 
     @property
-    def weights_per_expert(self) -> int:
-        return 3 * self.hidden * self.intermediate
+    def flops(self) -> int:
+        per_expert = sum(matrix.n * matrix.k for matrix in self.products) // self.model.experts
+        return 2 * self.tokens * self.model.top_k * per_expert
 
-    def make_inputs(self, generator: torch.Generator) -> LayerInputs:
-        return LayerInputs(
-            normal(generator, self.tokens, self.hidden, dtype=torch.bfloat16),
-            _stack(generator, self.kind, self.experts, 2 * self.intermediate, self.hidden),
-            _stack(generator, self.kind, self.experts, self.hidden, self.intermediate),
-            normal(generator, self.tokens, self.top_k, dtype=torch.float32).softmax(dim=-1),
-            self.choices.to(generator.device),
-        )
+    @property
+    def is_eight_bit(self) -> bool:
+        return self.kind == "fp8"
 
-    def reference(self, inputs: LayerInputs) -> Tensor:
+    @property
+    def shared(self) -> tuple[str, Model]:
+        return self.kind, self.model
+
+    def make_inputs(self, generator: torch.Generator) -> ExpertInputs:
+        gate_up, down = _stacks(*self.shared, generator.device)
+        x = normal(generator, self.tokens, self.model.hidden, dtype=torch.bfloat16)
+        routing_weights = normal(generator, *self.choices.shape, dtype=torch.float32).softmax(dim=-1)
+        return ExpertInputs(x, gate_up, down, self.turns.to(generator.device), routing_weights)
+
+    def _values(self, stack: Weights, experts: slice) -> Tensor:
+        return self.products[0].matrix(_map(stack, lambda tensor: tensor[experts]))
+
+    def reference(self, inputs: ExpertInputs) -> Tensor:
+        """Every token meets every expert, most with a weight of 0."""
         x = inputs.x.float()
+        shares = x.new_zeros((self.tokens, self.model.experts))
+        shares.scatter_(1, inputs.ids[0].long(), inputs.routing_weights)
         out = torch.zeros_like(x)
-        for expert in self.choices.unique().tolist():
-            gate, up = (x @ inputs.gate_up.matrix(expert).T).chunk(2, dim=-1)
-            weights = (inputs.weights * (inputs.ids == expert)).sum(dim=-1, keepdim=True)
-            out += weights * (F.silu(gate) * up) @ inputs.down.matrix(expert).T
+        step = REFERENCE_WEIGHTS // (2 * self.model.hidden * self.model.intermediate)
+        for first in range(0, self.model.experts, step):
+            experts = slice(first, first + step)
+            gate, up = (x @ self._values(inputs.gate_up, experts).mT).chunk(2, dim=-1)
+            activations = F.silu(gate) * up * shares.T[experts, :, None]
+            out += (activations @ self._values(inputs.down, experts).mT).sum(dim=0)
         return out
 
 
-class GroupedInputs(NamedTuple):
-    x: Tensor  # e4m3 [tokens * top_k, hidden]
-    x_scales: Tensor  # fp32 [tokens * top_k, hidden / 128]
-    gate_up: Stack
-    ids: Tensor  # [tokens * top_k, 1], ascending
-
-
 @dataclass(frozen=True, kw_only=True)
-class GroupedProduct(Routed):
+class GroupedProduct(ExpertLayer):
     """A layer's first product alone, with FP8 rows that are already sorted by expert."""
 
     kind: str = "fp8"
 
     @property
-    def weights_per_expert(self) -> int:
-        return 2 * self.hidden * self.intermediate
+    def products(self) -> tuple[Linear, ...]:
+        return super().products[:1]
 
-    def make_inputs(self, generator: torch.Generator) -> GroupedInputs:
-        rows = self.tokens * self.top_k
-        return GroupedInputs(
-            normal(generator, rows, self.hidden, dtype=torch.bfloat16).to(torch.float8_e4m3fn),
-            1 + normal(generator, rows, self.hidden // GROUP, dtype=torch.float32).abs(),
-            _stack(generator, self.kind, self.experts, 2 * self.intermediate, self.hidden),
-            self.choices.flatten().sort().values[:, None].to(generator.device),
-        )
+    def make_inputs(self, generator: torch.Generator) -> ExpertInputs:
+        gate_up, down = _stacks(*self.shared, generator.device)
+        rows, hidden = self.choices.numel(), self.model.hidden
+        x = normal(generator, rows, hidden, dtype=torch.bfloat16).to(E4M3)
+        x_scales = 1 + normal(generator, rows, hidden // BLOCK, dtype=torch.float32).abs()
+        ids = self.choices.flatten().sort().values.int()[None, :, None]
+        return ExpertInputs(x, gate_up, down, ids.to(generator.device), x_scales=x_scales)
 
-    def reference(self, inputs: GroupedInputs) -> Tensor:
-        x = inputs.x.float() * inputs.x_scales.repeat_interleave(GROUP, dim=-1)
+    def reference(self, inputs: ExpertInputs) -> Tensor:
+        x = inputs.x.float() * inputs.x_scales.repeat_interleave(BLOCK, dim=-1)
         experts, counts = (each.tolist() for each in self.choices.unique(return_counts=True))
         groups = zip(experts, x.split(counts), strict=True)
-        return torch.cat([rows @ inputs.gate_up.matrix(expert).T for expert, rows in groups])
+        return torch.cat([rows @ self._values(inputs.gate_up, slice(e, e + 1))[0].T for e, rows in groups])
 
 
-def _layers(kind: str, title: str, *peers: str, headline: bool = False) -> Suite:
-    cases = [ExpertLayer(name=f"t{tokens}", kind=kind, tokens=tokens) for tokens in TOKENS]
-    return Suite(
-        f"experts-{kind}", f"Expert layer, {title}", cases, ("floor", "decodeops", *peers), headline=headline
-    )
+def _layers(kind: str, title: str, peer: str) -> Suite:
+    cases = [
+        ExpertLayer(
+            name=f"{name}, {count(tokens, 'token')}" + ", skewed" * skewed,
+            column=count(tokens, "token"),
+            kind=kind,
+            model=model,
+            tokens=tokens,
+            skewed=skewed,
+        )
+        for name, model in MODELS.items()
+        for tokens in TOKENS
+        for skewed in ((False, True) if tokens > 1 else (False,))
+    ]
+    return Suite(f"experts-{kind}", f"Expert layer, {title}", cases, ("decodeops", peer), headline=True)
 
 
 SUITES = [
-    _layers("bf16", "bf16", "vllm"),
-    _layers("fp8", "block-scaled FP8", "vllm", headline=True),
-    _layers("int4", "INT4", "vllm", "marlin"),
-    _layers("nvfp4", "NVFP4"),
+    _layers("bf16", "bf16", "triton"),
+    _layers("fp8", "FP8 by block", "triton"),
+    _layers("int4", "INT4", "marlin"),
+    _layers("nvfp4", "NVFP4", "marlin"),
     Suite(
         "experts-grouped-fp8",
         "Grouped product, FP8 x FP8",
-        [GroupedProduct(name=f"t{tokens}", tokens=tokens) for tokens in TOKENS],
-        ("floor", "decodeops", "sgl-kernel"),
+        [
+            GroupedProduct(
+                name=f"Qwen3-30B-A3B, {count(tokens, 'token')}",
+                column=count(tokens, "token"),
+                model=MODELS["Qwen3-30B-A3B"],
+                tokens=tokens,
+            )
+            for tokens in TOKENS
+        ],
+        ("decodeops", "sgl-kernel"),
     ),
 ]

@@ -1,235 +1,219 @@
-"""Products of 4-bit and 16-bit weights with rows of activations."""
+"""The product of one matrix, of 4 or 16 bits, with rows of activations."""
 
+import functools
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from benchmark.case import Case, Suite, integers, normal
+from benchmark.case import Case, integers, normal
 
 FP4_BLOCK = 16
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+W4A8_ROW_SCALE = 1 / 1024
+
+# Keeps what is made of a layer's four matrices for all its numbers of rows.
+once_per_layer = functools.lru_cache(maxsize=4)
 
 
-def _random_codes(generator: torch.Generator, *shape: int) -> Tensor:
-    return integers(generator, 0, 256, *shape, dtype=torch.uint8)
+def random_fp4(generator: torch.Generator, *shape: int, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """Packed codes, and their blocks' scales between `low` and `high`."""
+    *rows, k = shape
+    scales = torch.empty((*rows, k // FP4_BLOCK), device=generator.device).uniform_(
+        low, high, generator=generator
+    )
+    return integers(generator, 0, 256, *rows, k // 2, dtype=torch.uint8), scales.to(torch.float8_e4m3fn)
 
 
-def _random_e4m3(generator: torch.Generator, low: float, high: float, *shape: int) -> Tensor:
-    values = torch.empty(shape, device=generator.device).uniform_(low, high, generator=generator)
-    return values.to(torch.float8_e4m3fn)
+def random_bytes(generator: torch.Generator, *shape: int, dtype: torch.dtype) -> Tensor:
+    """Normal values in FP8 or INT8."""
+    return normal(generator, *shape, dtype=torch.bfloat16).mul_(32).clamp_(-127, 127).to(dtype)
 
 
-def _nibbles(packed: Tensor) -> Tensor:
+def random_scales(generator: torch.Generator, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return (1 + normal(generator, *shape, dtype=dtype).abs()) / 256
+
+
+def nibbles(packed: Tensor) -> Tensor:
     pairs = packed.view(torch.uint8)
-    return torch.stack((pairs & 15, pairs >> 4), dim=-1).flatten(-2).int()
+    return torch.stack((pairs & 15, pairs >> 4), dim=-1).flatten(-2)
+
+
+def unsigned_int4(weight: Tensor) -> Tensor:
+    """Each code plus 8, as the peers hold them."""
+    return (weight.view(torch.uint8) ^ 0x88).view(torch.int32)
 
 
 def dequantize_int4(weight: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
-    codes = ((_nibbles(weight) ^ 8) - 8).view(*scales.shape, -1)
-    if zeros is not None:
-        codes -= zeros[..., None]
-    return (codes * scales[..., None].float()).flatten(-2)
+    codes = nibbles(unsigned_int4(weight)).view(*scales.shape, -1).float()
+    return codes.sub_(8 if zeros is None else 8 + zeros[..., None]).mul_(scales[..., None]).flatten(-2)
 
 
 def dequantize_fp4(codes: Tensor, scales: Tensor) -> Tensor:
     magnitudes = torch.tensor(FP4_MAGNITUDES, device=codes.device)
-    values = torch.cat((magnitudes, -magnitudes))[_nibbles(codes)]
-    return values * scales.float().repeat_interleave(FP4_BLOCK, dim=-1)
+    values = torch.cat((magnitudes, -magnitudes))
+    pairs = values[nibbles(torch.arange(256, dtype=torch.uint8, device=codes.device)[:, None]).int()]
+    blocks = pairs.view(torch.int64)[:, 0].index_select(0, codes.flatten().int()).view(torch.float32)
+    return blocks.view(*scales.shape, -1).mul_(scales.float()[..., None]).flatten(-2)
+
+
+@dataclass(frozen=True, eq=False)  # hashed by identity, so that adapters can keep what they make of it
+class Weights:
+    """A matrix in decodeops' layout."""
+
+    weight: Tensor
+    scales: Any = None
+    zeros: Tensor | None = None
+    alpha: Any = None
+    x_perm: Tensor | None = None
+
+
+class LinearInputs(NamedTuple):
+    weights: Weights
+    x: Tensor  # [m, k]
+    x_scales: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Linear(Case):
+    """`dtype` is that of the result, and of x unless x is quantised."""
+
     n: int
     k: int
-    m: int
+    m: int = 0
     dtype: torch.dtype = torch.bfloat16
+    batch_invariant: bool = False
+
+    @property
+    @abstractmethod
+    def weight_bytes(self) -> int: ...
+
+    @property
+    def x_dtype(self) -> torch.dtype:
+        return self.dtype
+
+    @property
+    def bytes_moved(self) -> int:
+        return self.weight_bytes + self.m * (self.k * self.x_dtype.itemsize + self.n * self.dtype.itemsize)
 
     @property
     def flops(self) -> int:
         return 2 * self.m * self.n * self.k
 
+    @property
+    def shared(self) -> "Linear":
+        return replace(self, m=0)
+
     @abstractmethod
-    def matrix(self, inputs: Any) -> Tensor:
-        """The weights' values: fp32 [n, k]."""
+    def make_weights(self, generator: torch.Generator) -> Weights: ...
 
-    def reference(self, inputs: Any) -> Tensor:
-        return inputs.x.float() @ self.matrix(inputs).T
+    @abstractmethod
+    def matrix(self, weights: Weights) -> Tensor:
+        """The weights' values, in fp32."""
+
+    def make_x(self, generator: torch.Generator) -> tuple[Tensor, Tensor | None]:
+        return normal(generator, self.m, self.k, dtype=self.dtype), None
+
+    def x_values(self, inputs: LinearInputs) -> Tensor:
+        return inputs.x.float()
+
+    def make_inputs(self, generator: torch.Generator) -> LinearInputs:
+        return LinearInputs(_weights(self.shared, generator.device), *self.make_x(generator))
+
+    def reference(self, inputs: LinearInputs) -> Tensor:
+        return self.x_values(inputs) @ _matrix(self.shared, inputs.weights).T
 
 
-class UnquantizedInputs(NamedTuple):
-    weight: Tensor  # [n, k]
-    x: Tensor  # [m, k]
+@once_per_layer
+def _weights(case: Linear, device: torch.device) -> Weights:
+    return case.make_weights(torch.Generator(device).manual_seed(1))
+
+
+@once_per_layer
+def _matrix(case: Linear, weights: Weights) -> Tensor:
+    return case.matrix(weights)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Unquantized(Linear):
     @property
-    def bytes_moved(self) -> int:
+    def weight_bytes(self) -> int:
         return self.n * self.k * self.dtype.itemsize
 
-    def make_inputs(self, generator: torch.Generator) -> UnquantizedInputs:
-        weight = normal(generator, self.n, self.k, dtype=self.dtype) / 32
-        return UnquantizedInputs(weight, normal(generator, self.m, self.k, dtype=self.dtype))
+    def make_weights(self, generator: torch.Generator) -> Weights:
+        return Weights(normal(generator, self.n, self.k, dtype=self.dtype).div_(32))
 
-    def matrix(self, inputs: UnquantizedInputs) -> Tensor:
-        return inputs.weight.float()
-
-
-class Int4Inputs(NamedTuple):
-    weight: Tensor  # int32 [n, k / 8]
-    scales: Tensor  # [n, k / group_size]
-    x: Tensor  # [m, k]
-    zeros: Tensor | None
+    def matrix(self, weights: Weights) -> Tensor:
+        return weights.weight.float()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Int4(Linear):
     group_size: int = 128
     has_zeros: bool = False
+    has_x_perm: bool = False
 
     @property
-    def bytes_moved(self) -> int:
+    def weight_bytes(self) -> int:
         weights = self.n * self.k
         return weights // 2 + weights // self.group_size * (2 + self.has_zeros)
 
-    def make_inputs(self, generator: torch.Generator) -> Int4Inputs:
+    def make_weights(self, generator: torch.Generator) -> Weights:
         groups = (self.n, self.k // self.group_size)
-        scale_dtype = torch.bfloat16 if self.dtype == torch.float32 else self.dtype
-        return Int4Inputs(
-            weight=_random_codes(generator, self.n, self.k // 2).view(torch.int32),
-            scales=(1 + normal(generator, *groups, dtype=scale_dtype).abs()) / 256,
-            x=normal(generator, self.m, self.k, dtype=self.dtype),
+        x_perm = torch.randperm(self.k, device=generator.device, generator=generator).int()
+        return Weights(
+            integers(generator, 0, 256, self.n, self.k // 2, dtype=torch.uint8).view(torch.int32),
+            random_scales(
+                generator, *groups, dtype=torch.bfloat16 if self.dtype.itemsize > 2 else self.dtype
+            ),
             zeros=integers(generator, -8, 8, *groups, dtype=torch.int8) if self.has_zeros else None,
+            x_perm=x_perm if self.has_x_perm else None,
         )
 
-    def matrix(self, inputs: Int4Inputs) -> Tensor:
-        return dequantize_int4(inputs.weight, inputs.scales, inputs.zeros)
+    def matrix(self, weights: Weights) -> Tensor:
+        return dequantize_int4(weights.weight, weights.scales, weights.zeros)
+
+    def x_values(self, inputs: LinearInputs) -> Tensor:
+        x_perm = inputs.weights.x_perm
+        return inputs.x.float() if x_perm is None else inputs.x.float()[:, x_perm]
 
 
-class Nvfp4Inputs(NamedTuple):
-    weight: Tensor  # uint8 [n, k / 2]
-    scales: Tensor  # e4m3 [n, k / 16]
-    x: Tensor  # [m, k]
-    alpha: Tensor  # fp32 [1]
+@dataclass(frozen=True, kw_only=True)
+class W4a8(Int4):
+    """An INT8 x with a scale for each row. The weights' scales are whole steps, as QServe needs."""
+
+    @property
+    def x_dtype(self) -> torch.dtype:
+        return torch.int8
+
+    @property
+    def is_eight_bit(self) -> bool:
+        return True
+
+    def make_weights(self, generator: torch.Generator) -> Weights:
+        weights = super().make_weights(generator)
+        steps = integers(generator, 1, 15, *weights.scales.shape, dtype=torch.int8)
+        return replace(weights, scales=steps.to(self.dtype) * W4A8_ROW_SCALE)
+
+    def make_x(self, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        return random_bytes(generator, self.m, self.k, dtype=torch.int8), random_scales(generator, self.m, 1)
+
+    def x_values(self, inputs: LinearInputs) -> Tensor:
+        return inputs.x * inputs.x_scales
 
 
 @dataclass(frozen=True, kw_only=True)
 class Nvfp4(Linear):
     @property
-    def bytes_moved(self) -> int:
+    def weight_bytes(self) -> int:
         return self.n * (self.k // 2 + self.k // FP4_BLOCK)
 
-    def make_inputs(self, generator: torch.Generator) -> Nvfp4Inputs:
+    def make_weights(self, generator: torch.Generator) -> Weights:
         # As in a checkpoint, the block scales reach e4m3's largest value and alpha brings them back.
-        return Nvfp4Inputs(
-            weight=_random_codes(generator, self.n, self.k // 2),
-            scales=_random_e4m3(generator, 32, 448, self.n, self.k // FP4_BLOCK),
-            x=normal(generator, self.m, self.k, dtype=self.dtype),
-            alpha=torch.tensor([0.1 / (6 * 448)], device=generator.device),
-        )
+        alpha = torch.tensor([0.1 / (6 * 448)], device=generator.device)
+        return Weights(*random_fp4(generator, self.n, self.k, low=32, high=448), alpha=alpha)
 
-    def matrix(self, inputs: Nvfp4Inputs) -> Tensor:
-        return inputs.alpha * dequantize_fp4(inputs.weight, inputs.scales)
-
-
-class Fp4ByFp4Inputs(NamedTuple):
-    weight: Tensor  # uint8 [batch, n, k / 2]
-    scales: Tensor
-    x: Tensor  # uint8 [batch, 1, k / 2]
-    x_scales: Tensor
-
-
-@dataclass(frozen=True, kw_only=True)
-class Fp4ByFp4(Case):
-    n: int
-    k: int
-    batch: int
-
-    @property
-    def bytes_moved(self) -> int:
-        return self.batch * self.n * (self.k // 2 + self.k // FP4_BLOCK)
-
-    def make_inputs(self, generator: torch.Generator) -> Fp4ByFp4Inputs:
-        def operand(rows: int) -> tuple[Tensor, Tensor]:
-            codes = _random_codes(generator, self.batch, rows, self.k // 2)
-            return codes, _random_e4m3(generator, 0.125, 1, self.batch, rows, self.k // FP4_BLOCK)
-
-        return Fp4ByFp4Inputs(*operand(self.n), *operand(1))
-
-    def reference(self, inputs: Fp4ByFp4Inputs) -> Tensor:
-        return dequantize_fp4(inputs.x, inputs.x_scales) @ dequantize_fp4(inputs.weight, inputs.scales).mT
-
-
-SHAPES = ((4864, 896), (4096, 4096), (6144, 4096), (4096, 14336), (28672, 4096), (7168, 16384))
-GPU_MODE_SHAPES = ((7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4))
-ROWS = (1, 4, 16, 64, 128, 256, 512, 2048)
-MAX_MEMORY_BOUND_ROWS = 16  # with 4-bit weights; beyond it the floor says nothing
-MAX_STREAMING_ROWS = 64  # beyond it, calls are too long for their overlap to matter
-MAX_QUANTIZED_PEER_ROWS = 512  # beyond it, the bar is a product with bf16 weights
-BF16_ROWS = (1, 4, 16)  # with more, gemv is cuBLAS
-INVARIANT_ROWS = (1, 16, 512)
-HEADLINES = ("int4-m1", "int4-m16", "nvfp4-m1")
-INT4_VARIANTS: dict[str, tuple[str, dict[str, Any], tuple[int, ...]]] = {
-    "zeros": ("INT4 with zero points", {"has_zeros": True}, (1, 16)),
-    "fp16": ("INT4, fp16 x", {"dtype": torch.float16}, (1, 16)),
-    "group32": ("INT4, group 32", {"group_size": 32}, (1,)),
-    "fp32": ("INT4, fp32 x", {"dtype": torch.float32}, (1,)),
-}
-
-
-def _cases(kind: type[Linear], m: int, **options: Any) -> list[Case]:
-    spaced = m <= MAX_STREAMING_ROWS
-    return [kind(name=f"{n}x{k}", n=n, k=k, m=m, spaced=spaced, **options) for n, k in SHAPES]
-
-
-def _four_bit_suite(kind: type[Linear], label: str, m: int) -> Suite:
-    against_bf16 = m > MAX_QUANTIZED_PEER_ROWS
-    takes_part = {
-        "floor": m <= MAX_MEMORY_BOUND_ROWS,
-        "decodeops": True,
-        "decodeops-constant": m <= MAX_STREAMING_ROWS,
-        "decodeops-invariant": kind is Int4 and m in INVARIANT_ROWS,
-        "marlin": not against_bf16,
-        "humming": not against_bf16,
-        "torch": kind is Int4 and m <= MAX_STREAMING_ROWS,  # it reads the weights again for every 16 rows
-        "cublas": against_bf16,
-    }
-    name = f"{label.lower()}-m{m}"
-    title = f"{label}, M = {m}" + (", against bf16 cuBLAS" if against_bf16 else "")
-    contenders = [contender for contender, included in takes_part.items() if included]
-    return Suite(name, title, _cases(kind, m), contenders, headline=name in HEADLINES)
-
-
-SUITES = [
-    *(_four_bit_suite(Int4, "INT4", m) for m in ROWS),
-    *(
-        Suite(
-            f"int4-{name}-m{m}",
-            f"{title}, M = {m}",
-            _cases(Int4, m, **options),
-            ("decodeops",),
-            variant_of=f"int4-m{m}",
-        )
-        for name, (title, options, rows) in INT4_VARIANTS.items()
-        for m in rows
-    ),
-    *(_four_bit_suite(Nvfp4, "NVFP4", m) for m in ROWS),
-    Suite(
-        "fp4xfp4",
-        "FP4 x FP4",
-        [Fp4ByFp4(name=f"{n}x{k}x{batch}", n=n, k=k, batch=batch) for n, k, batch in GPU_MODE_SHAPES],
-        ("floor", "decodeops", "decodeops-constant"),
-    ),
-    *(
-        Suite(
-            f"bf16-m{m}",
-            f"bf16 weights, M = {m}",
-            _cases(Unquantized, m),
-            ("floor", "decodeops", "decodeops-constant", "cublas"),
-        )
-        for m in BF16_ROWS
-    ),
-]
+    def matrix(self, weights: Weights) -> Tensor:
+        return dequantize_fp4(weights.weight, weights.scales).mul_(weights.alpha)

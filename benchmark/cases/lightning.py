@@ -1,4 +1,4 @@
-"""The step of linear attention, in bf16 with state slots. The floor is a plain copy of the state."""
+"""The step of linear attention, in bf16 with state slots."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -63,7 +63,7 @@ def _suite(batch: int) -> Suite:
         for heads, size in [(64, 128), (8, 128), (64, 96)]
     ]
     title = f"lightning_attention_decode, batch {batch}"
-    return Suite(f"lightning-b{batch}", title, cases, ("floor", "decodeops", "sgl-kernel"))
+    return Suite(f"lightning-b{batch}", title, cases, ("decodeops", "sgl-kernel"))
 
 
 SUITES = [_suite(1), _suite(64)]

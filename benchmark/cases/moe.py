@@ -146,7 +146,7 @@ def _cases(
     ]
 
 
-CONTENDERS = ("floor", "decodeops", "sgl-kernel")
+CONTENDERS = ("decodeops", "sgl-kernel")
 SUITES = [
     Suite("moe-route", f"moe_route, top {TOP_K}", _cases(Route), CONTENDERS),
     Suite(

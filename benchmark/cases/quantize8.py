@@ -43,7 +43,7 @@ def _suite(format_name: str, code: torch.dtype, scaling: Scaling, scales: str) -
         for rows in (*DECODE_ROWS, PREFILL_ROWS)
     ]
     title = f"quantize_{format_name}, {scales}"
-    return Suite(f"quantize-{format_name}-{scaling}", title, cases, ("floor", "decodeops", "sgl-kernel"))
+    return Suite(f"quantize-{format_name}-{scaling}", title, cases, ("decodeops", "sgl-kernel"))
 
 
 SUITES = [

@@ -114,7 +114,7 @@ SUITES = [
         "argmax",
         "argmax, fp32",
         [Argmax(name="1x151936 from L2", rows=1, from_l2=True), Argmax(name="64x151936", rows=64)],
-        ("floor", "decodeops", "torch"),
+        ("decodeops", "torch"),
     ),
     Suite(
         "sample",
@@ -124,18 +124,18 @@ SUITES = [
             *_cases(Sample, "top-p 0.9", top_p=0.9),
             *_cases(Sample, "top-p 0.9 of probabilities", top_p=0.9, from_probs=True),
         ],
-        ("floor", "decodeops", "flashinfer"),
+        ("decodeops", "flashinfer"),
     ),
     Suite(
         "renorm",
         "renorm_probs, 151936 fp32 probabilities",
         [*_cases(Renorm, "top-k 50", top_k=50), *_cases(Renorm, "top-p 0.9", top_p=0.9)],
-        ("floor", "decodeops", "flashinfer", "sgl-kernel"),
+        ("decodeops", "flashinfer", "sgl-kernel"),
     ),
     Suite(
         "bitmask",
         "apply_token_bitmask, fp32",
         [Bitmask(name="1x151936 from L2", rows=1, from_l2=True), Bitmask(name="64x151936", rows=64)],
-        ("floor", "decodeops", "sgl-kernel"),
+        ("decodeops", "sgl-kernel"),
     ),
 ]

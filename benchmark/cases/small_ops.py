@@ -121,7 +121,7 @@ def _suite(rows: int, from_l2: bool) -> Suite:
         Rope(name="rope_append_kv", rows=rows, from_l2=from_l2, appends=True),
     ]
     title = f"Small ops, {rows} rows" + " from L2" * from_l2
-    return Suite(f"small-ops-m{rows}", title, cases, ("floor", "decodeops", "flashinfer"))
+    return Suite(f"small-ops-m{rows}", title, cases, ("decodeops", "flashinfer"))
 
 
 SUITES = [_suite(16, from_l2=True), _suite(8192, from_l2=False)]

@@ -96,8 +96,6 @@ def _side_by_side(lists: Lists) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class SparseAttention(_Prompt):
-    spaced: bool = False
-
     @property
     def bytes_moved(self) -> int:
         return 2 * (Q_HEADS + KV_HEADS) * self.tokens * HEAD_SIZE * DTYPE.itemsize
@@ -159,5 +157,5 @@ _INDICES = [SparseIndices(**prompt, from_l2=True) for prompt in _PROMPTS]
 SUITES = [
     Suite("sparse-dense", "sparse_attention, against dense", _ATTENTION, ("decodeops", "cudnn", "sdpa")),
     Suite("sparse-attention", "sparse_attention", _ATTENTION, ("decodeops", "sgl-kernel")),
-    Suite("sparse-indices", "vertical_slash_indices", _INDICES, ("floor", "decodeops", "sgl-kernel")),
+    Suite("sparse-indices", "vertical_slash_indices", _INDICES, ("decodeops", "sgl-kernel")),
 ]

@@ -1,4 +1,4 @@
-"""Moving scattered cache entries, in bf16. The floor is one contiguous copy on the same link."""
+"""Moving scattered cache entries, in bf16."""
 
 import math
 from dataclasses import dataclass
@@ -21,13 +21,13 @@ class TransferInputs(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Transfer(Case):
+    link: str
     entries: int
     layers: int = 1
     mla: bool = False
     page_size: int = 1  # whole pages move, from and to random places in pools of twice their size
     page_first: bool = False  # the host keeps a page's layers together
     from_l2: bool = True  # one input set: all but the short transfers are larger than L2, or do not use it
-    spaced: bool = False
 
     @property
     def pool_shape(self) -> tuple[int, ...]:
@@ -41,6 +41,10 @@ class Transfer(Case):
     @property
     def bytes_moved(self) -> int:
         return self.payload_bytes * (2 if self.link == WITHIN_GPU else 1)
+
+    @property
+    def bound_microseconds(self) -> float | None:
+        return super().bound_microseconds if self.link == WITHIN_GPU else None
 
     def _zeros(self, device: torch.device, on_host: bool) -> Tensor:
         if not on_host:
@@ -96,7 +100,7 @@ _ENGINE_CASES = [
         **_PAGES,
     ),
 ]
-_CONTENDERS = ("floor", "decodeops", "sgl-kernel")
+_CONTENDERS = ("decodeops", "sgl-kernel")
 
 SUITES = [
     Suite("transfer-gpu", f"transfer_kv, {WITHIN_GPU}", _cases(WITHIN_GPU, 32768), _CONTENDERS),

@@ -4,10 +4,9 @@ Each library has a module here, which only that library's worker imports. It hol
 
 - `VERSION`;
 - per contender, a generator `(case, inputs) -> Iterator[Call]`. It does whatever a server does once, such as
-  planning or repacking, and yields one call for each setting worth trying. The fastest counts;
-- optionally `warm_up(cases, make_inputs)`, for compiling kernels while the other workers start.
+  planning or repacking, and yields one call for each setting worth trying. The fastest counts.
 
-A module `<library>_<family>` takes over the last two for the cases in `benchmark/cases/<family>.py`.
+A module `<library>_<name>` takes over the generators for the cases in `benchmark/cases/<name>.py`.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,14 +16,23 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 # Relative errors. A rounding to bf16 costs about 0.002, and some peers round many partial sums that way.
-# Rounding attention weights to e4m3 costs about 0.03, and rounding normal values to NVFP4 0.095.
+# Each rounding of an operand to e4m3 costs about 0.03, and rounding normal values to NVFP4 0.095.
 TOLERANCE = 0.02
+FP8_X_TOLERANCE = 0.04
 FP8_MATH_TOLERANCE = 0.1
 FP4_ROUNDING_TOLERANCE = 0.11
 
 
 class RefusedError(Exception):
     """The contender does not support the case."""
+
+    status = "refused"
+
+
+class NotBuiltError(RefusedError):
+    """The contender would have to compile a module, and has been told not to."""
+
+    status = "not built"
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,8 @@ class Call:
     stand_ins: Sequence[tuple[Tensor, Tensor]] = ()
     # Given if a call reads only a part of its arguments, so that it takes more copies to outgrow L2.
     bytes_read: int | None = None
+    # More arguments to rotate through, which read other parts of the same tensors, and so save copies.
+    alternatives: Sequence[Sequence[Tensor | None]] = ()
 
 
 def returning_arguments(run: Callable[..., Any]) -> Callable[..., tuple[Tensor, ...]]:
@@ -62,19 +72,21 @@ def returning(result: Tensor, run: Callable[..., Any]) -> Callable[..., Tensor]:
 class Contender(NamedTuple):
     library: str
     adapter: str
+    compiles: bool = False  # for each shape, into a cache on disk, which several processes can fill at once
 
 
 CONTENDERS = {
-    "floor": Contender("floor", "read"),
-    "decodeops": Contender("decodeops", "plain"),
-    "decodeops-constant": Contender("decodeops", "constant_weights"),
-    "decodeops-invariant": Contender("decodeops", "batch_invariant"),
+    "decodeops": Contender("decodeops", "default"),
     "flashinfer": Contender("flashinfer", "default"),
     "xqa": Contender("flashinfer", "xqa"),
     "fa3": Contender("vllm", "fa3"),
+    "flashmla": Contender("vllm", "flashmla"),
     "marlin": Contender("vllm", "marlin"),
-    "vllm": Contender("vllm", "default"),
-    "humming": Contender("humming", "linear"),
+    "machete": Contender("vllm", "machete"),
+    "cutlass": Contender("vllm", "cutlass"),
+    "deepgemm": Contender("vllm", "deepgemm", compiles=True),
+    "triton": Contender("vllm", "triton", compiles=True),
+    "humming": Contender("humming", "default", compiles=True),
     "sgl-kernel": Contender("sglang", "default"),
     "cublas": Contender("torch", "cublas"),
     "cudnn": Contender("torch", "cudnn"),

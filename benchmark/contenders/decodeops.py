@@ -10,8 +10,9 @@ from torch import Tensor
 import decodeops
 from benchmark.case import Case
 from benchmark.cases.attention import Attention, AttentionInputs, Merge
+from benchmark.cases.batched import Fp4Batch, Fp8Batch
 from benchmark.cases.conversion import Dequantize, QuantizeFp4
-from benchmark.cases.gemv import Fp4ByFp4, Int4, Nvfp4, Unquantized
+from benchmark.cases.gemv import Int4, Nvfp4
 from benchmark.cases.sampling import Argmax, Bitmask, Filtered, Renorm, Sample
 from benchmark.cases.small_ops import EPS, PAGE_SIZE, AddRmsnorm, Gate, Rmsnorm, Rope, RopeInputs
 from benchmark.cases.transfer import Transfer, TransferInputs
@@ -21,7 +22,8 @@ from benchmark.contenders import FP4_ROUNDING_TOLERANCE, Call, RefusedError, ret
 VERSION = decodeops.__version__
 
 
-def _attention(case: Attention, inputs: AttentionInputs, **options: Any) -> Call:
+def _attention(case: Attention, inputs: AttentionInputs) -> Call:
+    options: dict[str, Any] = {"batch_invariant": case.batch_invariant}
     if case.is_fp8:
         scale = torch.ones(1, device=inputs.q.device)
         options |= {"k_scale": scale, "v_scale": scale}
@@ -41,7 +43,16 @@ def _attention(case: Attention, inputs: AttentionInputs, **options: Any) -> Call
         options |= {"kv_indptr": None, "kv_indices": inputs.block_table, "seq_lens": inputs.seq_lens}
         attend = partial(decodeops.gqa_paged_decode, **options)
         stand_ins.append((inputs.seq_lens, torch.ones(case.batch)))
-    return Call(lambda q, k, v: attend(q, k, v)[0], (inputs.q, inputs.k, inputs.v), stand_ins=stand_ins)
+
+    def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        try:
+            return attend(q, k, v)[0]
+        except RuntimeError as error:
+            if "max_q_len must be" in str(error):
+                raise RefusedError(error) from error
+            raise
+
+    return Call(run, (inputs.q, inputs.k, inputs.v), stand_ins=stand_ins)
 
 
 def _rope(case: Rope, inputs: RopeInputs) -> Call:
@@ -68,21 +79,16 @@ def _transfer(case: Transfer, inputs: TransferInputs) -> Call:
     return Call(returning(dst, run), [slots.cpu() if case.copy_engine else slots for slots in inputs[1:]])
 
 
-def plain(case: Case, inputs: Any, **options: Any) -> Iterator[Call]:
+def default(case: Case, inputs: Any) -> Iterator[Call]:
     match case:
         case Attention():
-            yield _attention(case, inputs, **options)
+            yield _attention(case, inputs)
         case Merge():
             yield Call(lambda *states: decodeops.merge_state(*states, lse_base2=True)[0], inputs)
-        case Int4():
-            yield Call(partial(decodeops.gemv_int4, **options), inputs)
-        case Nvfp4():
-            run = partial(decodeops.fp4_gemv, alpha=inputs.alpha, **options)
-            yield Call(run, (inputs.weight, inputs.scales, inputs.x))
-        case Fp4ByFp4():
-            yield Call(partial(decodeops.fp4_gemv, **options), inputs)
-        case Unquantized():
-            yield Call(partial(decodeops.gemv, **options), inputs)
+        case Fp4Batch():
+            yield Call(decodeops.fp4_gemv, inputs)
+        case Fp8Batch():
+            yield Call(decodeops.scaled_gemv, inputs)
         case Dequantize(layer=Int4()):
             yield Call(decodeops.dequantize_int4, inputs)
         case Dequantize(layer=Nvfp4()):
@@ -114,7 +120,7 @@ def plain(case: Case, inputs: Any, **options: Any) -> Iterator[Call]:
             yield Call(decodeops.argmax, (inputs,))
         case Sample():
             seeds = torch.arange(case.rows, device=inputs.device)
-            options = {"seeds": seeds, "offsets": seeds, "from_probs": case.from_probs}
+            options: dict[str, Any] = {"seeds": seeds, "offsets": seeds, "from_probs": case.from_probs}
             yield Call(partial(decodeops.sample, **options, **_filters(case, inputs.device)), (inputs,))
         case Renorm():
             yield Call(partial(decodeops.renorm_probs, **_filters(case, inputs.device)), (inputs,))
@@ -122,7 +128,3 @@ def plain(case: Case, inputs: Any, **options: Any) -> Iterator[Call]:
             yield Call(returning_arguments(decodeops.apply_token_bitmask), inputs)
         case _:
             raise RefusedError(f"no op for {type(case).__name__}")
-
-
-constant_weights = partial(plain, constant_weights=True)
-batch_invariant = partial(plain, batch_invariant=True)

@@ -5,25 +5,26 @@ from collections.abc import Iterator
 from torch import Tensor
 
 import decodeops
-from benchmark.cases.experts import GroupedInputs, LayerInputs, Routed
+from benchmark.cases.experts import ExpertInputs, ExpertLayer, GroupedProduct
 from benchmark.contenders import Call
+from benchmark.contenders._experts import routed_call
 from decodeops.linear import ExpertWeights, expert_layer
 
 
-def _layer(case: Routed, inputs: LayerInputs) -> Call:
-    def run(x: Tensor, gate_up: Tensor, gate_up_scales: Tensor, down: Tensor, down_scales: Tensor) -> Tensor:
-        experts = ExpertWeights(gate_up, gate_up_scales), ExpertWeights(down, down_scales)
-        return expert_layer(x, *experts, inputs.weights, inputs.ids)
+def default(case: ExpertLayer, inputs: ExpertInputs) -> Iterator[Call]:
+    x, gate_up, down = inputs[:3]
 
-    return Call(run, (inputs.x, *inputs.gate_up, *inputs.down), bytes_read=case.bytes_moved)
+    def product(ids: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+        return decodeops.moe_gemv(weight, x, ids, scales, x_scales=inputs.x_scales)
 
+    def layer(ids: Tensor, w1: Tensor, w1_scales: Tensor, w2: Tensor, w2_scales: Tensor) -> Tensor:
+        experts = (
+            ExpertWeights(w1, w1_scales, alpha=gate_up.alpha),
+            ExpertWeights(w2, w2_scales, alpha=down.alpha),
+        )
+        return expert_layer(x, *experts, inputs.routing_weights, ids)
 
-def _product(case: Routed, inputs: GroupedInputs) -> Call:
-    def run(weight: Tensor, scales: Tensor) -> Tensor:
-        return decodeops.moe_gemv(weight, inputs.x, inputs.ids, scales, x_scales=inputs.x_scales)
-
-    return Call(run, inputs.gate_up, bytes_read=case.bytes_moved)
-
-
-def plain(case: Routed, inputs: LayerInputs | GroupedInputs) -> Iterator[Call]:
-    yield _layer(case, inputs) if isinstance(inputs, LayerInputs) else _product(case, inputs)
+    if isinstance(case, GroupedProduct):
+        yield routed_call(case, inputs, product, gate_up.weight, gate_up.scales)
+    else:
+        yield routed_call(case, inputs, layer, gate_up.weight, gate_up.scales, down.weight, down.scales)

@@ -10,7 +10,7 @@ from benchmark.cases.lightning import Step, StepInputs
 from benchmark.contenders import Call
 
 
-def plain(case: Step, inputs: StepInputs) -> Iterator[Call]:
+def default(case: Step, inputs: StepInputs) -> Iterator[Call]:
     def run(state: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         out = torch.empty_like(v)
         decodeops.lightning_attention_decode(out, state, q, k, v, inputs.slopes, slots=inputs.slots)

@@ -10,7 +10,7 @@ from benchmark.cases.moe import TOP_K, Align, Combine, Permute, Route
 from benchmark.contenders import Call
 
 
-def plain(case: Case, inputs: Any) -> Iterator[Call]:
+def default(case: Case, inputs: Any) -> Iterator[Call]:
     match case:
         case Route():
             logits, bias = inputs

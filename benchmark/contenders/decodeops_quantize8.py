@@ -11,7 +11,7 @@ from benchmark.cases.quantize8 import GROUP, ROUNDING_TOLERANCE, STATIC_SCALE, Q
 from benchmark.contenders import Call
 
 
-def plain(case: QuantizeBytes, x: Tensor) -> Iterator[Call]:
+def default(case: QuantizeBytes, x: Tensor) -> Iterator[Call]:
     run = partial(
         decodeops.quantize_int8 if case.code == torch.int8 else decodeops.quantize_fp8,
         scale=x.new_full((1,), STATIC_SCALE, dtype=torch.float32) if case.scaling == "static" else None,

@@ -9,7 +9,7 @@ from benchmark.cases.sparse import SparseAttention, SparseIndices
 from benchmark.contenders import Call
 
 
-def plain(case: SparseAttention | SparseIndices, inputs: Any) -> Iterator[Call]:
+def default(case: SparseAttention | SparseIndices, inputs: Any) -> Iterator[Call]:
     if isinstance(case, SparseIndices):
         yield Call(partial(decodeops.vertical_slash_indices, max_q_len=case.tokens), inputs)
         return

@@ -1,6 +1,6 @@
 """FlashInfer: its tensor-core decode wrapper, XQA, merge_state, sampling and the small ops.
 
-With FLASHINFER_DISABLE_JIT=1, a case whose module was not built ahead of time is refused, not compiled.
+With FLASHINFER_DISABLE_JIT=1, a case whose module was not built ahead of time is recorded as such.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,14 @@ from benchmark.case import Case
 from benchmark.cases.attention import Attention, AttentionInputs, Merge
 from benchmark.cases.sampling import Renorm, Sample
 from benchmark.cases.small_ops import EPS, HEAD_DIM, AddRmsnorm, Gate, Rmsnorm, Rope, RopeInputs
-from benchmark.contenders import FP8_MATH_TOLERANCE, TOLERANCE, Call, RefusedError, returning_arguments
+from benchmark.contenders import (
+    FP8_MATH_TOLERANCE,
+    TOLERANCE,
+    Call,
+    NotBuiltError,
+    RefusedError,
+    returning_arguments,
+)
 
 VERSION = flashinfer.__version__
 
@@ -32,7 +39,9 @@ def refusing_unbuilt_modules() -> Iterator[None]:
     try:
         yield
     except MissingJITCacheError as error:
-        raise RefusedError("its module is not built, and FLASHINFER_DISABLE_JIT is set") from error
+        raise NotBuiltError(
+            "its module was not built ahead of time, and FLASHINFER_DISABLE_JIT is set"
+        ) from error
 
 
 def new_workspace(inputs: AttentionInputs) -> Tensor:
@@ -118,7 +127,7 @@ def default(case: Case, inputs: Any) -> Iterator[Call]:
             yield _fa2(case, inputs, padded=True)
             yield _fa2(case, inputs, padded=False)
         case Merge():
-            yield Call(lambda *states: flashinfer.merge_state(*states)[0], inputs)
+            yield Call(refusing_unbuilt_modules()(lambda *states: flashinfer.merge_state(*states)[0]), inputs)
         case Rmsnorm():
             yield from _either_launch(partial(flashinfer.rmsnorm, eps=EPS), inputs)
         case AddRmsnorm():

@@ -1,4 +1,4 @@
-"""sgl-kernel 0.4.5's ops for logits, trees and transfers. The fills before its tree ops are not timed."""
+"""sgl-kernel 0.4.5's ops for logits, batches, trees and transfers. Fills before its tree ops are untimed."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,6 +10,7 @@ from sgl_kernel import kvcacheio
 from torch import Tensor
 
 from benchmark.case import Case
+from benchmark.cases.batched import Fp8Batch
 from benchmark.cases.sampling import Bitmask, Renorm
 from benchmark.cases.transfer import WITHIN_GPU, Transfer, TransferInputs
 from benchmark.cases.trees import BuildTree, Packbits, Search, VerifyGreedy, VerifySampling
@@ -29,6 +30,10 @@ def _renorm(case: Renorm, probs: Tensor) -> Tensor:
     op = ops.top_k_renorm_probs if case.top_k else ops.top_p_renorm_probs
     op(probs, out, None, case.top_k or case.top_p)
     return out
+
+
+def _batched(weight: Tensor, weight_scales: Tensor, x: Tensor, x_scales: Tensor) -> Tensor:
+    return sgl_kernel.bmm_fp8(x, weight.mT, x_scales, weight_scales, torch.bfloat16)
 
 
 def _build_tree(case: BuildTree, inputs: Search) -> Call:
@@ -115,6 +120,8 @@ def _by_kernel(case: Transfer, inputs: TransferInputs, blocks: int) -> Call:
 
 def default(case: Case, inputs: Any) -> Iterator[Call]:
     match case:
+        case Fp8Batch():
+            yield Call(_batched, inputs)
         case Renorm():
             yield Call(partial(_renorm, case), (inputs,))
         case Bitmask():

@@ -6,7 +6,7 @@ import sgl_kernel
 import torch
 from torch import Tensor
 
-from benchmark.cases.experts import GroupedInputs, GroupedProduct
+from benchmark.cases.experts import ExpertInputs, GroupedProduct
 from benchmark.contenders import Call
 
 WORKSPACE_BYTES = 90000  # as in SGLang
@@ -35,6 +35,6 @@ def grouped_mm(
     return run
 
 
-def default(case: GroupedProduct, inputs: GroupedInputs) -> Iterator[Call]:
-    run = grouped_mm(inputs.x, inputs.x_scales, inputs.ids, case.experts, 2 * case.intermediate)
-    yield Call(run, inputs.gate_up, bytes_read=case.bytes_moved)
+def default(case: GroupedProduct, inputs: ExpertInputs) -> Iterator[Call]:
+    run = grouped_mm(inputs.x, inputs.x_scales, inputs.ids, case.model.experts, 2 * case.model.intermediate)
+    yield Call(run, (inputs.gate_up.weight, inputs.gate_up.scales), bytes_read=case.bytes_moved)

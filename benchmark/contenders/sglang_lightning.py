@@ -6,11 +6,10 @@ timing it.
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from importlib import util
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import sgl_kernel
 import torch
@@ -74,9 +73,3 @@ def default(case: Step, inputs: StepInputs) -> Iterator[Call]:
     if not (calls := _calls(case, inputs)):
         raise RefusedError("SGLang's Triton kernels are written for heads of 128")
     yield from calls
-
-
-def warm_up(cases: Sequence[Step], make_inputs: Callable[[Step], Any]) -> None:
-    for case in cases:
-        for call in _calls(case, make_inputs(case)):
-            call.run(*call.arguments)

@@ -4,7 +4,7 @@ moe_fused_gate, ep_moe_pre_reorder and ep_moe_post_reorder have left it. SGLang 
 their place, which are tried too.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -94,9 +94,3 @@ def default(case: Case, inputs: Any) -> Iterator[Call]:
             yield from _permute(case, inputs)
         case Combine():
             yield from _combine(case, inputs)
-
-
-def warm_up(cases: Sequence[Case], make_inputs: Callable[[Case], Any]) -> None:
-    for case in cases:
-        for call in default(case, make_inputs(case)):
-            call.run(*call.arguments)

@@ -1,6 +1,6 @@
 """sgl-kernel 0.4.5's quantisers. The per-tensor one has left it: SGLang 0.5.17 compiles that on first use."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import sgl_kernel
@@ -36,9 +36,3 @@ def default(case: QuantizeBytes, x: Tensor) -> Iterator[Call]:
         case "static":
             scale = empty(1).fill_(STATIC_SCALE)
             yield call(partial(per_tensor_quant_fp8, is_static=True), lambda: scale)
-
-
-def warm_up(cases: Sequence[QuantizeBytes], make_inputs: Callable[[QuantizeBytes], Tensor]) -> None:
-    for case in cases:
-        for call in default(case, make_inputs(case)):
-            call.run(*call.arguments)

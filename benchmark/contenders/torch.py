@@ -1,17 +1,14 @@
-"""What PyTorch ships: scaled_dot_product_attention, cuBLAS, its int4 kernel and argmax."""
+"""What PyTorch ships: scaled_dot_product_attention and argmax."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmark.case import Case
 from benchmark.cases.attention import Attention, AttentionInputs
-from benchmark.cases.gemv import Int4, Int4Inputs, Linear
 from benchmark.cases.sampling import Argmax
 from benchmark.contenders import Call, RefusedError
 
@@ -37,37 +34,5 @@ def cudnn(case: Attention, inputs: AttentionInputs) -> Iterator[Call]:
     yield Call(run, _head_major(case, inputs))
 
 
-def cublas(case: Linear, inputs: Any) -> Iterator[Call]:
-    """Quantized weights are converted to x's dtype beforehand."""
-    yield Call(F.linear, (inputs.x, case.matrix(inputs).to(case.dtype)))
-
-
-def _int4(case: Int4, inputs: Int4Inputs) -> Call:
-    if case.has_zeros or case.dtype != torch.bfloat16:
-        raise RefusedError("the adapter takes symmetric weights and bf16")
-    # The packer wants value + 8, with the even input in the high nibble.
-    codes = inputs.weight.view(torch.uint8) ^ 0x88
-    weight = torch._convert_weight_to_int4pack(codes << 4 | codes >> 4, 8)
-    scales_and_offsets = torch.stack((inputs.scales.T, torch.zeros_like(inputs.scales.T)), dim=-1)
-    return Call(
-        lambda x, weight, scales: torch._weight_int4pack_mm(x, weight, case.group_size, scales),
-        (inputs.x, weight, scales_and_offsets.contiguous()),
-    )
-
-
-def builtin(case: Case, inputs: Any) -> Iterator[Call]:
-    match case:
-        case Int4():
-            yield _int4(case, inputs)
-        case Argmax():
-            yield Call(partial(torch.argmax, dim=-1), (inputs,))
-        case _:
-            raise RefusedError(f"no op for {type(case).__name__}")
-
-
-def warm_up(cases: Sequence[Case], make_inputs: Callable[[Case], Any]) -> None:
-    """cuDNN compiles a kernel for each shape."""
-    for case in cases:
-        if isinstance(case, Attention):
-            for call in cudnn(case, make_inputs(case)):
-                call.run(*call.arguments)
+def builtin(case: Argmax, inputs: Tensor) -> Iterator[Call]:
+    yield Call(partial(torch.argmax, dim=-1), (inputs,))

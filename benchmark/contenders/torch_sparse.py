@@ -1,8 +1,7 @@
 """Dense causal attention over the same prompt, by cuDNN and by torch's FlashAttention."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,10 +24,3 @@ def _dense(backend: SDPBackend, case: Case, inputs: SparseInputs) -> Iterator[Ca
 
 cudnn = partial(_dense, SDPBackend.CUDNN_ATTENTION)
 sdpa = partial(_dense, SDPBackend.FLASH_ATTENTION)
-
-
-def warm_up(cases: Sequence[Case], make_inputs: Callable[[Case], Any]) -> None:
-    """cuDNN compiles a kernel for each shape."""
-    for case in cases:
-        for call in cudnn(case, make_inputs(case)):
-            call.run(*call.arguments)

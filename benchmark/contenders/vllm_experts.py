@@ -1,74 +1,39 @@
 """vLLM 0.26's fused MoE: its Triton kernels, with the settings that it ships for the GPU, and Marlin MoE.
 
-Unlike its other kernels, these need the whole package and its dependencies.
+Unlike most of its kernels, these need the whole package and its dependencies.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
-import torch
 from torch import Tensor
 from vllm import _custom_ops
 from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
 from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts_impl
-from vllm.model_executor.layers.quantization.utils import marlin_utils
-from vllm.scalar_type import scalar_types
 
-from benchmark.cases.experts import GROUP, ExpertLayer, LayerInputs, Stack
+from benchmark.cases.experts import ExpertInputs, ExpertLayer
+from benchmark.cases.scaled import BLOCK
 from benchmark.contenders import FP8_MATH_TOLERANCE, TOLERANCE, Call
+from benchmark.contenders._experts import routed_call
+from benchmark.contenders.vllm_gemv import marlin_weights, marlin_workspace
 
-OPTIONS = {
-    "bf16": {},
-    "fp8": {"use_fp8_w8a8": True, "block_shape": [GROUP, GROUP]},
-    "int4": {"use_int4_w4a16": True, "block_shape": [0, GROUP]},
-}
+MARLIN_BLOCKS = 4  # for each multiprocessor, as in the engine
 
 
-def _unsigned(stack: Stack) -> Stack:
-    """INT4 as bytes of codes plus 8."""
-    if stack.weight.dtype != torch.int32:
-        return stack
-    return Stack(stack.weight.view(torch.uint8) ^ 0x88, stack.scales)
+def triton(case: ExpertLayer, inputs: ExpertInputs) -> Iterator[Call]:
+    x, gate_up, down = inputs[:3]
+    options: dict[str, Any] = (
+        {"use_fp8_w8a8": True, "block_shape": [BLOCK, BLOCK]} if case.is_eight_bit else {}
+    )
 
-
-def default(case: ExpertLayer, inputs: LayerInputs) -> Iterator[Call]:
-    def run(x: Tensor, w1: Tensor, w1_scale: Tensor | None, w2: Tensor, w2_scale: Tensor | None) -> Tensor:
-        out: Tensor = fused_experts_impl(
-            x, w1, w2, inputs.weights, inputs.ids, w1_scale=w1_scale, w2_scale=w2_scale, **OPTIONS[case.kind]
+    def run(ids: Tensor, w1: Tensor, w2: Tensor, w1_scale: Tensor | None, w2_scale: Tensor | None) -> Tensor:
+        return fused_experts_impl(
+            x, w1, w2, inputs.routing_weights, ids, w1_scale=w1_scale, w2_scale=w2_scale, **options
         )
-        return out
 
-    yield Call(
-        run,
-        (inputs.x, *_unsigned(inputs.gate_up), *_unsigned(inputs.down)),
-        tolerance=FP8_MATH_TOLERANCE if case.kind == "fp8" else TOLERANCE,
-        bytes_read=case.bytes_moved,
-    )
-
-
-def _repacked(stack: Stack) -> Stack:
-    assert stack.scales is not None
-    codes = _unsigned(stack).weight.view(torch.int32).mT.contiguous()
-    experts, words, n = codes.shape
-    no_order = codes.new_empty((experts, 0))
-    return Stack(
-        _custom_ops.gptq_marlin_moe_repack(codes, no_order, 8 * words, n, 4),
-        marlin_utils.marlin_moe_permute_scales(stack.scales.mT.contiguous(), 8 * words, n, GROUP),
-    )
-
-
-def marlin(case: ExpertLayer, inputs: LayerInputs) -> Iterator[Call]:
-    workspace = marlin_utils.marlin_make_workspace_new(inputs.x.device, 4)
-    routing = inputs.weights, inputs.ids, scalar_types.uint4b8.id
-
-    def run(x: Tensor, w1: Tensor, w1_scale: Tensor, w2: Tensor, w2_scale: Tensor) -> Tensor:
-        out: Tensor = fused_marlin_moe(
-            x, w1, w2, None, None, w1_scale, w2_scale, *routing, workspace=workspace, moe_sum=_sum_choices
-        )
-        return out
-
-    yield Call(
-        run, (inputs.x, *_repacked(inputs.gate_up), *_repacked(inputs.down)), bytes_read=case.bytes_moved
-    )
+    stacks = gate_up.weight, down.weight, gate_up.scales, down.scales
+    yield routed_call(case, inputs, run, *stacks, tolerance=FP8_MATH_TOLERANCE if options else TOLERANCE)
 
 
 def _sum_choices(products: Tensor, out: Tensor, *routing: Tensor | None) -> Tensor:
@@ -77,9 +42,21 @@ def _sum_choices(products: Tensor, out: Tensor, *routing: Tensor | None) -> Tens
     return out
 
 
-def warm_up(cases: Sequence[ExpertLayer], make_inputs: Callable[[ExpertLayer], LayerInputs]) -> None:
-    """Marlin MoE's first call can take over a minute."""
-    for case in cases:
-        for adapter in (default, marlin) if case.kind == "int4" else (default,):
-            for call in adapter(case, make_inputs(case)):
-                call.run(*call.arguments)
+def marlin(case: ExpertLayer, inputs: ExpertInputs) -> Iterator[Call]:
+    gate_up, down = marlin_weights(inputs.gate_up), marlin_weights(inputs.down)
+    layer = partial(
+        fused_marlin_moe,
+        quant_type_id=gate_up.type_id,
+        workspace=marlin_workspace(inputs.x.device, MARLIN_BLOCKS),
+        moe_sum=_sum_choices,
+        **{
+            f"global_scale{index}": stack.global_scale.repeat(case.model.experts)
+            for index, stack in enumerate((gate_up, down), start=1)
+            if stack.global_scale is not None
+        },
+    )
+
+    def run(ids: Tensor, w1: Tensor, w2: Tensor, w1_scale: Tensor, w2_scale: Tensor) -> Tensor:
+        return layer(inputs.x, w1, w2, None, None, w1_scale, w2_scale, inputs.routing_weights, ids)
+
+    yield routed_call(case, inputs, run, gate_up.weight, down.weight, gate_up.scales, down.scales)

@@ -1,4 +1,4 @@
-"""FlashInfer's BatchMLAPagedAttentionWrapper, with both of its back ends for Hopper."""
+"""FlashInfer's BatchMLAPagedAttentionWrapper, on its back end for Hopper."""
 
 from collections.abc import Iterator
 
@@ -6,13 +6,13 @@ from flashinfer.mla import BatchMLAPagedAttentionWrapper
 from torch import Tensor
 
 from benchmark.cases.attention import AttentionInputs
-from benchmark.cases.mla import LATENT_SIZE, ROPE_SIZE, LatentAttention, split
+from benchmark.cases.latent import LATENT_SIZE, ROPE_SIZE, LatentAttention, split
 from benchmark.contenders import Call
 from benchmark.contenders.flashinfer import new_workspace, refusing_unbuilt_modules
 
 
-def _planned(case: LatentAttention, inputs: AttentionInputs, backend: str) -> Call:
-    wrapper = BatchMLAPagedAttentionWrapper(new_workspace(inputs), backend=backend)
+def default(case: LatentAttention, inputs: AttentionInputs) -> Iterator[Call]:
+    wrapper = BatchMLAPagedAttentionWrapper(new_workspace(inputs), backend="fa3")
     with refusing_unbuilt_modules():
         wrapper.plan(
             qo_indptr=inputs.q_indptr,
@@ -27,17 +27,10 @@ def _planned(case: LatentAttention, inputs: AttentionInputs, backend: str) -> Ca
             sm_scale=case.sm_scale,
             q_data_type=inputs.q.dtype,
             kv_data_type=case.cache_dtype,
-            scale_mode="kv-per-tensor" if case.is_fp8 else "default",
         )
-    scales = {"ckv_scale": 1.0, "kpe_scale": 1.0} if case.is_fp8 else {}
 
     def run(q: Tensor, cache: Tensor) -> Tensor:
-        out: Tensor = wrapper.run(query=split(q), kv_cache=split(cache[:, :, 0]), **scales)
+        out: Tensor = wrapper.run(query=split(q), kv_cache=split(cache[:, :, 0]))
         return out
 
-    return Call(run, (inputs.q, inputs.k), setting=f"{backend} back end")
-
-
-def default(case: LatentAttention, inputs: AttentionInputs) -> Iterator[Call]:
-    for backend in ("fa3", "fa2"):
-        yield _planned(case, inputs, backend)
+    yield Call(run, (inputs.q, inputs.k))

@@ -8,11 +8,12 @@ from torch import Tensor
 
 import decodeops
 from benchmark.cases.attention import AttentionInputs
-from benchmark.cases.mla import LatentAttention, split
+from benchmark.cases.latent import LatentAttention, split
 from benchmark.contenders import Call
 
 
-def plain(case: LatentAttention, inputs: AttentionInputs, **options: Any) -> Iterator[Call]:
+def default(case: LatentAttention, inputs: AttentionInputs) -> Iterator[Call]:
+    options: dict[str, Any] = {"batch_invariant": case.batch_invariant}
     if case.is_fp8:
         options["kv_scale"] = torch.ones(1, device=inputs.q.device)
     if case.q_len > 1:
@@ -28,7 +29,3 @@ def plain(case: LatentAttention, inputs: AttentionInputs, **options: Any) -> Ite
 
     # A server captures its graphs before any request arrives.
     yield Call(run, (inputs.q, inputs.k), stand_ins=[(inputs.seq_lens, torch.ones(case.batch))])
-
-
-def batch_invariant(case: LatentAttention, inputs: AttentionInputs) -> Iterator[Call]:
-    return plain(case, inputs, batch_invariant=True)

@@ -1,6 +1,7 @@
 """Latent attention at DeepSeek's shape."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +32,7 @@ class LatentAttention(Attention):
 
     @property
     def flops(self) -> int:
-        return 2 * sum(self.lengths) * self.q_len * self.q_heads * (self.head_dim + LATENT_SIZE)
+        return 2 * self.logits * (self.head_dim + LATENT_SIZE)
 
     def make_inputs(self, generator: torch.Generator) -> AttentionInputs:
         inputs = super().make_inputs(generator)
@@ -46,28 +47,41 @@ def split(joined: Tensor) -> tuple[Tensor, Tensor]:
     return joined[..., :LATENT_SIZE], joined[..., LATENT_SIZE:]
 
 
-def _cases(**options: Any) -> list[LatentAttention]:
-    batches = ("1x4k", "16x1k", "64x4k", "trace64")
-    return [LatentAttention(name=name, lengths=BATCHES[name], **options) for name in batches]
+def _cases(
+    heads: Sequence[int] = (16, 32, 128), q_lens: Sequence[int] = (1, 2), page_size: int = 64, **options: Any
+) -> list[LatentAttention]:
+    return [
+        LatentAttention(
+            name=f"{q_heads} heads x {q_len}, {batch}",
+            column=f"{q_heads} heads x {q_len}",
+            lengths=BATCHES[batch],
+            q_heads=q_heads,
+            q_len=q_len,
+            page_size=page_size,
+            **options,
+        )
+        for q_heads in heads
+        for q_len in q_lens
+        for batch in ("1x4k", "16x1k", "64x4k", "trace64")
+    ]
 
 
-CONTENDERS = ("floor", "decodeops", "flashinfer", "fa3")
+ANY_PAGE_SIZE = ("decodeops", "flashinfer", "fa3")
 SUITES = [
+    Suite("latent-bf16", "Latent attention, bf16", _cases(), (*ANY_PAGE_SIZE, "flashmla"), headline=True),
     Suite(
-        "mla-16",
-        "Latent attention, 16 heads, bf16, page 64",
-        _cases(page_size=64),
-        (*CONTENDERS, "decodeops-invariant"),
+        "latent-fp8",
+        "Latent attention, FP8",
+        _cases(cache_dtype=torch.float8_e4m3fn),
+        ("decodeops", "flashmla"),
         headline=True,
     ),
-    Suite("mla-16-page1", "Latent attention, 16 heads, bf16, page 1", _cases(page_size=1), CONTENDERS),
+    Suite("latent-page1", "Latent attention, bf16, page 1", _cases([16], [1], page_size=1), ANY_PAGE_SIZE),
     Suite(
-        "mla-16-fp8",
-        "Latent attention, 16 heads, FP8, page 64",
-        _cases(page_size=64, cache_dtype=torch.float8_e4m3fn),
-        ("floor", "decodeops", "flashinfer"),
-    ),
-    Suite(
-        "mla-128", "Latent attention, 128 heads, bf16, page 64", _cases(page_size=64, q_heads=128), CONTENDERS
+        "latent-invariant",
+        "Latent attention, bf16, `batch_invariant`",
+        _cases([16], [1], batch_invariant=True),
+        ("decodeops",),
+        variant_of="latent-bf16",
     ),
 ]
