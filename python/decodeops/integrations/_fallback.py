@@ -2,12 +2,13 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from functools import cache
 
 _logger = logging.getLogger("decodeops")
 
 
-def first_used(features: dict[str, object]) -> str | None:
+def first_used(features: Mapping[str, object]) -> str | None:
     return next((name for name, is_used in features.items() if is_used), None)
 
 

@@ -1,4 +1,4 @@
-"""Our ops in the place of `flash_attn_with_kvcache`, in SGLang's `fa3` and `fa4` back ends."""
+"""Our ops in the place of `flash_attn_with_kvcache`, in SGLang's `fa3` back end."""
 
 import sys
 from dataclasses import dataclass
@@ -16,10 +16,11 @@ from decodeops.reference.attention import MAX_QUERY_TOKENS
 
 _KERNEL = "flash_attn_with_kvcache"
 # Keywords that say how to divide the work, and the starts of new keys, which mean nothing without such keys.
-_TUNING = ("ver", "num_splits", "scheduler_metadata", "pack_gqa", "max_seqlen_k", "cu_seqlens_k_new")
+_TUNING = ("num_splits", "scheduler_metadata", "pack_gqa", "max_seqlen_k", "cu_seqlens_k_new")
 
 
 def decode(backend: Any, batch_invariant: bool) -> Forward:
+    backend._get_scheduler_metadata = None  # A plan for each step. FlashAttention can make its own if it runs
     return _substitute(backend, backend.forward_decode, batch_invariant)
 
 
@@ -66,6 +67,7 @@ class Kernel:
         v_descale: Tensor | None = None,
         return_softmax_lse: bool = False,
         out: Tensor | None = None,
+        ver: int = 3,
         **others: Any,
     ) -> Tensor | tuple[Tensor, Tensor]:
         parts = self.query.claim(q) if qv is None else self.query.claim(qv, q)
@@ -73,6 +75,7 @@ class Kernel:
         scales = [scale for scale in (k_descale, v_descale) if scale is not None]
         sees_later_tokens, has_window = not causal and max_seqlen_q > 1, tuple(window_size) != (-1, -1)
         features = {
+            f"FlashAttention-{ver}": ver != 3,
             f"the option {unknown}": unknown,
             f"a batch with more than {MAX_QUERY_TOKENS} tokens a request": max_seqlen_q > MAX_QUERY_TOKENS,
             "a window that is not causal": sees_later_tokens and has_window,
