@@ -164,6 +164,46 @@ def test_a_prompt_that_overflows_float16_is_refused(tmp_path):
         models.generate(model, [[1, 2]], 3)
 
 
+@on_both
+@pytest.mark.parametrize("sampling", [None, models.Sampling(top_k=3)], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("speculation", SPECULATIONS, ids=["plain", "speculative"])
+def test_logits_that_stop_being_finite_end_a_generation(backend, speculation, sampling, tmp_path):
+    options = {"device": backend.device, "dtype": torch.float16, "batch_invariant": True}
+    model, prompts = models.load(save("qwen3", tmp_path), 2, 64, **options), [PROMPTS[0], PROMPTS[2]]
+    settings = {"speculation": speculation, "sampling": sampling}
+    right = models.generate(model, prompts, 12, **settings)
+    seen = {*prompts[0], *prompts[1], *right[0]}
+    last = next(i for i in range(3, 11) if right[1][i] not in {*seen, *right[1][:i]})
+    model.embedding[right[1][last]] = torch.inf  # As when its activations overflow
+
+    generation = models.Generation(model, prompts, 12, **settings)
+    for _ in range(2):
+        with pytest.raises(
+            ValueError, match=f"prompt 1, after {last + 1} new tokens, are not finite.*float16"
+        ):
+            list(generation)
+    assert generation.tokens[1] == right[1][: last + 1]
+    # A row that has ended steps on, and what it computes then is no failure.
+    ended = models.generate(model, prompts, 12, end_tokens=[right[1][last]], **settings)
+    assert ended == [right[0], right[1][: last + 1]]
+
+
+@on_both
+def test_seeds_take_all_64_bits(backend):
+    model, prompt = small_model(backend.device, 2), PROMPTS[2]
+
+    def draw(seed, rows=1):
+        return models.generate(model, [prompt] * rows, 6, sampling=models.Sampling(temperature=9, seed=seed))
+
+    assert draw(2**64 - 1, rows=2) == draw(2**64 - 1) + draw(0)
+    assert draw(2**63 - 1, rows=2)[1:] == draw(2**63) != draw(0)
+    model.clear_kv_cache()
+    logits = model(torch.tensor([prompt] * 2))[:1, -1]
+    assert decodeops.sample(logits, 2**63 + 5, len(prompt), temperature=9).tolist() == draw(2**63 + 5)[0][:1]
+    with pytest.raises(ValueError, match="seed must be from 0 to 2"):
+        models.Sampling(seed=2**64)
+
+
 def test_weights_that_hold_nan_are_named(tmp_path):
     model = models.load(save("qwen2", tmp_path), 1, 16, device="cpu", dtype=torch.bfloat16)
     model.blocks[0].down.weight[3, 5] = torch.nan

@@ -44,7 +44,7 @@ class Sampling:
             ("top_k", isinstance(self.top_k, int) and 0 <= self.top_k < 2**63, "an int64 of at least 0"),
             ("top_p", 0 <= self.top_p <= 1, "from 0 to 1"),
             ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
-            ("seed", isinstance(self.seed, int) and 0 <= self.seed < 2**63, "an int64 of at least 0"),
+            ("seed", isinstance(self.seed, int) and 0 <= self.seed < 2**64, "from 0 to 2**64 - 1"),
         ):
             if not is_valid:
                 raise ValueError(f"{name} must be {expected}, got {getattr(self, name)}")
@@ -54,7 +54,8 @@ class _Sampler:
     """Holds the settings on the device, so that a step need not make them."""
 
     def __init__(self, sampling: Sampling, rows: int, width: int, device: torch.device) -> None:
-        self.seeds = sampling.seed + torch.arange(rows, device=device).repeat_interleave(width).view(rows, -1)
+        seeds = [[(sampling.seed + row) % 2**64] * width for row in range(rows)]
+        self.seeds = torch.tensor(seeds, dtype=torch.uint64).view(torch.int64).to(device)
         floats = [sampling.temperature, sampling.top_p, sampling.min_p]
         self.temperature, self.top_p, self.min_p = torch.tensor(floats, dtype=torch.float32, device=device)
         self.top_k = torch.tensor(sampling.top_k, device=device)
@@ -90,6 +91,9 @@ class _Batch:
         columns = max(map(len, prompts)) + max_new_tokens + self.width
         padded = [[*prompt] + [0] * (columns - len(prompt)) for prompt in prompts]
         self.history = torch.tensor(padded, dtype=torch.int32, device=device)
+        # The logit of each token in the history. A row with NaN or +inf has such a token chosen, so this
+        # shows a failure without another pass over the vocabulary.
+        self.chosen_logits = torch.zeros(self.history.shape, dtype=torch.float32, device=device)
         for row, prompt in enumerate(prompts):
             self._prefill(row, len(prompt))
 
@@ -113,10 +117,7 @@ class _Batch:
             hidden = model.step(tokens, at)
         logits = model.head(hidden[-1:])
         if not logits.isfinite().all():
-            cause = "the weights hold NaN or infinity"
-            if hidden.dtype == torch.float16:
-                cause += ", or the activations overflow float16: load the model in bfloat16"
-            raise ValueError(f"the logits of prompt {row} are not finite: {cause}")
+            raise _not_finite(model, f"prompt {row}")
         position = torch.tensor([[length]], device=model.device)
         self.history[row, length : length + 1] = self._choose(logits, slice(row, row + 1), position)
 
@@ -148,13 +149,17 @@ class _Batch:
         logits = self.model.head(self.model.step(tokens.view(-1), at))
         predicted = self._choose(logits, rows, self.ends).view_as(tokens)
         self.history.scatter_(1, self.ends, predicted)
+        self.chosen_logits.scatter_(
+            1, self.ends, logits.gather(1, predicted.view(-1, 1)).view_as(tokens).float()
+        )
         return predicted
 
 
 class Generation:
     """An iterator over the tokens as they come: each item holds a list of new tokens for every prompt.
 
-    It takes over the model's KV cache, and empties it first.
+    It takes over the model's KV cache, and empties it first. It raises ValueError in place of a token whose
+    logits are not finite.
 
     Args:
         model: Its cache needs a row for each prompt, with room for the new tokens and for a draft.
@@ -198,6 +203,7 @@ class Generation:
         self._end_tokens = set(model.config.end_tokens if end_tokens is None else end_tokens)
         self.tokens: list[list[int]] = [[] for _ in prompts]
         self.steps, self.seconds, self._timed_tokens = 0, 0.0, 0
+        self._failed_at: str | None = None
 
         self._step: Callable[[], None] = self._batch.step
         if max_new_tokens > 1:
@@ -210,7 +216,9 @@ class Generation:
         return self
 
     def __next__(self) -> list[list[int]]:
-        if not any(self._unread):
+        while not any(self._unread):
+            if self._failed_at:
+                raise _not_finite(self._model, self._failed_at)
             if not self._tokens_left():
                 raise StopIteration
             self._run()
@@ -248,14 +256,20 @@ class Generation:
         self._timed_tokens += sum(map(len, self._unread))
 
     def _read(self) -> list[list[int]]:
-        """Waits for the device, and takes each row's new tokens up to its first end token."""
+        """Waits for the device, and takes each row's new tokens up to its first end token or failure."""
         history, lengths = self._batch.history.cpu(), self._batch.lengths[:, 0].tolist()
+        logits = self._batch.chosen_logits.cpu()
         news = []
         for row, (start, length, known) in enumerate(zip(self._starts, lengths, self.tokens, strict=True)):
             count = len(known)
-            for token in history[row, start + count : length].tolist():
-                if not known or known[-1] not in self._end_tokens:
-                    known.append(token)
+            span = slice(start + count, length)
+            for token, logit in zip(history[row, span].tolist(), logits[row, span].tolist(), strict=True):
+                if known and known[-1] in self._end_tokens:
+                    break
+                if not math.isfinite(logit):
+                    self._failed_at = f"prompt {row}, after {len(known)} new tokens,"
+                    break
+                known.append(token)
             news.append(known[count:])
         return news
 
@@ -302,6 +316,13 @@ def check_room(
             f"does not fit {of} of {limit}"
         )
     return needed
+
+
+def _not_finite(model: Decoder, where: str) -> ValueError:
+    cause = "the weights hold NaN or infinity"
+    if model.embedding.dtype == torch.float16:
+        cause += ", or the activations overflow float16: load the model in bfloat16"
+    return ValueError(f"the logits of {where} are not finite: {cause}")
 
 
 def _captured(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
