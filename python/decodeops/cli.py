@@ -106,6 +106,9 @@ def _generate(args: argparse.Namespace) -> None:
         progress=True,
     )
 
+    if unused := [key for key in checkpoint.generation_settings if not (key == "do_sample" and sampling)]:
+        settings = ", ".join(f"{key}={checkpoint.generation_settings[key]}" for key in unused)
+        print(f"{args.model} suggests {settings}, but only this command's options are used", file=sys.stderr)
     ends = {*model.config.end_tokens, tokenizer.eos_token_id}
     generation = models.Generation(
         model, [prompt], args.max_new_tokens, end_tokens=ends, speculation=speculation, sampling=sampling

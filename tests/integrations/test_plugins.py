@@ -83,11 +83,43 @@ def test_a_loaded_layer_is_converted(fallbacks, kind):
         layer.quant_method.process_weights_after_loading(layer)
 
 
-def test_symmetric_gptq_ignores_its_zero_points_as_marlin_does():
+@pytest.mark.parametrize("dynamic", [None, {"-:lm_head": {}, "+:.*down_proj": {"sym": False}}], ids=bool)
+@pytest.mark.parametrize("stored", [0, 0x88888888 - 2**32])
+def test_symmetric_gptq_ignores_its_zero_points_as_marlin_does(stored, dynamic):
     tensors, weight = engines.store("gptq", Random().normal((16, 128), BF16))
-    layer = Linear(tensors | {"qzeros": tensors["qzeros"] * 0})
-    finish_loading(engines.CONFIGS["gptq"], layer)
+    layer = Linear(tensors | {"qzeros": tensors["qzeros"].fill_(stored)})
+    assert not finish_loading(engines.CONFIGS["gptq"] | {"dynamic": dynamic}, layer)
     assert_computes(layer, weight)
+
+
+def test_each_part_of_a_fused_gptq_layer_has_its_own_overrides():
+    tensors, weight = engines.store("gptq", Random().normal((16, 128), BF16))
+    layer = Linear(tensors | {"qzeros": tensors["qzeros"].fill_(0x55555555)})
+    layer.output_partition_sizes = [8, 8]
+    assert not finish_loading(engines.CONFIGS["gptq"] | {"dynamic": {r".*\.up_proj": {"sym": False}}}, layer)
+    weight[8:] += 2 * tensors["scales"].T[8:].repeat_interleave(engines.GROUP, dim=1)  # Its zero is 6
+    assert_computes(layer, weight)
+
+
+def test_a_stored_activation_order_counts_though_the_config_has_none():
+    tensors, weight = engines.store("gptq-reordered", Random().normal((16, 128), BF16))
+    layer = Linear(tensors)
+    assert not finish_loading(engines.CONFIGS["gptq"], layer)
+    assert_computes(layer, weight)
+
+
+def test_the_g_idx_of_a_later_shard_changes_nothing():
+    tensors, weight = engines.store("gptq", Random().normal((16, 128), BF16))
+    layer = Linear(tensors | {"g_idx": tensors["g_idx"] + 2})
+    assert not finish_loading(engines.CONFIGS["gptq"], layer)
+    assert_computes(layer, weight)
+
+
+def test_a_layer_with_a_parameter_that_we_do_not_read_stays_the_engines(fallbacks):
+    tensors, _ = engines.store("awq", Random().normal((16, 128), BF16))
+    assert finish_loading(engines.CONFIGS["awq"], Linear(tensors | {"channel_scale": torch.ones(128)}))
+    (line,) = fallbacks()
+    assert "channel_scale is not supported" in line
 
 
 @pytest.mark.parametrize("mark", ["_accepts_prequantized_fp4", "_interleave_for_swiglu_fusion"])
@@ -188,6 +220,14 @@ def test_other_fp8_layers_stay_the_engines(fallbacks, inputs, scales, reason):
     assert finish_loading({}, layer) and "apply" not in vars(layer.quant_method)
     (line,) = fallbacks()
     assert reason in line
+
+
+def test_fp8_blocks_of_another_size_stay_the_engines(fallbacks):
+    layer = Linear({"weight": torch.ones(16, 256).to(E4M3), "weight_scale_inv": torch.ones(1, 2)})
+    layer.weight_block_size = [128, 192]
+    assert finish_loading({}, layer) and "apply" not in vars(layer.quant_method)
+    (line,) = fallbacks()
+    assert "weight_block_size=[128, 192]" in line
 
 
 @pytest.mark.parametrize(("method", "reason"), [(Fp8LinearMethod, "repacked"), (str, "str is not supported")])

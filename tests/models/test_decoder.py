@@ -17,6 +17,7 @@ from support.compression import compress, preset
 from support.models import (
     FAMILIES,
     MIXTURES,
+    YARN,
     edit_config,
     random_model,
     random_tokens,
@@ -63,6 +64,24 @@ def test_logits_are_as_close_to_fp32_as_transformers_own(backend, family, dtype,
     assert (model.head.weight is model.embedding) == model.config.tied_embeddings
     theirs, exact = (transformers_logits(tmp_path, TOKENS, each) for each in (dtype, F32))
     assert_as_close(in_passes(model, TOKENS), theirs, exact)
+
+
+SETTINGS = {
+    "yarn-top-level-length": ("qwen2-yarn", {"original_max_position_embeddings": 8}),
+    "llama3-top-level-length": ("llama3", {"original_max_position_embeddings": 512}),
+    "yarn-attn_factor": ("qwen2-yarn", {"rope_parameters": YARN | {"attn_factor": 0.5, "truncate": True}}),
+    "yarn-untruncated": ("qwen2-yarn", {"rope_parameters": YARN | {"truncate": False}}),
+    "no-layer-slides": ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "layer_types": None}),
+    "window-that-is-off": ("qwen3", {"use_sliding_window": False, "sliding_window": 8}),
+    "window-as-long-as-the-cache": ("llama3", {"sliding_window": 80}),
+}
+
+
+@pytest.mark.parametrize(("family", "changes"), SETTINGS.values(), ids=SETTINGS)
+def test_a_setting_means_what_it_does_to_transformers(backend, family, changes, tmp_path):
+    edit_config(save(family, tmp_path, F16), **changes)
+    theirs, exact = (transformers_logits(tmp_path, TOKENS, each) for each in (F16, F32))
+    assert_as_close(in_passes(models.load(tmp_path, 2, 80, device=backend.device), TOKENS), theirs, exact)
 
 
 def test_smollm2(backend):

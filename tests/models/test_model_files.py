@@ -7,11 +7,23 @@ import torch
 
 from decodeops import cli, models
 from decodeops.models import checkpoint as checkpoint_module
-from support.models import EXPERTS, FAMILIES, LLAMA3, SIZES, edit_config, random_model, save
+from support.models import (
+    EXPERTS,
+    FAMILIES,
+    LLAMA3,
+    SIZES,
+    edit_config,
+    random_model,
+    random_tokens,
+    save,
+    stored_tensors,
+)
+from support.weights import quantise_stored
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 MOE = {"model_type": "qwen3_moe", **EXPERTS}
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'5a' * 32}\nsize 269060552\n"
+SLIDING = {"use_sliding_window": True, "sliding_window": 8}
 YARN = {"rope_type": "yarn", "factor": 4}
 
 
@@ -42,7 +54,18 @@ def edit_weights(folder, changes):
         ({"model_type": "gemma2"}, "model_type='gemma2'"),
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "architectures="),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
-        ({"use_sliding_window": True}, "use_sliding_window=True"),
+        (SLIDING | {"max_window_layers": 1}, "sliding_window=8 is not supported .* at most 8"),
+        (SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}, "sliding_window=8"),
+        (SLIDING | MOE | {"layer_types": ["full_attention"] * 2}, "sliding_window=8"),
+        ({"model_type": "llama", "sliding_window": 8}, "sliding_window=8"),
+        ({"model_type": "llama", "attention_chunk_size": 8}, "attention_chunk_size=8"),
+        (MOE | {"attention_chunk_size": 8}, "attention_chunk_size=8"),
+        ({"model_type": "llama", "is_causal": False}, "is_causal=False"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+        ({"kv_sharing_modes": ["own", "reuse"]}, "kv_sharing_modes"),
+        ({"configuration_files": ["config.5.0.0.json"]}, "configuration_files"),
+        ({"compression_config": GPTQ | {"bits": 8}}, "bits=8"),
+        ({"rope_scaling": LLAMA3 | {"low_freq_factor": 8}}, "low_freq_factor must be at most"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types='sliding_attention'"),
         ({"auto_map": {"AutoModelForCausalLM": "modeling.Model"}}, "auto_map"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type='dynamic'"),
@@ -125,6 +148,68 @@ def test_surplus_and_misshapen_experts(refused, tmp_path):
     refused(ValueError, f"hold {shared}, for which the config has no place")
     edit_weights(tmp_path, {shared: None, stack: torch.zeros(128, 64)})
     refused(ValueError, rf"{stack} must be \[experts, outputs, inputs\], got \[128, 64\]")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.0.mlp.act_fn.scales",
+        "model.layers.0.self_attn.sinks",
+        "model.layers.1.mlp.up_proj.pre_quant_scale",
+        "model.layers.1.mlp.up_proj.weight_scale_inv",
+        "model.layers.1.mlp.up_proj.qweight",
+        "model.layers.1.mlp.down_proj.pre_quant_scale",
+        "logit_scale",
+    ],
+)
+def test_a_tensor_of_any_name_that_would_be_dropped(refused, tmp_path, name):
+    tensors, _ = quantise_stored(stored_tensors(random_model("qwen2"), tmp_path), "down_proj")
+    pytest.importorskip("safetensors.torch").save_file(
+        tensors | {name: torch.ones(128)}, tmp_path / "model.safetensors"
+    )
+    edit_config(tmp_path, quantization_config=GPTQ | {"group_size": 64})
+    refused(ValueError, f"hold {name}, for which the config has no place")
+
+
+def logits_of(folder):
+    return models.load(folder, 1, 16, device="cpu")(random_tokens(1, 4))
+
+
+def test_spare_tensors_and_settings_change_nothing(tmp_path):
+    expected = logits_of(save("llama3", tmp_path))
+    kinds = "rotary_emb.inv_freq", "k_scale", "v_proj.v_scale", "o_proj.input_scale"
+    edit_weights(tmp_path, {f"model.layers.0.self_attn.{kind}": torch.ones(1) for kind in kinds})
+    edit_config(tmp_path, is_llama_config=True, unsloth_version="2025", is_causal=True, sliding_window=None)
+    assert torch.equal(logits_of(tmp_path), expected)
+
+
+def test_the_config_may_name_the_weights_file(tmp_path):
+    expected = logits_of(save("qwen2", tmp_path))
+    (tmp_path / "tuned.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes())
+    edit_weights(tmp_path, {"model.norm.weight": torch.ones(128)})
+    edit_config(tmp_path, transformers_weights="tuned.safetensors")
+    assert torch.equal(logits_of(tmp_path), expected)
+
+
+def test_a_tensor_that_is_stored_twice_with_other_values(refused, tmp_path):
+    stack = "model.layers.0.mlp.experts.down_proj"
+    edit_weights(save("qwen3-moe", tmp_path), {stack: torch.ones(8, 128, 64)})
+    refused(ValueError, f"and other values for it in {stack}")
+
+    (tmp_path / "model.safetensors").rename(tmp_path / "first.safetensors")
+    pytest.importorskip("safetensors.torch").save_file(
+        {stack: torch.ones(1)}, tmp_path / "second.safetensors"
+    )
+    shards = {"model.norm.weight": "first.safetensors", stack: "second.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    refused(ValueError, f"second.safetensors holds {stack}, for which another shard has other values")
+
+
+def test_an_adapter_is_refused_with_or_without_its_base_model(refused, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    refused(models.UnsupportedModel, "adapter_config.json.*merge_and_unload")
+    save("qwen2", tmp_path)
+    refused(models.UnsupportedModel, "adapter_config.json.*merge_and_unload")
 
 
 def test_missing_and_mistyped_tensors(refused, tmp_path):
@@ -214,7 +299,7 @@ def test_each_producers_own_quantisation_file_is_found(tmp_path, file):
     assert models.Checkpoint(tmp_path).separate_quantization() == GPTQ
 
 
-def save_with_tokenizer(folder):
+def save_with_tokenizer(folder, max_shard_size="200KB"):
     tokenizer = pytest.importorskip("transformers").Qwen2Tokenizer(
         vocab={
             piece: i for i, piece in enumerate(["<|endoftext|>", "Ċ", "h", "i", "hi", "ï", "»", "¿", "č"])
@@ -222,7 +307,7 @@ def save_with_tokenizer(folder):
         merges=[("h", "i")],
     )
     tokenizer.chat_template = "{{ messages[0].content }}\nh"
-    tokenizer.save_pretrained(save("qwen2", folder, max_shard_size="200KB"))
+    tokenizer.save_pretrained(save("qwen2", folder, max_shard_size=max_shard_size))
     return folder
 
 
@@ -264,6 +349,36 @@ def test_a_tokenizer_of_another_model_is_refused_before_loading(refused, tmp_pat
     edit_config(save_with_tokenizer(tmp_path), vocab_size=4)
     assert cli.main(["generate", "hi", "--model", str(tmp_path)]) == 1
     assert "the tokenizer gives the id 4, but the config has vocab_size=4" in capsys.readouterr().err
+
+
+def test_the_command_names_the_generation_settings_that_it_does_not_use(tmp_path, capsys):
+    settings = {"do_sample": True, "repetition_penalty": 1.1, "num_beams": 1}
+    (save_with_tokenizer(tmp_path) / "generation_config.json").write_text(json.dumps(settings))
+    assert cli.main(["generate", "hi", "--model", str(tmp_path), "--max-new-tokens", "1"]) == 0
+    assert "suggests do_sample=True, repetition_penalty=1.1, but" in capsys.readouterr().err
+
+
+def test_ctrl_c_inside_an_op_ends_the_command_quietly(tmp_path, capsys, monkeypatch):
+    def interrupt(*args, **options):
+        raise KeyboardInterrupt
+
+    save_with_tokenizer(tmp_path)
+    monkeypatch.setattr(torch.Tensor, "rsqrt", interrupt)
+    assert cli.main(["generate", "hi", "--model", str(tmp_path), "--device", "cpu"]) == 130
+    assert "Traceback" not in capsys.readouterr().err
+
+
+def test_the_command_fails_when_later_logits_are_not_finite(tmp_path, capsys):
+    options = ["generate", "hi", "--model", str(tmp_path), "--dtype", "float16", "--max-new-tokens", "4"]
+    prompt = models.encode_prompt(models.Checkpoint(save_with_tokenizer(tmp_path, "1GB")).tokenizer(), "hi")
+    embedding = torch.full((96, 128), 1e6)  # Beyond float16, for all but the prompt's tokens
+    embedding[prompt] = 1
+    head = torch.zeros(96, 128)
+    head[50], head[51] = 1, -1  # One of them is the first new token
+    edit_weights(tmp_path, {"model.embed_tokens.weight": embedding, "lm_head.weight": head})
+    edit_config(tmp_path, tie_word_embeddings=False)
+    assert cli.main(options) == 1
+    assert "after 1 new tokens, are not finite" in capsys.readouterr().err
 
 
 def test_weights_that_were_never_downloaded_are_not_said_to_be_absent(tmp_path, monkeypatch):

@@ -42,9 +42,13 @@ MIXTURES = {
 
 def random_model(family, dtype=torch.bfloat16):
     """In fp32, with values that `dtype` holds. transformers would leave the norms 1 and the biases 0."""
-    transformers = pytest.importorskip("transformers")
     model_type, settings = json.loads(json.dumps((FAMILIES | MIXTURES)[family]))
-    config = transformers.AutoConfig.for_model(model_type, **SIZES, **settings)
+    return randomised(model_type, dtype, **SIZES, **settings)
+
+
+def randomised(model_type, dtype=torch.bfloat16, /, **settings):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.AutoConfig.for_model(model_type, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
@@ -56,6 +60,15 @@ def random_model(family, dtype=torch.bfloat16):
 def save(family, folder, dtype=torch.bfloat16, **options):
     random_model(family, dtype).to(dtype).save_pretrained(folder, **options)
     return folder
+
+
+def stored_tensors(model, folder, **options):
+    """What `save_pretrained` writes."""
+    model.save_pretrained(folder, **options)
+    load = pytest.importorskip("safetensors.torch").load
+    return {
+        name: each for path in folder.glob("*.safetensors") for name, each in load(path.read_bytes()).items()
+    }
 
 
 def transformers_logits(folder, tokens, dtype):

@@ -12,6 +12,7 @@ from support.weights import dequantize
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}
+AUTO_ROUND = GPTQ | {"quant_method": "auto-round", "sym": True, "packing_format": "auto_round:auto_gptq"}
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 
 
@@ -50,6 +51,93 @@ def test_gptq_codes_at_their_zero_point_give_zero(backend, version, stored):
     packed = formats.from_checkpoint(GPTQ | {"checkpoint_format": version}, gptq_layer(zero=stored))
     assert packed.zeros is None
     assert backend.gemv_int4(x=torch.ones(64), **packed._asdict()).eq(0).all()
+
+
+SYMMETRIC = {
+    "plain": GPTQ | {"sym": True},
+    "version-2": GPTQ | {"sym": True, "checkpoint_format": "gptq_v2"},
+    "other-overrides": GPTQ | {"sym": True, "dynamic": {"-:head": {}, "+:mlp.down": {"sym": False}}},
+    "own-override": GPTQ | {"sym": False, "dynamic": {"+:mlp.up": {"sym": True}}},
+    "engines-name": GPTQ | {"sym": True, "quant_method": "gptq_marlin"},
+    "auto-round": AUTO_ROUND,
+}
+
+
+@pytest.mark.parametrize("config", SYMMETRIC.values(), ids=SYMMETRIC)
+@pytest.mark.parametrize("stored", [0x88888888, 0x77777777, 0])
+def test_a_symmetric_gptq_layers_zero_point_is_8_whatever_is_stored(config, stored):
+    packed = formats.from_checkpoint(config, gptq_layer(128, zero=stored), "mlp.up")
+    assert decodeops.gemv_int4(x=torch.ones(128), **packed._asdict()).tolist() == [0] * 8
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        GPTQ | {"sym": False},
+        GPTQ | {"sym": True, "dynamic": {"+:mlp.up": {"sym": False}}},
+        AUTO_ROUND | {"extra_config": {"mlp.up": {"sym": False}}},
+        AUTO_ROUND | {"extra_config": {"mlp": {"bits": 8}, ".*up": {"sym": False}}},
+    ],
+    ids=["plain", "override", "auto-round-name", "auto-round-pattern"],
+)
+def test_an_asymmetric_gptq_layers_zero_points_count(config):
+    packed = formats.from_checkpoint(config, gptq_layer(128, zero=0x88888888), "mlp.up")
+    assert decodeops.gemv_int4(x=torch.ones(128), **packed._asdict()).tolist() == [-128] * 8
+
+
+def test_auto_round_may_hold_awqs_tensors():
+    assert formats.read_scheme(AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}) == formats.read_scheme(
+        AWQ
+    )
+
+
+@pytest.mark.parametrize("inputs", [192, 288])
+def test_a_short_last_group_is_right_without_group_size(inputs):
+    scales = torch.tensor([1, 10, 100], dtype=F16)[: -(-inputs // 128), None].repeat(1, 8)
+    layer = {"qweight": words((inputs // 8, 8), 0x99999999), "scales": scales}
+    packed = formats.from_checkpoint(GPTQ | {"group_size": 128, "sym": True}, layer)
+    expected = scales.T.repeat_interleave(128, dim=1)[:, :inputs]
+    assert torch.equal(decodeops.dequantize_int4(packed.weight, packed.scales), expected)
+    assert torch.equal(dequantize(packed, F16), expected)
+
+
+def pack_quantized_layer():
+    return {"weight_packed": words((8, 8), 0x99999999), "weight_scale": torch.ones(8, 2)}
+
+
+@pytest.mark.parametrize(
+    ("config", "layer", "key", "tensor"),
+    [
+        (GPTQ, gptq_layer(), "lora_A.weight", torch.ones(4, 64)),
+        (GPTQ, gptq_layer(), "input_scale", torch.ones(64)),
+        (GPTQ, {"weight": torch.ones(8, 64)}, "pre_quant_scale", torch.ones(64)),
+        (GPTQ, {"weight": torch.ones(8, 64)}, "qweight", gptq_layer()["qweight"]),
+        (compressed(group()), pack_quantized_layer(), "weight_zero_point", words((1, 2), 0x12345678)),
+        (compressed(group()), pack_quantized_layer(), "weight_global_scale", torch.tensor(2.0)),
+        (MODELOPT, modelopt_layer(), "svdquant_lora_a", torch.ones(4, 64)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_tensor_that_the_format_does_not_explain_is_refused_by_name(config, layer, key, tensor):
+    tensors = {f"mlp.up.{name}": each for name, each in (layer | {key: tensor}).items()}
+    with pytest.raises(formats.UnsupportedScheme, match=f"^mlp.up.{key} is not supported"):
+        formats.from_checkpoint(config, tensors, "mlp.up")
+
+
+@pytest.mark.parametrize(
+    "blank",
+    [
+        {"weight_zero_point": torch.zeros(8, 2, dtype=torch.int8)},
+        {"weight_zero_point": words((1, 2), 0x88888888)},
+        {"weight_g_idx": words((64,), -1)},
+        {"input_scale": torch.tensor(3.0), "k_scale": torch.tensor(0.1), "bias": torch.ones(8)},
+    ],
+    ids=["unpacked-zeros", "packed-zeros", "g_idx", "spare"],
+)
+def test_tensors_that_say_nothing_of_the_weight_are_passed_over(blank):
+    assert (
+        dequantize(formats.from_checkpoint(compressed(group()), pack_quantized_layer() | blank)).eq(1).all()
+    )
 
 
 def test_a_gptq_zero_point_of_0_borrows_from_its_neighbour():
@@ -142,6 +230,10 @@ UNSUPPORTED = {
     "pack_dtype='int16'": GPTQ | {"pack_dtype": "int16"},
     "rotation='hadamard'": GPTQ | {"rotation": "hadamard"},
     "adapter": GPTQ | {"adapter": {"name": "lora"}},
+    "sym='true'": GPTQ | {"sym": "true"},
+    "data_type='mx_fp'": AUTO_ROUND | {"data_type": "mx_fp"},
+    "act_bits=8": AUTO_ROUND | {"act_bits": 8},
+    "packing_format='auto_round'": AUTO_ROUND | {"sym": False, "packing_format": "auto_round"},
     "version='gemv'": AWQ | {"version": "gemv"},
     "backend='llm-awq'": AWQ | {"backend": "llm-awq"},
     "format='mxfp4-pack-quantized'": compressed(group("mxfp4-pack-quantized")),

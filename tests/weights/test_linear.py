@@ -10,10 +10,12 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import decodeops
 from decodeops import formats
-from decodeops.linear import Fp4Linear, Int4Linear
+from decodeops.linear import ExpertWeights, Fp4Linear, Int4Linear, expert_layer
 from oracles import assert_matches, expectations
 from support import backends
+from support.graphs import capture
 from support.tensors import BF16, F16, F32, FLOATS, Random, assert_same_bits, short_name, storage_bytes
 
 INPUTS, OUTPUTS = 288, 24
@@ -83,7 +85,12 @@ def test_a_layer_needs_no_bias(backend, layer_type):
 
 
 def test_a_layer_keeps_a_group_size_that_its_shapes_do_not_tell(backend):
-    assert make("int4", backend.device).group_size == 128
+    layer, x = make("int4", backend.device), inputs(backend.device, dtype=F32)
+    assert layer.group_size == 128
+    packed = layer.packed
+    torch.testing.assert_close(
+        decodeops.gemv_int4(packed.weight, packed.scales, x, bias=layer.bias), layer(x)
+    )
 
 
 def through_torch_save(state):
@@ -221,10 +228,11 @@ class Promises(TorchDispatchMode):
 
 
 @each_type
-@pytest.mark.parametrize("allowed", [True, False])
-def test_only_graphs_promise_constant_weights(backend, kind, allowed):
+@pytest.mark.parametrize("allowed", [True, False], ids=["asked", "default"])
+def test_constant_weights_are_promised_only_in_graphs_and_on_request(backend, kind, allowed):
     layer, x = make(kind, backend.device), inputs(backend.device)
-    layer.constant_weights = allowed
+    if allowed:
+        layer.constant_weights = True
     with Promises() as eager:
         expected = layer(x)
     assert eager.made == [False]
@@ -252,6 +260,48 @@ def test_an_eager_call_may_follow_a_late_write_of_its_weight(backend, kind):
     expected, codes = layer(x), layer.codes.clone()
     late_copy(storage_bytes(layer.codes).fill_(0xFF), storage_bytes(codes))
     assert_same_bits(layer(x), expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 80])
+def test_experts_may_follow_a_late_write_of_their_second_matrix(backend, tokens):
+    """Their second product reads it early, which is safe only because the first has waited."""
+    if backend.device != "cuda" or torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("dependent launch needs sm_90")
+    pytest.importorskip("triton")
+    from support.late_write import late_copy
+
+    random = Random()
+    x, gate_up, down = (
+        random.normal(shape, BF16).cuda() for shape in [(tokens, 256), (4, 256, 256), (4, 256, 128)]
+    )
+    routing = random.normal((tokens, 2)).cuda(), torch.tensor([[3, 1]] * tokens, device="cuda")
+    run = partial(expert_layer, x, ExpertWeights(gate_up), ExpertWeights(down), *routing)
+    expected, saved = run(), down.clone()
+    late_copy(storage_bytes(down).fill_(0xFF), storage_bytes(saved))
+    assert_same_bits(run(), expected)
+
+
+@pytest.mark.parametrize("layer_type", [Int4Linear, Fp4Linear])
+def test_a_graph_may_write_a_layers_codes_just_before_it(backend, layer_type):
+    """As offloading does. A copy by two blocks is still running when the product starts."""
+    if backend.device != "cuda":
+        pytest.skip("needs CUDA graphs")
+    size = 4096
+    layer, other = (layer_type.from_linear(nn.Linear(size, size, device="cuda")) for _ in range(2))
+    x, stale = Random().normal((1, size), BF16).cuda(), other.codes
+    expected, fresh, slots = layer(x), layer.codes.clone(), torch.arange(size, device="cuda")
+    target, source = (codes.view(torch.uint8).view(size, 1, -1) for codes in (layer.codes, fresh))
+
+    def fetch_and_run():
+        decodeops.transfer_kv([target], [source], slots, slots, max_blocks=2)
+        return layer(x)
+
+    fetch_and_run()
+    graph, out = capture(fetch_and_run)
+    for _ in range(3):
+        layer.codes.copy_(stale)
+        graph.replay()
+        assert_same_bits(out, expected)
 
 
 def test_bad_layers_are_refused(backend):

@@ -7,13 +7,15 @@ from torch import Tensor
 
 from decodeops._dtypes import FLOATS
 from decodeops.formats._checks import K_MULTIPLE
-from decodeops.formats.int4 import Int4Weight
+from decodeops.formats.int4 import Int4Weight, with_inferable_groups
 from decodeops.formats.nvfp4 import Nvfp4Weight
 from decodeops.formats.schemes import Config, Scheme, UnsupportedScheme, read_scheme
+from decodeops.formats.spare import is_spare
 from decodeops.reference.codes import NVFP4_BLOCK, join_nibbles, split_nibbles
 
 _TOP_BITS = 0x88888888 - 2**32  # Flipping them subtracts 8 from each unsigned nibble of an int32
 _AWQ_NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
+WEIGHT_NAMES = ("weight", "qweight", "weight_packed", "codes")  # A layer's matrix has one of these
 
 
 def from_checkpoint(
@@ -28,14 +30,27 @@ def from_checkpoint(
         layer: The layer's full name, such as "model.layers.0.mlp.up_proj".
 
     Raises:
-        UnsupportedScheme: The GEMVs cannot run this layer. The message names the setting.
+        UnsupportedScheme: The GEMVs cannot run this layer, or it has a tensor that its format does not
+            explain. The message names the setting or the tensor.
         ValueError: A tensor is missing, or does not fit the config.
     """
+    packed = read_layer(config, tensors, layer)
+    return with_inferable_groups(packed) if isinstance(packed, Int4Weight) else packed
+
+
+def read_layer(config: Config, tensors: Mapping[str, Tensor], layer: str) -> Int4Weight | Nvfp4Weight | None:
+    """`from_checkpoint` with the groups as they are stored, for a caller that passes `group_size` on."""
     stored = _Layer(tensors, layer)
+    packed: Int4Weight | Nvfp4Weight | None
     if "weight" in stored and stored["weight"].dtype in FLOATS and "weight_scale" not in stored:
-        return None
-    scheme = read_scheme(config, layer)
-    return _CONVERTERS[scheme.layout](stored, scheme)
+        packed, kind = None, "an unquantised layer"
+    elif "codes" in stored:
+        packed, kind = _from_state_dict(stored), "an Int4Linear or Fp4Linear"
+    else:
+        scheme = read_scheme(config, layer)
+        packed, kind = _CONVERTERS[scheme.layout](stored, scheme), str(scheme)
+    stored.refuse_unused(kind)
+    return packed
 
 
 class _Layer:
@@ -44,8 +59,8 @@ class _Layer:
     def __init__(self, tensors: Mapping[str, Tensor], name: str) -> None:
         self.tensors = tensors
         self.prefix = f"{name}." if name else ""
-        is_named_in_full = any(self.prefix + key in tensors for key in ("weight", "qweight", "weight_packed"))
-        self.key_prefix = self.prefix if is_named_in_full else ""
+        self.key_prefix = self.prefix if any(self.prefix + key in tensors for key in WEIGHT_NAMES) else ""
+        self.used = {"bias"}  # Which is the caller's to add
 
     def __contains__(self, key: str) -> bool:
         return self.key_prefix + key in self.tensors
@@ -53,7 +68,22 @@ class _Layer:
     def __getitem__(self, key: str) -> Tensor:
         if key not in self:
             raise ValueError(f"{self.prefix}{key} must be among the tensors, got none of that name")
+        self.used.add(key)
         return self.tensors[self.key_prefix + key].detach()
+
+    def refuse_unused(self, kind: object) -> None:
+        for name in [name for name in self.tensors if name.startswith(self.key_prefix)]:
+            key = name.removeprefix(self.key_prefix)
+            if key not in self.used and not is_spare(self.prefix + key, self.tensors[name]):
+                raise UnsupportedScheme(
+                    f"{self.prefix}{key} is not supported: the layer's tensors are not those of {kind}"
+                )
+
+    def skip_if_all(self, key: str, *blanks: int) -> None:
+        """compressed-tensors may store a tensor that its scheme has no use for, filled with one blank."""
+        tensor = self.tensors.get(self.key_prefix + key)
+        if tensor is not None and any((tensor.double() == blank).all() for blank in blanks):
+            self.used.add(key)
 
     def take(self, key: str, dtypes: tuple[torch.dtype, ...], shape: tuple[int | str, ...]) -> Tensor:
         """A checked tensor. A size that is given as a name may be anything."""
@@ -111,11 +141,12 @@ def _from_gptq(layer: _Layer, scheme: Scheme) -> Int4Weight:
     outputs, inputs = words.shape[0], 8 * words.shape[1]
     group_size, groups = layer.group_shape(inputs, scheme.group_size)
     scales = layer.take("scales", FLOATS, (groups, outputs)).T
-    zero_words = layer.words("qzeros", groups, -(-outputs // 8))
-    if scheme.layout == "gptq":
+    zeros = None
+    if scheme.needs_zeros or "qzeros" in layer:
+        zero_words = layer.words("qzeros", groups, -(-outputs // 8))
+    if scheme.needs_zeros:
         # Version 1 stores zero - 1. Adding to whole words, carries and all, is GPTQModel's own conversion.
-        zero_words = zero_words + 0x11111111
-    zeros = split_nibbles(zero_words)[:, :outputs].T
+        zeros = split_nibbles(zero_words + (0x11111111 if scheme.layout == "gptq" else 0))[:, :outputs].T
     return _int4_weight(words, scales, zeros, group_size, layer.input_order("g_idx", scheme, inputs))
 
 
@@ -128,7 +159,8 @@ def _from_awq(layer: _Layer, scheme: Scheme) -> Int4Weight:
     group_size, groups = layer.group_shape(inputs, scheme.group_size)
     scales = layer.take("scales", FLOATS, (groups, outputs)).T
     zeros = by_output(layer.words("qzeros", groups, outputs // 8))
-    return _int4_weight(join_nibbles(codes).view(torch.int32), scales, zeros, group_size, None)
+    words = join_nibbles(codes).view(torch.int32)
+    return _int4_weight(words, scales, zeros, group_size, layer.input_order("g_idx", scheme, inputs))
 
 
 def _from_pack_quantized(layer: _Layer, scheme: Scheme) -> Int4Weight:
@@ -141,12 +173,15 @@ def _from_pack_quantized(layer: _Layer, scheme: Scheme) -> Int4Weight:
     zeros = None
     if scheme.needs_zeros:
         zeros = split_nibbles(layer.words("weight_zero_point", -(-outputs // 8), groups).T)[:, :outputs].T
-    return _int4_weight(words, scales, zeros, group_size, layer.input_order("weight_g_idx", scheme, inputs))
+    else:
+        layer.skip_if_all("weight_zero_point", 0, _TOP_BITS)
+    if not scheme.needs_group_index:
+        layer.skip_if_all("weight_g_idx", -1)
+    order = None if "weight_g_idx" in layer.used else layer.input_order("weight_g_idx", scheme, inputs)
+    return _int4_weight(words, scales, zeros, group_size, order)
 
 
 def _nvfp4_parts(layer: _Layer, codes_key: str, global_scale_key: str) -> tuple[Tensor, Tensor, Tensor]:
-    if "pre_quant_scale" in layer:
-        raise UnsupportedScheme(f"NVFP4 with a {layer.prefix}pre_quant_scale is not supported")
     codes = layer.take(codes_key, (torch.uint8, torch.float4_e2m1fn_x2), ("N", "K/2")).view(torch.uint8)
     _, blocks = layer.group_shape(2 * codes.shape[1], NVFP4_BLOCK)
     scales = layer.take("weight_scale", (torch.float8_e4m3fn,), (len(codes), blocks))
@@ -161,11 +196,31 @@ def _nvfp4_parts(layer: _Layer, codes_key: str, global_scale_key: str) -> tuple[
 
 def _from_nvfp4_pack_quantized(layer: _Layer, scheme: Scheme) -> Nvfp4Weight:
     codes, scales, divisor = _nvfp4_parts(layer, "weight_packed", "weight_global_scale")
+    layer.skip_if_all("weight_zero_point", 0)
+    layer.used.add("weight_shape")  # The codes tell it
     return Nvfp4Weight(codes, scales, divisor.reciprocal())
 
 
 def _from_modelopt(layer: _Layer, scheme: Scheme) -> Nvfp4Weight:
     return Nvfp4Weight(*_nvfp4_parts(layer, "weight", "weight_scale_2"))
+
+
+def _from_state_dict(layer: _Layer) -> Int4Weight | Nvfp4Weight:
+    """That of an `Int4Linear` or an `Fp4Linear`, which needs no config. The copies are aligned."""
+    if "alpha" in layer:
+        codes = layer.take("codes", (torch.uint8,), ("N", "K/2"))
+        _, blocks = layer.group_shape(2 * codes.shape[1], NVFP4_BLOCK)
+        scales = layer.take("scales", (torch.float8_e4m3fn,), (len(codes), blocks))
+        alpha = layer.take("alpha", (torch.float32,), (len(codes),))
+        return Nvfp4Weight(codes.clone(), scales.clone(), alpha.clone())
+    codes = layer.words("codes", "N", "K/8")
+    inputs = 8 * codes.shape[1]
+    group_size = int(layer.take("_extra_state", (torch.int64,), ()))
+    shape = len(codes), layer.group_shape(inputs, group_size)[1]
+    scales = layer.take("scales", FLOATS, shape)
+    zeros = layer.take("zeros", (torch.int8,), shape).clone() if "zeros" in layer else None
+    order = layer.words("x_perm", inputs).clone() if "x_perm" in layer else None
+    return Int4Weight(codes.clone(), scales.clone(), zeros, group_size, order)
 
 
 _CONVERTERS: dict[str, Callable[[_Layer, Scheme], Int4Weight | Nvfp4Weight]] = {

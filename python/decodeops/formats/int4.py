@@ -1,5 +1,6 @@
 """INT4: signed 4-bit codes, with a scale and an optional zero point for each group of inputs."""
 
+import math
 from typing import Literal, NamedTuple
 
 import torch
@@ -78,6 +79,17 @@ def _mistaken_size(group_size: int, inputs: int) -> int | None:
     groups = -(-inputs // group_size)
     is_mistaken = groups > 1 and inputs % group_size != 0 and inputs % (groups * K_MULTIPLE) == 0
     return inputs // groups if is_mistaken else None
+
+
+def with_inferable_groups(packed: Int4Weight) -> Int4Weight:
+    """The same values, in smaller groups if an op that is not given `group_size` would infer a wrong one."""
+    inputs = 8 * packed.weight.shape[1]
+    if not _mistaken_size(packed.group_size, inputs):
+        return packed
+    size = math.gcd(packed.group_size, inputs)
+    groups = torch.arange(0, inputs, size, device=packed.scales.device) // packed.group_size
+    zeros = None if packed.zeros is None else packed.zeros[:, groups]
+    return packed._replace(scales=packed.scales[:, groups], zeros=zeros, group_size=size)
 
 
 def round_to_int4(weight: Tensor, group_size: int, symmetric: bool, search: bool) -> Int4Weight:

@@ -9,6 +9,9 @@ from decodeops.reference.codes import NVFP4_BLOCK
 
 Config = Mapping[str, Any]
 
+# What a config says of tensors that are the state dicts of `Int4Linear` and `Fp4Linear`.
+OWN_METHOD, FORMAT_VERSION = "decodeops-linear", 1
+
 
 class UnsupportedScheme(ValueError):
     """The checkpoint may be sound, but the GEMVs cannot run it. An engine can fall back on its own kernel."""
@@ -37,6 +40,18 @@ def read_scheme(config: Config, layer: str = "") -> Scheme:
         raise ValueError(f"the quantisation config is malformed: {error!r}") from error
 
 
+def refuse_unsupported(config: Config | None, layer: str = "") -> None:
+    """Raises `UnsupportedScheme` if the config alone shows one, whether or not the layer is quantised."""
+    if isinstance(config, Mapping) and config.get("quant_method") == OWN_METHOD:
+        return _require(OWN_METHOD, "format_version", config.get("format_version"), FORMAT_VERSION)
+    try:
+        read_scheme(config or {}, layer)
+    except UnsupportedScheme:
+        raise
+    except ValueError:
+        pass  # A config that lists its layers may leave this one out. Each is judged again as it is read
+
+
 def _read(config: Config, layer: str) -> Scheme:
     method = config.get("quant_method") or (config.get("producer") or {}).get("name")
     if method is None and "desc_act" in config:  # AutoGPTQ's early files name no method
@@ -47,6 +62,8 @@ def _read(config: Config, layer: str) -> Scheme:
         raise ValueError(
             f"config must be a quantization_config with a quant_method, got the keys {list(config)}"
         )
+    if isinstance(method, str):
+        method = _ENGINES_NAMES.get(_plain(method), method)
     _require("quantisation", "quant_method", method, *_READERS)
     return _READERS[_plain(method)](config, layer)
 
@@ -100,7 +117,9 @@ def _read_gptq(config: Config, layer: str) -> Scheme:
     _require("GPTQ", "checkpoint_format", layout, "gptq", "gptq_v2")
     group_size = _int4_group_size("GPTQ", config.get("group_size", -1))
     is_reordered = bool(config.get("desc_act")) and group_size is not None and not config.get("static_groups")
-    return Scheme(_plain(layout), group_size, needs_zeros=True, needs_group_index=is_reordered)
+    _require("GPTQ", "sym", config.get("sym"), True, False, None)
+    # A symmetric layer's zero point is 8. Marlin never reads the stored ones, so wrong ones get published.
+    return Scheme(_plain(layout), group_size, not config.get("sym"), is_reordered)
 
 
 def _read_awq(config: Config, layer: str) -> Scheme:
@@ -109,6 +128,29 @@ def _read_awq(config: Config, layer: str) -> Scheme:
     if _plain(config.get("backend")) == "llm-awq":
         raise UnsupportedScheme("AWQ with backend='llm-awq' is not supported")
     return Scheme("awq", _int4_group_size("AWQ", config.get("group_size")), needs_zeros=True)
+
+
+def _read_auto_round(config: Config, layer: str) -> Scheme:
+    """It stores GPTQ's or AWQ's tensors. A layer's own settings go by its name, or else by a pattern."""
+    name, overrides = "auto-round", config.get("extra_config") or {}
+    if overrides and not layer:
+        raise ValueError("layer must be given, as the config has an extra_config, got no name")
+    patterns = (key for key in overrides if re.search(r"[*+?^$()[\]{}|\\]", key) and re.search(key, layer))
+    settings = {
+        "sym": True,
+        **config,
+        **overrides.get(layer if layer in overrides else next(patterns, ""), {}),
+    }
+    _require(name, "data_type", settings.get("data_type", "int"), "int", "int_sym", "int_asym")
+    _require(name, "act_bits", settings.get("act_bits") or 16, 16, 32)
+    _forbid(name, settings, "rotation_config", "hadamard_config", "transform_config")
+    packing = settings.get("packing_format") or settings.get("backend") or "auto_round:auto_gptq"
+    shared = {key: settings.get(key) for key in ("bits", "group_size", "sym")}
+    if "awq" in packing:
+        return _read_awq(shared, layer)
+    if not settings["sym"]:  # Its other packings differ in what they subtract from a zero point
+        _require(f"asymmetric {name}", "packing_format", packing, "auto_round:auto_gptq")
+    return _read_gptq(shared, layer)
 
 
 def _read_compressed_tensors(config: Config, layer: str) -> Scheme:
@@ -165,6 +207,15 @@ def _read_modelopt(config: Config, layer: str) -> Scheme:
 _READERS = {
     "gptq": _read_gptq,
     "awq": _read_awq,
+    "auto-round": _read_auto_round,
     "compressed-tensors": _read_compressed_tensors,
     "modelopt": _read_modelopt,
+}
+_ENGINES_NAMES = {
+    "auto_gptq": "gptq",
+    "gptq_marlin": "gptq",
+    "auto_awq": "awq",
+    "awq_marlin": "awq",
+    "modelopt_fp4": "modelopt",
+    "modelopt_mixed": "modelopt",
 }

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from decodeops.formats import Int4Weight, Nvfp4Weight, UnsupportedScheme, from_checkpoint, fuse, read_scheme
-from decodeops.formats.schemes import Config
+from decodeops.formats import Int4Weight, Nvfp4Weight, UnsupportedScheme, fuse, read_scheme
+from decodeops.formats.checkpoints import read_layer
+from decodeops.formats.schemes import Config, Scheme
 from decodeops.integrations._fallback import log_fallback
 from decodeops.integrations._shared_weights import FP8, share_fp8_linear
 from decodeops.linear.modules import layer_for
@@ -24,6 +25,8 @@ NAME = "decodeops"
 NVFP4 = "modelopt_fp4"
 _READABLE = ("gptq", "awq", "compressed-tensors", NVFP4)  # Each is a part of the engines' names for it
 _GLOBAL_SCALES = {"nvfp4-pack-quantized": "weight_global_scale", "modelopt": "weight_scale_2"}
+# These do not describe one shard or part. The scales are for FP4 activations, which stay in 16 bits.
+_OF_THE_WHOLE_LAYER = ("weight_shape", "input_scale", "input_global_scale")
 # With these, SGLang's models mark a layer whose FP4 input they make themselves, or whose kernel they call.
 _FUSION_MARKS = ("_accepts_prequantized_fp4", "_interleave_for_swiglu_fusion")
 
@@ -112,11 +115,11 @@ class Takeover:
             log_fallback(prefix, reason)
 
     def _convert(self, prefix: str, repack: Callable[[Any], None], layer: Any) -> None:
-        # A config knows a fused layer only by its parts, which the engine requires to agree.
+        # A config knows a fused layer only by its parts.
         parent, dot, name = prefix.rpartition(".")
-        first_part = (self.stock.packed_modules_mapping or {}).get(name, [name])[0]
+        parts = (self.stock.packed_modules_mapping or {}).get(name, [name])
         try:
-            weight = read_shard(self.config, layer, parent + dot + first_part)
+            weight = read_shard(self.config, layer, [parent + dot + part for part in parts])
         except ValueError as reason:
             log_fallback(prefix, reason)
             repack(layer)
@@ -124,36 +127,49 @@ class Takeover:
             _install(layer, weight, self.engine.is_deterministic())
 
 
-def read_shard(config: Config, layer: Any, name: str) -> Int4Weight | Nvfp4Weight:
-    """Converts what an engine has loaded into one rank's part of a layer, or raises ValueError."""
+def read_shard(config: Config, layer: Any, names: list[str]) -> Int4Weight | Nvfp4Weight:
+    """Converts what an engine has loaded into one rank's part of a layer, or raises ValueError.
+
+    `names` are the checkpoint's for the layer: several if the engine has fused it.
+    """
     if any(getattr(layer, mark, False) for mark in _FUSION_MARKS):
         raise UnsupportedScheme("the model fuses it with an FP4 activation kernel")
-    if config.get("quant_method") == NVFP4:  # The engines rename it
-        config = {**config, "quant_method": "modelopt"}
-    scheme = read_scheme(config, name)
+    scheme = read_scheme(config, names[0])
     inputs = getattr(layer, "input_size_per_partition", layer.input_size)
     if scheme.needs_group_index and inputs != layer.input_size:
         raise UnsupportedScheme("a row-parallel shard of an activation-order layer has unequal groups")
 
-    tensors = {key: parameter.data for key, parameter in layer.named_parameters(recurse=False)}
-    tensors.pop("weight_shape", None)  # It describes the whole layer, as does a g_idx that changes nothing
-    if not scheme.needs_group_index:
-        tensors.pop("g_idx", None)
+    parameters = layer.named_parameters(recurse=False)
+    tensors = {key: parameter.data for key, parameter in parameters if key not in _OF_THE_WHOLE_LAYER}
+    if "g_idx" in tensors and not scheme.needs_group_index and not _is_grouping(tensors["g_idx"], scheme):
+        del tensors["g_idx"]  # It counts the whole layer's groups, or the checkpoint had none to fill it with
     if scheme.layout in _GLOBAL_SCALES:
-        parts = _fused_parts(tensors, _GLOBAL_SCALES[scheme.layout], layer.logical_widths)
-        weight: Any = fuse([from_checkpoint(config, part, name) for part in parts])  # type: ignore[misc]
+        pieces = _fused_parts(tensors, _GLOBAL_SCALES[scheme.layout], layer.logical_widths)
+        parts = [read_layer(config, piece, names[0]) for piece in pieces]
+    elif scheme.layout.startswith("gptq") and len({read_scheme(config, name) for name in names}) > 1:
+        pieces = _gptq_parts(tensors, layer.output_partition_sizes)
+        parts = [read_layer(config, piece, name) for piece, name in zip(pieces, names, strict=True)]
     else:
-        weight = from_checkpoint(config, tensors, name)
+        parts = [read_layer(config, tensors, names[0])]
+    weight: Any = parts[0] if len(parts) == 1 else fuse(parts)  # type: ignore[arg-type]
 
     # The engine matches a config's targets to layers in its own way. These would show a disagreement.
-    has_unread_tensors = ("weight_zero_point" in tensors and not scheme.needs_zeros) or (
-        "weight_g_idx" in tensors and not scheme.needs_group_index
-    )
-    if weight is None or 2 * weight.weight[0].nbytes != inputs or has_unread_tensors:
+    is_reordered_unasked = "weight_g_idx" in tensors and not scheme.needs_group_index
+    if weight is None or 2 * weight.weight[0].nbytes != inputs or is_reordered_unasked:
         raise UnsupportedScheme(f"its tensors are not those of {scheme}")
-    if scheme.layout.startswith("gptq") and config.get("sym") and not config.get("dynamic"):
-        return weight._replace(zeros=None)  # Marlin never reads them, so checkpoints get away with wrong ones
     return weight
+
+
+def _is_grouping(g_idx: Tensor, scheme: Scheme) -> bool:
+    in_order = torch.arange(len(g_idx), device=g_idx.device) // (scheme.group_size or len(g_idx) or 1)
+    return len(g_idx) > 0 and bool((g_idx.sort().values == in_order).all())
+
+
+def _gptq_parts(tensors: dict[str, Tensor], widths: list[int]) -> list[dict[str, Tensor]]:
+    """The matrices of a fused layer whose parts have different overrides."""
+    sizes = {"qweight": widths, "scales": widths, "qzeros": [width // 8 for width in widths]}
+    split = {key: tensors[key].split(each, dim=1) for key, each in sizes.items()}
+    return [tensors | {key: pieces[index] for key, pieces in split.items()} for index in range(len(widths))]
 
 
 def _fused_parts(tensors: dict[str, Tensor], global_scale: str, widths: list[int]) -> list[dict[str, Tensor]]:

@@ -62,6 +62,9 @@ def share_fp8_linear(layer: Any, loaded: Tensor, batch_invariant: bool) -> None:
         raise UnsupportedScheme(f"{type(method).__name__} is not supported")
     if layer.weight.data_ptr() != loaded.data_ptr() or sorted(layer.weight.shape) != sorted(loaded.shape):
         raise UnsupportedScheme("the engine's kernel has repacked its weight")
+    block = getattr(layer, "weight_block_size", None)
+    if block and list(block) != [SCALE_BLOCK] * 2:  # In a small layer, its scales may look like ours
+        raise UnsupportedScheme(f"weight_block_size={list(block)} is not supported")
     weight, scales = _read_fp8_linear(layer)
     _check(weight, scales, _are_block_scales(scales, weight) or scales.shape in ((1,), weight.shape[:1]))
 
@@ -100,13 +103,7 @@ class Fp8Apply:
     def run(self, layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
         if not is_ours(x.shape[:-1].numel(), LINEAR_TOKENS, self.batch_invariant):
             return self.stock(layer, x, bias)
-        return scaled_gemv(
-            *_read_fp8_linear(layer),
-            x,
-            bias=bias,
-            constant_weights=x.is_cuda and torch.cuda.is_current_stream_capturing(),
-            batch_invariant=self.batch_invariant,
-        )
+        return scaled_gemv(*_read_fp8_linear(layer), x, bias=bias, batch_invariant=self.batch_invariant)
 
 
 @torch.library.custom_op("decodeops_plugins::fp8_linear", mutates_args=())

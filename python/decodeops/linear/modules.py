@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from decodeops._dtypes import FLOATS
 from decodeops.formats import Int4Weight, Nvfp4Weight, quantize_nvfp4
 from decodeops.formats._checks import K_MULTIPLE, check_group_size, check_weight
-from decodeops.formats.int4 import round_to_int4
+from decodeops.formats.int4 import round_to_int4, with_inferable_groups
+from decodeops.linear._saving import guard_save_pretrained
 from decodeops.ops.gemv import fp4_gemv, gemv_int4
 from decodeops.reference.codes import NVFP4_BLOCK
 
@@ -21,8 +22,8 @@ class PackedLinear(nn.Module):
 
     Attributes:
         batch_invariant: Gives a row the same bits whatever the rest of the batch.
-        constant_weights: Lets compiled and captured graphs read the weight while the previous kernel ends.
-            Clear it if such a graph also writes the buffers, as offloading and weight sharding do.
+        constant_weights: Off by default. It is the owner's promise that nothing in a compiled or captured
+            graph writes the buffers, which may then be read while the previous kernel ends.
     """
 
     codes: Tensor
@@ -39,7 +40,7 @@ class PackedLinear(nn.Module):
                 f"got {in_features}"
             )
         self.in_features, self.out_features = in_features, out_features
-        self.batch_invariant, self.constant_weights = False, True
+        self.batch_invariant = self.constant_weights = False
         # Models look at `weight` for a dtype to cast to, and float checkpoints would be copied into it.
         self.register_parameter("weight", None)
         self.register_parameter("bias", None)
@@ -47,6 +48,11 @@ class PackedLinear(nn.Module):
             self.bias = nn.Parameter(
                 torch.zeros(out_features, device=device, dtype=dtype), requires_grad=False
             )
+        guard_save_pretrained(PackedLinear)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        guard_save_pretrained(PackedLinear)
 
     def extra_repr(self) -> str:
         return (
@@ -179,9 +185,8 @@ class Int4Linear(PackedLinear):
         """Rounds as `formats.quantize_int4` does. A layer on the meta device gives an empty one."""
         if linear.weight.is_meta:
             sizes, dtype = (linear.in_features, linear.out_features), linear.weight.dtype
-            packed = cls(
-                *sizes, group_size=group_size, symmetric=symmetric, device="meta", dtype=dtype
-            ).packed
+            blank = cls(*sizes, group_size=group_size, symmetric=symmetric, device="meta", dtype=dtype)
+            packed = blank._as_stored()
         else:
             check_weight("Int4Linear", linear.weight, {2: "[N, K]"})
             size = check_group_size("Int4Linear", group_size, linear.in_features)
@@ -190,6 +195,9 @@ class Int4Linear(PackedLinear):
 
     @property
     def packed(self) -> Int4Weight:
+        return with_inferable_groups(self._as_stored())
+
+    def _as_stored(self) -> Int4Weight:
         return Int4Weight(self.codes, self.scales, self.zeros, self.group_size, self.x_perm)
 
     def forward(self, x: Tensor, bias: Tensor | None = None, **fusions: Any) -> Tensor:
@@ -280,6 +288,9 @@ class Fp4Linear(PackedLinear):
 
     @property
     def packed(self) -> Nvfp4Weight:
+        return self._as_stored()
+
+    def _as_stored(self) -> Nvfp4Weight:
         return Nvfp4Weight(self.codes, self.scales, self.alpha)
 
     def forward(self, x: Tensor, bias: Tensor | None = None, **fusions: Any) -> Tensor:

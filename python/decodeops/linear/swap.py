@@ -7,11 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from decodeops._dtypes import FLOATS
-from decodeops.formats import from_checkpoint
 from decodeops.formats._checks import K_MULTIPLE
-from decodeops.linear.modules import Fp4Linear, Int4Linear, PackedLinear, layer_for
-
-_MARKS_OF_QUANTISATION = (".qweight", ".weight_packed", ".weight_scale")
+from decodeops.linear._stored_state import accept_stored_state
+from decodeops.linear.modules import Fp4Linear, Int4Linear, PackedLinear
 
 
 def quantize_linears(
@@ -38,13 +36,13 @@ def quantize_linears(
     if not (isinstance(layer_type, type) and issubclass(layer_type, (Int4Linear, Fp4Linear))):
         raise ValueError(f"layer_type must be the class Int4Linear or Fp4Linear, got {layer_type!r}")
     patterns = [skip] if isinstance(skip, str) else list(skip)
-    layers = _linear_layers(model)
+    layers = linear_layers(model)
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in layers):
             raise ValueError(
                 f"skip must hold patterns that match a linear layer's full name, got {pattern!r}"
             )
-    reasons = {name: _obstacle(model, name) or _unfit(linear) for name, linear in layers.items()}
+    reasons = {name: obstacle(model, name) or _unfit(linear) for name, linear in layers.items()}
     reasons |= {name: "skipped" for name in layers if any(fnmatchcase(name, each) for each in patterns)}
     if not untie:
         reasons |= _ties(model, {name: linear for name, linear in layers.items() if not reasons[name]})
@@ -57,65 +55,13 @@ def quantize_linears(
             by_linear[linear] = by_weight[linear.weight] = layer_type.from_linear(linear, **options)
         else:
             by_linear[linear] = twin.from_packed(
-                twin.packed, linear.bias, batch_invariant=twin.batch_invariant
+                twin._as_stored(), linear.bias, batch_invariant=twin.batch_invariant
             )
-    _replace(model, {name: by_linear[linear] for name, linear in chosen.items()})
+    replace(model, {name: by_linear[linear] for name, linear in chosen.items()})
     return {name: reason for name, reason in reasons.items() if reason}
 
 
-def load_linears(
-    model: nn.Module,
-    config: Mapping[str, Any],
-    tensors: Mapping[str, Tensor],
-    *,
-    batch_invariant: bool = False,
-) -> dict[str, Tensor]:
-    """Replaces each linear layer that a 4-bit checkpoint has quantised, in place.
-
-    Args:
-        model: Its layers have the checkpoint's names. New layers go to the old ones' device, or stay on that
-            of the tensors if it is the meta device.
-        config: The checkpoint's `quantization_config`.
-        tensors: All of the checkpoint's tensors, from every shard.
-        batch_invariant: For the new layers.
-
-    Returns:
-        The tensors of the rest of the model, for `model.load_state_dict(rest, strict=False)`.
-    """
-    owners = {key: key.rpartition(".")[0] for key in tensors}
-    stored = set(owners.values())
-    layers = _linear_layers(model)
-    _check_places(model, layers, {owners[key] for key in tensors if key.endswith(_MARKS_OF_QUANTISATION)})
-    replacements = {}
-    for name, linear in layers.items():
-        if name not in stored or (packed := from_checkpoint(config, tensors, name)) is None:
-            continue
-        if reason := _obstacle(model, name):
-            raise ValueError(f"{name} cannot be replaced: {reason}")
-        bias = tensors.get(f"{name}.bias")
-        layer = layer_for(packed, bias, batch_invariant=batch_invariant)
-        wanted, got = ([each.out_features, each.in_features] for each in (linear, layer))
-        if wanted != got:
-            raise ValueError(f"{name} must be of shape {wanted} in the checkpoint, got {got}")
-        if bias is None and linear.bias is not None:
-            raise ValueError(f"{name}.bias must be among the tensors, as the model has one, got none")
-        replacements[name] = layer if linear.weight.is_meta else layer.to(linear.weight.device)
-    _replace(model, replacements)
-    return {key: tensors[key] for key, owner in owners.items() if owner not in replacements}
-
-
-def _check_places(model: nn.Module, layers: Collection[str], quantised: set[str]) -> None:
-    """`load_state_dict(strict=False)` would drop a quantised layer that replaced nothing."""
-    if unplaced := sorted(quantised.difference(layers)):
-        module = dict(model.named_modules(remove_duplicate=False)).get(unplaced[0])
-        got = "no module of that name" if module is None else type(module).__name__
-        raise ValueError(
-            f"{unplaced[0]} must be an nn.Linear of the model, as the checkpoint has quantised it, got {got} "
-            f"({len(unplaced)} of {len(quantised)} quantised layers have no place)"
-        )
-
-
-def _linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
+def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
     """Under every name, for a layer that has several."""
     if isinstance(model, nn.Linear):
         raise ValueError("model must be a module that holds linear layers, got a bare one: use from_linear")
@@ -123,7 +69,7 @@ def _linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
     return {name: module for name, module in modules if isinstance(module, nn.Linear)}
 
 
-def _obstacle(model: nn.Module, name: str) -> str | None:
+def obstacle(model: nn.Module, name: str) -> str | None:
     """Why another module would not do what this one does."""
     linear, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
     if isinstance(parent, (nn.MultiheadAttention, nn.TransformerEncoderLayer)):
@@ -157,6 +103,7 @@ def _ties(model: nn.Module, chosen: Mapping[str, nn.Linear]) -> dict[str, str]:
     }
 
 
-def _replace(model: nn.Module, layers: Mapping[str, PackedLinear]) -> None:
+def replace(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
+    accept_stored_state(model)
     for name, layer in layers.items():
         model.set_submodule(name, layer.train(model.get_submodule(name).training))

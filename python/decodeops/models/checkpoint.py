@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from decodeops.formats import UnsupportedScheme
+from decodeops.formats.schemes import refuse_unsupported
 from decodeops.models import files, layout
 from decodeops.models.config import ModelConfig, Settings, UnsupportedModel, read_end_tokens
 from decodeops.models.decoder import DTYPES, Decoder, check_cache_size
@@ -28,21 +28,60 @@ _TOKENIZER_SETTINGS = (
     "chat_template.jinja",
 )
 _DEFAULT_MAX_LENGTH = 4096
+# Unless these have their defaults, transformers' `generate` may choose another token than the likeliest.
+_GENERATION_DEFAULTS = {
+    "do_sample": False,
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "guidance_scale": 1,
+    "repetition_penalty": 1,
+    "encoder_repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "stop_strings": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "exponential_decay_length_penalty": None,
+    "watermarking_config": None,
+}
 
 
 class Checkpoint:
-    """Reads the config at once, so that a model is refused before its weights are downloaded."""
+    """Reads the config at once, so that a model is refused before its weights are downloaded.
+
+    Attributes:
+        generation_settings: Those of the model's own with which transformers would not decode greedily.
+    """
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name = os.path.expanduser(name)
         if os.path.isfile(self.name):
             raise NotADirectoryError(f"{self.name} is a file: give the folder that holds config.json")
-        self.config = ModelConfig.from_json(files.read_json(files.fetch(self.name, "config.json")))
+        if self._find("adapter_config.json"):
+            raise UnsupportedModel(
+                f"{self.name} has an adapter_config.json, and adapters are not supported: merge it into the "
+                "weights with PEFT's merge_and_unload and save those, or remove it to run the base model"
+            )
+        settings = files.read_json(files.fetch(self.name, "config.json"))
+        self.config = ModelConfig.from_json(settings)
+        self._named_weights = str(settings.get("transformers_weights"))
         if self.config.quantization is not None:
             _refuse_unsupported(self.config.quantization, self.config)
         if path := self._find("generation_config.json"):
-            end_tokens = read_end_tokens(files.read_json(path)) or self.config.end_tokens
+            settings = files.read_json(path)
+            end_tokens = read_end_tokens(settings) or self.config.end_tokens
             self.config = dataclasses.replace(self.config, end_tokens=end_tokens)
+        self.generation_settings = {
+            key: settings[key]
+            for key, default in _GENERATION_DEFAULTS.items()
+            if settings.get(key) not in (None, default)
+        }
 
     def tokenizer(self) -> Any:
         # Given no vocabulary, transformers would make an empty one.
@@ -60,7 +99,11 @@ class Checkpoint:
 
     def tensors(self) -> dict[str, Tensor]:
         """Mapped from the files, so they take no memory until they are read."""
-        tensors = {name: each for path in self._shards() for name, each in files.read_tensors(path).items()}
+        tensors: dict[str, Tensor] = {}
+        for path in self._shards():
+            for name, tensor in files.read_tensors(path).items():
+                if tensors.setdefault(name, tensor) is not tensor and not _is_copy(tensors[name], tensor):
+                    raise ValueError(f"{path} holds {name}, for which another shard has other values")
         return layout.with_tied_embedding(self.config, tensors)
 
     def separate_quantization(self) -> Settings | None:
@@ -78,6 +121,10 @@ class Checkpoint:
             raise ValueError(f"transformers cannot load the tokenizer of {self.name}: {reason}") from error
 
     def _shards(self) -> list[Path]:
+        if self._named_weights.endswith(".safetensors"):
+            return [files.fetch(self.name, self._named_weights)]
+        if self._named_weights.endswith(".safetensors.index.json"):
+            return self._indexed_shards(files.fetch(self.name, self._named_weights))
         try:
             return [files.fetch(self.name, _WEIGHTS)]
         except FileNotFoundError as error:
@@ -158,9 +205,15 @@ def load(
 def _refuse_unsupported(quantization: Settings, config: ModelConfig) -> None:
     block = config.layers - 1 if config.mixture else 0  # The first blocks may lack experts
     layer = layout.expert_name(0, "up_proj") if config.mixture_of(block) else "mlp.up_proj"
+    layer = layout.block_prefix(block) + layer
+    refuse_unsupported(quantization, layer)
     try:
-        layout.read_layer_scheme(quantization, layout.block_prefix(block) + layer)
-    except (UnsupportedScheme, UnsupportedModel):
+        layout.read_layer_scheme(quantization, layer)
+    except UnsupportedModel:
         raise
     except ValueError:
         pass  # A config that lists its layers may leave this one unquantised
+
+
+def _is_copy(first: Tensor, second: Tensor) -> bool:
+    return first.dtype == second.dtype and first.equal(second)

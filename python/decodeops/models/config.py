@@ -21,9 +21,19 @@ _ROPE_SETTINGS = {
     "default": set(),
     "linear": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
-    "yarn": {"factor", "beta_slow", "beta_fast", "attention_factor"},
+    # transformers reads neither of the last two.
+    "yarn": {"factor", "beta_slow", "beta_fast", "attention_factor", "truncate", "attn_factor", "finetuned"},
 }
 _SHARED_ROPE_SETTINGS = {"rope_type", "type", "rope_theta", "original_max_position_embeddings"}
+# transformers acts on these in any model's config.
+_REFUSED_SETTINGS = {
+    "per_layer_config": "all layers must have the same settings",
+    "kv_sharing_modes": "each layer must have its own KV cache",
+    "num_kv_shared_layers": "each layer must have its own KV cache",
+    "text_config": "the settings must be at the top level",
+    "configuration_files": "the settings must be in config.json",
+    "is_encoder_decoder": "the model must be a decoder",
+}
 _SIZE_MULTIPLE = 8  # The ops read rows in 16-byte pieces
 _LARGEST_COUNT = 2**31 - 1
 _MOST_LAYERS = 2**16  # Far above any model. It keeps a mistyped count from filling the memory
@@ -42,6 +52,13 @@ class Mixture(NamedTuple):
     intermediate_size: int  # Of one expert
     renormalize: bool = False
     dense_blocks: tuple[int, ...] = ()  # Which keep a plain MLP
+
+
+class Window(NamedTuple):
+    """Attention is full only up to `size` tokens, so the decoder takes no more."""
+
+    setting: str
+    size: int
 
 
 @dataclass(frozen=True)
@@ -64,6 +81,7 @@ class ModelConfig:
     end_tokens: tuple[int, ...] = ()
     quantization: Settings | None = None  # A 4-bit checkpoint's `quantization_config`
     mixture: Mixture | None = None
+    window: Window | None = None
 
     def mixture_of(self, block: int) -> Mixture | None:
         return self.mixture if self.mixture and block not in self.mixture.dense_blocks else None
@@ -89,6 +107,7 @@ class ModelConfig:
         attention_bias = family != "qwen2" and _flag(settings, "attention_bias")
         layers = _count(settings, "num_hidden_layers")
         _require_at_most("num_hidden_layers", layers, _MOST_LAYERS)
+        quantization = _section(settings, "quantization_config") or _section(settings, "compression_config")
         return cls(
             vocab_size=_count(settings, "vocab_size"),
             hidden_size=hidden_size,
@@ -106,8 +125,9 @@ class ModelConfig:
             qk_norm=family in ("qwen3", "qwen3_moe"),
             tied_embeddings=_flag(settings, "tie_word_embeddings"),
             end_tokens=read_end_tokens(settings),
-            quantization=_section(settings, "quantization_config") or None,
+            quantization=quantization or None,
             mixture=_read_mixture(settings, layers) if family == "qwen3_moe" else None,
+            window=_read_window(settings, str(family), layers),
         )
 
 
@@ -126,9 +146,32 @@ def _refuse_variants(settings: Settings, architecture: str) -> None:
     _require("rope_interleaved", settings.get("rope_interleaved", False), False)
     if "AutoModelForCausalLM" in _section(settings, "auto_map"):
         raise UnsupportedModel("auto_map is not supported: the model is defined by code of its own")
-    for layer_type in _list(settings, "layer_types"):
-        _require("layer_types", layer_type, "full_attention")
-    _require("use_sliding_window", _flag(settings, "use_sliding_window"), False)
+    _require("is_causal", settings.get("is_causal", True), True)
+    for key, rule in _REFUSED_SETTINGS.items():
+        if settings.get(key):
+            raise UnsupportedModel(f"{key} is not supported: {rule}")
+
+
+def _read_window(settings: Settings, family: str, layers: int) -> Window | None:
+    """The shortest span that transformers' masks or its KV cache would hold some layer to."""
+    sizes = {key: settings.get(key) for key in ("sliding_window", "attention_chunk_size")}
+    if family != "llama":
+        is_on = _flag(settings, "use_sliding_window")
+        sizes["sliding_window"] = settings.get("sliding_window", 4096) if is_on else None
+    layer_types = _list(settings, "layer_types")
+    for layer_type in layer_types:
+        is_sized = layer_type == "sliding_attention" and sizes["sliding_window"] is not None
+        _require("layer_types", "full_attention" if is_sized else layer_type, "full_attention")
+
+    if layer_types and family != "qwen3_moe":  # Whose mask goes by the window alone
+        slides = "sliding_attention" in layer_types
+        sizes = {"sliding_window": sizes["sliding_window"]} if slides else {}
+    elif family in ("qwen2", "qwen3"):
+        first = settings.get("max_window_layers", 28)
+        if isinstance(first, int) and first >= layers:
+            del sizes["sliding_window"]
+    windows = [Window(key, _count(sizes, key)) for key, size in sizes.items() if size is not None]
+    return min(windows, key=lambda window: window.size, default=None)
 
 
 def _read_mixture(settings: Settings, layers: int) -> Mixture | None:
@@ -167,15 +210,19 @@ def _read_rotary(settings: Settings, max_positions: int) -> Rotary:
     factor = _number(rope, "factor")
     if scaling == "linear":
         return Rotary(theta, "linear", factor)
-    original = _count(rope, "original_max_position_embeddings", max_positions)
+    key = "original_max_position_embeddings"  # transformers prefers one at the top level
+    original = _count(settings, key, _count(rope, key, max_positions))
     if scaling == "llama3":
         turns = _number(rope, "low_freq_factor"), _number(rope, "high_freq_factor")
+        if turns[0] > turns[1]:
+            raise ValueError(f"config: low_freq_factor must be at most high_freq_factor, got {turns}")
         return Rotary(theta, "llama3", factor, original, turns)
     if theta <= 1:  # It is the base of a logarithm
         raise ValueError(f"config: rope_theta must be above 1 with rope_type='yarn', got {theta!r}")
     turns = _number(rope, "beta_slow", 1), _number(rope, "beta_fast", 32)
     amplitude = _number(rope, "attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
-    return Rotary(theta, "yarn", factor, original, turns, amplitude)
+    truncate = "truncate" not in rope or _flag(rope, "truncate")
+    return Rotary(theta, "yarn", factor, original, turns, amplitude, truncate)
 
 
 def _require(key: str, value: Any, *supported: Any) -> None:

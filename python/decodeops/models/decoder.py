@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import decodeops
 from decodeops.models import layout
 from decodeops.models.cache import Placement, attend
-from decodeops.models.config import ModelConfig
+from decodeops.models.config import ModelConfig, UnsupportedModel
 from decodeops.models.mixture import MixtureMlp
 from decodeops.models.projections import FloatLinear, Loader, Quantizer, choose_quantizer, project
 
@@ -268,3 +268,9 @@ def check_cache_size(config: ModelConfig, batch_size: int, max_length: int) -> N
         raise ValueError(f"batch_size must be at least 1, got {batch_size}")
     if not 1 <= max_length <= config.max_positions:
         raise ValueError(f"max_length must be from 1 to the model's {config.max_positions}, got {max_length}")
+    if config.window and max_length > config.window.size:
+        setting, size = config.window
+        raise UnsupportedModel(
+            f"{setting}={size} is not supported in a context of {max_length} tokens: "
+            f"attention is always full, so max_length must be at most {size}"
+        )

@@ -8,8 +8,11 @@ from torch import Tensor
 
 from decodeops._dtypes import FLOATS
 from decodeops.formats import read_scheme
+from decodeops.formats.checkpoints import WEIGHT_NAMES
 from decodeops.formats.schemes import Scheme
+from decodeops.formats.spare import is_spare
 from decodeops.models.config import ModelConfig, Settings, UnsupportedModel
+from decodeops.reference.codes import NVFP4_BLOCK
 
 Tensors = Mapping[str, Tensor]
 Shapes = dict[str, tuple[int, ...]]
@@ -19,7 +22,8 @@ EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", 
 _BLOCKS = "model.layers."
 ROUTER, _EXPERTS = "mlp.gate", "mlp.experts"
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-_WEIGHT_NAMES = ("weight", "qweight", "weight_packed")
+# A 4-bit layer may have these beside what its scheme needs. Its reader judges their values.
+_OPTIONAL = ("g_idx", "qzeros", "weight_g_idx", "weight_shape", "weight_zero_point", "x_perm", "zeros")
 
 
 def block_prefix(index: int) -> str:
@@ -41,7 +45,9 @@ def unstack_experts(tensors: Tensors) -> Tensors:
             raise ValueError(f"{name} must be [experts, outputs, inputs], got {list(stack.shape)}")
         for expert, matrix in enumerate(unstacked.pop(name)):
             for projection, part in zip(_STACKS[kind], matrix.tensor_split(len(_STACKS[kind])), strict=True):
-                unstacked[f"{prefix}{expert_name(expert, projection)}.weight"] = part
+                key = f"{prefix}{expert_name(expert, projection)}.weight"
+                if not unstacked.setdefault(key, part).is_set_to(part) and not unstacked[key].equal(part):
+                    raise ValueError(f"the weights hold {key}, and other values for it in {name}")
     return unstacked
 
 
@@ -88,7 +94,7 @@ def block_shapes(config: ModelConfig, prefix: str = "", index: int = 0) -> Shape
 def is_packed(tensors: Tensors, layer: str) -> bool:
     if (weight := tensors.get(f"{layer}.weight")) is not None:
         return weight.dtype not in FLOATS
-    return any(f"{layer}.{name}" in tensors for name in (*_WEIGHT_NAMES, "scales", "weight_scale"))
+    return any(f"{layer}.{name}" in tensors for name in (*WEIGHT_NAMES, "scales", "weight_scale"))
 
 
 def check_model(config: ModelConfig, tensors: Tensors) -> None:
@@ -101,7 +107,7 @@ def check_model(config: ModelConfig, tensors: Tensors) -> None:
     shapes: Shapes = {EMBEDDING: (config.vocab_size, config.hidden_size), FINAL_NORM: (config.hidden_size,)}
     for index in range(config.layers):
         shapes |= block_shapes(config, block_prefix(index), index)
-    if not config.tied_embeddings or any(f"{HEAD}.{name}" in tensors for name in _WEIGHT_NAMES):
+    if not config.tied_embeddings or any(f"{HEAD}.{name}" in tensors for name in WEIGHT_NAMES):
         shapes[f"{HEAD}.weight"] = shapes[EMBEDDING]
     check_tensors(shapes, unstack_experts(tensors), config.quantization)
     for name in shapes:
@@ -114,25 +120,23 @@ def check_model(config: ModelConfig, tensors: Tensors) -> None:
 
 
 def check_tensors(shapes: Shapes, tensors: Tensors, quantization: Settings | None) -> None:
-    """Raises ValueError if a tensor is missing or misshapen, or if a weight would go unused.
+    """Raises ValueError if a tensor is missing or misshapen, or would go unused.
 
     It reads no matrix, so tensors that are mapped from a file stay on the disk.
     """
+    used = set()
     for name, shape in shapes.items():
         layer = name.removesuffix(".weight")
         if len(shape) == 2 and name != EMBEDDING and is_packed(tensors, layer):
-            _check_packed(tensors, layer, shape, quantization)
+            used |= _check_packed(tensors, layer, shape, quantization)
             continue
+        used.add(name)
         _check_shape(tensors, name, shape)
         if tensors[name].dtype not in FLOATS:
             raise ValueError(f"{name} must be float16, bfloat16 or float32, got {tensors[name].dtype}")
 
     for name, tensor in tensors.items():
-        layer, _, kind = name.rpartition(".")
-        if name in shapes:
-            continue
-        # AutoGPTQ gives every layer a bias, of zeros where the model has none.
-        if (kind in _WEIGHT_NAMES and f"{layer}.weight" not in shapes) or (kind == "bias" and tensor.any()):
+        if name not in used and not is_spare(name, tensor):
             raise ValueError(f"the weights hold {name}, for which the config has no place")
 
 
@@ -145,12 +149,24 @@ def read_layer_scheme(quantization: Settings, layer: str) -> Scheme:
 
 def _check_packed(
     tensors: Tensors, layer: str, shape: tuple[int, ...], quantization: Settings | None
-) -> None:
-    if quantization is None:
+) -> set[str]:
+    """Returns the names that the layer's reader accounts for."""
+    if f"{layer}.codes" in tensors:
+        shapes = _state_dict_shapes(f"{layer}.alpha" in tensors, *shape)
+    elif quantization is None:
         raise ValueError(f"{layer} is quantised, but the config has no quantization_config")
-    scheme = read_layer_scheme(quantization, layer)
-    for name, stored_shape in _packed_shapes(scheme, *shape).items():
+    else:
+        shapes = _packed_shapes(read_layer_scheme(quantization, layer), *shape)
+    for name, stored_shape in shapes.items():
         _check_shape(tensors, f"{layer}.{name}", stored_shape)
+    return {f"{layer}.{name}" for name in (*shapes, *_OPTIONAL)}
+
+
+def _state_dict_shapes(is_nvfp4: bool, n: int, k: int) -> dict[str, tuple[int, ...] | None]:
+    """The tensors of an `Fp4Linear`, or of an `Int4Linear`, whose group size is one of them."""
+    if is_nvfp4:
+        return {"codes": (n, k // 2), "scales": (n, k // NVFP4_BLOCK), "alpha": (n,)}
+    return {"codes": (n, k // 8), "scales": None, "_extra_state": ()}
 
 
 def _packed_shapes(scheme: Scheme, n: int, k: int) -> dict[str, tuple[int, ...] | None]:
@@ -159,7 +175,8 @@ def _packed_shapes(scheme: Scheme, n: int, k: int) -> dict[str, tuple[int, ...] 
     shapes: dict[str, tuple[int, ...] | None]
     match scheme.layout:
         case "gptq" | "gptq_v2":
-            shapes = {"qweight": (k // 8, n), "scales": (groups, n), "qzeros": (groups, words)}
+            shapes = {"qweight": (k // 8, n), "scales": (groups, n)}
+            shapes |= {"qzeros": (groups, words)} if scheme.needs_zeros else {}
         case "awq":
             shapes = {"qweight": (k, n // 8), "scales": (groups, n), "qzeros": (groups, words)}
         case "pack-quantized":

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from decodeops import formats
+from decodeops.formats.checkpoints import read_layer
 from decodeops.formats.fusion import join_rows
 from decodeops.linear.modules import layer_for
 from decodeops.models.config import Settings
@@ -53,14 +54,11 @@ class FloatLinear(nn.Module):
         self.batch_invariant, self.out_dtype = batch_invariant, out_dtype
 
     def forward(self, x: Tensor, **fusions: Any) -> Tensor:
-        # Nothing in a captured step writes a weight. An eager call may follow anything.
-        is_captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
         return gemv(
             self.weight,
             x,
             self.bias,
             out_dtype=self.out_dtype,
-            constant_weights=is_captured,
             batch_invariant=self.batch_invariant,
             **fusions,
         )
@@ -131,10 +129,12 @@ class Loader:
     def weight(self, layer: str) -> Any:
         """A matrix, an `Int4Weight` or an `Nvfp4Weight`."""
         name = self.prefix + layer
-        if self.quantization is not None and is_packed(self.tensors, name):
+        if is_packed(self.tensors, name):
+            if self.quantizer is not None:
+                raise ValueError(f"{name} is quantised already, so it cannot be quantised at load")
             keys = [key for key in self.tensors if key.startswith(f"{name}.")]
             own = {key: self.tensors[key].to(self.device, copy=True) for key in keys}
-            return formats.from_checkpoint(self.quantization, own, name)
+            return read_layer(self.quantization or {}, own, name)
         weight = self.tensor(f"{layer}.weight")
         try:
             return weight if self.quantizer is None else self.quantizer(weight)

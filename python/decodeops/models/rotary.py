@@ -20,6 +20,7 @@ class Rotary(NamedTuple):
     original_positions: int = 0
     turns: tuple[float, float] = (0.0, 0.0)
     amplitude: float = 1.0
+    truncate: bool = True  # Whether YaRN's ramp starts and ends at whole pairs
 
     def table(self, positions: int, head_size: int) -> Tensor:
         """fp32 [positions, head_size] on the CPU: cosines, then sines."""
@@ -36,8 +37,10 @@ class Rotary(NamedTuple):
         fastest_turns = self.original_positions / math.tau
         if self.scaling == "llama3":  # Linear in the number of turns
             return ((many - fastest_turns * frequencies) / (many - few)).clamp(0, 1)
-        if self.scaling == "yarn":  # Linear in the pair's index, between whole pairs
+        if self.scaling == "yarn":  # Linear in the pair's index
             first, last = (len(pairs) * math.log(fastest_turns / each, self.theta) for each in (many, few))
-            first, last = max(math.floor(first), 0), min(math.ceil(last), 2 * len(pairs) - 1)
-            return ((pairs - first) / (last - first or 1)).clamp(0, 1)
+            if self.truncate:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, 2 * len(pairs) - 1)
+            return ((pairs - first) / (last - first or 1e-3)).clamp(0, 1)
         return torch.ones_like(pairs)

@@ -1,0 +1,146 @@
+"""A transformers model with 4-bit layers, through `save_pretrained` and back."""
+
+import copy
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from decodeops import formats, models
+from decodeops.linear import Fp4Linear, Int4Linear, load_linears, quantize_linears
+from support import backends
+from support.models import random_model, random_tokens, real_checkpoint, stored_tensors
+from support.weights import GPTQ, quantise_stored
+
+transformers = pytest.importorskip("transformers")
+AutoModel, TOKENS = transformers.AutoModelForCausalLM, random_tokens(1, 12)
+REFUSAL = "decodeops' quantized layers.*load_linears"
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.no_grad():
+        yield
+
+
+def blank(folder, device):
+    with torch.device(device):
+        return AutoModel.from_config(transformers.AutoConfig.from_pretrained(folder)).eval()
+
+
+def assert_same_model(loaded, model):
+    assert not any(tensor.is_meta for tensor in [*loaded.parameters(), *loaded.buffers()])
+    is_tied = [each.lm_head.weight is each.model.embed_tokens.weight for each in (loaded, model)]
+    assert is_tied[0] == is_tied[1]
+    tokens = TOKENS.to(model.device)
+    assert torch.equal(loaded.to(model.device)(tokens).logits, model(tokens).logits)
+
+
+CASES = [
+    ("llama3", Int4Linear, {}),
+    ("qwen2", Int4Linear, {"untie": True, "symmetric": False, "group_size": 32}),
+    ("qwen3-moe", Fp4Linear, {}),
+]
+each_case = pytest.mark.parametrize(("family", "kind", "options"), CASES, ids=[case[0] for case in CASES])
+
+
+@backends.on_public_ops
+@each_case
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_load_linears_needs_no_options(backend, tmp_path, family, kind, options, device):
+    model = random_model(family).to(backend.device)
+    quantize_linears(model, kind, **options)
+    tensors, loaded = stored_tensors(model, tmp_path, max_shard_size="100KB"), blank(tmp_path, device)
+    rest = load_linears(loaded, loaded.config.quantization_config, tensors)
+    loaded.load_state_dict(rest, strict=False, assign=device == "meta")
+    assert_same_model(loaded, model)
+
+
+@each_case
+@pytest.mark.parametrize("start", ["cpu", "meta", "to_empty"])
+def test_a_model_that_was_quantised_alike_takes_the_stored_tensors(tmp_path, family, kind, options, start):
+    model = random_model(family)
+    quantize_linears(model, kind, **options)
+    tensors, loaded = stored_tensors(model, tmp_path), blank(tmp_path, "cpu" if start == "cpu" else "meta")
+    quantize_linears(loaded, kind, **options)
+    loaded = pickle.loads(pickle.dumps(copy.deepcopy(loaded)))
+    if start == "to_empty":
+        loaded.to_empty(device="cpu")
+        if family == "llama3":
+            loaded.tie_weights()  # Which to_empty has undone
+    loaded.load_state_dict(tensors, assign=start == "meta")
+    assert_same_model(loaded, model)
+
+
+def test_smollm2_comes_back(tmp_path):
+    model = AutoModel.from_pretrained(real_checkpoint().name)
+    quantize_linears(model)
+    tensors = stored_tensors(model, tmp_path)
+    with torch.device("meta"):
+        loaded = blank(tmp_path, "meta")
+        quantize_linears(loaded)
+    loaded.load_state_dict(tensors, assign=True)
+    assert_same_model(loaded, model)
+
+
+@each_case
+def test_the_decoder_loads_the_folder(tmp_path, family, kind, options):
+    model = random_model(family, torch.float16)
+    quantize_linears(model, kind, **options)
+    model.save_pretrained(tmp_path)
+    ours, exact = (
+        models.load(tmp_path, 1, 16, device="cpu", dtype=torch.float16)(TOKENS),
+        model(TOKENS).logits,
+    )
+    assert (ours - exact).norm() < 0.01 * exact.norm()  # The rounding to 4 bits changes them by a third
+
+
+def quantise_one_by_hand(model, folder):
+    model.model.layers[0].mlp.up_proj = Fp4Linear.from_linear(model.model.layers[0].mlp.up_proj)
+
+
+def load_gptq(model, folder):
+    model.config.quantization_config = GPTQ
+    load_linears(model, GPTQ, quantise_stored(stored_tensors(model, folder), "_proj")[0])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, folder: quantize_linears(model),
+        lambda model, folder: quantize_linears(model.model.layers[1], Fp4Linear),
+        quantise_one_by_hand,
+        load_gptq,
+    ],
+    ids=["whole", "part", "by-hand", "gptq"],
+)
+def test_from_pretrained_refuses_the_folder_and_says_what_reads_it(tmp_path, change):
+    model = random_model("qwen2")
+    twin = type(model)(model.config)
+    change(model, tmp_path / "source")
+    model.save_pretrained(tmp_path / "packed")
+    with pytest.raises(ValueError, match=REFUSAL):
+        AutoModel.from_pretrained(tmp_path / "packed")
+    with pytest.raises(ValueError, match="its push_to_hub method"):
+        model.save_pretrained(tmp_path / "packed", push_to_hub=True)
+
+    twin.save_pretrained(tmp_path / "float")  # It shares the config
+    assert "decodeops" not in (tmp_path / "float" / "config.json").read_text()
+
+
+def test_the_refusal_needs_no_import_of_ours(tmp_path):
+    model = random_model("qwen2")
+    quantize_linears(model)
+    model.save_pretrained(tmp_path)
+    program = "import sys, transformers; transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
+    result = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "decodeops.linear.load_linears" in result.stderr.splitlines()[-1]
+
+
+def test_a_later_format_is_refused():
+    config = {"quant_method": "decodeops-linear", "format_version": 2}
+    with pytest.raises(formats.UnsupportedScheme, match="format_version=2"):
+        load_linears(torch.nn.Sequential(), config, {})
