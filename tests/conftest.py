@@ -16,9 +16,6 @@ sys.path.append(str(backends.ROOT))  # For the package `benchmark`
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU")
     config.addinivalue_line("markers", "sanitize: small GPU cases that between them launch every kernel")
-    # Products of many rows go to torch, which by default may keep partial sums in 16 bits.
-    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 
@@ -47,6 +44,20 @@ def pytest_runtest_teardown():
 @pytest.fixture
 def backend(request):
     return backends.load(request.param)
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    with (
+        torch._dynamo.config.patch(error_on_recompile=True),
+        # Otherwise sizes that happen to be equal in the first call are assumed to stay so.
+        torch.fx.experimental._config.patch(use_duck_shape=False),
+        # A cached graph would hide a changed fake, and these graphs give worker processes nothing to do.
+        torch.compiler.config.patch(force_disable_caches=True),
+        torch._inductor.config.patch(compile_threads=1),
+    ):
+        yield
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ void gate(Call& call, Function function) {
   params.rows = expect_rows(x, "[..., 2 * H]");
   if (x.size(-1) % 2 != 0) x.label().must_be("of shape [..., 2 * H], got ", x.shape());
   params.columns = expect_count(x, "columns in each half", x.size(-1) / 2, 1, kMaxColumns);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   const Tensor& out = call.output(0, x.shape().with_last(params.columns), x.type());
   if (params.rows == 0) return;

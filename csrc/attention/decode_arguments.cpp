@@ -58,11 +58,8 @@ void check_softmax(const Call& call, DecodeParams& params) {
   params.batch_invariant = call.flag("batch_invariant");
 }
 
-bool bind_rows(Call& call, Tensor& q, DecodeParams& params, const Tensor& q_rope) {
-  // Some blocks are still reading the queries when others write their output.
-  const Tensor& wanted = call.destination(kOut);
-  const bool directly_writable =
-      wanted.has_rows_aligned_to(kVectorBytes) && !wanted.may_overlap(q) && !wanted.may_overlap(q_rope);
+bool bind_rows(Call& call, Tensor& q, DecodeParams& params) {
+  const bool directly_writable = call.destination(kOut).has_rows_aligned_to(kVectorBytes);
   const Tensor& out = call.output(kOut, q.shape(), q.type(), directly_writable);
   const Tensor& lse = call.output(kLse, q.shape().without_last(), Type::f32);
   if (out.elements() == 0) return false;

@@ -16,9 +16,8 @@ void check_page_table(binding::Call& call, const binding::Tensor& cache, DecodeP
 void check_softmax(const binding::Call& call, DecodeParams& params);
 
 // Allocates the results, and fills in their views and those of q and the requests. Returns whether there is
-// anything to compute. `q_rope` is the rest of the query, if it has two parts.
-bool bind_rows(binding::Call& call, binding::Tensor& q, DecodeParams& params,
-               const binding::Tensor& q_rope = {});
+// anything to compute.
+bool bind_rows(binding::Call& call, binding::Tensor& q, DecodeParams& params);
 
 void bind_page_table(binding::Call& call, DecodeParams& params);
 

@@ -84,7 +84,7 @@ void flash_decode_op(Call& call) {
   params.table.width = 1;
   params.table.page_count = params.requests;
   params.table.page_size = expect_count(k, "tokens per request", k.size(1), 0, kMaxLength);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   launch_decode(call, q, k, v, options, params);
 }
@@ -98,7 +98,7 @@ void gqa_paged_decode_op(Call& call) {
   expect_rank(k, 4, "[pages, page_size, kv_heads, head_size]");
   DecodeParams params = check_decode(call, q, k, v, options);
   check_page_table(call, k, params);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   bind_page_table(call, params);
   launch_decode(call, q, k, v, options, params);

@@ -48,9 +48,9 @@ void mla_paged_decode_op(Call& call) {
   expect_float(kv_scale);
   expect_one_element(kv_scale);
   check_destinations(call, q, q.shape().without_last(), "[tokens, heads]");
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
-  if (!bind_rows(call, q, params, q_rope)) return;
+  if (!bind_rows(call, q, params)) return;
   bind_page_table(call, params);
   params.k = cache_rows(ropes);
   params.v = cache_rows(latents);

@@ -29,14 +29,6 @@ State state_of(const Tensor& v, const Tensor& s, bool head_major) {
   return state;
 }
 
-// The kernel can merge in place, but any other overlap would have it read what it has written.
-bool is_directly_writable(const Tensor& destination, const Tensor& a, const Tensor& b) {
-  const auto is_safe = [&](const Tensor& input) {
-    return !destination.may_overlap(input) || destination.is_same_view_as(input);
-  };
-  return is_safe(a) && is_safe(b);
-}
-
 }  // namespace
 
 void merge_state_op(Call& call) {
@@ -58,12 +50,10 @@ void merge_state_op(Call& call) {
     expect_shape(*s, lse_shape, lse_layout);
   }
   check_destinations(call, v_a, lse_shape, lse_layout);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
-  const Tensor& out =
-      call.output(kOut, v_a.shape(), v_a.type(), is_directly_writable(call.destination(kOut), v_a, v_b));
-  const Tensor& lse =
-      call.output(kLse, lse_shape, Type::f32, is_directly_writable(call.destination(kLse), s_a, s_b));
+  const Tensor& out = call.output(kOut, v_a.shape(), v_a.type());
+  const Tensor& lse = call.output(kLse, lse_shape, Type::f32);
   if (out.elements() == 0) return;
   align_rows(v_a, 1);
   align_rows(v_b, 1);
@@ -83,7 +73,7 @@ void merge_states_op(Call& call) {
   params.parts = expect_count(v, "parts", v.size(1), 0, kMaxLength);
   expect_type(s, {Type::f32});
   expect_shape(s, v.shape().without_last(), "[tokens, parts, heads]");
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   const Tensor& out = call.output(kOut, {params.tokens, params.heads, params.head_size}, v.type());
   const Tensor& lse = call.output(kLse, {params.tokens, params.heads}, Type::f32);

@@ -37,12 +37,17 @@ STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
       m,
       "merge_state(Tensor v_a, Tensor s_a, Tensor v_b, Tensor s_b, *, bool lse_base2=False, "
       "bool lse_head_major=False) -> (Tensor, Tensor)",
-      destinations);
+      destinations)
+      .allow_alias("out", "v_a")
+      .allow_alias("out", "v_b")
+      .allow_alias("lse", "s_a")
+      .allow_alias("lse", "s_b");
   define<merge_states_op>(m, "merge_states(Tensor v, Tensor s, *, bool lse_base2=False) -> (Tensor, Tensor)");
   define<append_kv_op>(
       m,
       "append_kv(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor slots, *, "
-      "Tensor? k_scale=None, Tensor? v_scale=None) -> ()");
+      "Tensor? k_scale=None, Tensor? v_scale=None) -> ()")
+      .allow_alias("k_cache", "v_cache");
 }
 
 }  // namespace decodeops::attention

@@ -6,12 +6,16 @@
 namespace decodeops::backend {
 namespace {
 
-// Only CUDA builds of torch have this function, and the library must load in the others too.
+// Only CUDA builds of torch have these functions, and the library must load in the others too.
+template <class... Arguments>
+auto cuda_function(const char* name) {
+  void* const address = dlsym(RTLD_DEFAULT, name);
+  if (!address) fail("decodeops: this build of torch has no ", name);
+  return reinterpret_cast<AOTITorchError (*)(Arguments...)>(address);
+}
+
 void* current_stream(int32_t index) {
-  using GetStream = AOTITorchError (*)(int32_t, void**);
-  static const auto get_stream =
-      reinterpret_cast<GetStream>(dlsym(RTLD_DEFAULT, "aoti_torch_get_current_cuda_stream"));
-  if (!get_stream) fail("decodeops: this build of torch has no CUDA streams");
+  static const auto get_stream = cuda_function<int32_t, void**>("aoti_torch_get_current_cuda_stream");
   void* stream = nullptr;
   TORCH_ERROR_CODE_CHECK(get_stream(index, &stream));
   return stream;
@@ -19,7 +23,7 @@ void* current_stream(int32_t index) {
 
 }  // namespace
 
-bool defines_reference() { return true; }
+bool has_python_kernels() { return true; }
 
 bool runs_kernels(binding::Device device) { return device.is_cuda(); }
 
@@ -29,6 +33,12 @@ Context enter(binding::Device device) {
   context.device = device_facts(device.index);
   context.stream = current_stream(device.index);
   return context;
+}
+
+void* blas_handle() {
+  static const auto get_handle = cuda_function<void**>("torch_get_current_cuda_blas_handle");
+  void* handle = nullptr;
+  return get_handle(&handle) == TORCH_SUCCESS ? handle : nullptr;
 }
 
 }  // namespace decodeops::backend

@@ -10,8 +10,9 @@
 
 namespace decodeops::backend {
 
-// Whether this library defines the schemas of decodeops_reference. Only one in a process may.
-bool defines_reference();
+// Whether the Python package supplies some of the ops' kernels, as registry.h explains. Only one library in a
+// process may say so.
+bool has_python_kernels();
 
 // Whether tensors on this device go to the kernels, rather than to the reference.
 bool runs_kernels(binding::Device device);
@@ -24,5 +25,8 @@ struct Context {
 };
 
 Context enter(binding::Device device);
+
+// torch's cublasHandle_t for this thread and the current device, or null if torch could not make it.
+void* blas_handle();
 
 }  // namespace decodeops::backend

@@ -63,7 +63,6 @@ void check_cache_write(Call& call) {
   expect_type_of(v, k);
   expect_shape(v, k.shape(), "[tokens, kv_heads, head_size]");
   check_caches(k_cache, v_cache, k);
-  if (!v.is_same_view_as(k)) expect_apart(v_cache, k_cache);  // Keys that are their own values need one cache
   expect_indices(slots);
   expect_shape(slots, {k.size(0)}, "[tokens]");
   check_cache_scale(call.tensor("k_scale"), kv_heads);

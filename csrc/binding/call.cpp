@@ -1,6 +1,9 @@
 #include "binding/call.h"
 
+#include <utility>
+
 #include "binding/checks.h"
+#include "binding/footprint.h"
 
 namespace decodeops::binding {
 
@@ -45,20 +48,36 @@ Device Call::first_gpu_or_host() const {
   return {aoti_torch_device_type_cpu(), -1};
 }
 
-void Call::check_written() const {
-  for (size_t i = 0; i < schema_.parameters.size(); ++i) {
-    if (!schema_.parameters[i].is_written) continue;
-    expect_writable(arguments_[i].tensor);
-    for (const Tensor& tensor : arguments_[i].list) expect_writable(tensor);
-    for (size_t j = 0; j < i; ++j) expect_apart(destination(i), destination(j));
-  }
-}
+void Call::check_written() {
+  const std::vector<Parameter>& parameters = schema_.parameters;
+  if (!parameters[0].is_written) return;  // Every schema starts with what it writes
 
-size_t Call::position_of(std::string_view name) const {
-  for (size_t i = 0; i < schema_.parameters.size(); ++i) {
-    if (schema_.parameters[i].name == name) return i;
+  std::vector<std::pair<size_t, Footprint>> all;
+  all.reserve(parameters.size());
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    if (arguments_[i].tensor) all.emplace_back(i, arguments_[i].tensor);
+    for (const Tensor& tensor : arguments_[i].list) all.emplace_back(i, tensor);
   }
-  fail(schema_.name, " has no parameter called ", name);
+
+  for (auto first = all.begin(); first != all.end() && parameters[first->first].is_written; ++first) {
+    const auto& [position, written] = *first;
+    if (const Tensor& tensor = written.tensor(); written.overlaps_itself()) {
+      tensor.label().must_be("free of elements that overlap, got shape ", tensor.shape(), " with strides ",
+                             tensor.strides());
+    }
+    for (auto second = first + 1; second != all.end(); ++second) {
+      const auto& [other_position, other] = *second;
+      if (!written.overlaps(other)) continue;
+      const bool may_alias = parameters[position].aliases[other_position];
+      if (may_alias && written.coincides_with(other)) continue;
+      if (position < schema_.destinations && other_position >= schema_.destinations) {
+        overlaps_input_.set(position);
+      } else {
+        other.tensor().label().must_be("apart from ", written.tensor().label(),
+                                       may_alias ? ", or the same view" : "", ", got memory that overlaps");
+      }
+    }
+  }
 }
 
 std::optional<Type> Call::dtype(std::string_view name) const {
@@ -71,34 +90,9 @@ const Tensor& Call::destination(size_t result) const {
   return result < schema_.destinations ? arguments_[result].tensor : none;
 }
 
-StableIValue Call::box(size_t position) const {
-  const Argument& argument = arguments_[position];
-  if (schema_.parameters[position].is_list) {
-    std::vector<AtenTensorHandle> handles;
-    for (const Tensor& tensor : argument.list) handles.push_back(tensor.new_handle());
-    return ivalue::from(handles);
-  }
-  const std::optional<StableIValue> word =
-      argument.tensor ? ivalue::from(argument.tensor.new_handle()) : argument.word;
-  return schema_.parameters[position].is_optional ? ivalue::from(word) : *word;
-}
-
-void Call::run_reference() {
-  std::array<StableIValue, kMaxParameters> stack{};
-  for (size_t i = schema_.destinations; i < schema_.parameters.size(); ++i) {
-    stack[i - schema_.destinations] = box(i);
-  }
-  if (torch_call_dispatcher(schema_.reference.c_str(), "", stack.data(), TORCH_ABI_VERSION) !=
-      TORCH_SUCCESS) {
-    fail(schema_.name, ": ", schema_.reference, " failed on ", device_, "; call it directly to see why");
-  }
-  for (size_t i = 0; i < schema_.results; ++i) {
-    results_[i] = Tensor(ivalue::to<AtenTensorHandle>(stack[i]), label("a result"));
-  }
-}
-
 const Tensor& Call::output(size_t result, Dims shape, Type type, bool directly_writable) {
-  if (schema_.destinations > 0 && (directly_writable || !destination(result))) return destination(result);
+  const bool needs_copy = destination(result) && (overlaps_input_[result] || !directly_writable);
+  if (schema_.destinations > 0 && !needs_copy) return destination(result);
   return results_[result] = Tensor::allocate(shape, type, device_, label("a result"));
 }
 
@@ -113,6 +107,7 @@ Gpu Call::gpu() {
 }
 
 void Call::finish(StableIValue* stack) {
+  if (!runs_kernels()) return;
   for (size_t i = 0; i < schema_.results; ++i) {
     if (schema_.destinations == 0) {
       stack[i] = ivalue::from(results_[i].release());

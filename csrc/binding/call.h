@@ -1,8 +1,9 @@
-// One call of an op. The op's body reads its arguments from here and checks them. It then either hands
-// the call to the reference, or asks for its outputs and launches kernels.
+// One call of an op. The op's body reads its arguments from here and checks them. If the call
+// `runs_kernels`, the body then asks for its outputs and launches them. Otherwise it has done its part.
 #pragma once
 
 #include <array>
+#include <bitset>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -18,7 +19,7 @@ namespace decodeops::binding {
 class Call {
  public:
   // Takes over the arguments on the stack, and checks what every op asks: that the tensors share a device,
-  // and that those which it writes have room for each element.
+  // and that no element which it writes shares memory with any other.
   Call(const Schema& schema, StableIValue* stack);
 
   // Arguments, by their names in the schema.
@@ -37,10 +38,10 @@ class Call {
 
   Device device() const { return device_; }
   bool runs_kernels() const { return backend::runs_kernels(device_); }
-  void run_reference();
 
   // The tensor in which a kernel is to write a result: a new one, or an out form's destination, even None.
-  // A destination that is not `directly_writable` is filled from a new tensor afterwards.
+  // A destination that overlaps an input, or is not `directly_writable`, is filled from a new tensor
+  // afterwards.
   const Tensor& output(size_t result, Dims shape, Type type, bool directly_writable = true);
 
   // For a functional form whose result another op has made.
@@ -59,11 +60,10 @@ class Call {
     std::optional<StableIValue> word;  // Any other kind of value
   };
 
-  size_t position_of(std::string_view name) const;
+  size_t position_of(std::string_view name) const { return schema_.position_of(name); }
   Device common_device() const;
   Device first_gpu_or_host() const;
-  void check_written() const;
-  StableIValue box(size_t position) const;
+  void check_written();
 
   template <class T>
   std::optional<T> scalar(std::string_view name) const {
@@ -76,6 +76,7 @@ class Call {
   std::optional<backend::Context> context_;
   std::array<Argument, kMaxParameters> arguments_;
   std::array<Tensor, kMaxResults> results_;
+  std::bitset<kMaxResults> overlaps_input_;  // For each destination
   Tensor scratch_;
 };
 

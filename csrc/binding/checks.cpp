@@ -24,6 +24,8 @@ void expect_float(const Tensor& tensor) { expect_type(tensor, {Type::f16, Type::
 
 void expect_indices(const Tensor& tensor) { expect_type(tensor, {Type::i32, Type::i64}); }
 
+void expect_random_bits(const Tensor& tensor) { expect_type(tensor, {Type::i32, Type::i64, Type::u64}); }
+
 void expect_type_of(const Tensor& tensor, const Tensor& model) {
   if (tensor && tensor.type() != model.type()) {
     tensor.label().must_be(model.type(), " as ", model.label(), " is, got ", tensor.type());
@@ -83,26 +85,14 @@ int expect_rows(const Tensor& tensor, const char* layout) {
 }
 
 void expect_aligned_rows(const Tensor& tensor, int bytes) {
-  if (tensor && !tensor.has_rows_aligned_to(bytes)) {
+  expect_aligned_rows(tensor, bytes, backend::runs_kernels(tensor.device()));
+}
+
+void expect_aligned_rows(const Tensor& tensor, int bytes, bool needs_alignment) {
+  if (tensor && !tensor.has_rows_aligned_to(needs_alignment ? bytes : 1)) {
     tensor.label().must_be("laid out with an innermost stride of 1 and rows aligned to ", bytes,
                            " bytes, got strides ", tensor.strides(), " from an address that is ",
                            reinterpret_cast<uintptr_t>(tensor.data()) % bytes, " bytes past alignment");
-  }
-}
-
-void expect_writable(const Tensor& tensor) {
-  if (tensor.elements() == 0) return;
-  for (int dim = 0; dim < tensor.rank(); ++dim) {
-    if (tensor.size(dim) > 1 && tensor.stride(dim) == 0) {
-      tensor.label().must_be("free of elements that overlap, got shape ", tensor.shape(), " with strides ",
-                             tensor.strides());
-    }
-  }
-}
-
-void expect_apart(const Tensor& tensor, const Tensor& other) {
-  if (tensor.elements() > 0 && tensor.data() == other.data()) {
-    tensor.label().must_be("apart from ", other.label(), ", got the same memory");
   }
 }
 

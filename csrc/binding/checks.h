@@ -18,6 +18,7 @@ void expect_device_of(const Tensor& tensor, const Tensor& model);
 void expect_type(const Tensor& tensor, std::initializer_list<Type> types);
 void expect_float(const Tensor& tensor);
 void expect_indices(const Tensor& tensor);
+void expect_random_bits(const Tensor& tensor);  // Seeds and offsets, which may also be unsigned
 void expect_type_of(const Tensor& tensor, const Tensor& model);
 
 // Checks an optional dtype argument, and returns it or the default.
@@ -40,11 +41,10 @@ int expect_count(const Tensor& tensor, const char* what, int64_t count, int leas
 // For a tensor of any rank but 0. Returns the product of all its dimensions but the last.
 int expect_rows(const Tensor& tensor, const char* layout);
 
-// For caches and weights, which are too large to copy.
+// For caches and weights, which are too large to copy. A reference takes rows at any address, as the weights
+// in a mapped file are.
 void expect_aligned_rows(const Tensor& tensor, int bytes);
-// For a written tensor: refuses an expanded one, whose elements share memory.
-void expect_writable(const Tensor& tensor);
-// Refuses one tensor given twice. Views of one buffer may interleave, so only their starts are compared.
-void expect_apart(const Tensor& tensor, const Tensor& other);
+// The same for a tensor that needs its alignment, or does not, whichever device it is on.
+void expect_aligned_rows(const Tensor& tensor, int bytes, bool needs_alignment);
 
 }  // namespace decodeops::binding

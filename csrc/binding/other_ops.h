@@ -21,14 +21,21 @@ inline StableIValue optional(const Tensor& tensor) {
   return torch::stable::detail::from(tensor ? std::optional(required(tensor)) : std::nullopt);
 }
 
-// The op takes over the arguments.
-inline Tensor dispatch(const Call& call, const char* op, const char* overload,
-                       std::vector<StableIValue> stack) {
-  const Label label = call.label("a result");
-  if (torch_call_dispatcher(op, overload, stack.data(), TORCH_ABI_VERSION) != TORCH_SUCCESS) {
-    fail(label.op, ": ", op, " failed, perhaps for lack of memory");
+// torch's C interface says only that a call failed. To tell whether memory ran out, this asks for what the
+// call needed: `bytes`, and cuBLAS's workspace.
+[[noreturn]] inline void explain_failure(const Call& call, const char* what, int64_t bytes) {
+  constexpr int64_t kWorkspaceBytes = 64 << 20;
+  const Label label = call.label(what);
+  Tensor::allocate({bytes + kWorkspaceBytes}, Type::u8, call.device(), label);
+  fail(label.op, ": ", what, " failed on ", call.device());
+}
+
+// The op takes over the arguments. `bytes` is the size of its result.
+inline Tensor dispatch(const Call& call, const char* op, int64_t bytes, std::vector<StableIValue> stack) {
+  if (torch_call_dispatcher(op, "", stack.data(), TORCH_ABI_VERSION) != TORCH_SUCCESS) {
+    explain_failure(call, op, bytes);
   }
-  return {torch::stable::detail::to<AtenTensorHandle>(stack[0]), label};
+  return {torch::stable::detail::to<AtenTensorHandle>(stack[0]), call.label("a result")};
 }
 
 }  // namespace decodeops::binding

@@ -49,10 +49,6 @@ static_assert(std::size(kTypes) == static_cast<size_t>(Type::other));
 
 const TypeFacts& facts_of(Type type) { return kTypes[static_cast<size_t>(type)]; }
 
-uintptr_t begin_of(const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.data()); }
-
-uintptr_t end_of(const Tensor& tensor) { return begin_of(tensor) + tensor.span_bytes(); }
-
 }  // namespace
 
 Type type_of_code(int32_t torch_code) {
@@ -116,9 +112,9 @@ Tensor Tensor::allocate(Dims shape, Type type, Device device, Label label) {
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), facts_of(type).torch_code(),
                                device.type, device.index, &handle) != TORCH_SUCCESS) {
-    // The C interface logs torch's own exception and passes on only that there was one.
-    fail(label.op, ": could not allocate ", type, " ", shape, " for ", label.argument, " on ", device,
-         ", which may be out of memory");
+    // The C interface passes on only that there was an exception. These words make Python raise torch's own.
+    fail(label.op, ": ", device.is_cuda() ? "CUDA out of memory" : "not enough memory",
+         ". Tried to allocate ", type, " ", shape, " for ", label.argument, " on ", device);
   }
   return {handle, label};
 }
@@ -134,14 +130,9 @@ int64_t Tensor::span_bytes() const {
 bool Tensor::has_rows_aligned_to(int64_t bytes) const {
   if (elements_ == 0) return true;
   if (size(-1) > 1 && stride(-1) != 1) return false;
-  uintptr_t offset_bits = begin_of(*this);
+  uintptr_t offset_bits = reinterpret_cast<uintptr_t>(data_);
   for (int dim = 0; dim < rank_ - 1; ++dim) offset_bits |= stride(dim) * element_bytes();
   return offset_bits % bytes == 0;
-}
-
-bool Tensor::may_overlap(const Tensor& other) const {
-  if (elements_ == 0 || other.elements_ == 0) return false;
-  return begin_of(*this) < end_of(other) && begin_of(other) < end_of(*this);
 }
 
 bool Tensor::is_same_view_as(const Tensor& other) const {

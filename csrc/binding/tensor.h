@@ -107,8 +107,6 @@ class Tensor {
 
   // Whether the innermost dimension is dense and every row starts at a multiple of `bytes`.
   bool has_rows_aligned_to(int64_t bytes) const;
-  // Judged by the first and last byte of each, so interleaved views count as overlapping.
-  bool may_overlap(const Tensor& other) const;
   bool is_same_view_as(const Tensor& other) const;
 
   // A copy with evenly spaced rows, each padded to a multiple of 16 bytes.

@@ -62,7 +62,7 @@ void make_dense(Tensor& tensor) {
 
 Indices indices(Tensor& tensor) {
   align_rows(tensor, 1);
-  return {tensor.data(), tensor.type() == Type::i64};
+  return {tensor.data(), tensor.type() == Type::i64 || tensor.type() == Type::u64};
 }
 
 IndexRows index_rows(Tensor& tensor) {

@@ -1,4 +1,4 @@
-// Schemas of the products with one weight, and the choice between the kernels and torch.
+// Schemas of the products with one weight, and the choice between the kernels and cuBLAS.
 #include <string>
 
 #include "binding/checks.h"
@@ -23,10 +23,10 @@ void normalize_first(Call& call, Problem& problem) {
   problem.norm_weight = {};
 }
 
-void run_torch(Call& call, Problem& problem, const Tensor& weight, const Tensor& out) {
+void run_cublas(Call& call, Problem& problem, const Tensor& weight) {
   normalize_first(call, problem);
   dequantize_x(call, problem);
-  multiply_by_torch(call, problem, weight, out);
+  multiply_by_cublas(call, problem, weight);
 }
 
 template <class Launcher, class... Scales>
@@ -46,7 +46,7 @@ void gemv_op(Call& call) {
   const Tensor* out = prepare_product(call, problem);
   if (!out) return;
 
-  if (suits_torch(call, problem, kMost16BitRows)) return run_torch(call, problem, weight, *out);
+  if (suits_16_bit_gemm(call, problem, kMost16BitRows)) return run_cublas(call, problem, weight);
   run_kernels(call, problem, gemv);
 }
 
@@ -67,8 +67,9 @@ void gemv_int4_op(Call& call) {
   set_x_scales(call, problem);
   problem.x_perm = indices(call.tensor("x_perm"));
   // Weights are known to be within fp16's range only if their scales are fp16 themselves.
-  if ((x.type() != Type::f16 || scales.type() == Type::f16) && suits_torch(call, problem, kMost4BitRows)) {
-    return run_torch(call, problem, dequantized_int4(call), *out);
+  if ((x.type() != Type::f16 || scales.type() == Type::f16) &&
+      suits_16_bit_gemm(call, problem, kMost4BitRows)) {
+    return run_cublas(call, problem, dequantized_int4(call, problem));
   }
   align_constant(problem, scales, scales.element_bytes());
   align_constant(problem, zeros, 1);
@@ -92,8 +93,8 @@ void scaled_gemv_op(Call& call) {
   set_weight_scales(call, problem);
   set_x_scales(call, problem);
   if (suits_torch_in_8_bits(call, problem)) return multiply_bytes_by_torch(call, problem);
-  if (out->type() == Type::bf16 && suits_torch(call, problem, kMostWidened8BitRows)) {
-    return run_torch(call, problem, dequantized_bytes(call, problem), *out);
+  if (out->type() == Type::bf16 && suits_16_bit_gemm(call, problem, kMostWidened8BitRows)) {
+    return run_cublas(call, problem, dequantized_bytes(call, problem));
   }
   run_kernels(call, problem, scaled_gemv, dtype_of(weight));
 }
@@ -125,8 +126,8 @@ void fp4_gemv_op(Call& call) {
   const Tensor* out = prepare_product(call, problem);
   if (!out) return;
 
-  if (x.type() == Type::bf16 && suits_torch(call, problem, kMost4BitRows)) {
-    return run_torch(call, problem, dequantized_fp4(call), *out);
+  if (x.type() == Type::bf16 && suits_16_bit_gemm(call, problem, kMost4BitRows)) {
+    return run_cublas(call, problem, dequantized_fp4(call, problem));
   }
   if (x_scales) {
     const auto [batch_stride, row_stride] = activation_strides(x_scales, weight);

@@ -109,10 +109,7 @@ const Tensor* prepare_product(Call& call, Problem& problem) {
   check_bias(call.tensor("bias"), call.tensor("weight"), problem);
   const Type out_type = expect_float_dtype(call, "out_dtype", default_out_type(call.tensor("x")));
   const auto out_shape = check_fusions(call, problem, out_type);
-  if (!call.runs_kernels()) {
-    call.run_reference();
-    return nullptr;
-  }
+  if (!call.runs_kernels()) return nullptr;
   const Tensor& out = call.output(0, out_shape, out_type);
   if (out.elements() == 0) return nullptr;
   set_operands(call, problem, out);

@@ -27,8 +27,6 @@ void check_tokens(Call& call, DecodeParams& params) {
   expect_shape(v, {params.batch, params.heads, params.value_size}, "[batch, heads, value_size]");
   expect_type_of(out, q);
   expect_shape(out, v.shape(), "[batch, heads, value_size]");
-  expect_apart(out, q);
-  expect_apart(out, k);
   expect_float(call.tensor("slopes"));
   expect_shape(call.tensor("slopes"), {params.heads}, "[heads]");
 }
@@ -48,7 +46,6 @@ void check_states(Call& call, DecodeParams& params) {
     expect_type(*tensor, {Type::f32});
     expect_shape(*tensor, {params.slot_count, params.heads, params.key_size, params.value_size}, layout);
     expect_aligned_rows(*tensor, kVectorBytes);
-    expect_apart(*tensor, call.tensor("out"));
   }
 }
 
@@ -59,7 +56,7 @@ void lightning_attention_decode_op(Call& call) {
   DecodeParams params;
   check_tokens(call, params);
   check_states(call, params);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   if (out.elements() == 0) return;
   Tensor working_out = working_view(out);
@@ -81,7 +78,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
   define<lightning_attention_decode_op>(
       m,
       "lightning_attention_decode(Tensor(a!) out, Tensor(b!) state, Tensor q, Tensor k, Tensor v, "
-      "Tensor slopes, *, Tensor? slots=None, Tensor? past_state=None) -> ()");
+      "Tensor slopes, *, Tensor? slots=None, Tensor? past_state=None) -> ()")
+      .allow_alias("out", "v")
+      .allow_alias("state", "past_state");
 }
 
 }  // namespace decodeops::lightning

@@ -45,7 +45,7 @@ void moe_route_op(Call& call) {
   params.top_k = expect_within(call, "top_k", 1, std::min(eligible, kMaxChoices));
   params.shared_experts = expect_within(call, "shared_experts", 0, kMaxChoices - params.top_k);
   params.scale = expect_non_negative(call, "scale");
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   const int choices = params.top_k + params.shared_experts;
   params.weights = static_cast<float*>(call.output(0, {params.tokens, choices}, Type::f32).data());
@@ -70,7 +70,7 @@ void moe_align_op(Call& call) {
   params.experts = expect_within(call, "num_experts", 1, kMaxExperts);
   params.first_expert = expect_within(call, "first_expert", 0, kMaxFirstExpert);
   params.block_size = expect_within(call, "block_size", 1, kMaxBlockSize);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   // The most that any routing needs: a block holds at least one pair, and each expert pads only its last.
   const int pairs = params.tokens * params.top_k;
@@ -96,7 +96,7 @@ void moe_permute_op(Call& call) {
   expect_indices(pairs);
   expect_rank(pairs, 1, "[rows]");
   params.rows = expect_count(pairs, "rows", pairs.size(0), 0, kMaxInt);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   params.out = static_cast<char*>(call.output(0, {params.rows, columns}, x.type()).data());
   if (params.rows == 0) return;
@@ -129,7 +129,7 @@ void moe_combine_op(Call& call) {
   if (!sorted_rows) expect_shape(y, {params.tokens * params.top_k, params.columns}, "[tokens * top_k, H]");
   expect_type_of(residual, y);
   expect_shape(residual, {params.tokens, params.columns}, "[tokens, H]");
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   params.out = rows<1>(call.output(0, {params.tokens, params.columns}, y.type()));
   if (params.tokens == 0) return;

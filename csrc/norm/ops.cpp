@@ -32,7 +32,7 @@ Rows<1> matrix(Tensor& tensor) { return flat_rows(tensor, tensor.size(-1) % 8 ==
 void rmsnorm_op(Call& call) {
   Tensor& x = call.tensor("x");
   RmsnormParams params = check_norm(call);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   const Tensor& out = call.output(0, x.shape(), x.type());
   if (params.rows == 0) return;
@@ -48,8 +48,7 @@ void fused_add_rmsnorm_op(Call& call) {
   RmsnormParams params = check_norm(call);
   expect_type_of(residual, x);
   expect_shape_of(residual, x);
-  expect_apart(residual, x);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   if (params.rows == 0) return;
   Tensor working_x = working_view(x), working_residual = working_view(residual);

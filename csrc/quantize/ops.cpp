@@ -17,7 +17,7 @@ void dequantize_int4_op(Call& call) {
   Tensor& scales = call.tensor("scales");
   const WeightShape shape = check_int4_weight(call);
   const Type out_type = expect_float_dtype(call, "out_dtype", scales.type());
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   const Tensor& out = call.output(0, {shape.n, shape.k}, out_type);
   if (out.elements() == 0) return;
@@ -38,7 +38,7 @@ void dequantize_fp4_op(Call& call) {
   const Tensor& scales = call.tensor("weight_scales");
   const WeightShape shape = check_fp4_weight(call);
   const Type out_type = expect_float_dtype(call, "out_dtype", Type::bf16);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   const Tensor& out = call.output(0, weight.shape().with_last(shape.k), out_type);
   if (out.elements() == 0) return;
@@ -77,7 +77,7 @@ void quantize_fp4_op(Call& call) {
   QuantizeFp4Params params;
   std::tie(params.m, params.k) = check_activations(x, kStep);
   expect_one_scale(global_scale);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   const Tensor& codes = call.output(0, x.shape().with_last(params.k / kFp4PerByte), Type::u8);
   const Tensor& scales = call.output(1, x.shape().with_last(params.k / kFp4PerScale), Type::e4m3);
@@ -111,7 +111,7 @@ void quantize_bytes_op(Call& call) {
   std::tie(params.m, params.k) = check_activations(x, 8);
   expect_one_scale(scale);
   params.group_size = check_grouping(call, params.k);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   const std::vector<int64_t> scales_shape = params.group_size
                                                 ? x.shape().with_last((params.k - 1) / params.group_size + 1)

@@ -35,7 +35,6 @@ void check_keys(const Tensor& k, const Tensor& q) {
   check_token_rows(k);
   expect_type_of(k, q);
   expect_shape(k, {q.size(0), k.size(1), q.size(2)}, "[tokens, kv_heads, head_size]");
-  expect_apart(k, q);
 }
 
 Rotation rotation(Call& call) {
@@ -56,7 +55,7 @@ void rope_op(Call& call) {
   const Tensor& k = call.tensor("k");
   check_rotation(call);
   if (k) check_keys(k, q);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   if (q.size(0) == 0) return;
   Tensor working_q = working_view(q), working_k = working_view(k);
@@ -72,13 +71,12 @@ void rope_append_kv_op(Call& call) {
   check_rotation(call);
   check_keys(call.tensor("k"), q);
   check_cache_write(call);
-  expect_apart(call.tensor("v_cache"), call.tensor("k_cache"));  // Since only the keys turn
   for (const Tensor* weight : {&q_norm, &k_norm}) {
     expect_float(*weight);
     expect_shape(*weight, {q.size(2)}, "[head_size]");
   }
   const float eps = expect_non_negative(call, "norm_eps");
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   if (q.size(0) == 0) return;
   Tensor working_q = working_view(q);

@@ -18,7 +18,7 @@ void argmax_op(Call& call) {
   ArgmaxParams params;
   params.rows = expect_rows(logits, "[..., vocabulary]");
   params.columns = expect_count(logits, "columns", logits.size(-1), 1, kMaxInt);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   const Tensor& out = call.output(0, logits.shape().without_last(), Type::i32);
   if (out.elements() == 0) return;
@@ -39,11 +39,6 @@ void expect_per_row(const Tensor& setting, const Tensor& values) {
   expect_shape(setting, {values.size(0)}, "[], [1] or [rows]");
 }
 
-void check_integers(const Tensor& setting, const Tensor& values) {
-  expect_indices(setting);
-  expect_per_row(setting, values);
-}
-
 void check_floats(const Tensor& setting, const Tensor& values) {
   expect_float(setting);
   expect_per_row(setting, values);
@@ -51,18 +46,19 @@ void check_floats(const Tensor& setting, const Tensor& values) {
 
 void check_filters(Call& call, const Tensor& values) {
   expect_vocabulary(values);
-  check_integers(call.tensor("top_k"), values);
+  expect_indices(call.tensor("top_k"));
+  expect_per_row(call.tensor("top_k"), values);
   check_floats(call.tensor("top_p"), values);
   check_floats(call.tensor("min_p"), values);
 }
 
 Integers integers(const Tensor& setting) {
-  return {{setting.data(), setting.type() == Type::i64}, broadcast_stride(setting, -1)};
+  return {{setting.data(), setting.type() != Type::i32}, broadcast_stride(setting, -1)};
 }
 
 FilterParams filter_params(Call& call, Tensor& values) {
   FilterParams params;
-  params.values = aligned_rows<1>(values, kQuadSize * static_cast<int>(values.element_bytes()));
+  params.values = aligned_rows<1>(values, 1);
   params.top_k = integers(call.tensor("top_k"));
   params.top_p = floats(call.tensor("top_p"));
   params.min_p = floats(call.tensor("min_p"));
@@ -74,10 +70,12 @@ FilterParams filter_params(Call& call, Tensor& values) {
 void sample_op(Call& call) {
   Tensor& logits = call.tensor("logits");
   check_filters(call, logits);
-  check_integers(call.tensor("seeds"), logits);
-  check_integers(call.tensor("offsets"), logits);
+  for (const char* name : {"seeds", "offsets"}) {
+    expect_random_bits(call.tensor(name));
+    expect_per_row(call.tensor(name), logits);
+  }
   check_floats(call.tensor("temperature"), logits);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   const Tensor& out = call.output(0, {logits.size(0)}, Type::i32);
   if (out.elements() == 0) return;
@@ -91,7 +89,7 @@ void sample_op(Call& call) {
 void renorm_probs_op(Call& call) {
   Tensor& probs = call.tensor("probs");
   check_filters(call, probs);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   const Tensor& out = call.output(0, probs.shape(), probs.type());
   if (out.elements() == 0) return;
@@ -113,7 +111,7 @@ void apply_token_bitmask_op(Call& call) {
   params.rows = static_cast<int>(std::min(logits.size(0), bitmask.size(0)));
   params.columns = static_cast<int>(std::min(logits.size(1), 32 * bitmask.size(1)));
   params.masked_rows = chosen ? expect_count(chosen, "rows", chosen.size(0), 0, kMaxInt) : params.rows;
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   if (params.rows == 0 || params.masked_rows == 0) return;
   Tensor working = working_view(logits);

@@ -46,7 +46,7 @@ void vertical_slash_indices_op(Call& call) {
     expect_shape(call.tensor(name), {params.heads}, "[heads]");
   }
   params.max_q_len = expect_within(call, "max_q_len", 0, kMaxLength);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   params.groups = groups_of(params.max_q_len);
   const auto output = [&](size_t result, Dims shape) {
@@ -146,12 +146,9 @@ void sparse_attention_op(Call& call) {
     expect_shape(slopes, {params.q_heads}, "[requests, q_heads] or [q_heads]");
   }
   check_out_and_lse(call, q, q.shape().without_last(), "[..., heads]");
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
-  // Some blocks are still reading their inputs when others write their output.
-  const Tensor& wanted = call.destination(kOut);
-  const bool directly_writable = wanted.has_rows_aligned_to(kVectorBytes) && !wanted.may_overlap(q) &&
-                                 !wanted.may_overlap(k) && !wanted.may_overlap(v);
+  const bool directly_writable = call.destination(kOut).has_rows_aligned_to(kVectorBytes);
   const Tensor& out = call.output(kOut, q.shape(), q.type(), directly_writable);
   const Tensor& lse = call.output(kLse, q.shape().without_last(), Type::f32);
   if (out.elements() == 0) return;

@@ -23,7 +23,7 @@ void find_candidate_draft_op(Call& call) {
   expect_shape(seq_lens, {params.rows}, "[batch]");
   params.ngram = expect_within(call, "ngram", 1, kMaxTokens);
   params.max_draft = expect_within(call, "max_draft", 0, kMaxTokens);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   const Tensor& drafts = call.output(0, {params.rows, params.max_draft}, Type::i32);
   if (drafts.elements() == 0) return;

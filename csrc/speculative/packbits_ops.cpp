@@ -25,7 +25,7 @@ void segment_packbits_op(Call& call) {
   params.segments = expect_count(x_indptr, "elements", x_indptr.size(0), 1, kMaxInt) - 1;
   expect_indices(out_indptr);
   expect_shape(out_indptr, x_indptr.shape(), "[segments + 1]");
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
   if (params.segments == 0 || x.elements() == 0 || out.elements() == 0) return;
 
   Tensor working_out = working_view(out);

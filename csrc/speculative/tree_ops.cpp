@@ -65,7 +65,7 @@ void build_tree_op(Call& call) {
     expect_type(call.destination(i), {results[i].type});
     expect_shape(call.destination(i), results[i].shape, results[i].layout);
   }
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   const auto output = [&](size_t i) {
     return call.output(i, results[i].shape, results[i].type, is_dense(call.destination(i))).data();
@@ -116,7 +116,7 @@ void verify_tree_greedy_op(Call& call) {
   GreedyParams params;
   expect_trees(call, params);
   expect_index_of_each_node(target_tokens, params);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   view_trees_and_verdicts(call, params);
   if (params.trees == 0) return;
@@ -141,12 +141,12 @@ void verify_tree_sampling_op(Call& call) {
   params.vocabulary = expect_count(probs, "tokens", probs.size(2), 1, kMaxVocabulary);
   expect_shape(probs, {params.trees, params.nodes, params.vocabulary}, "[batch, nodes, vocabulary]");
   for (const Tensor* tensor : {&seeds, &offsets}) {
-    expect_indices(*tensor);
+    expect_random_bits(*tensor);
     expect_shape(*tensor, {params.trees}, "[batch]");
   }
   params.threshold_single = expect_threshold(call, "threshold_single");
   params.threshold_acc = expect_threshold(call, "threshold_acc");
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   view_trees_and_verdicts(call, params);
   if (params.trees == 0) return;

@@ -36,7 +36,7 @@ void expect_pool(const Tensor& pool, Device device) {
     pool.label().must_be("of a shape with a multiple of ", kAlignment, " bytes in a head, got ",
                          pool.shape());
   }
-  expect_aligned_rows(pool, kAlignment);
+  expect_aligned_rows(pool, kAlignment, backend::runs_kernels(device));
 }
 
 void expect_pair(const Tensor& dst, const Tensor& src, const Tensor& slots, Device device) {
@@ -130,7 +130,7 @@ void transfer_kv_op(Call& call) {
   const int max_blocks = call.integer("max_blocks") ? expect_within(call, "max_blocks", 1, kMaxInt) : 0;
   if (copy_engine && max_blocks)
     call.label("max_blocks").must_be("None for the copy engine, got ", max_blocks);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
   if (dst_slots.elements() == 0) return;
 
   const Gpu gpu = call.gpu();
@@ -152,7 +152,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
   define_across_devices<transfer_kv_op>(
       m,
       "transfer_kv(Tensor(a!)[] dst, Tensor[] src, Tensor dst_slots, Tensor src_slots, *, "
-      "bool copy_engine=False, int? max_blocks=None) -> ()");
+      "bool copy_engine=False, int? max_blocks=None) -> ()")
+      .allow_alias("dst", "src");
 }
 
 }  // namespace decodeops::transfer

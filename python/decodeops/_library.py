@@ -35,6 +35,10 @@ def _load() -> Path:
 PATH = _load()
 
 
+def parameters(op: str) -> list[str]:
+    return [argument.name for argument in getattr(torch.ops.decodeops, op).default._schema.arguments]
+
+
 def written_arguments(op: str) -> list[str]:
     schema = getattr(torch.ops.decodeops, op).default._schema
     return [argument.name for argument in schema.arguments if argument.is_write]

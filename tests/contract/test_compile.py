@@ -1,4 +1,4 @@
-"""Contract, point 2: the ops trace, compile, and are written in place by compiled code."""
+"""Contract, point 2: the ops trace and compile."""
 
 import io
 
@@ -8,26 +8,12 @@ import torch
 import decodeops
 from cases import TYPICAL, attention_inputs, gemv
 from support import backends
-from support.memory import bytes_allocated
+from support.marks import with_fresh_compiler
 from support.registry import overload, results_of, run
-from support.tensors import BF16, E4M3, Copier, Random, assert_same_bits, short_name, tensors_in
+from support.tensors import E4M3, Copier, Random, assert_same_bits, tensors_in
 
-pytestmark = pytest.mark.filterwarnings("ignore:dynamo_pgo force disabled")
+pytestmark = with_fresh_compiler
 each_op = pytest.mark.parametrize("case", TYPICAL, ids=str)
-
-
-@pytest.fixture(autouse=True)
-def compiler_settings():
-    torch.compiler.reset()
-    with (
-        torch._dynamo.config.patch(error_on_recompile=True),
-        # Otherwise sizes that happen to be equal in the first call are assumed to stay so.
-        torch.fx.experimental._config.patch(use_duck_shape=False),
-        # A cached graph would hide a changed fake, and these graphs give worker processes nothing to do.
-        torch.compiler.config.patch(force_disable_caches=True),
-        torch._inductor.config.patch(compile_threads=1),
-    ):
-        yield
 
 
 @backends.on_public_ops
@@ -117,35 +103,3 @@ def test_six_ops_run_under_reduce_overhead():
         torch.compiler.cudagraph_mark_step_begin()
         assert_same_bits(compiled(*args), decode_step(*args))
     assert counters["inductor"]["cudagraph_skips"] == 0
-
-
-def append_to_pair(caches, k, v, slots):
-    decodeops.append_kv(*caches, k, v, slots)
-
-
-def append_to_halves(caches, k, v, slots):
-    decodeops.append_kv(*caches[0].transpose(1, 2).chunk(2, dim=3), k, v, slots)
-
-
-@backends.on_public_ops
-@pytest.mark.parametrize("cache", [BF16, E4M3], ids=short_name)
-@pytest.mark.parametrize("layout", ["separate", "split-inside", "split-outside"])
-def test_compiled_append_does_not_copy_the_cache(backend, layout, cache):
-    def make_caches():
-        if layout == "separate":
-            return [torch.zeros(512, 16, 2, 64, dtype=cache, device=backend.device) for _ in "kv"]
-        buffer = torch.zeros(512, 2, 16, 128, dtype=cache, device=backend.device)
-        return [buffer] if layout == "split-inside" else list(buffer.transpose(1, 2).chunk(2, dim=3))
-
-    append = append_to_halves if layout == "split-inside" else append_to_pair
-    random = Random()
-    new = Copier(backend.device)(
-        [*(random.normal((3, 2, 64), BF16) for _ in "kv"), torch.tensor([8000, -1, 17])]
-    )
-    compiled = torch.compile(append, fullgraph=True)
-    compiled(make_caches(), *new)
-
-    caches, expected = make_caches(), make_caches()
-    assert bytes_allocated(backend.device, lambda: compiled(caches, *new)) < caches[0].nbytes / 16
-    append(expected, *new)
-    assert_same_bits(caches, expected)

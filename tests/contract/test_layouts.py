@@ -84,6 +84,13 @@ def test_misaligned_and_gapped_rows(backend, case, inner_step):
     assert_same_results(backend, case, change)
 
 
+@backends.on("reference")
+@each_case
+def test_cpu_tensors_need_no_alignment(backend, case):
+    """A weight from `from_pretrained` lies wherever its file has it."""
+    assert_same_results(backend, case, lambda name, tensor: embedded(tensor, aligned=name == "buffers"))
+
+
 @pytest.mark.parametrize("case", TYPICAL, ids=str)
 def test_either_index_width(backend, case):
     other = {torch.int32: torch.int64, torch.int64: torch.int32}

@@ -104,7 +104,7 @@ def test_scratch_does_not_grow_with_the_context(backend, table, batch_invariant)
         return bytes_allocated(backend.device, lambda: run(backend, attention_inputs.decode_op(table), args))
 
     # Under batch_invariant, a request too short to use all its splits takes less.
-    short, long = (2**16, 2**20) if backend.name == "cuda" else (2**12, 2**13)
+    short, long = (2**16, 2**20) if backend.name == "cuda" else (2**13, 2**14)
     assert 0 < scratch(long) <= scratch(short)
 
 

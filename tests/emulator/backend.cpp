@@ -7,9 +7,14 @@ bool decodeops::should_start_early(void*) { return true; }
 
 namespace decodeops::backend {
 
-bool defines_reference() { return false; }
+bool has_python_kernels() { return false; }
 
 bool runs_kernels(binding::Device) { return true; }
+
+void* blas_handle() {
+  static int handle;
+  return &handle;
+}
 
 Context enter(binding::Device) {
   Context context;

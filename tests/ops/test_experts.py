@@ -179,7 +179,6 @@ REFUSALS = {
     "1025-experts": ("odd-sizes", "weight", {"weight": ones(1025, 1, 72, dtype=BF16)}),
     "33-choices": ("odd-sizes", "expert_ids", {"expert_ids": ones(3, 33, dtype=torch.int32)}),
     "no-choices": ("odd-sizes", "expert_ids", {"expert_ids": ones(3, 0, dtype=torch.int32)}),
-    "misaligned-weights": ("odd-sizes", "weight", {"weight": ones(6, 37, 73, dtype=BF16)[..., 1:]}),
     "int4-without-scales": ("typical", "weight_scales", {"weight_scales": None}),
     "fp4-without-scales": ("fp4-x", "weight_scales", {"weight_scales": None}),
     "scales-for-bf16": ("odd-sizes", "weight_scales", {"weight_scales": ones(6, 1, 1)}),

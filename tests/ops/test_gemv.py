@@ -6,9 +6,9 @@ from itertools import product
 import pytest
 import torch
 
+import decodeops
 from cases import gemv
 from oracles import assert_right
-from support import backends
 from support.marks import each_float
 from support.tensors import BF16, E4M3, F16, F32, FLOATS, Random, assert_same_bits
 
@@ -137,13 +137,32 @@ def test_many_rows_add_the_bias_before_they_round(backend, n):
     assert (backend.scaled_gemv(ones.to(torch.int8), torch.ones(1), x, bias=bias) == 1).all()
 
 
-@backends.on("cuda")
-def test_many_rows_equal_torch_under_its_default_settings(backend, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", True)
-    args = gemv.int4(Random(device="cuda"), n=512, k=8192, batch=400, bias=BF16)
-    matrix = backend.dequantize_int4(args["weight"], args["scales"], out_dtype=BF16)
-    expected = torch.nn.functional.linear(args["x"], matrix, args["bias"])
-    assert torch.equal(backend.gemv_int4(**args), expected)
+def cancelling_operands(m, n, k, dtype):
+    """Small integers whose products sum to exactly 0, after growing far beyond what 16 bits hold exactly."""
+    random = Random(device="cuda")
+    x, weight = random.integers((m, k // 2), 0, 4), random.integers((n, k // 2), 0, 8)
+    order = random.permutation(k // 2)
+    return torch.cat([x, x[:, order]], 1).to(dtype), torch.cat([weight, -weight[:, order]], 1).to(dtype)
+
+
+# With so few outputs for their inputs, cuBLAS splits K.
+SPLIT_K_SHAPES = [(17, 64, 16384), (32, 1024, 8192), (64, 4096, 14336), (400, 128, 16384), (512, 24, 65536)]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+@pytest.mark.parametrize(("m", "n", "k"), SPLIT_K_SHAPES)
+def test_many_rows_never_add_partial_sums_in_16_bits(m, n, k, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    x, weight = cancelling_operands(m, n, k, dtype)
+    codes = weight.to(torch.int8)
+    nibbles = (codes[:, 0::2] & 0xF | codes[:, 1::2] << 4).view(torch.int32)
+    ones = weight.new_ones(n, 1)
+    for bias in (None, ones[:, 0] * 3):
+        expected = 0 if bias is None else 3
+        assert decodeops.gemv(weight, x, bias).eq(expected).all()
+        assert decodeops.gemv_int4(nibbles, ones, x, bias=bias).eq(expected).all()
+        assert decodeops.scaled_gemv(codes, ones[0].float(), x, bias=bias).eq(expected).all()
 
 
 @pytest.mark.parametrize("op", gemv.MAKERS)

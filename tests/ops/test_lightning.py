@@ -12,7 +12,7 @@ from support import backends
 from support.marks import each_far_index, each_float
 from support.memory import bytes_allocated
 from support.planted import assert_caught
-from support.refusals import assert_refused, broadcast, changed, gapped, misaligned, to, zeros
+from support.refusals import assert_refused, broadcast, changed, gapped, to, zeros
 from support.registry import run
 from support.tensors import BF16, F16, F32, Copier, Random, assert_same_bits, embedded
 
@@ -135,7 +135,6 @@ REFUSALS = {
     "broadcast-out": ("out", {"out": broadcast}),
     "16-bit-state": ("state", {"state": to(BF16)}),
     "pool-without-slots": ("state", {"slots": lambda slots: None}),
-    "misaligned-state": ("state", {"state": misaligned}),
     "broadcast-state": ("state", {"state": broadcast}),
     "gapped-past-state": ("past_state", {"past_state": gapped}),
 }
@@ -151,4 +150,4 @@ def test_refused(backend, argument, changes):
 @pytest.mark.parametrize("name", "qk")
 def test_out_may_not_replace_what_other_blocks_read(backend, name):
     args = step(Random(), sizes=(64, 64))
-    assert_refused(backend, OP, args | {"out": args[name]}, "out must be apart")
+    assert_refused(backend, OP, args | {"out": args[name]}, f"{name} must be apart from out")

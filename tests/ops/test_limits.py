@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cases import BY_NAME
-from support.refusals import assert_refused, broadcast, changed, gapped, misaligned, to, zeros
+from support.refusals import assert_refused, broadcast, changed, gapped, to, zeros
 from support.registry import run
 from support.tensors import BF16, E4M3, E5M2, F16, F32, Copier, assert_same_bits
 
@@ -30,7 +30,6 @@ REFUSALS = {
     "f16-cache-under-bf16": (DENSE, "k", {"k": to(F16), "v": to(F16)}),
     "fp8-cache-under-f32": (DENSE, "k", {"q": to(F32), "k": to(E4M3), "v": to(E4M3)}),
     "two-fp8-kinds": (DENSE, "v", {"k": to(E4M3), "v": to(E5M2)}),
-    "misaligned-k": (DENSE, "k", {"k": misaligned}),
     "gapped-v": (DENSE, "v", {"v": gapped}),
     "nan-scale": (DENSE, "sm_scale", {"sm_scale": math.nan}),
     "window-0": (DENSE, "window", {"window": 0}),
@@ -49,7 +48,6 @@ REFUSALS = {
     "block-table-without-lengths": ("gqa_paged_decode-block-page1", "seq_lens", {"seq_lens": None}),
     "flat-table-without-indptr": (SEVERAL, "kv_indices", {"kv_indptr": None}),
     "short-block-table": (PAGED, "kv_indices", {"kv_indices": lambda table: table[1:]}),
-    "misaligned-cache": (PAGED, "v_cache", {"v_cache": misaligned}),
     "gapped-out": ("flash_decode_out-typical", "out", {"out": gapped}),
     "broadcast-out": ("gqa_paged_decode_out-typical", "out", {"out": broadcast}),
     "broadcast-lse": ("merge_state_out-typical", "lse", {"lse": broadcast}),
@@ -58,11 +56,9 @@ REFUSALS = {
     "lse-in-the-other-layout": ("merge_state-typical", "s_a", {"lse_head_major": True}),
     "2^31-rows-to-merge": ("merge_states-typical", "v", {"v": torch.zeros(1).expand(2**30, 1, 2, 1)}),
     "broadcast-cache": ("append_kv-typical", "k_cache", {"k_cache": broadcast}),
-    "misaligned-append": ("append_kv-typical", "v_cache", {"v_cache": misaligned}),
     "f32-weight": (PLAIN, "weight", {"weight": to(F32), "x": to(F32)}),
     "f16-x-under-bf16": (PLAIN, "x", {"x": to(F16)}),
     "k-of-12": (PLAIN, "weight", {"weight": zeros(40, 12), "x": zeros(1, 12)}),
-    "misaligned-16-bit-weight": (PLAIN, "weight", {"weight": misaligned}),
     "fp8-logits": (PLAIN, "out_dtype", {"out_dtype": E4M3}),
     "k-of-40": (INT4, "weight", {"weight": zeros(40, 5), "scales": zeros(40, 1), "x": zeros(1, 40)}),
     "k-of-0": (INT4, "weight", {"weight": zeros(40, 0), "scales": zeros(40, 0), "x": zeros(1, 0)}),
@@ -72,7 +68,6 @@ REFUSALS = {
     "group-size-minus-1": (INT4, "group_size", {"group_size": -1}),
     "group-size-against-scales": (INT4, "scales", {"group_size": 64}),
     "unsigned-zeros": (INT4, "zeros", {"zeros": torch.zeros(40, 4, dtype=torch.uint8)}),
-    "misaligned-weight": (INT4, "weight", {"weight": misaligned}),
     "transposed-weight": (FP4, "weight", {"weight": lambda weight: weight.T.contiguous().T}),
     "scales-as-bytes": (FP4, "weight_scales", {"weight_scales": lambda scales: scales.view(torch.uint8)}),
     "scales-for-a-float-x": (FP4, "x_scales", {"x_scales": torch.zeros(1, 32, dtype=E4M3)}),
@@ -90,7 +85,6 @@ REFUSALS = {
         {"residual": torch.zeros(3, 2, 40, dtype=BF16)},
     ),
     "norm-of-an-fp4-x": ("fp4_gemv-fp4-m1", "norm_weight", {"norm_weight": torch.ones(1152)}),
-    "misaligned-codes": ("dequantize_int4-typical", "weight", {"weight": misaligned}),
     "int4-to-integers": ("dequantize_int4-typical", "out_dtype", {"out_dtype": torch.int8}),
     "fp4-to-fp8": ("dequantize_fp4-typical", "out_dtype", {"out_dtype": E4M3}),
     "quantising-k-of-0": ("quantize_fp4-typical", "x", {"x": zeros(6, 0)}),
@@ -109,7 +103,6 @@ REFUSALS = {
     "broadcast-rotated-k": (ROPE, "k", {"k": broadcast}),
     "broadcast-rotated-q": (ROPE_APPEND, "q", {"q": broadcast}),
     "infinite-eps": (ROPE_APPEND, "norm_eps", {"norm_eps": math.inf}),
-    "misaligned-rotated-cache": (ROPE_APPEND, "k_cache", {"k_cache": misaligned}),
     "ngram-0": ("find_candidate_draft-typical", "ngram", {"ngram": 0}),
     "max-draft-minus-1": ("find_candidate_draft-typical", "max_draft", {"max_draft": -1}),
     "no-vocabulary": ("sample-typical", "logits", {"logits": zeros(4, 0)}),

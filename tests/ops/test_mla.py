@@ -17,7 +17,7 @@ from support.graphs import capture
 from support.marks import FAR_OUT, either_mode
 from support.memory import bytes_allocated
 from support.planted import assert_caught
-from support.refusals import assert_refused, broadcast, changed, gapped, misaligned, to, zeros
+from support.refusals import assert_refused, broadcast, changed, gapped, to, zeros
 from support.registry import run
 from support.tensors import BF16, E4M3, E5M2, F16, F32, Random, assert_same_bits, bits, short_name
 
@@ -169,7 +169,6 @@ REFUSALS = {
     "other-16-bit-cache": ("latent_cache", dict.fromkeys(CACHES, to(F16))),
     "raw-bytes": ("latent_cache", dict.fromkeys(CACHES, to(torch.uint8))),
     "mixed-caches": ("rope_cache", {"latent_cache": to(E4M3)}),
-    "misaligned-latents": ("latent_cache", {"latent_cache": misaligned}),
     "gapped-ropes": ("rope_cache", {"rope_cache": gapped}),
     "no-lengths": ("seq_lens", {"seq_lens": None}),
     "infinite-scale": ("sm_scale", {"sm_scale": math.inf}),

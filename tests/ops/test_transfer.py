@@ -1,6 +1,7 @@
 """transfer_kv over each link and by each means, and what it refuses."""
 
 import mmap
+import weakref
 
 import pytest
 import torch
@@ -101,6 +102,52 @@ def test_a_transfer_keeps_its_place_in_the_stream(copy_engine):
 
 
 @pytest.mark.cuda
+@either_means
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_pinned_temporaries_keep_their_values_while_the_gpu_is_busy(copy_engine, compiled):
+    transfer_kv = torch.compile(decodeops.transfer_kv, fullgraph=True) if compiled else decodeops.transfer_kv
+    pool = torch.zeros(4, 8, 128, device="cuda")
+    slots = [torch.tensor([slot], device="cpu" if copy_engine else "cuda") for slot in range(4)]
+
+    def send(slot):
+        source = torch.full((1, 8, 128), slot + 1.0).pin_memory()
+        transfer_kv([pool], [source], slots[slot], slots[0], copy_engine=copy_engine)
+
+    for delay in (0, 200_000_000):  # The first pass loads the kernels, which would wait for the GPU
+        pool.zero_()
+        torch.cuda._sleep(delay)
+        for slot in range(4):
+            send(slot)
+        assert pool.flatten(1).unique(dim=1).tolist() == [[1], [2], [3], [4]]
+
+
+@pytest.mark.cuda
+@either_means
+def test_a_dropped_destination_is_not_reused_before_it_is_written(copy_engine):
+    pool = torch.ones(1, 8, 384, device="cuda")
+    slots = torch.tensor([0], device="cpu" if copy_engine else "cuda")
+    target = torch.zeros(1, 8, 384, pin_memory=True)
+    decodeops.transfer_kv([target], [pool], slots, slots, copy_engine=copy_engine)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):  # The allocator must learn of each stream
+        torch.cuda._sleep(200_000_000)
+        decodeops.transfer_kv([target], [pool], slots, slots, copy_engine=copy_engine)
+    del target
+    bystanders = [torch.zeros(1, 8, 384, pin_memory=True) for _ in range(8)]
+    torch.cuda.synchronize()
+    assert not torch.stack(bystanders).any()
+
+
+@pytest.mark.cuda
+def test_a_transfer_does_not_keep_its_host_pool_alive():
+    args = placed(transfer.transfer(Random()), "cuda", ["src"])
+    storage = weakref.ref(args["src"][0].untyped_storage())
+    decodeops.transfer_kv(**args)
+    del args
+    assert storage() is None
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("side", ["dst", "src"])
 def test_a_graph_follows_new_slots_and_host_memory(side):
     args, fresh = placed(transfer.transfer(Random()), "cuda", [side]), transfer.transfer(Random(1))
@@ -183,7 +230,6 @@ BAD_POOLS = {
     "other-heads": ("src", lambda pool: pool.view(-1, 1, 32)),
     "no-heads": ("dst", lambda pool: pool[:, :0]),
     "heads-of-12-bytes": ("dst", lambda pool: pool[..., :6]),
-    "misaligned": ("src", lambda pool: embedded(pool, aligned=False)),
     "gapped": ("dst", lambda pool: embedded(pool, inner_step=2)),
     "broadcast": ("dst", lambda pool: pool[:1].expand_as(pool)),
 }
@@ -218,6 +264,8 @@ def test_memory_that_the_gpu_or_the_host_cannot_reach():
     by_kernel, by_engine = placed(args, "cuda"), placed(args, "cuda", copy_engine=True)
     for call in (by_kernel, by_engine):
         assert_refused(call | {"src": args["src"]}, "src[0] must be on the GPU or in pinned memory")
+        off_by_one = pinned([embedded(pool, aligned=False) for pool in args["src"]])
+        assert_refused(call | {"src": off_by_one}, "src[0] must be laid out")
     assert_refused(by_kernel | {"copy_engine": True}, "dst_slots must be on cpu for the copy engine")
     assert_refused(by_engine | {"copy_engine": False}, "dst_slots must be on cuda:0 without copy_engine")
     with torch.cuda.graph(torch.cuda.CUDAGraph()):

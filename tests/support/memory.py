@@ -16,7 +16,8 @@ def bytes_allocated(device, function):
         return torch.cuda.memory_stats()[counter] - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         function()
-    return sum(max(event.self_cpu_memory_usage, 0) for event in trace.events())
+    # The raw events, since an op's own figure is net of what it freed.
+    return sum(max(event.nbytes(), 0) for event in trace.profiler.kineto_results.events())
 
 
 def heap_bytes():

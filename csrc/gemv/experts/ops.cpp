@@ -107,7 +107,7 @@ Tensor dequantized_x(Call& call, int k) {
   align_rows(call.tensor("x"), kVectorBytes);
   const Tensor x = as_matrix(call.tensor("x")), scales = as_matrix(call.tensor("x_scales"));
   if (is_packed_fp4(x)) {
-    return dispatch(call, DECODEOPS_QUALIFY(DECODEOPS_NAMESPACE, "dequantize_fp4"), "",
+    return dispatch(call, DECODEOPS_QUALIFY(DECODEOPS_NAMESPACE, "dequantize_fp4"), 2 * x.size(0) * k,
                     {required(x), required(scales), optional({}), optional({})});
   }
   Tensor out = Tensor::allocate(x.shape(), Type::bf16, call.device(), x.label());
@@ -177,7 +177,7 @@ void moe_gemv_op(Call& call) {
   check_x(call, format, problem, routing.top_k);
   const Type out_type = expect_float_dtype(call, "out_dtype", is_float(x.type()) ? x.type() : Type::bf16);
   const int outputs = check_fusions(call, format, problem, out_type);
-  if (!call.runs_kernels()) return call.run_reference();
+  if (!call.runs_kernels()) return;
 
   const std::vector<int64_t> out_shape = weights ? std::vector<int64_t>{problem.m, outputs}
                                                  : std::vector<int64_t>{problem.m, routing.top_k, outputs};
@@ -204,7 +204,8 @@ void moe_gemv_op(Call& call) {
   write_to(products);
   moe_gemv(problem, routing, scales, call.gpu());
   call.set_result(
-      0, dispatch(call, DECODEOPS_QUALIFY(DECODEOPS_NAMESPACE, "moe_combine"), "",
+      0, dispatch(call, DECODEOPS_QUALIFY(DECODEOPS_NAMESPACE, "moe_combine"),
+                  Dims(out_shape).product() * products.element_bytes(),
                   {required(products), required(weights), optional(kept_pairs), optional(residual)}));
 }
 

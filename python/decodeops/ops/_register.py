@@ -2,31 +2,38 @@
 
 from collections.abc import Callable
 from functools import wraps
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from decodeops import _library
+from decodeops.ops._in_place import keep_writes_in_place
+from decodeops.ops._intercept import intercept
+from decodeops.ops._pinned import record_host_tensors
 
 
 def register(
     name: str,
     fake: Callable[..., object],
-    reference: Callable[..., object] | None = None,
+    reference: Callable[..., Any],
     *,
     spans_devices: bool = False,
 ) -> None:
     """Gives an op its shape inference, and the function that it calls for CPU tensors once they are checked.
 
-    An out form needs no reference: it copies the results of its functional form's. An op that
-    `spans_devices` may mix tensors on the host with tensors on a GPU.
+    An out form takes its functional form's reference. An op that `spans_devices` may mix tensors on the host
+    with tensors on a GPU.
     """
-    torch.library.register_fake(f"decodeops::{name}", _on_one_device(name, fake, spans_devices))
-    if reference is not None:
-        torch.library.impl(f"decodeops_reference::{name}", "cpu", _like_a_kernel(reference))
-        # Or autograd would mark its results, and an out form would copy the mark into its destinations.
-        torch.library.impl(f"decodeops_reference::{name}", "AutogradCPU", torch.library.fallthrough_kernel)
+    qualified = f"decodeops::{name}"
+    intercept(name)
+    torch.library.register_fake(qualified, _on_one_device(name, fake, spans_devices))
+    torch.library.impl(qualified, "cpu", _cpu_kernel(name, reference))
+    if spans_devices:
+        torch.library.impl(qualified, "cuda", _kernel_with_host_tensors(name))
+    if _library.written_arguments(name):
+        keep_writes_in_place(getattr(torch.ops.decodeops, name).default)
 
 
 def returns_nothing(*args: object, **kwargs: object) -> None:
@@ -40,9 +47,7 @@ def returns_out_and_lse(q: Tensor, *args: object, **options: object) -> tuple[Te
 
 def _on_one_device(name: str, fake: Callable[..., object], spans_devices: bool) -> Callable[..., object]:
     """One meta tensor sends a call to the fake, past the C++ checks, and its result is uninitialised."""
-    schema = getattr(torch.ops.decodeops, name).default._schema
-    parameters = [argument.name for argument in schema.arguments]
-    destinations = _library.destinations(name)
+    parameters, destinations = _library.parameters(name), _library.destinations(name)
 
     @wraps(fake)
     def checked(*args: object, **kwargs: object) -> object:
@@ -62,12 +67,33 @@ def _on_one_device(name: str, fake: Callable[..., object], spans_devices: bool) 
     return checked
 
 
-def _like_a_kernel(reference: Callable[..., object]) -> Callable[..., object]:
-    """A kernel knows nothing of the caller's autograd and autocast."""
+def _cpu_kernel(name: str, reference: Callable[..., Any]) -> Callable[..., object]:
+    """Checks the arguments as for a GPU. Like a kernel there, it ignores autograd and autocast."""
+    check = getattr(torch.ops.decodeops_native, name).default
+    count = len(_library.destinations(name))
 
-    @wraps(reference)
-    def isolated(*args: object, **kwargs: object) -> object:
+    def kernel(*args: Any, **kwargs: object) -> object:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return reference(*args, **kwargs)
+            check(*args, **kwargs)
+            results = reference(*args[count:], **kwargs)
+            if count == 0:
+                return results
+            for destination, result in zip(args[:count], results, strict=True):
+                if destination is not None:
+                    destination.copy_(result)
+            return None
 
-    return isolated
+    return kernel
+
+
+def _kernel_with_host_tensors(name: str) -> Callable[..., None]:
+    launch = getattr(torch.ops.decodeops_native, name).default
+
+    def kernel(*args: object, **kwargs: object) -> None:
+        values = [value for arg in args for value in (arg if isinstance(arg, list) else (arg,))]
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        if on_host := [tensor for tensor in tensors if tensor.is_cpu]:
+            record_host_tensors(on_host, next(tensor.device for tensor in tensors if tensor.is_cuda))
+        launch(*args, **kwargs)
+
+    return kernel

@@ -137,9 +137,9 @@ def gqa_paged_decode_out(
 
 
 register("flash_decode", returns_out_and_lse, reference.flash_decode)
-register("flash_decode_out", returns_nothing)
+register("flash_decode_out", returns_nothing, reference.flash_decode)
 register("gqa_paged_decode", returns_out_and_lse, reference.gqa_paged_decode)
-register("gqa_paged_decode_out", returns_nothing)
+register("gqa_paged_decode_out", returns_nothing, reference.gqa_paged_decode)
 
 
 def merge_state(
@@ -191,7 +191,7 @@ def _merge_state_fake(v_a: Tensor, s_a: Tensor, *args: object, **options: object
 
 
 register("merge_state", _merge_state_fake, reference.merge_state)
-register("merge_state_out", returns_nothing)
+register("merge_state_out", returns_nothing, reference.merge_state)
 
 
 def merge_states(v: Tensor, s: Tensor, *, lse_base2: bool = False) -> tuple[Tensor, Tensor]:

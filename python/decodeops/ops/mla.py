@@ -110,4 +110,4 @@ def mla_paged_decode_out(
 
 
 register("mla_paged_decode", returns_out_and_lse, reference.mla_paged_decode)
-register("mla_paged_decode_out", returns_nothing)
+register("mla_paged_decode_out", returns_nothing, reference.mla_paged_decode)

@@ -30,6 +30,30 @@ def _tensor(setting: Tensor | float | None, dtype: torch.dtype, like: Tensor) ->
     return like.new_full((), setting, dtype=dtype)
 
 
+def _random_bits(name: str, value: Tensor | int, like: Tensor) -> Tensor | None:
+    """Takes what `torch.manual_seed` takes: 64 bits, as a signed or an unsigned number."""
+    if isinstance(value, Tensor | float):
+        return _tensor(value, torch.int64, like)
+    value = int(value)
+    if not -(2**63) <= value < 2**64:
+        raise ValueError(f"sample: {name} must be from -2^63 to 2^64 - 1, got {value}")
+    signed = (value + 2**63) % 2**64 - 2**63
+    if torch.compiler.is_compiling():
+        return torch.ops.decodeops_compile.int64_tensor(signed, like.device)
+    return _int64_tensor(signed, like.device)
+
+
+def _int64_tensor(value: int, device: torch.device) -> Tensor:
+    return torch.full((), value, dtype=torch.int64, device=device)
+
+
+# Inductor would do the arithmetic above in a kernel, where it overflows. An op's arguments stay in Python.
+_INT64_TENSOR = "decodeops_compile::int64_tensor"
+torch.library.define(_INT64_TENSOR, "(SymInt value, Device device) -> Tensor")
+torch.library.impl(_INT64_TENSOR, "default", _int64_tensor)
+torch.library.register_fake(_INT64_TENSOR, lambda value, device: _int64_tensor(0, device))
+
+
 def _filters(
     top_k: Tensor | int | None, top_p: Tensor | float | None, min_p: Tensor | float | None, like: Tensor
 ) -> dict[str, Tensor | None]:
@@ -58,7 +82,8 @@ def sample(
 
     Args:
         logits: Float [B, V].
-        seeds: With the offset, all of a row's randomness. Give each request its own.
+        seeds: With the offset, all of a row's randomness. Give each request its own. Both are 64 bits,
+            signed or not, so any value of `torch.seed()` will do.
         offsets: Give each draw of a request its own, such as the token's position.
         temperature: Divides the logits. 0 gives `argmax`.
         top_k: Keeps the k likeliest tokens, the lowest index first among equals. 0 or less keeps all.
@@ -68,8 +93,8 @@ def sample(
     """
     return torch.ops.decodeops.sample.default(
         logits,
-        _tensor(seeds, torch.int64, logits),
-        _tensor(offsets, torch.int64, logits),
+        _random_bits("seeds", seeds, logits),
+        _random_bits("offsets", offsets, logits),
         temperature=_tensor(temperature, torch.float32, logits),
         **_filters(top_k, top_p, min_p, logits),
         from_probs=from_probs,

@@ -128,4 +128,4 @@ def sparse_attention_out(
 
 register("vertical_slash_indices", _vertical_slash_indices_fake, reference.vertical_slash_indices)
 register("sparse_attention", returns_out_and_lse, reference.sparse_attention)
-register("sparse_attention_out", returns_nothing)
+register("sparse_attention_out", returns_nothing, reference.sparse_attention)

@@ -20,7 +20,8 @@ def transfer_kv(
 ) -> None:
     """Copies slot `src_slots[j]` of each `src[i]` to slot `dst_slots[j]` of `dst[i]`.
 
-    The copy runs in the current stream. Leave host pools alone, and alive, until the stream has passed it.
+    The copy runs in the current stream. As after `copy_(non_blocking=True)`, a host pool may be dropped at
+    once, but its values must be left alone until the stream has passed the copy.
 
     Args:
         dst: Pools [slots, H, D] or [pages, page_size, H, D] with any outer strides, each on the GPU or in

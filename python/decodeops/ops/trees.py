@@ -130,7 +130,7 @@ def verify_tree_sampling(
         next_token: [B, N], from `build_tree`.
         next_sibling: Likewise.
         target_probs: fp32 [B, N, V]: the target's distribution after each node. Each must add up to 1.
-        seeds: [B].
+        seeds: [B], of int32, int64 or uint64.
         offsets: [B]. Give a request a new one for each call.
         depth: The most drafts to accept.
         threshold_single: A draft at least this probable is accepted outright.
@@ -169,7 +169,7 @@ def segment_packbits(out: Tensor, x: Tensor, x_indptr: Tensor, out_indptr: Tenso
 
 
 register("build_tree", _build_tree_fake, reference.build_tree)
-register("build_tree_out", returns_nothing)
+register("build_tree_out", returns_nothing, reference.build_tree)
 register("verify_tree_greedy", _verify_tree_greedy_fake, reference.verify_tree_greedy)
 register("verify_tree_sampling", _verify_tree_sampling_fake, reference.verify_tree_sampling)
 register("segment_packbits", returns_nothing, reference.segment_packbits)
