@@ -1,11 +1,13 @@
 """Times each replacement that the torch.compile back end can make, beside plain torch.compile."""
 
 import argparse
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,13 +15,16 @@ from torch import Tensor
 
 from benchmark.case import Case, normal
 from benchmark.cases.sampling import VOCABULARY
+from benchmark.conditions import NOT_MEASURED, Conditions, pause
 from benchmark.contenders import Call
-from benchmark.results import Measurement
+from benchmark.results import RESULTS_FOLDER
+from benchmark.tables import ratio, table
 from benchmark.timing import measure
 from decodeops.integrations.torch_compile import Backend
 
 DEVICE = "cuda"
 EPS = 1e-6
+FILE_NAME = "compile.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,53 +107,92 @@ CASES = [
 ]
 
 
-def _row(case: Compiled) -> tuple[str, bool]:
-    """The case's line of the table, and whether both results were right."""
-    inputs = case.make_inputs(torch.Generator(DEVICE).manual_seed(0))
-    expected = case.reference(inputs)
-    torch.compiler.reset()
-    default, always = Backend(), Backend(always=True)
+class Versions(NamedTuple):
+    """A case's function as Inductor compiles it, and with the replacement made."""
+
+    plain: Callable[..., Any]
+    replaced: Callable[..., Any]
+    by_default: str  # What the back end decides by itself
+
+
+def _inputs(case: Compiled) -> list[Tensor]:
+    return case.make_inputs(torch.Generator(DEVICE).manual_seed(0))
+
+
+def _compile(case: Compiled) -> Versions:
+    inputs, default, always = _inputs(case), Backend(), Backend(always=True)
 
     def compiled(backend: Any) -> Callable[..., Any]:
         function = torch.compile(case.function, backend=backend, fullgraph=True, dynamic=False)
         function(*inputs)
         return function
 
-    def cell(measurement: Measurement) -> str:
-        if not measurement.ok:
-            return measurement.note
-        return f"{measurement.microseconds:.1f} / {measurement.spaced_microseconds:.1f}"
-
-    plain, ours = (
-        measure(case, Call(compiled(backend), inputs), expected) for backend in ("inductor", always)
-    )
-    compiled(default)
-    decision = "replaced" if default.replaced else "; ".join(reason for _, reason in default.kept)
-    right = plain.ok and ours.ok and always.replaced.total() == 1
-    return f"| {case.name} | {cell(plain)} | {cell(ours)} | {decision} |", right
+    plain, replaced, _ = map(compiled, ("inductor", always, default))
+    if always.replaced.total() != 1:
+        raise RuntimeError(f"{case.name}: the back end must make one replacement, got {always.replaced}")
+    return Versions(plain, replaced, "Replaced" if default.replaced else "Kept")
 
 
-def main() -> int:
+def _time(case: Compiled, versions: Versions) -> dict[str, Any]:
+    inputs = _inputs(case)
+    expected = case.reference(inputs)
+
+    def microseconds(function: Callable[..., Any]) -> float:
+        measurement = measure(case, Call(function, inputs), expected)
+        if not (measurement.ok and measurement.microseconds):
+            raise RuntimeError(f"{case.name}: {measurement.note}")
+        return round(measurement.microseconds, 2)
+
+    times = {"plain": microseconds(versions.plain), "replaced": microseconds(versions.replaced)}
+    return {"case": case.name, **times, "by_default": versions.by_default}
+
+
+def section(folder: Path = RESULTS_FOLDER) -> str:
+    """The stored run as Markdown."""
+    if not (folder / FILE_NAME).exists():
+        return NOT_MEASURED
+    run = json.loads((folder / FILE_NAME).read_text())
+    rows = [
+        {
+            "Case": row["case"],
+            "torch.compile, us": f"{row['plain']:.1f}",
+            "Replaced, us": f"{row['replaced']:.1f}",
+            "Speed-up": ratio(row["plain"] / row["replaced"]),
+            "By default": row["by_default"],
+        }
+        for row in run["cases"]
+    ]
+    return f"{table(rows)}\n\n{Conditions(**run['conditions']).sentence()}"
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmark.compile", description=__doc__)
-    parser.add_argument("--cases", default="*", help="a glob pattern, such as 'norm*'")
-    pattern = parser.parse_args().cases
-    if not (cases := [case for case in CASES if fnmatch(case.name, pattern)]):
-        parser.error(f"no case matches {pattern!r}")
+    option = parser.add_argument
+    option("--cases", help="a glob pattern, such as 'norm*'")
+    option("--pause", action="store_true", help="wait for Enter between compiling and timing")
+    option("--out", type=Path, help="default: benchmark/results, or build/compile with --cases")
+    options = parser.parse_args()
+    if not (cases := [case for case in CASES if fnmatch(case.name, options.cases or "*")]):
+        parser.error(f"no case matches {options.cases!r}")
     if not torch.cuda.is_available():
         parser.error("this needs a CUDA GPU")
+    folder = options.out or (Path("build/compile") if options.cases else RESULTS_FOLDER)
+    folder.mkdir(parents=True, exist_ok=True)
 
     torch.cuda.set_stream(torch.cuda.Stream())
-    print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Microseconds, back to back / spaced.\n"
-    )
-    print("| Case | torch.compile | Replaced | By default |\n| --- | --- | --- | --- |")
-    failures = 0
-    for case in cases:
-        line, right = _row(case)
-        print(line, flush=True)
-        failures += not right
-    return int(failures > 0)
+    torch._dynamo.config.recompile_limit = 3 * len(
+        cases
+    )  # Cases share functions, and each has three back ends
+    compiled = [_compile(case) for case in cases]
+    if options.pause:
+        pause()
+    run = {
+        "conditions": Conditions.current(parser.prog)._asdict(),
+        "cases": list(map(_time, cases, compiled)),
+    }
+    (folder / FILE_NAME).write_text(json.dumps(run, indent=1) + "\n")
+    print(section(folder))
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    main()

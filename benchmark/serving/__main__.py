@@ -1,114 +1,87 @@
-"""Times Llama-3.1-8B's shape in an engine's server, with the plugin and with each stock setting."""
+"""Times a model's shape in an engine's server, with the plugin and with each stock setting."""
 
 import argparse
-import datetime
 import json
-import random
-import sys
-import time
-from collections.abc import Iterator, Sequence
-from importlib import metadata
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from benchmark.results import OURS
-from benchmark.serving.results import SERVING_FOLDER, ServingRun, serving_table
+from benchmark.conditions import Conditions, is_installed, pause
+from benchmark.results import OURS, RESULTS_FOLDER
+from benchmark.serving import measure, report, workload
+from benchmark.serving.results import ServingRun
 from benchmark.serving.server import SERVERS, Server, side_by_side
-from benchmark.serving.workload import (
-    INT4,
-    LIMITS,
-    LOADS,
-    MORE_STOCK_SETTINGS,
-    ROUNDS,
-    SHAPE,
-    TIMED_STEPS,
-    UNTIMED_TOKENS,
-    Load,
-)
+from benchmark.serving.workload import LIMITS, PREFILLS, STEPS
+from benchmark.step.workload import SHAPES, TIMED_STEPS, UNTIMED_TOKENS
+
+PROGRAM = "python -m benchmark.serving"
+SPARE_TOKENS = 32  # For each request: a part-filled page, and what a scheduler holds back
 
 
-def _milliseconds(server: Server, load: Load) -> Iterator[float]:
-    """A step is a long generation less a short one, from cached prompts. A prefill always gets new ones."""
-    draw = random.Random(load.name)
-
-    def new_prompts() -> list[list[int]]:
-        return [draw.choices(range(SHAPE["vocab_size"]), k=length) for length in load.lengths]
-
-    def once(prompts: list[list[int]], count: int) -> float:
-        started = time.perf_counter()
-        answers = server.generate(prompts, count)
-        elapsed = time.perf_counter() - started
-        if (counts := {len(answer.tokens) for answer in answers}) != {count}:
-            raise RuntimeError(f"every row must get {count} tokens, got {counts}")
-        return 1000 * elapsed
-
-    prompts = new_prompts()
-    once(prompts, UNTIMED_TOKENS)
-    while True:
-        if load.is_prefill:
-            yield once(new_prompts(), 1)
-        else:
-            yield (once(prompts, UNTIMED_TOKENS + TIMED_STEPS) - once(prompts, UNTIMED_TOKENS)) / TIMED_STEPS
-
-
-def _time_in_turn(servers: dict[str, Server], loads: Sequence[Load]) -> dict[str, dict[str, list[float]]]:
-    """Each round visits every server, so that a busy spell of the host falls on all alike."""
-    times: dict[str, dict[str, list[float]]] = {load.name: {name: [] for name in servers} for load in loads}
-    for load in loads:
-        timers = {name: _milliseconds(server, load) for name, server in servers.items()}
-        for _ in range(ROUNDS):
-            for name, timer in timers.items():
-                times[load.name][name].append(round(next(timer), 3))
-        print(f"{load.name}, in ms: {times[load.name]}", file=sys.stderr)
-    return times
-
-
-def _measure(engine: str, weights: str, logs: Path) -> dict[str, dict[str, list[float]]]:
+@contextmanager
+def _servers(engine: str, shape: str, weights: str, logs: Path) -> Iterator[dict[str, Server]]:
+    """One for each setting. Their caches hold the largest load and no more, so that all fit one GPU."""
     model = logs.resolve() / f"{engine}-{weights}"
     model.mkdir(parents=True, exist_ok=True)
-    config: dict[str, Any] = SHAPE | {"dtype": "bfloat16", "max_position_embeddings": LIMITS["length"]}
-    config |= {"quantization_config": INT4} if weights == "int4" else {}
-    (model / "config.json").write_text(json.dumps(config))
-    kind, steps = SERVERS[engine], [load for load in LOADS[weights] if not load.is_prefill]
-    longest = max(sum(load.lengths) + len(load.lengths) * (UNTIMED_TOKENS + TIMED_STEPS) for load in steps)
-    limits = kind.limits(**LIMITS, cache_tokens=longest + LIMITS["chunk"])
-    graphs = kind.graphs([len(load.lengths) for load in steps])
+    (model / "config.json").write_text(json.dumps(workload.model_config(shape, weights)))
+    kind, growth = SERVERS[engine], UNTIMED_TOKENS + TIMED_STEPS + SPARE_TOKENS
+    tokens = max(
+        sum(length + growth for length in load.lengths) for load in STEPS[weights] + PREFILLS[weights]
+    )
+    limits = kind.limits(**LIMITS, cache_tokens=tokens, token_bytes=workload.token_bytes(shape))
+    graphs = kind.graphs(sorted({len(load.lengths) for load in STEPS[weights]}))
     common = f"--load-format dummy --skip-tokenizer-init {limits} {graphs}"
-    settings = {OURS: "", "default": ""} | MORE_STOCK_SETTINGS.get((engine, weights), {})
+    settings = {OURS: "", "default": ""} | workload.MORE_STOCK_SETTINGS.get((engine, weights), {})
     with side_by_side(
         kind(model, logs / f"{engine}-{weights}-{name}", f"{common} {flags}", plugin=name == OURS)
         for name, flags in settings.items()
     ) as started:
-        servers = dict(zip(settings, started, strict=True))
+        yield dict(zip(settings, started, strict=True))
+
+
+def _measure(options: argparse.Namespace, weights: str) -> ServingRun:
+    engine, shape = options.engine, options.shape
+    with _servers(engine, shape, weights, options.logs) as servers:
+        for server in servers.values():
+            measure.warm_up(server, shape, STEPS[weights], PREFILLS[weights])
         if "decodeops leaves" in servers[OURS].log.read_text():
             raise RuntimeError(f"the plugin must run every layer, but see {servers[OURS].log}")
-        return _time_in_turn(servers, LOADS[weights])
+        conditions = Conditions.current(PROGRAM)
+        conditions.environment.update(servers[OURS].environment)
+        run = ServingRun(engine, shape, weights, conditions, {name: s.command for name, s in servers.items()})
+        if options.pause:
+            pause()
+        for load in STEPS[weights]:
+            run.steps[load.name] = measure.in_turn(measure.step_times, servers, shape, load, options.rounds)
+        for load in PREFILLS[weights]:
+            run.prefills[load.name] = measure.in_turn(
+                measure.prefill_times, servers, shape, load, options.rounds
+            )
+    run.save(options.out)
+    return run
 
 
-def main() -> int:
-    """Exits with 1 if a target is missed."""
-    parser = argparse.ArgumentParser(prog="python -m benchmark.serving", description=__doc__)
-    parser.add_argument("engine", choices=SERVERS)
-    parser.add_argument("--weights", nargs="+", choices=LOADS, default=list(LOADS), help="default: both")
-    parser.add_argument("--out", type=Path, default=SERVING_FOLDER, help="the folder for the results")
-    parser.add_argument("--logs", type=Path, default=Path("build/serving"), help="and for the servers' logs")
+def main() -> None:
+    parser = argparse.ArgumentParser(prog=PROGRAM, description=__doc__)
+    option = parser.add_argument
+    option("engine", choices=SERVERS)
+    option("--shape", choices=SHAPES, default="Llama-3.1-8B", help="default: %(default)s")
+    option("--weights", nargs="+", choices=STEPS, default=list(STEPS), help="default: both")
+    option("--rounds", type=int, default=5, help="default: %(default)s")
+    option("--pause", action="store_true", help="wait for Enter between loading and timing")
+    option("--out", type=Path, default=RESULTS_FOLDER, help="results go to its folder 'serving'")
+    option("--logs", type=Path, default=Path("build/serving"), help="the folder for the servers' logs")
     options = parser.parse_args()
-    installed = next(iter(metadata.distributions(name=options.engine)), None)
-    if installed is None or not torch.cuda.is_available():
-        print(f"Skipped: this needs {options.engine} and a CUDA GPU.")
-        return 0
-
-    runs = []
-    for weights in options.weights:
-        times = _measure(options.engine, weights, options.logs)
-        today, device = datetime.date.today().isoformat(), torch.cuda.get_device_name()
-        runs.append(ServingRun(options.engine, installed.version, weights, today, device, times))
-        runs[-1].save(options.out)
-    print(serving_table(runs))
-    return int(not all(run.meets_targets() for run in runs))
+    if options.rounds < 1:
+        parser.error(f"--rounds must be at least 1, got {options.rounds}")
+    if not (is_installed(options.engine) and torch.cuda.is_available()):
+        parser.error(f"this needs {options.engine} and a CUDA GPU")
+    print(report.page([_measure(options, weights) for weights in options.weights]))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that no server outlives a `timeout`
+    main()

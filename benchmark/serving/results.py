@@ -1,64 +1,56 @@
-"""The servers' times, their JSON form, and their table."""
+"""The servers' times, and their JSON form."""
 
 import json
 import statistics
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from benchmark.results import OURS, RESULTS_FOLDER
-from benchmark.serving.workload import LOADS, Load
-from benchmark.tables import ratio, table
+from benchmark.conditions import Conditions
+from benchmark.results import OURS
 
-SERVING_FOLDER = RESULTS_FOLDER / "serving"
+SUBFOLDER = "serving"
+ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
+Times = dict[str, dict[str, list[float]]]  # Milliseconds by load and setting, for each round
 
 
 @dataclass
 class ServingRun:
-    """One engine on one kind of weights."""
+    """One engine on one model. The environment in its conditions is that of the servers."""
 
     engine: str
-    version: str
+    shape: str
     weights: str
-    date: str
-    device: str
-    milliseconds: dict[str, dict[str, list[float]]]  # By load and setting, for each round
+    conditions: Conditions
+    commands: dict[str, list[str]]  # What started each setting's server
+    steps: Times = field(default_factory=dict)
+    prefills: Times = field(default_factory=dict)
+
+    @property
+    def title(self) -> str:
+        return f"{ENGINE_NAMES[self.engine]} {self.conditions.versions[self.engine]}"
 
     def save(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / f"{self.engine}-{self.weights}.json").write_text(json.dumps(asdict(self), indent=1) + "\n")
+        path = folder / SUBFOLDER / f"{self.engine}-{self.shape}-{self.weights}.json"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(asdict(self) | {"conditions": self.conditions._asdict()}, indent=1) + "\n")
 
-    def time(self, load: Load, setting: str) -> float:
-        return statistics.median(self.milliseconds[load.name][setting])
+    def rounds(self, load: str) -> dict[str, list[float]]:
+        return (self.steps | self.prefills)[load]
 
-    def best_stock(self, load: Load) -> str:
-        return min(self.milliseconds[load.name].keys() - {OURS}, key=lambda name: self.time(load, name))
+    def time(self, load: str, setting: str) -> float:
+        return statistics.median(self.rounds(load)[setting])
 
-    def speedup(self, load: Load) -> float:
+    def best_stock(self, load: str) -> str:
+        return min(
+            (name for name in self.rounds(load) if name != OURS), key=lambda name: self.time(load, name)
+        )
+
+    def speedup(self, load: str) -> float:
         return self.time(load, self.best_stock(load)) / self.time(load, OURS)
 
-    def meets_targets(self) -> bool:
-        return all(self.speedup(load) >= load.target for load in LOADS[self.weights])
 
-
-def saved_runs(folder: Path = SERVING_FOLDER) -> list[ServingRun]:
-    return [
-        ServingRun(**json.loads(path.read_text())) for path in sorted(folder.glob("*.json"), reverse=True)
+def saved_runs(folder: Path) -> list[ServingRun]:
+    runs = [
+        json.loads(path.read_text()) for path in sorted((folder / SUBFOLDER).glob("*.json"), reverse=True)
     ]
-
-
-def serving_table(runs: Iterable[ServingRun]) -> str:
-    return table([_row(run, load) for run in runs for load in LOADS[run.weights]])
-
-
-def _row(run: ServingRun, load: Load) -> dict[str, str]:
-    stock = run.best_stock(load)
-    return {
-        "Engine": f"{run.engine} {run.version}",
-        "Load": f"{run.weights}, {load.name}",
-        "Best stock": stock,
-        "Its time, ms": f"{run.time(load, stock):.2f}",
-        "Plugin, ms": f"{run.time(load, OURS):.2f}",
-        "Speed-up": ratio(run.speedup(load)),
-        "Target": ratio(load.target),
-    }
+    return [ServingRun(**run | {"conditions": Conditions(**run["conditions"])}) for run in runs]

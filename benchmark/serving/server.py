@@ -58,13 +58,14 @@ class Server(ABC):
         words = self._documented_command(model, plugin)
         words += shlex.split(f"--port {self.port} {self._own_flags()} {flags}")
         words += shlex.split(os.environ.get("DECODEOPS_SERVER_FLAGS", ""))
+        self.command, self.environment = words, ENVIRONMENT | (environment or {})
         with self.log.open("w") as log:
             print(shlex.join(words), file=log, flush=True)
             self.process = subprocess.Popen(
                 words,
                 stdout=log,
                 stderr=subprocess.STDOUT,
-                env=os.environ | ENVIRONMENT | (environment or {}),
+                env=os.environ | self.environment,
                 start_new_session=True,
             )
 

@@ -1,16 +1,12 @@
-"""What the servers are timed on: the model, the loads and their targets."""
+"""What the servers are timed on: the weights, the stock settings and the loads."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmark.cases.attention import BATCHES
 from benchmark.step.workload import GROUP_SIZE, PROMPT_LENGTH, SHAPES
 
-SHAPE = SHAPES["Llama-3.1-8B"]
-LIMITS = {"requests": 128, "length": 4096, "chunk": 8192, "token_bytes": 128 * 1024}
-TIMED_STEPS = 128
-UNTIMED_TOKENS = 32  # Enough for every request to have joined the batch
-ROUNDS = 5
+LIMITS = {"requests": 128, "length": 4096, "chunk": 8192}
 # Of the formats, only this one has no zero points, which dummy weights would fill with noise.
 _WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP_SIZE}
 INT4 = {
@@ -24,17 +20,26 @@ MORE_STOCK_SETTINGS = {("vllm", "int4"): {"Marlin": "--linear-backend marlin"}} 
 
 class Load(NamedTuple):
     name: str
-    lengths: Sequence[int]
-    target: float  # The least speed-up over the best stock setting
-    is_prefill: bool = False
+    lengths: Sequence[int]  # Of the prompts
 
 
-LOADS = {
-    "int4": [
-        Load("batch 1", [PROMPT_LENGTH], 1.2),
-        Load("batch 16", [PROMPT_LENGTH] * 16, 1.05),
-        Load("batch 128", [PROMPT_LENGTH] * 128, 1 / 1.1),
-        Load("prefill of 4 x 2048", [2048] * 4, 1 / 1.1, is_prefill=True),
-    ],
-    "bf16": [Load("trace64", BATCHES["trace64"], 1.0)],
-}
+def uniform_batch(batch: int) -> Load:
+    return Load(f"batch {batch}", [PROMPT_LENGTH] * batch)
+
+
+_UNIFORM = [uniform_batch(batch) for batch in (1, 8, 32, 128)]
+STEPS = {"int4": _UNIFORM, "bf16": [*_UNIFORM, Load("trace64", BATCHES["trace64"])]}
+# With bf16 weights, the plugins take no part in a prefill.
+PREFILLS = {"int4": [Load("4 x 2048 tokens", [2048] * 4)], "bf16": []}
+
+
+def model_config(shape: str, weights: str) -> dict[str, Any]:
+    config = SHAPES[shape] | {"dtype": "bfloat16", "max_position_embeddings": LIMITS["length"]}
+    return config | ({"quantization_config": INT4} if weights == "int4" else {})
+
+
+def token_bytes(shape: str) -> int:
+    """K and V in bf16, for every layer."""
+    config = SHAPES[shape]
+    head_size = config["hidden_size"] // config["num_attention_heads"]
+    return config["num_hidden_layers"] * 2 * config["num_key_value_heads"] * head_size * 2

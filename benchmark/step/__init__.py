@@ -1,1 +1,1 @@
-"""Whole-model measurements: a decode step beside vLLM's, where its time goes, and speculation."""
+"""The library's own decoder: a decode step, where its time goes, and speculation."""

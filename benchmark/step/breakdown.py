@@ -4,26 +4,20 @@ With dependent launch a kernel starts early and waits for the one before, so the
 gives overlap. Here a kind of op costs what the step saves when it is left out.
 """
 
-import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from types import SimpleNamespace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch import nn
 
 import decodeops
-from benchmark.case import Case
-from benchmark.step.results import Breakdown, Share, Step
+from benchmark import bound, timing
+from benchmark.step.results import Share
 from benchmark.step.workload import MEAN_CONTEXT
 from decodeops.models import Decoder, decoder
 from decodeops.models.cache import Placement
-
-REPLAYS = 20
-LARGEST_READ = 2**32  # The floor kernel has 32-bit offsets. At this size, its time is in proportion
 
 
 class _Part(NamedTuple):
@@ -70,15 +64,6 @@ def _left_out(part: _Part) -> Iterator[None]:
         yield
 
 
-def _median_milliseconds(launch: Callable[[], Any]) -> float:
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
-    for event in events:
-        launch()
-        event.record()
-    torch.cuda.synchronize()
-    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
-
-
 def _graph_milliseconds(model: Decoder, batch: int) -> float:
     """One pass at the mean context, over what the last generation left in the cache."""
     tokens = torch.arange(batch, device=model.device)
@@ -88,26 +73,19 @@ def _graph_milliseconds(model: Decoder, batch: int) -> float:
         decodeops.argmax(model.head(model.step(tokens, at)))
 
     step()  # Makes the one real call of a part that is left out
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
-    return _median_milliseconds(graph.replay)
+    graph, _ = timing.capture(step)
+    return timing.replay_microseconds(graph) / 1000
 
 
-def floor_milliseconds(size: int) -> float:
-    from benchmark.contenders import floor  # Needs Triton, which comes only with a CUDA build of torch
-
-    read_size = min(size, LARGEST_READ)
-    calls = floor.read(cast(Case, SimpleNamespace(bytes_moved=read_size)), None)
-    return min(_median_milliseconds(partial(call.run, *call.arguments)) for call in calls) * size / read_size
-
-
-def measure(model: Decoder, step: Step) -> Breakdown:
-    whole, shares = _graph_milliseconds(model, step.batch), []
-    for part in _parts(model, step.batch):
+def shares(model: Decoder, batch: int, step_milliseconds: float) -> list[Share]:
+    """They add up to the step."""
+    whole, parts = _graph_milliseconds(model, batch), []
+    for part in _parts(model, batch):
         with _left_out(part):
-            shares.append(Share(part.name, whole - _graph_milliseconds(model, step.batch), part.bytes_read))
-    shares.append(Share("Not attributed", whole - sum(share.milliseconds for share in shares)))
-    shares.append(Share("Bookkeeping and the host", step.milliseconds - whole))
-    floor = floor_milliseconds(sum(share.bytes_read for share in shares))
-    return Breakdown(step.shape, step.batch, floor, shares)
+            saved = whole - _graph_milliseconds(model, batch)
+        parts.append(Share(part.name, saved, bound.microseconds(part.bytes_read) / 1000))
+    return [
+        *parts,
+        Share("Not attributed", whole - sum(share.milliseconds for share in parts)),
+        Share("Bookkeeping and the host", step_milliseconds - whole),
+    ]

@@ -9,10 +9,12 @@ from torch import Tensor
 
 import decodeops
 from benchmark.step import breakdown, workload
-from benchmark.step.results import Record, Started, Step
+from benchmark.step.results import Step
 from decodeops.models import Decoder, Generation, ModelConfig, Speculation, layout
 
 DEVICE = "cuda"
+MAX_LENGTH = 512
+SETUP_TOKENS = 2  # A generation does not time its prefill and its first step
 
 
 def _random_model(config: ModelConfig, batch: int) -> Decoder:
@@ -27,7 +29,7 @@ def _random_model(config: ModelConfig, batch: int) -> Decoder:
     tensors[layout.FINAL_NORM] = random(layout.FINAL_NORM, (config.hidden_size,))
     for name in [layout.EMBEDDING] + [f"{layout.HEAD}.weight"] * (not config.tied_embeddings):
         tensors[name] = random(name, (config.vocab_size, config.hidden_size))
-    model = Decoder(config, batch, workload.MAX_LENGTH, device=DEVICE)
+    model = Decoder(config, batch, MAX_LENGTH, device=DEVICE)
     quantize = partial(decodeops.formats.quantize_int4, group_size=workload.GROUP_SIZE)
     model.load_weights(tensors, quantize=quantize)
     return model
@@ -35,33 +37,17 @@ def _random_model(config: ModelConfig, batch: int) -> Decoder:
 
 def _step_milliseconds(model: Decoder, prompts: list[list[int]], speculation: Speculation | None) -> float:
     """By the host's clock, so reading the tokens back is included."""
-    generation = Generation(model, prompts, workload.NEW_TOKENS, speculation=speculation)
+    generation = Generation(model, prompts, SETUP_TOKENS + workload.TIMED_STEPS, speculation=speculation)
     for _ in generation:
         pass
     return 1000 * generation.seconds / generation.steps
 
 
-def run(shape: str, batches: Sequence[int]) -> Iterator[Record]:
+def steps(shape: str, batches: Sequence[int]) -> Iterator[Step]:
     torch.manual_seed(0)
     model = _random_model(ModelConfig.from_json(workload.SHAPES[shape]), max(batches))
-    torch.cuda.empty_cache()
-    setup = {
-        "reserved_bytes": torch.cuda.memory_reserved(),
-        "tensor_bytes": sum(tensor.nbytes for tensor in model.buffers()),
-    }
-    prompts = {batch: workload.random_prompts(shape, batch) for batch in batches}
     for batch in batches:
-        list(Generation(model, prompts[batch], workload.UNTIMED_TOKENS + 1))
-    breakdown.floor_milliseconds(breakdown.LARGEST_READ)  # Compiles its kernels
-    yield Started("decodeops", decodeops.__version__, torch.cuda.get_device_name(), setup)
-
-    steps = []
-    for batch in batches:
-        times = [_step_milliseconds(model, prompts[batch], None) for _ in range(workload.REPEATS)]
-        steps.append(Step(shape, batch, "decodeops", statistics.median(times)))
-        yield steps[-1]
-    for step in steps:
-        yield breakdown.measure(model, step)
-    for batch in batches:
-        milliseconds = _step_milliseconds(model, prompts[batch], Speculation())
-        yield Step(shape, batch, "decodeops", milliseconds, with_draft=True)
+        prompts = workload.random_prompts(shape, [workload.FIRST_CONTEXT - SETUP_TOKENS] * batch)
+        plain = statistics.median(_step_milliseconds(model, prompts, None) for _ in range(workload.REPEATS))
+        shares = breakdown.shares(model, batch, plain)
+        yield Step(shape, batch, plain, _step_milliseconds(model, prompts, Speculation()), shares)

@@ -3,15 +3,12 @@
 import statistics
 from collections.abc import Iterator
 
-import torch
-
-import decodeops
-from benchmark.step.results import Record, Speculated, Started
-from benchmark.step.workload import MAX_LENGTH, REPEATS
+from benchmark.step.results import Speculated
+from benchmark.step.workload import REPEATS
 from decodeops import models
 
 DEVICE = "cuda"
-MAX_NEW_TOKENS = 128
+MAX_LENGTH, MAX_NEW_TOKENS = 1024, 128
 TEXT = (
     "The old lighthouse stands on a rock two miles from the harbour. It was built in 1874, after three ships "
     "were lost in a single winter. For a hundred years a keeper climbed its stairs every evening to light "
@@ -53,8 +50,7 @@ def _compare(model: models.Decoder, name: str, prompt: list[int]) -> Speculated:
     )
 
 
-def run(model_name: str) -> Iterator[Record]:
-    checkpoint = models.Checkpoint(model_name)
+def comparisons(checkpoint: models.Checkpoint) -> Iterator[Speculated]:
     tokenizer = checkpoint.tokenizer()
     prompts = {name: models.encode_prompt(tokenizer, text) for name, text in PROMPTS.items()}
     modes = [
@@ -63,9 +59,6 @@ def run(model_name: str) -> Iterator[Record]:
     ]
     for model in modes:
         _generate(model, prompts["Repeat a text"], models.Speculation())
-    setup = {"model": model_name.rstrip("/").rpartition("/")[2], "dtype": str(modes[0].embedding.dtype)}
-    yield Started("decodeops", decodeops.__version__, torch.cuda.get_device_name(), setup)
-
     for name, prompt in prompts.items():
         for model in modes:
             yield _compare(model, name, prompt)

@@ -1,6 +1,7 @@
-"""What both engines run. It imports no library, so that each engine can bring its own."""
+"""The models and the steps that both the library's decoder and the engines' servers are timed on."""
 
 import random
+from collections.abc import Sequence
 from typing import Any
 
 # As in each model's config.json, less what has no bearing on a step's time.
@@ -29,13 +30,14 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
 }
 GROUP_SIZE = 128
-PROMPT_LENGTH, UNTIMED_TOKENS, TIMED_STEPS = 390, 2, 256
-NEW_TOKENS = UNTIMED_TOKENS + TIMED_STEPS
-MEAN_CONTEXT = PROMPT_LENGTH + UNTIMED_TOKENS + TIMED_STEPS // 2
-MAX_LENGTH = 1024
+PROMPT_LENGTH = 257  # One token more than whole pages, so that a server's prefix cache holds all the rest
+UNTIMED_TOKENS = 32  # Enough for every request to have joined a server's batch
+TIMED_STEPS = 64
+FIRST_CONTEXT = PROMPT_LENGTH + UNTIMED_TOKENS
+MEAN_CONTEXT = FIRST_CONTEXT + TIMED_STEPS // 2
 REPEATS = 3
 
 
-def random_prompts(shape: str, batch: int) -> list[list[int]]:
-    draw, vocabulary = random.Random(0), range(SHAPES[shape]["vocab_size"])
-    return [draw.choices(vocabulary, k=PROMPT_LENGTH) for _ in range(batch)]
+def random_prompts(shape: str, lengths: Sequence[int], seed: int = 0) -> list[list[int]]:
+    draw, vocabulary = random.Random(seed), range(SHAPES[shape]["vocab_size"])
+    return [draw.choices(vocabulary, k=length) for length in lengths]

@@ -1,0 +1,109 @@
+"""The times of the library's own decoder as Markdown, beside those of the engines' stock servers."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmark.conditions import NOT_MEASURED
+from benchmark.results import RESULTS_FOLDER, is_loss
+from benchmark.serving.results import ServingRun, saved_runs
+from benchmark.serving.workload import uniform_batch
+from benchmark.step.results import FILE_NAME, Speculated, Step, StepRun
+from benchmark.tables import percent, ratio, table
+
+
+def _stock_server(run: StepRun, step: Step, serving: Sequence[ServingRun]) -> tuple[float, str] | None:
+    """The best time of any stock server for the same step on the same kind of GPU, and its engine."""
+    load, wanted = uniform_batch(step.batch).name, (step.shape, "int4", run.conditions.device)
+    times = [
+        (each.time(load, each.best_stock(load)), each.title)
+        for each in serving
+        if (each.shape, each.weights, each.conditions.device) == wanted and load in each.steps
+    ]
+    return min(times, default=None)
+
+
+def _step_row(run: StepRun, step: Step, serving: Sequence[ServingRun]) -> dict[str, str]:
+    stock = _stock_server(run, step, serving)
+    return {
+        "Shape": step.shape,
+        "Batch": str(step.batch),
+        "Our bare loop, ms": f"{step.milliseconds:.2f}",
+        "Bound, ms": f"{step.bound_milliseconds:.2f}",
+        "Of bound": percent(step.bound_milliseconds / step.milliseconds),
+        "With a draft, ms": f"{step.with_draft_milliseconds:.2f}",
+        "A whole stock server, ms": f"{stock[0]:.2f} ({stock[1]})" if stock else "",
+        "Whole server over bare loop": ratio(stock and stock[0] / step.milliseconds),
+    }
+
+
+def _breakdowns(run: StepRun) -> str:
+    rows: dict[str, dict[str, str]] = {}
+    for step in run.steps:
+        times = {share.part: (share.milliseconds, share.bound_milliseconds) for share in step.shares}
+        for part, (time, least) in (times | {"Step": (step.milliseconds, step.bound_milliseconds)}).items():
+            row = rows.setdefault(part, {"Microseconds a step (bound)": part})
+            cell = str(round(1000 * time)) + (f" ({1000 * least:.0f})" if least else "")
+            row[f"{step.shape}, batch {step.batch}"] = cell
+    return table(list(rows.values()))
+
+
+def _speculation_row(run: StepRun, result: Speculated) -> dict[str, str]:
+    return {
+        f"Prompt to {run.speculating_model}": result.prompt,
+        "Mode": "batch-invariant" if result.batch_invariant else "default",
+        "Tokens": str(result.tokens),
+        "Plain, tokens/s": f"{result.plain_tokens_per_second:.0f}",
+        "Speculating, tokens/s": f"{result.tokens_per_second:.0f}",
+        "Speed-up": ratio(result.speedup),
+        "Drafts accepted": f"{result.accepted} of {result.drafted}",
+        "Same tokens": "yes" if result.same_tokens else "no",
+    }
+
+
+def page(run: StepRun, serving: Sequence[ServingRun]) -> str:
+    steps = table([_step_row(run, step, serving) for step in run.steps])
+    speculation = table([_speculation_row(run, result) for result in run.speculation])
+    return "\n\n".join(filter(None, (steps, _breakdowns(run), speculation, run.conditions.sentence())))
+
+
+def _stored(folder: Path) -> StepRun | None:
+    return StepRun.load(folder / FILE_NAME) if (folder / FILE_NAME).exists() else None
+
+
+def section(folder: Path = RESULTS_FOLDER) -> str:
+    return page(run, saved_runs(folder)) if (run := _stored(folder)) else NOT_MEASURED
+
+
+def headline(folder: Path = RESULTS_FOLDER) -> str:
+    """The first shape at its smallest batch."""
+    if not (run := _stored(folder)) or not run.steps:
+        return NOT_MEASURED
+    step = run.steps[0]
+    text = (
+        f"The library's own decoder takes {step.milliseconds:.2f} ms for an INT4 step of {step.shape} "
+        f"at batch {step.batch}"
+    )
+    if not (stock := _stock_server(run, step, saved_runs(folder))):
+        return f"{text}, as a bare decode loop."
+    return (
+        f"{text}, against {stock[0]:.2f} ms in stock {stock[1]}. That compares a bare decode loop with "
+        "a whole server, which also schedules requests and pages its cache."
+    )
+
+
+def losses(folder: Path = RESULTS_FOLDER) -> list[str]:
+    if not (run := _stored(folder)):
+        return []
+    lines, serving = [], saved_runs(folder)
+    for step in run.steps:
+        if (stock := _stock_server(run, step, serving)) and is_loss(speedup := stock[0] / step.milliseconds):
+            lines.append(
+                f"A step of {step.shape} at batch {step.batch}: {ratio(speedup)} against {stock[1]}."
+            )
+    for result in run.speculation:
+        if is_loss(result.speedup):
+            mode = ", batch-invariant" if result.batch_invariant else ""
+            lines.append(
+                f'Speculation on "{result.prompt}"{mode}: {ratio(result.speedup)} against plain decoding.'
+            )
+    return lines
