@@ -9,10 +9,6 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kVectorsPerThread = 2;
 
-struct BitmaskCall : BitmaskParams {
-  bool has_aligned_rows = false;
-};
-
 template <class Element>
 struct alignas(16) Vector {
   static constexpr int kSize = 16 / sizeof(Element);
@@ -20,34 +16,42 @@ struct alignas(16) Vector {
 };
 
 // The grid is [row or index, piece of the row]. Grammars mostly allow or forbid long runs of tokens, so a
-// vector is read only if it has both kinds, and written only if it changes.
+// vector is read only if it has both kinds, and written only if it changes. Vectors lie at 16-byte
+// boundaries of memory, so the first may begin before the row, and any may take its bits from two words.
 template <class Element>
-__global__ void __launch_bounds__(kThreads) bitmask_kernel(const __grid_constant__ BitmaskCall call) {
+__global__ void __launch_bounds__(kThreads) bitmask_kernel(const __grid_constant__ BitmaskParams params) {
   constexpr int kSize = Vector<Element>::kSize;
   constexpr uint32_t kWholeVector = (1 << kSize) - 1;
-  const DType dtype = call.logits.dtype;
+  const DType dtype = params.logits.dtype;
   const Element minus_infinity =
       sizeof(Element) == 4 ? bits_as<uint32_t>(-INFINITY) : pack(-INFINITY, 0, dtype);
-  const auto start_of = [](int i) -> int {
-    return ((blockIdx.y * kVectorsPerThread + i) * kThreads + threadIdx.x) * kSize;
-  };
-  const auto is_whole = [&](int i) { return call.has_aligned_rows && start_of(i) + kSize <= call.columns; };
 
   wait_for_prior_kernels();
   let_next_kernel_start();
-  const int row = call.indices.data ? load_index(call.indices, blockIdx.x) : blockIdx.x;
-  if (row < 0 || row >= call.rows) return;
-  Element* logits = reinterpret_cast<Element*>(row_at(call.logits, row));
+  const int row = params.indices.data ? load_index(params.indices, blockIdx.x) : blockIdx.x;
+  if (row < 0 || row >= params.rows) return;
+  Element* logits = reinterpret_cast<Element*>(row_at(params.logits, row));
+  const int skew = reinterpret_cast<uintptr_t>(logits) % 16 / sizeof(Element);
+  const auto start_of = [&](int i) -> int {
+    return ((blockIdx.y * kVectorsPerThread + i) * kThreads + threadIdx.x) * kSize - skew;
+  };
+  const auto is_in_row = [&](uint32_t token) { return token < static_cast<uint32_t>(params.columns); };
+  const auto is_whole = [&](int i) { return start_of(i) >= 0 && start_of(i) + kSize <= params.columns; };
+  const auto word_of = [&](int token) {
+    return is_in_row(token) ? element_at(params.bitmask, row, token / 32) : ~0u;
+  };
 
-  uint32_t forbidden[kVectorsPerThread];
+  uint2 allowed[kVectorsPerThread];
 #pragma unroll
   for (int i = 0; i < kVectorsPerThread; ++i) {
-    forbidden[i] = start_of(i) < call.columns ? element_at(call.bitmask, row, start_of(i) / 32) : ~0u;
+    const int start = start_of(i);
+    allowed[i] = {word_of(start), (start & 31) + kSize > 32 ? word_of((start | 31) + 1) : ~0u};
   }
+  uint32_t forbidden[kVectorsPerThread];
   Vector<Element> vectors[kVectorsPerThread] = {};
 #pragma unroll
   for (int i = 0; i < kVectorsPerThread; ++i) {
-    forbidden[i] = ~forbidden[i] >> start_of(i) % 32 & kWholeVector;
+    forbidden[i] = ~bits_as<uint64_t>(allowed[i]) >> (start_of(i) & 31) & kWholeVector;
     if (is_whole(i) && forbidden[i] != 0 && forbidden[i] != kWholeVector) {
       vectors[i] = bits_as<Vector<Element>>(at<uint4>(logits + start_of(i)));
     }
@@ -64,23 +68,24 @@ __global__ void __launch_bounds__(kThreads) bitmask_kernel(const __grid_constant
     } else {
 #pragma unroll
       for (int j = 0; j < kSize; ++j) {
-        if (forbidden[i] >> j & 1 && start_of(i) + j < call.columns) logits[start_of(i) + j] = minus_infinity;
+        if (forbidden[i] >> j & 1 && is_in_row(start_of(i) + j)) logits[start_of(i) + j] = minus_infinity;
       }
     }
   }
 }
 
 template <class Element>
-void launch_for(const BitmaskCall& call, const Gpu& gpu) {
-  const int pieces = ceil_div(call.columns, kThreads * kVectorsPerThread * Vector<Element>::kSize);
-  launch<bitmask_kernel<Element>>(gpu, {dim3(call.masked_rows, pieces), kThreads}, call);
+void launch_for(const BitmaskParams& params, const Gpu& gpu) {
+  constexpr int kSize = Vector<Element>::kSize;
+  const int most_skew = is_aligned(params.logits) ? 0 : kSize - 1;
+  const int pieces = ceil_div(params.columns + most_skew, kThreads * kVectorsPerThread * kSize);
+  launch<bitmask_kernel<Element>>(gpu, {dim3(params.masked_rows, pieces), kThreads}, params);
 }
 
 }  // namespace
 
 void apply_token_bitmask(const BitmaskParams& params, const Gpu& gpu) {
-  const BitmaskCall call = {params, is_aligned(params.logits)};
-  params.logits.dtype == DType::f32 ? launch_for<uint32_t>(call, gpu) : launch_for<uint16_t>(call, gpu);
+  params.logits.dtype == DType::f32 ? launch_for<uint32_t>(params, gpu) : launch_for<uint16_t>(params, gpu);
 }
 
 }  // namespace decodeops::sampling

@@ -16,7 +16,6 @@ struct ArgmaxParams {
 void argmax(const ArgmaxParams& params, const Gpu& gpu);
 
 constexpr int kMaxVocabulary = 1 << 24;
-constexpr int kQuadSize = 4;
 
 // An integer for each row. A stride of 0 repeats one value.
 struct Integers {
@@ -25,7 +24,7 @@ struct Integers {
 };
 
 struct FilterParams {
-  Rows<1> values;  // [rows, columns]; rows are aligned to kQuadSize elements
+  Rows<1> values;  // [rows, columns]; any alignment
   Integers top_k;
   Floats top_p, min_p;
   int rows = 0;

@@ -23,7 +23,7 @@ class Bins {
     tied_ = top;
     first_code_ = code_of(top, index_of(high));
     const uint32_t span = code_of(bottom, index_of(low)) - first_code_;
-    shift_ = max(0, __clz(Team::block_size() - 1) - __clz(span));
+    shift_ = max(0, __clz(Cluster::block_size() - 1) - __clz(span));
     last_ = span >> shift_;
   }
 
@@ -72,12 +72,12 @@ class Search {
   Rank low, high;
   Amount remaining, passed = 0;
 
-  __device__ Search(Team& team, const Row& row, Measure measure, bool are_probs, Rank low, Rank high,
+  __device__ Search(Cluster& cluster, const Row& row, Measure measure, bool are_probs, Rank low, Rank high,
                     Amount goal = 0)
       : low(low),
         high(high),
         remaining(goal),
-        team_(team),
+        cluster_(cluster),
         row_(row),
         measure_(measure),
         linear_rounds_(are_probs ? 0 : 2) {}
@@ -87,7 +87,7 @@ class Search {
   __device__ void narrow(float horizon, Goal goal_of) {
     // Linear bins suit usual logits, but only bins of keys end in a few rounds on any.
     const Bins bins(low, high, horizon, linear_rounds_-- > 0);
-    Board& histogram = team_.outbox();
+    Board& histogram = cluster_.outbox();
     histogram[threadIdx.x] = 0;
     __syncthreads();
 
@@ -102,7 +102,7 @@ class Search {
     });
     if (run != 0) add_atomically(histogram[run_bin], run);
 
-    const Crossing crossing = team_.cross_outboxes(goal_of);
+    const Crossing crossing = cluster_.cross_outboxes(goal_of);
     if (crossing.slot < bins.last()) low = bins.lowest_in(crossing.slot);
     if (crossing.slot > 0) high = bins.lowest_in(crossing.slot - 1) - 1;
     passed += crossing.before;
@@ -113,15 +113,15 @@ class Search {
   __device__ List finish() {
     List list;
     while (!gather(list)) narrow(-INFINITY, [&](Amount total) { return min(remaining, total); });
-    list.entry = team_.sort(list.entry, list.size);
+    list.entry = cluster_.sort(list.entry, list.size);
     return list;
   }
 
  private:
   // If the tokens do not fit, it shrinks the bracket to the best and the worst of them, and returns false.
   __device__ bool gather(List& list) {
-    const int capacity = Team::block_size(), count_slot = Board::of_warp(0);
-    Board& found = team_.outbox();
+    const int capacity = Cluster::block_size(), count_slot = Board::of_warp(0);
+    Board& found = cluster_.outbox();
     if (threadIdx.x == 0) found[count_slot] = 0;
     __syncthreads();
 
@@ -133,9 +133,9 @@ class Search {
       if (slot < capacity) slot = atomicAdd(reinterpret_cast<uint32_t*>(&found[count_slot]), 1u);
       if (slot < capacity) found[slot] = rank;
     });
-    team_.post();
+    cluster_.post();
 
-    const int count = static_cast<int>(team_.read_each(count_slot));
+    const int count = static_cast<int>(cluster_.read_each(count_slot));
     int source = 0, source_start = 0;
     list.size = 0;
 #pragma unroll
@@ -144,16 +144,16 @@ class Search {
       list.size += from_lane(count, block);
     }
     if (list.size > capacity) {
-      high = team_.best(best);
-      low = ~team_.best(~worst);
+      high = cluster_.best(best);
+      low = ~cluster_.best(~worst);
       return false;
     }
     if (static_cast<int>(threadIdx.x) < list.size)
-      list.entry = team_.read(source, threadIdx.x - source_start);
+      list.entry = cluster_.read(source, threadIdx.x - source_start);
     return true;
   }
 
-  Team& team_;
+  Cluster& cluster_;
   const Row& row_;
   Measure measure_;
   int linear_rounds_;

@@ -13,7 +13,7 @@ struct Settings {
   float top_p, min_p;  // From 0 to 1
 };
 
-// One thread asks for them before the first pass over the row, and stores them after it.
+// One thread asks for them, and stores them once other loads are on their way.
 class PendingSettings {
  public:
   __device__ explicit PendingSettings(const FilterParams& params) : params_(params) {

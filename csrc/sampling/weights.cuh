@@ -1,7 +1,7 @@
 // What a row's values mean: each token's weight beside the best one's, at the row's temperature.
 #pragma once
 
-#include "sampling/team.cuh"
+#include "sampling/rank.cuh"
 
 namespace decodeops::sampling {
 
@@ -39,7 +39,11 @@ class Weights {
 
   // Weights are below 4 and a row has at most 2^24, so no sum overflows.
   static constexpr float kUnitMass = 0x1p36f;
-  __device__ Amount mass(float value) const { return __float2ull_rn(weight(value) * kUnitMass); }
+  __device__ unsigned long long mass(float value) const { return __float2ull_rn(weight(value) * kUnitMass); }
+
+  // A bound on the error of a log2_weight that is taken in two steps, by way of its tile's best token.
+  // Of probabilities, it is mostly that of the logarithm.
+  __device__ float tolerance() const { return 0x1p-15f + (are_probs_ ? 0x1p-14f * scale_ : 0); }
 
   // The least value whose weight is `ratio` times the best one's, for a ratio above 0 and up to 1.
   __device__ float value_at(float ratio) const {

@@ -105,7 +105,7 @@ def filter_cases(op, make, suffix="", **options):
 
     for shape in SHAPES:
         yield case(shape, shape=shape, columns=2003, sanitize=shape == "tied")
-        for batch in (11, 64, 140):  # Clusters of 8, of 2 and none
+        for batch in (11, 64, 140):  # Clusters and blocks of different sizes
             yield case(f"{shape}-{batch}x151936", shape=shape, batch=batch, columns=151936, large=True)
     for dtype in FLOATS:
         name = short_name(dtype)
@@ -114,8 +114,8 @@ def filter_cases(op, make, suffix="", **options):
     for columns in (1, 2, 7):
         yield case(f"v{columns}", columns=columns, dtype=F16)
     yield case("cluster", batch=3, columns=17000, dtype=BF16, sanitize=True)
-    yield case("streamed", batch=7, columns=33002)  # In the emulator, which gives these a block each
-    yield case("streamed-in-a-cluster", batch=3, columns=270001, large=True, sanitize=True)
+    yield case("many-tiles-to-a-warp", batch=7, columns=33002)  # In the emulator
+    yield case("more-tiles-than-threads", batch=3, columns=530001, large=True, sanitize=True)
     yield case("awkward-v50257", shape="awkward", columns=50257, large=True)
 
 
@@ -133,6 +133,11 @@ def bitmask_cases():
     for dtype, columns, aligned in product(FLOATS, (1, 33, 5000), (True, False)):
         name = f"{short_name(dtype)}-v{columns}" + "-misaligned" * (not aligned)
         yield Case(op, name, masks, columns=columns, dtype=dtype, aligned=aligned, sanitize=dtype != F16)
+    for dtype in (
+        F32,
+        BF16,
+    ):  # Rows start at every place in a vector, and their last token needs a block more
+        yield Case(op, f"{short_name(dtype)}-v4095", masks, batch=8, columns=4095, dtype=dtype)
     yield Case(op, "short-mask", masks, words=30)
     yield Case(op, "long-mask", masks, words=40)
     yield Case(op, "no-indices-left", masks, indices=0)

@@ -47,7 +47,6 @@ def test_a_row_without_a_distribution_gives_its_argmax(backend, filters):
 
 
 def test_the_only_finite_logit_wins(backend):
-    """In the emulator, this many rows get a block each, which streams them."""
     top_k, top_p = zip(*product([1, 50, 2**30], [0, 1e-9, 1.0]), strict=True)
     logits = torch.full((9, 100352 if backend.name == "cuda" else 33001), -math.inf)
     places = [0, 1, 4095, 4096, 20000, 32767, 32768, 32999, logits.shape[1] - 1]
@@ -85,6 +84,25 @@ def test_what_the_filters_keep(backend, row, filters, expected):
 def test_a_flat_row_keeps_its_first_tokens(backend):
     for filters in ({"top_k": 1250}, {"top_p": 0.25}, {"top_k": 2500, "top_p": 0.5}):
         assert renormalized(backend, [1.0] * 5000, **filters) == pytest.approx([1 / 1250] * 1250 + [0] * 3750)
+
+
+@backends.on_kernels
+@pytest.mark.parametrize("from_probs", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "top_p"), [("normal", 0.4), ("tied", 0.5), ("sorted", 0.6), ("peaked", 0.9)], ids=str
+)
+def test_rejection_ends_at_the_winner_among_the_kept(backend, shape, top_p, from_probs):
+    """Many first winners are not kept, and tiles that hold many likely tokens must race again."""
+    count = 2000 if backend.name == "cuda" else 24
+    rows = sampling.values(Random(), count, 1027, torch.float32, shape, from_probs)
+    settings = {"top_p": top_p, "temperature": 0.8, "from_probs": from_probs}
+    assert draw(backend, rows, **settings) == draw(backends.load("reference"), rows, **settings)
+
+
+@pytest.mark.parametrize(("top_p", "tokens"), [(0.5, {0}), (0.5 + 2**-24, {0, 1}), (0.75, {0, 1})])
+def test_a_winner_at_the_very_edge_of_top_p(backend, top_p, tokens):
+    """Sums of floats cannot tell these apart, so the exact search does."""
+    assert set(draw(backend, [0.5, 0.25, 0.25], count=24, from_probs=True, top_p=top_p)) == tokens
 
 
 def test_temperatures_at_their_ends(backend):

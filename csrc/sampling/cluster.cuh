@@ -1,4 +1,4 @@
-// The threads that share a row: one block, or a cluster of them.
+// Reductions, sorts and scans among the blocks that share a row: a cluster, which may be of one.
 //
 // Every method is collective, and gives all threads the same answer. So the blocks of a cluster take the same
 // branches without a leader to tell them.
@@ -30,20 +30,19 @@ struct Crossing {
   int slot;
 };
 
-// Two hardware reductions take the place of ten shuffles.
-__device__ inline Rank best_of_lanes(Rank rank) {
-  const uint32_t key = rank >> 32, best_key = __reduce_max_sync(kAllLanes, key);
-  return Rank{best_key} << 32 |
-         __reduce_max_sync(kAllLanes, key == best_key ? static_cast<uint32_t>(rank) : 0);
-}
-
-class Team {
+class Cluster {
  public:
   // Each pair of boards alternates, so the barrier that publishes one board also frees the other.
   struct alignas(16) Memory {
     Board local[2], posted[2];
+    float4 inbox[2][kMaxClusterSize];  // A block's part of a reduction is in the first 8 bytes
     Settings settings;
   };
+
+  // A block must have started before another writes to it.
+  __device__ Cluster() {
+    if (blocks() > 1) meet_cluster();
+  }
 
   __device__ static Memory& memory() { return at<Memory>(dynamic_shared()); }
   __device__ static int blocks() { return gridDim.y; }
@@ -59,6 +58,16 @@ class Team {
   }
 
   __device__ Rank best_in_block(Rank mine) { return reduce_in_block(mine, best_of_lanes); }
+  // With the greatest of some floats, for the same barrier.
+  __device__ Rank best_in_block(Rank mine, float& greatest) {
+    auto* keys = reinterpret_cast<uint32_t*>(&memory().local[side(kLocalSide)][kWarpSize]);
+    const uint32_t key = __reduce_max_sync(kAllLanes, key_of(greatest));
+    if (lane_id() == 0) keys[threadIdx.x / kWarpSize] = key;
+    mine = best_in_block(mine);
+    greatest = value_of_key(__reduce_max_sync(kAllLanes, lane_id() < warp_count() ? keys[lane_id()] : 0));
+    return mine;
+  }
+
   __device__ Amount sum_in_block(Amount mine) {
     return reduce_in_block(mine, sum_lanes<1, kWarpSize, Amount>);
   }
@@ -95,15 +104,15 @@ class Team {
 
   // Across the cluster: each block fills its outbox, all post, and then any may read.
 
-  __device__ Board& outbox() const { return memory().posted[posts_ % 2]; }
+  __device__ Board& outbox() const { return memory().posted[side(kPostedSide)]; }
 
   __device__ void post() {
     blocks() == 1 ? __syncthreads() : sync_cluster();
-    ++posts_;
+    state_ = (state_ ^ kPostedSide) | kIsBeingRead;
   }
 
   __device__ unsigned long long read(int block, int slot) const {
-    const unsigned long long& posted = memory().posted[1 - posts_ % 2][slot];
+    const unsigned long long& posted = memory().posted[1 - side(kPostedSide)][slot];
     return blocks() == 1 ? posted : load_word_from_block(shared_address(&posted), block);
   }
 
@@ -114,6 +123,13 @@ class Team {
 
   __device__ Rank best(Rank mine) { return reduce(mine, best_of_lanes); }
   __device__ Amount sum(Amount mine) { return reduce(mine, sum_lanes<1, kWarpSize, Amount>); }
+
+  __device__ float2 sum(float2 mine) {
+    return bits_as<float2>(reduce(bits_as<unsigned long long>(mine), [](unsigned long long word) {
+      const auto pair = bits_as<float2>(word);
+      return bits_as<unsigned long long>(float2{sum_lanes(pair.x), sum_lanes(pair.y)});
+    }));
+  }
 
   // As cross_in_block, for the sums of the blocks' outboxes.
   template <class Goal>
@@ -135,11 +151,14 @@ class Team {
 
   // Shared memory must outlast its readers.
   __device__ void disband() const {
-    if (blocks() > 1) meet_cluster();
+    if (blocks() > 1 && state_ & kIsBeingRead) meet_cluster();
   }
 
  private:
-  __device__ Board& next_local_board() { return memory().local[shares_++ % 2]; }
+  __device__ Board& next_local_board() {
+    state_ ^= kLocalSide;
+    return memory().local[1 - side(kLocalSide)];
+  }
 
   template <class ReduceLanes>
   __device__ unsigned long long reduce_in_block(unsigned long long mine, ReduceLanes of_lanes) {
@@ -150,9 +169,13 @@ class Team {
   __device__ unsigned long long reduce(unsigned long long mine, ReduceLanes of_lanes) {
     mine = reduce_in_block(mine, of_lanes);
     if (blocks() == 1) return mine;
-    if (threadIdx.x == 0) outbox()[0] = mine;
+    float4* inbox = memory().inbox[side(kPostedSide)];
+    const auto halves = bits_as<float2>(mine);
+    if (static_cast<int>(threadIdx.x) < blocks())
+      store_to_block(shared_address(inbox + blockIdx.y), threadIdx.x, {halves.x, halves.y, 0, 0});
     post();
-    return of_lanes(read_each(0));
+    state_ &= ~kIsBeingRead;
+    return of_lanes(lane_id() < blocks() ? at<unsigned long long>(inbox + lane_id()) : 0);
   }
 
   __device__ static void write_with_subtotals(Board& board, Amount mine) {
@@ -179,7 +202,12 @@ class Team {
     return crossing;
   }
 
-  uint32_t shares_ = 0, posts_ = 0;
+  // Bits of `state_`, which takes one register for all three.
+  static constexpr uint32_t kLocalSide = 1, kPostedSide = 2;
+  static constexpr uint32_t kIsBeingRead = 4;  // Other blocks may still look at this one's last post
+  __device__ int side(uint32_t bit) const { return (state_ & bit) != 0; }
+
+  uint32_t state_ = 0;
 };
 
 }  // namespace decodeops::sampling

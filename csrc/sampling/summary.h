@@ -1,0 +1,32 @@
+// The first kernel of `sample` and `renorm_probs`, which reads every row once and summarises it by tiles.
+#pragma once
+
+#include "sampling/kernels.h"
+
+namespace decodeops::sampling {
+
+// A tile is the run of tokens that a warp holds at once.
+constexpr int kLaneTokens = 16;
+constexpr int kTileTokens = 32 * kLaneTokens;
+constexpr int kTileGroups = 16;  // Of tokens, whose best values give top-k a floor
+
+struct alignas(16) Summary {
+  float best;  // NaN if there is one
+  // The rest is worked out only for a draw without top-k. Weights are beside the tile's best token.
+  float weight;     // Of all its tokens
+  int finalist;     // The quad that seems to be the fastest in the race
+  float runner_up;  // No token of another quad has a greater log2_speed, but for rounding
+};
+
+struct Summaries {
+  Summary* tiles = nullptr;      // [rows, per_row]
+  float* group_bests = nullptr;  // [rows, per_row, kTileGroups], for the rows that have a top-k
+  int per_row = 0;
+};
+
+enum class Race { none, of_logits, of_probs };
+
+// Launches the kernel, which writes to the call's scratch memory.
+Summaries summarize(const FilterParams& params, Race race, const Gpu& gpu);
+
+}  // namespace decodeops::sampling
