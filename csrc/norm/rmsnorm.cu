@@ -13,108 +13,197 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 constexpr int kThreadOctets = 2;
+constexpr int kLineBytes = 128;
 
-struct Call : RmsnormParams {
+struct Arguments : RmsnormParams {
   float one_over_columns = 0;
+  int tiles = 1;  // A tile is the part of a row that the block holds at once
+  int rows_ahead = 0;
 };
 
-// 1 / the row's root mean square, from each thread's sum of squares.
-__device__ inline float inverse_rms(const Call& call, float squares) {
-  squares = reduce_block(squares, 0.0f, dynamic_shared(), [](float x) { return sum_lanes(x); });
-  return rsqrtf(fmaf(squares, call.one_over_columns, call.eps));
-}
+// How a thread reaches its octets of a row that is a whole number of them.
+struct ByVectors {
+  using Pending = PendingOctet;
+
+  __device__ static void fetch(Pending& pending, const void* row, int octet, DType dtype, int columns) {
+    if (8 * octet < columns) pending.fetch(row, octet, dtype);
+  }
+
+  __device__ static void store(void* row, int octet, DType dtype, int columns, const Octet& x) {
+    if (8 * octet < columns) store_octet(row, octet, dtype, x);
+  }
+};
+
+// In any other row an octet's elements are a warp apart, so loads and stores coalesce at any alignment.
+struct ByElements {
+  struct Pending {
+    uint32_t bits[8] = {};
+
+    __device__ Octet get(DType dtype) const {
+      Octet x;
+#pragma unroll
+      for (int j = 0; j < 8; ++j)
+        x[j] = dtype == DType::f32 ? bits_as<float>(bits[j]) : unpack(bits[j], dtype).x;
+      return x;
+    }
+  };
+
+  __device__ static int first_of(int octet) { return 8 * (octet - lane_id()) + lane_id(); }
+
+  __device__ static void fetch(Pending& pending, const void* row, int octet, DType dtype, int columns) {
+    const char* first = static_cast<const char*>(row) + first_of(octet) * bytes_of(dtype);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const char* element = first + j * kWarpSize * bytes_of(dtype);
+      if (j * kWarpSize < columns - first_of(octet))
+        pending.bits[j] = dtype == DType::f32 ? at<uint32_t>(element) : at<uint16_t>(element);
+    }
+  }
+
+  __device__ static void store(void* row, int octet, DType dtype, int columns, const Octet& x) {
+    char* first = static_cast<char*>(row) + first_of(octet) * bytes_of(dtype);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      if (j * kWarpSize < columns - first_of(octet)) store_float(first, j * kWarpSize, dtype, x[j]);
+    }
+  }
+};
 
 template <DType kDType>
 __device__ inline Octet rounded(const Octet& x) {
   return kDType == DType::f32 ? x : unpack_octet(pack_octet(x, kDType), kDType);
 }
 
-// Keeps the row in registers, so there is one trip to memory.
-template <DType kDType, DType kWeight, bool kAdds>
-__global__ void __launch_bounds__(kMaxThreads) rmsnorm_kernel(const __grid_constant__ Call call) {
-  warm_parameters(call);
-  const char* x_row = typed_row_at<kDType>(call.x, blockIdx.x);
-  char* residual_row = typed_row_at<kDType>(call.residual, blockIdx.x);
-  char* out_row = typed_row_at<kDType>(call.out, blockIdx.x);
-  const auto octet = [](int i) -> int { return i * blockDim.x + threadIdx.x; };
-  const auto is_live = [&](int i) { return 8 * octet(i) < call.columns; };
-  wait_for_prior_kernels();
-  let_next_kernel_start();
+__device__ inline void prefetch_row(const void* row, int bytes) {
+#pragma unroll 1
+  for (int byte = threadIdx.x * kLineBytes; byte < bytes; byte += blockDim.x * kLineBytes)
+    prefetch_line(static_cast<const char*>(row) + byte);
+}
 
-  PendingOctet x[kThreadOctets], residual[kThreadOctets], weights[kThreadOctets];
+// The first tile stays in registers, so a row of one tile takes one trip to memory. Others are read twice.
+template <DType kDType, DType kWeight, bool kAdds, class Access, bool kMayBeLong>
+__global__ void __launch_bounds__(kMaxThreads) rmsnorm_kernel(const __grid_constant__ Arguments params) {
+  using Pending = typename Access::Pending[kThreadOctets];
+  constexpr bool kByVectors = std::is_same_v<Access, ByVectors>;
+  warm_parameters(params);
+  const char* x_row = typed_row_at<kDType>(params.x, blockIdx.x);
+  char* residual_row = typed_row_at<kDType>(params.residual, blockIdx.x);
+  char* out_row = typed_row_at<kDType>(params.out, blockIdx.x);
+  const int tiles = kMayBeLong ? params.tiles : 1;
+  const auto octet = [](int tile, int i) -> int {
+    return (tile * kThreadOctets + i) * blockDim.x + threadIdx.x;
+  };
+  const auto fetch = [&](Pending& pending, const void* row, int tile, DType dtype) {
 #pragma unroll
-  for (int i = 0; i < kThreadOctets; ++i) {
-    if (is_live(i)) x[i].fetch(x_row, octet(i), kDType);
-    if (is_live(i) && kAdds) residual[i].fetch(residual_row, octet(i), kDType);
-    if (is_live(i)) weights[i].fetch(call.weight.data, octet(i), kWeight);
-  }
-  wait_for_all(x, residual, weights);
+    for (int i = 0; i < kThreadOctets; ++i)
+      Access::fetch(pending[i], row, octet(tile, i), dtype, params.columns);
+  };
 
   Octet values[kThreadOctets];
   float squares = 0;
+  const auto add_up = [&](int tile, const Pending& x, const Pending& residual) {
 #pragma unroll
-  for (int i = 0; i < kThreadOctets; ++i) {
-    values[i] = x[i].get(kDType);
-    if constexpr (kAdds) {
-      const Octet addend = residual[i].get(kDType);
+    for (int i = 0; i < kThreadOctets; ++i) {
+      values[i] = x[i].get(kDType);
+      if constexpr (kAdds) {
+        const Octet addend = residual[i].get(kDType);
 #pragma unroll
-      for (int j = 0; j < 8; ++j) values[i][j] += addend[j];
-      if (is_live(i)) store_octet(residual_row, octet(i), kDType, values[i]);
-      values[i] = rounded<kDType>(values[i]);
+        for (int j = 0; j < 8; ++j) values[i][j] += addend[j];
+        Access::store(residual_row, octet(tile, i), kDType, params.columns, values[i]);
+        values[i] = rounded<kDType>(values[i]);
+      }
+#pragma unroll
+      for (int j = 0; j < 8; ++j) squares = fmaf(values[i][j], values[i][j], squares);
     }
-    const Octet weight = weights[i].get(kWeight);
+  };
+  const auto weigh = [&](const Pending& weights) {
 #pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      squares = fmaf(values[i][j], values[i][j], squares);
-      values[i][j] *= weight[j] + call.weight_offset;
+    for (int i = 0; i < kThreadOctets; ++i) {
+      const Octet weight = weights[i].get(kWeight);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) values[i][j] *= weight[j] + params.weight_offset;
     }
+  };
+  const auto write = [&](int tile, float scale) {
+#pragma unroll
+    for (int i = 0; i < kThreadOctets; ++i) {
+#pragma unroll
+      for (int j = 0; j < 8; ++j) values[i][j] *= scale;
+      Access::store(out_row, octet(tile, i), kDType, params.columns, values[i]);
+    }
+  };
+
+  wait_for_prior_kernels();
+  let_next_kernel_start();
+  if constexpr (kMayBeLong) {
+    // Of trips to memory that follow each other, all but the first then end in L2.
+    const auto prefetch = [&](int row) {
+      prefetch_row(typed_row_at<kDType>(params.x, row), params.columns * bytes_of(kDType));
+      if (kAdds) prefetch_row(typed_row_at<kDType>(params.residual, row), params.columns * bytes_of(kDType));
+    };
+    if (tiles > 1) prefetch(blockIdx.x);
+    if (params.rows_ahead && blockIdx.x + params.rows_ahead < params.rows)
+      prefetch(blockIdx.x + params.rows_ahead);
+    if (blockIdx.x == 0) prefetch_row(params.weight.data, params.columns * bytes_of(kWeight));
   }
 
-  const float scale = inverse_rms(call, squares);
+#pragma unroll 1
+  for (int tile = tiles - 1; tile > 0; --tile) {
+    Pending x, residual;
+    fetch(x, x_row, tile, kDType);
+    if (kAdds) fetch(residual, residual_row, tile, kDType);
+    add_up(tile, x, residual);
+  }
+
+  // Single elements take a register each, and three tensors' worth would not fit.
+  constexpr bool kFetchesAllAtOnce = kByVectors || !kAdds;
+  Pending x, residual, weights;
+  fetch(x, x_row, 0, kDType);
+  if (kAdds) fetch(residual, residual_row, 0, kDType);
+  if (kFetchesAllAtOnce) fetch(weights, params.weight.data, 0, kWeight);
+  if constexpr (kByVectors) wait_for_all(x, residual, weights);
+  add_up(0, x, residual);
+  if (!kFetchesAllAtOnce) fetch(weights, params.weight.data, 0, kWeight);
+  weigh(weights);
+
+  squares = reduce_block(squares, 0.0f, dynamic_shared(), [](float part) { return sum_lanes(part); });
+  const float scale = rsqrtf(fmaf(squares, params.one_over_columns, params.eps));
+  write(0, scale);
+
+#pragma unroll 1
+  for (int tile = 1; tile < tiles; ++tile) {
+    Pending sums, tile_weights;
+    fetch(sums, kAdds ? residual_row : x_row, tile, kDType);
+    fetch(tile_weights, params.weight.data, tile, kWeight);
 #pragma unroll
-  for (int i = 0; i < kThreadOctets; ++i) {
-#pragma unroll
-    for (int j = 0; j < 8; ++j) values[i][j] *= scale;
-    if (is_live(i)) store_octet(out_row, octet(i), kDType, values[i]);
+    for (int i = 0; i < kThreadOctets; ++i) values[i] = sums[i].get(kDType);
+    weigh(tile_weights);
+    write(tile, scale);
   }
 }
 
-// For rows that are too long for registers, or are no whole number of octets: two passes, by elements.
-__global__ void __launch_bounds__(kMaxThreads) rmsnorm_any_length_kernel(const __grid_constant__ Call call) {
-  const DType dtype = call.x.dtype;
-  const char* x_row = row_at(call.x, blockIdx.x);
-  char* row = row_at(call.residual.data ? call.residual : call.x, blockIdx.x);
-  char* out_row = row_at(call.out, blockIdx.x);
-  wait_for_prior_kernels();
-  let_next_kernel_start();
-
-  float squares = 0;
-  for (int i = threadIdx.x; i < call.columns; i += blockDim.x) {
-    if (call.residual.data)
-      store_float(row, i, dtype, load_float(x_row, i, dtype) + load_float(row, i, dtype));
-    const float value = load_float(row, i, dtype);
-    squares = fmaf(value, value, squares);
-  }
-  const float scale = inverse_rms(call, squares);
-  for (int i = threadIdx.x; i < call.columns; i += blockDim.x) {
-    const float weight = load_float(call.weight, i, 1) + call.weight_offset;
-    store_float(out_row, i, dtype, load_float(row, i, dtype) * scale * weight);
-  }
+template <DType kDType, DType kWeight, bool kAdds>
+void launch_for(const RmsnormParams& params, const Gpu& gpu) {
+  constexpr int kThreadElements = 8 * kThreadOctets;
+  const int tiles = ceil_div(params.columns, kMaxThreads * kThreadElements);
+  const int threads = round_up(ceil_div(params.columns, tiles * kThreadElements), kWarpSize);
+  const Arguments arguments = {params, 1.0f / params.columns, tiles, 0};
+  const LaunchShape shape = {dim3(params.rows), threads, kWarpSize * sizeof(float)};
+  if (params.columns % 8 != 0)
+    return launch<rmsnorm_kernel<kDType, kWeight, kAdds, ByElements, true>>(gpu, shape, arguments);
+  if (tiles > 1)
+    return launch<rmsnorm_kernel<kDType, kWeight, kAdds, ByVectors, true>>(gpu, shape, arguments);
+  launch<rmsnorm_kernel<kDType, kWeight, kAdds, ByVectors, false>>(gpu, shape, arguments);
 }
 
 }  // namespace
 
 void rmsnorm(const RmsnormParams& params, const Gpu& gpu) {
-  const Call call = {params, 1.0f / params.columns};
-  const int threads = round_up(ceil_div(params.columns, 8 * kThreadOctets), kWarpSize);
-  const LaunchShape shape = {dim3(params.rows), std::min(threads, kMaxThreads), kWarpSize * sizeof(float)};
-  if (params.columns % 8 != 0 || threads > kMaxThreads)
-    return launch<rmsnorm_any_length_kernel>(gpu, shape, call);
   with_float_type(params.x.dtype, [&](auto dtype) {
     with_float_type(params.weight.dtype, [&](auto weight) {
       constexpr DType kDType = decltype(dtype)::value, kWeight = decltype(weight)::value;
-      if (params.residual.data) return launch<rmsnorm_kernel<kDType, kWeight, true>>(gpu, shape, call);
-      launch<rmsnorm_kernel<kDType, kWeight, false>>(gpu, shape, call);
+      params.residual.data ? launch_for<kDType, kWeight, true>(params, gpu)
+                           : launch_for<kDType, kWeight, false>(params, gpu);
     });
   });
 }

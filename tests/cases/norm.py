@@ -1,4 +1,4 @@
-"""Cases of the norm family. A warp holds 512 columns and a block 16,384; other lengths take two passes."""
+"""Cases of the norm family. A warp holds 512 columns and a block 16,384; longer rows have several tiles."""
 
 from itertools import product
 
@@ -26,8 +26,12 @@ def norm_cases(op, make):
     for dtype, weight_dtype in product(FLOATS, FLOATS):
         name = f"{short_name(dtype)}-{short_name(weight_dtype)}-weight"
         yield case(name, dtype=dtype, weight_dtype=weight_dtype, sanitize=True)
-    for columns in (1, 8, 256, 264, 512, 896, 4096, 16384, 16392):
-        yield case(f"h{columns}", batch=2, columns=columns, sanitize=columns > 16384)
+    for columns in (1, 8, 256, 264, 512, 896, 1023, 4096, 16383, 16384):
+        yield case(f"h{columns}", batch=2, columns=columns)
+    for dtype, columns in ((BF16, 16392), (F16, 16385), (F32, 33000), (F32, 33001)):
+        yield case(f"{short_name(dtype)}-h{columns}", batch=2, columns=columns, dtype=dtype, sanitize=True)
+    for columns in (4097, 16400):
+        yield case(f"600x{columns}", batch=600, columns=columns, large=True)
     for dtype, columns in product(FLOATS, (111, 576)):
         shape = {"dtype": dtype, "columns": columns, "weight_dtype": BF16}
         yield case(f"{short_name(dtype)}-h{columns}-add-one", add_one=True, sanitize=columns == 111, **shape)
