@@ -9,7 +9,7 @@ and then share their weights with our kernels.
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -184,9 +184,11 @@ def _fused_parts(tensors: dict[str, Tensor], global_scale: str, widths: list[int
 
 
 def _install(layer: Any, weight: Int4Weight | Nvfp4Weight, batch_invariant: bool) -> None:
-    for name, parameter in layer.named_parameters(recurse=False):
+    for name, parameter in list(layer.named_parameters(recurse=False)):
         if name != "bias":  # Emptied rather than deleted, since models ask them for a dtype or a device
-            parameter.data = parameter.data.new_empty(0)
+            empty = torch.nn.Parameter(parameter.data.new_empty(0), requires_grad=False)
+            empty.weight_loader = refuse_to_reload  # type: ignore[attr-defined]
+            setattr(layer, name, empty)
     layer.packed = layer_for(weight, batch_invariant=batch_invariant)
     layer.quant_method = PackedMethod()
     layer.requires_unquantized_input = True  # Or vLLM may hand an NVFP4 layer FP4 activations
@@ -199,4 +201,8 @@ class PackedMethod:
         return layer.packed(x, bias)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        raise RuntimeError(f"--quantization {NAME} cannot load weights again: restart the engine")
+        refuse_to_reload()
+
+
+def refuse_to_reload(*args: Any, **options: Any) -> NoReturn:
+    raise RuntimeError(f"--quantization {NAME} cannot load weights again: restart the engine")
