@@ -59,7 +59,7 @@ def assert_in_place(backend, step, layout, *, dtype=BF16, stored_as=None, split_
         assert not re.search(r"async_compile\.(cpp|triton)", code)
     (buffers, args), (expected_buffers, expected_args), results = make(), make(), []
     allocated = bytes_allocated(backend.device, lambda: results.append(compiled(*args)))
-    assert allocated < torch.Size(CACHE).numel() / 16
+    assert allocated < torch.Size(CACHE).numel() / 4  # Room for attention's scratch, but not for a cache
     assert_same_bits((results, buffers), ([function(*expected_args)], expected_buffers))
 
 
