@@ -82,6 +82,12 @@ def main() -> None:
     print(report.page([_measure(options, weights) for weights in options.weights]))
 
 
+def _interrupt(*_: object) -> None:
+    """Unwinds, which ends the servers. `timeout` sends a second signal, which must not cut that short."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that no server outlives a `timeout`
+    signal.signal(signal.SIGTERM, _interrupt)
     main()
