@@ -7,7 +7,6 @@ import pytest
 
 from support import deepseek, engines
 from support.servers import (
-    DRAFT_TREES,
     DRAFTS,
     EAGER,
     GRAPHS,
@@ -42,7 +41,7 @@ SETTINGS = {
     "vllm-bf16-drafts": Setting("vllm", None, f"--quantization decodeops --speculative-config '{DRAFTS}'"),
     "vllm-deterministic": Setting("vllm", environment={"VLLM_BATCH_INVARIANT": "1"}),
     "sglang-fp8": Setting("sglang", has_stock=True),
-    "sglang-bf16-trees": Setting("sglang", None, f"--quantization decodeops {DRAFT_TREES}"),
+    "sglang-bf16": Setting("sglang", None, "--quantization decodeops"),
     "sglang-bf16-cache8": Setting("sglang", None, "--quantization decodeops --kv-cache-dtype fp8_e4m3"),
     "sglang-deterministic": Setting("sglang", flags="--enable-deterministic-inference"),
 }
@@ -60,7 +59,7 @@ def servers(setting, tmp_path_factory):
     kind, folder = SERVERS[setting.engine], tmp_path_factory.mktemp("servers")
     model = deepseek.write_model(folder / "model", setting.weights)
     limits = kind.limits(**LIMITS | {"token_bytes": deepseek.CACHED_BYTES})
-    flags = {"plugin": f"{limits} {kind.graphs(GRAPHS)} {setting.flags}".replace("{model}", str(model))}
+    flags = {"plugin": f"{limits} {kind.graphs(GRAPHS)} {setting.flags}"}
     if setting.has_stock:
         flags["stock"] = f"{limits} {EAGER[setting.engine]}"
     with side_by_side(

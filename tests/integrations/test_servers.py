@@ -67,6 +67,7 @@ SETTINGS = {
     "sglang-graphs": Setting("sglang"),
     "sglang-fp8": Setting("sglang", "--kv-cache-dtype fp8_e4m3 --page-size 16"),
     "sglang-chains": Setting("sglang", DRAFT_CHAINS, has_stock=False),
+    "sglang-trees": Setting("sglang", f"--attention-backend fa3 {DRAFT_TREES}", has_stock=False),
     "sglang-triton": Setting("sglang", TRITON, has_stock=False),
     "sglang-triton-trees": Setting("sglang", f"{TRITON} {DRAFT_TREES}", has_stock=False),
     "sglang-flashinfer": Setting("sglang", FLASHINFER, environment=ONE_MODULE, has_stock=False),

@@ -92,6 +92,13 @@ def test_shards_run_on_the_gemvs(make_layer, fallbacks, kind, name, rank):
     assert fallbacks() == [] and layer.packed.batch_invariant == (rank == 1)
 
 
+def test_loading_4_bit_weights_again_is_refused(make_layer):
+    layer = make_layer("gptq", "mlp.down_proj")
+    engines.assert_takes_over(layer, *engines.load_shard(layer, "gptq", "mlp.down_proj", 0))
+    with pytest.raises(RuntimeError, match="cannot load weights again"):
+        engines.load_shard(layer, "gptq", "mlp.down_proj", 0)
+
+
 def test_offloaded_layers_stay_sglangs(make_layer, fallbacks):
     layer = make_layer("gptq", "mlp.down_proj", cpu_offload_gb=1)
     assert "process_weights_after_loading" not in vars(layer.quant_method)
