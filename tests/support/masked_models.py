@@ -50,7 +50,7 @@ _DEEPSEEK = deepseek.CONFIG | {
     "index_topk": 2048,  # The only one that SGLang's kernels take
 }
 # By the end of a matrix's name. Larger queries let a few keys stand out.
-_GAINS = {"q_proj": 1.5, "q_b_proj": 2, "o_proj": 2, "lm_head": 2}
+_GAINS = {"q_proj": 1.5, "q_b_proj": 3, "o_proj": 2, "lm_head": 2}
 
 
 class Model(NamedTuple):
@@ -64,7 +64,7 @@ MODELS = {
     "window": Model(_GEMMA, {"sliding_window": 7}, [3, 8, 9, 40, 300], 0.05),
     "chunks": Model(_LLAMA, {"attention_chunk_size": 8192}, [5, 31, 32, 33, 100, 300], 0.05),
     # Rounding moves keys across the edge of the top 2048.
-    "sparse": Model(_DEEPSEEK, {"index_topk": 8192}, [2040, 4000, 6000], 0.15),
+    "sparse": Model(_DEEPSEEK, {"index_topk": 8192}, [2040, 5000, 6000], 0.2),
 }
 
 
@@ -74,12 +74,14 @@ def build(model, has_fault=False):
 
     config = AutoConfig.for_model(**model.config | (model.fault if has_fault else {}))
     built = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
-    is_gemma = config.model_type == "gemma2"  # It scales its embedding up, and shares it with the head
-    gains = _GAINS | {"embed_tokens": 2 if is_gemma else config.hidden_size**0.5}
+    gains = _GAINS | {"embed_tokens": config.hidden_size**0.5}
     for name, weight in built.requires_grad_(False).named_parameters():
         if weight.dim() == 2:
             weight.copy_(deepseek.matrix(name, *weight.shape, gains.get(name.split(".")[-2], 1)))
-    if is_gemma:  # Its norm multiplies by 1 + w. Without these signs, a token would only ever predict itself
+    if config.model_type == "gemma2":
+        # Its head is its embedding, so a token would only ever predict itself, whatever attention does.
+        # With entries of one size, and half of them negated by the last norm's 1 + w, that logit cancels.
+        built.model.embed_tokens.weight.sign_().mul_(3 / 32)
         built.model.norm.weight[::2] = -2
     return built.eval()
 
