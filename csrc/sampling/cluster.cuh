@@ -11,18 +11,26 @@
 
 namespace decodeops::sampling {
 
-constexpr int kMaxThreads = 1024;  // In a block. The number is always a power of two
+constexpr int kMaxThreads = 1024;  // In a block
+constexpr int kSlots = 1024;       // The bins of a histogram, and the most tokens in a list
 
 // A count of tokens, or their weight in fixed point. Integer sums do not depend on their order.
 using Amount = unsigned long long;
 
-// A slot for each thread, and one for each warp.
+// The slots, and then a subtotal for each run of 32.
 struct Board {
-  unsigned long long slots[kMaxThreads + kWarpSize];
+  unsigned long long slots[kSlots + kWarpSize];
 
   __device__ unsigned long long& operator[](int slot) { return slots[slot]; }
-  __device__ static int of_warp(int warp) { return kMaxThreads + warp; }
+  __device__ static int subtotal(int run) { return kSlots + run; }
 };
+
+// A block's threads take turns at the slots.
+template <class Visit>
+__device__ inline void for_each_slot(int count, Visit visit) {
+#pragma unroll 1
+  for (int slot = threadIdx.x; slot < count; slot += blockDim.x) visit(slot);
+}
 
 // Where a running sum of slots reaches its goal.
 struct Crossing {
@@ -32,9 +40,11 @@ struct Crossing {
 
 class Cluster {
  public:
-  // Each pair of boards alternates, so the barrier that publishes one board also frees the other.
+  // Each pair of buffers alternates, so the barrier that publishes one also frees the other.
   struct alignas(16) Memory {
-    Board local[2], posted[2];
+    Board posted[2];
+    Rank list[kSlots];  // Tokens in order of rank. Every block has them all
+    unsigned long long by_warp[2][2 * kWarpSize];
     float4 inbox[2][kMaxClusterSize];  // A block's part of a reduction is in the first 8 bytes
     Settings settings;
   };
@@ -45,22 +55,17 @@ class Cluster {
   }
 
   __device__ static Memory& memory() { return at<Memory>(dynamic_shared()); }
+  __device__ static Rank* list() { return memory().list; }
   __device__ static int blocks() { return gridDim.y; }
   __device__ static int block_size() { return blockDim.x; }
 
   // Within the block
 
-  __device__ Board& share(unsigned long long mine) {
-    Board& board = next_local_board();
-    board[threadIdx.x] = mine;
-    __syncthreads();
-    return board;
-  }
-
   __device__ Rank best_in_block(Rank mine) { return reduce_in_block(mine, best_of_lanes); }
+
   // With the greatest of some floats, for the same barrier.
   __device__ Rank best_in_block(Rank mine, float& greatest) {
-    auto* keys = reinterpret_cast<uint32_t*>(&memory().local[side(kLocalSide)][kWarpSize]);
+    auto* keys = reinterpret_cast<uint32_t*>(memory().by_warp[side(kLocalSide)] + kWarpSize);
     const uint32_t key = __reduce_max_sync(kAllLanes, key_of(greatest));
     if (lane_id() == 0) keys[threadIdx.x / kWarpSize] = key;
     mine = best_in_block(mine);
@@ -72,34 +77,31 @@ class Cluster {
     return reduce_in_block(mine, sum_lanes<1, kWarpSize, Amount>);
   }
 
-  // A bitonic sort of the first `count` threads' ranks, best first. The other threads must pass 0.
-  __device__ Rank sort(Rank mine, int count) {
-    const int thread = threadIdx.x;
-    const bool takes_part = thread / kWarpSize * kWarpSize < 2 * (count - 1);
-    for (int run = 2; run < 2 * count; run *= 2) {
-      const auto meet = [&](Rank other, int distance) {
-        const bool keeps_better = !(thread & distance) == !(thread & run);
-        if (keeps_better == (other > mine)) mine = other;
-      };
-      int distance = run / 2;
-#pragma unroll 1
-      for (; distance >= kWarpSize; distance /= 2) meet(share(mine)[thread ^ distance], distance);
-      if (!takes_part) continue;
-#pragma unroll
-      for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2) {
-        if (lanes <= distance) meet(__shfl_xor_sync(kAllLanes, mine, lanes), lanes);
-      }
-    }
-    return mine;
+  __device__ float2 sum_in_block(float2 mine) {
+    return bits_as<float2>(reduce_in_block(bits_as<unsigned long long>(mine), sum_pairs_of_lanes));
   }
 
-  // The first thread at which the amounts add up to `goal_of(their total)`, which is from 1 to that total.
-  template <class Goal>
-  __device__ Crossing cross_in_block(Amount mine, Goal goal_of) {
-    Board& board = next_local_board();
-    write_with_subtotals(board, mine);
+  // Fills the list with rank_at(slot) of `count` slots, best first. No two may be equal.
+  template <class RankAt>
+  __device__ void sort(int count, RankAt rank_at) {
+    constexpr int kMostToCount = 256;
+    if (count <= kMostToCount) {
+      for_each_slot(count, [&](int slot) { outbox()[slot] = rank_at(slot); });
+      sort_by_counting(count);
+    } else {
+      const int padded = 1 << (32 - __clz(count - 1));
+      for_each_slot(padded, [&](int slot) { list()[slot] = slot < count ? rank_at(slot) : 0; });
+      sort_bitonic(padded);
+    }
+  }
+
+  // The first slot at which the amounts add up to `goal_of(their total)`, which is from 1 to that total.
+  template <class AmountAt, class Goal>
+  __device__ Crossing cross_in_block(int count, AmountAt amount_at, Goal goal_of) {
+    const int runs = ceil_div(count, kWarpSize);
+    fill_outbox(runs, [&](int slot) { return slot < count ? amount_at(slot) : 0; });
     __syncthreads();
-    return cross([&](int slot) { return board[slot]; }, goal_of);
+    return cross(runs, [&](int slot) { return outbox()[slot]; }, goal_of);
   }
 
   // Across the cluster: each block fills its outbox, all post, and then any may read.
@@ -125,17 +127,14 @@ class Cluster {
   __device__ Amount sum(Amount mine) { return reduce(mine, sum_lanes<1, kWarpSize, Amount>); }
 
   __device__ float2 sum(float2 mine) {
-    return bits_as<float2>(reduce(bits_as<unsigned long long>(mine), [](unsigned long long word) {
-      const auto pair = bits_as<float2>(word);
-      return bits_as<unsigned long long>(float2{sum_lanes(pair.x), sum_lanes(pair.y)});
-    }));
+    return bits_as<float2>(reduce(bits_as<unsigned long long>(mine), sum_pairs_of_lanes));
   }
 
   // As cross_in_block, for the sums of the blocks' outboxes.
   template <class Goal>
   __device__ Crossing cross_outboxes(Goal goal_of) {
     __syncthreads();
-    write_with_subtotals(outbox(), outbox()[threadIdx.x]);
+    fill_outbox(kSlots / kWarpSize, [&](int slot) { return outbox()[slot]; });
     post();
     const auto sum_of_blocks = [&](int slot) {
       Amount parts[kMaxClusterSize], sum = 0;
@@ -146,7 +145,7 @@ class Cluster {
       for (const Amount part : parts) sum += part;
       return sum;
     };
-    return cross(sum_of_blocks, goal_of);
+    return cross(kSlots / kWarpSize, sum_of_blocks, goal_of);
   }
 
   // Shared memory must outlast its readers.
@@ -155,14 +154,51 @@ class Cluster {
   }
 
  private:
-  __device__ Board& next_local_board() {
+  __device__ void* next_local_buffer() {
     state_ ^= kLocalSide;
-    return memory().local[1 - side(kLocalSide)];
+    return memory().by_warp[1 - side(kLocalSide)];
+  }
+
+  __device__ static unsigned long long sum_pairs_of_lanes(unsigned long long word) {
+    const auto pair = bits_as<float2>(word);
+    return bits_as<unsigned long long>(float2{sum_lanes(pair.x), sum_lanes(pair.y)});
+  }
+
+  // From the outbox to the list. Four lanes count the entries that beat one, which gives its place.
+  __device__ void sort_by_counting(int count) {
+    __syncthreads();
+    for_each_slot(round_up(4 * count, kWarpSize), [&](int part) {
+      const int slot = part / 4;
+      const Rank mine = slot < count ? outbox()[slot] : 0;
+      int place = 0;
+#pragma unroll 8
+      for (int other = part % 4; other < count; other += 4) place += outbox()[other] > mine;
+      place = sum_lanes<1, 4>(place);
+      if (slot < count && part % 4 == 0) list()[place] = mine;
+    });
+    __syncthreads();
+  }
+
+  // In place. Up to a distance of 32, each warp keeps to its own entries.
+  __device__ static void sort_bitonic(int count) {
+    __syncthreads();
+#pragma unroll 1
+    for (int run = 2; run <= count; run *= 2) {
+#pragma unroll 1
+      for (int distance = run / 2; distance > 0; distance /= 2) {
+        for_each_slot(count / 2, [&](int pair) {
+          const int slot = 2 * pair - (pair & (distance - 1));
+          const Rank first = list()[slot], second = list()[slot + distance];
+          if ((first < second) == !(slot & run)) list()[slot] = second, list()[slot + distance] = first;
+        });
+        distance > kWarpSize || (distance == 1 && run > kWarpSize) ? __syncthreads() : __syncwarp();
+      }
+    }
   }
 
   template <class ReduceLanes>
   __device__ unsigned long long reduce_in_block(unsigned long long mine, ReduceLanes of_lanes) {
-    return reduce_block(mine, 0ull, &next_local_board(), of_lanes);
+    return reduce_block(mine, 0ull, next_local_buffer(), of_lanes);
   }
 
   template <class ReduceLanes>
@@ -178,24 +214,26 @@ class Cluster {
     return of_lanes(lane_id() < blocks() ? at<unsigned long long>(inbox + lane_id()) : 0);
   }
 
-  __device__ static void write_with_subtotals(Board& board, Amount mine) {
-    board[threadIdx.x] = mine;
-    const Amount subtotal = sum_lanes(mine);
-    if (lane_id() == 0) board[Board::of_warp(threadIdx.x / kWarpSize)] = subtotal;
+  template <class AmountAt>
+  __device__ void fill_outbox(int runs, AmountAt amount_at) {
+    for_each_slot(runs * kWarpSize, [&](int slot) {
+      const Amount subtotal = sum_lanes(outbox()[slot] = amount_at(slot));
+      if (lane_id() == 0) outbox()[Board::subtotal(slot / kWarpSize)] = subtotal;
+    });
   }
 
-  // One warp looks through the subtotals and then through one warp's slots, so it reads 64 of them in all.
+  // One warp looks through the subtotals and then through one run of slots, so it reads 64 of them in all.
   template <class Read, class Goal>
-  __device__ Crossing cross(Read amount_at, Goal goal_of) {
-    auto& crossing = reinterpret_cast<Crossing&>(next_local_board());
+  __device__ Crossing cross(int runs, Read amount_at, Goal goal_of) {
+    auto& crossing = at<Crossing>(next_local_buffer());
     if (threadIdx.x < kWarpSize) {
-      const Amount subtotal = lane_id() < warp_count() ? amount_at(Board::of_warp(lane_id())) : 0;
-      const Amount through_warp = inclusive_sum(subtotal),
-                   goal = goal_of(from_lane(through_warp, kWarpSize - 1));
-      const int warp = __popc(__ballot_sync(kAllLanes, through_warp < goal)),
-                slot = warp * kWarpSize + lane_id();
+      const Amount subtotal = lane_id() < runs ? amount_at(Board::subtotal(lane_id())) : 0;
+      const Amount through_run = inclusive_sum(subtotal),
+                   goal = goal_of(from_lane(through_run, kWarpSize - 1));
+      const int run = __popc(__ballot_sync(kAllLanes, through_run < goal)),
+                slot = run * kWarpSize + lane_id();
       const Amount amount = amount_at(slot);
-      const Amount through = from_lane(through_warp - subtotal, warp) + inclusive_sum(amount);
+      const Amount through = from_lane(through_run - subtotal, run) + inclusive_sum(amount);
       if (through - amount < goal && goal <= through) crossing = {goal, through - amount, through, slot};
     }
     __syncthreads();

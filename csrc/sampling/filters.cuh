@@ -9,28 +9,31 @@ namespace decodeops::sampling {
 // The k-th best of some groups' best values is a floor for the top k, and with twice k groups or more, few
 // other tokens reach it. Returns 0 if the groups are too few.
 __device__ inline Rank top_k_floor(Cluster& cluster, const Row& row, int top_k) {
+  if (top_k > kSlots) return 0;
   int groups = kWarpSize;
-  while (groups < 2 * top_k && groups < Cluster::block_size()) groups *= 2;
-  if (top_k > groups) return 0;
+  while (groups < 2 * top_k && groups < kSlots) groups *= 2;
 
-  const int thread = threadIdx.x;
-  Board& bests = cluster.share(floor_of(row.best_of_thread_group()));
-  Rank best = 0;
-  if (thread < groups) {
+  // All threads load, and if they outnumber the groups their values are folded afterwards.
+  const int parts = max(groups, Cluster::block_size());
+  auto* bests = staging_area();
+  for_each_slot(parts, [&](int part) { bests[part] = row.best_of_group(part, parts); });
+  __syncthreads();
+  cluster.sort(groups, [&](int group) {
+    float best = -INFINITY;
 #pragma unroll 4
-    for (int member = thread; member < Cluster::block_size(); member += groups)
-      best = max(best, bests[member]);
-  }
-  return cluster.share(cluster.sort(best, groups))[top_k - 1];
+    for (int part = group; part < parts; part += groups) best = fmaxf(best, bests[part]);
+    return rank_of(best, group);
+  });
+  return floor_of(value_of(Cluster::list()[top_k - 1]));
 }
 
 // The tokens that are kept so far: those from `floor` up.
 struct Kept {
   Rank floor;
   Amount mass = 0;  // Or 0 if it is not known
-  List list;        // All of them and maybe more, or else empty
+  int listed = 0;   // The size of the list, if it has all of them and maybe more
 
-  __device__ bool is_listed() const { return list.size > 0; }
+  __device__ bool is_listed() const { return listed > 0; }
 
   __device__ void raise_floor(Rank rank) {
     if (rank > floor) floor = rank, mass = 0;
@@ -42,9 +45,10 @@ __device__ inline Kept apply_top_k(Cluster& cluster, const Row& row, Rank best, 
   if (top_k == 0) return {lowest};
   const auto one = [](float) { return Amount{1}; };
   Search search(cluster, row, one, are_probs, max(top_k_floor(cluster, row, top_k), lowest), best, top_k);
-  const List list = search.finish();
-  const Rank floor = cluster.share(list.entry)[min(static_cast<int>(search.remaining), list.size) - 1];
-  return {floor, 0, search.passed == 0 ? list : List{}};
+  search.is_crowded = top_k > kSlots;
+  const int size = search.finish();
+  return {Cluster::list()[min(static_cast<int>(search.remaining), size) - 1], 0,
+          search.passed == 0 ? size : 0};
 }
 
 // The mass that top-p must reach. The best token is always kept.
@@ -52,18 +56,23 @@ __device__ inline Amount top_p_of(Amount total, float top_p) {
   return max(Amount{1}, min(total, static_cast<Amount>(ceil(top_p * static_cast<double>(total)))));
 }
 
-// Keeps a list's tokens from `floor` up until their mass reaches the goal.
+__device__ inline Amount listed_mass(int slot, Rank floor, const Weights& weights) {
+  const Rank entry = Cluster::list()[slot];
+  return entry >= floor ? weights.mass(value_of(entry)) : 0;
+}
+
+// Keeps the list's tokens from `floor` up until their mass reaches the goal.
 template <class Goal>
-__device__ inline Kept cut_list(Cluster& cluster, const List& list, Rank floor, const Weights& weights,
+__device__ inline Kept cut_list(Cluster& cluster, int size, Rank floor, const Weights& weights,
                                 Goal goal_of) {
   const Crossing crossing =
-      cluster.cross_in_block(list.entry >= floor ? weights.mass(value_of(list.entry)) : 0, goal_of);
-  return {cluster.share(list.entry)[crossing.slot], crossing.through, list};
+      cluster.cross_in_block(size, [&](int slot) { return listed_mass(slot, floor, weights); }, goal_of);
+  return {Cluster::list()[crossing.slot], crossing.through, size};
 }
 
 __device__ inline Kept apply_top_p_to_list(Cluster& cluster, const Kept& kept, const Weights& weights,
                                            float top_p) {
-  return cut_list(cluster, kept.list, kept.floor, weights,
+  return cut_list(cluster, kept.listed, kept.floor, weights,
                   [&](Amount total) { return top_p_of(total, top_p); });
 }
 
@@ -81,8 +90,8 @@ __device__ inline auto bracket_top_p(Cluster& cluster, const Row& row, Rank floo
 
 template <class Measure>
 __device__ inline Kept finish_top_p(Cluster& cluster, Search<Measure>& search, const Weights& weights) {
-  const List list = search.finish();
-  const Kept rest = cut_list(cluster, list, search.low, weights, [&](Amount) { return search.remaining; });
+  const int size = search.finish();
+  const Kept rest = cut_list(cluster, size, search.low, weights, [&](Amount) { return search.remaining; });
   return {rest.floor, search.passed + rest.mass};
 }
 

@@ -17,8 +17,8 @@ __device__ Kept filter(Cluster& cluster, const Row& row, Rank best, const Weight
   if (kept.mass != 0) return kept;
 
   if (kept.is_listed()) {
-    kept.mass =
-        cluster.sum_in_block(kept.list.entry >= kept.floor ? weights.mass(value_of(kept.list.entry)) : 0);
+    for_each_slot(kept.listed, [&](int slot) { kept.mass += listed_mass(slot, kept.floor, weights); });
+    kept.mass = cluster.sum_in_block(kept.mass);
   } else {
     row.for_each_between(kept.floor, best, [&](float value, int) { kept.mass += weights.mass(value); });
     kept.mass = cluster.sum(kept.mass);
@@ -59,16 +59,14 @@ __global__ void __launch_bounds__(kMaxThreads) renorm_kernel(const __grid_consta
   if (has_distribution(best, true)) kept = filter(cluster, row, best, weights, settings);
   const float scale = __frcp_rn(static_cast<float>(kept.mass) * (1 / Weights::kUnitMass));
 
-  const auto has_kept = [&](const Summary& summary) { return summary.best >= value_of(kept.floor); };
-  row.for_each_tile([&](const Summary& summary) { return !has_kept(summary); },
-                    [&](int number) {
+  row.for_each_tile([&](const Summary& summary) { return !(summary.best >= value_of(kept.floor)); },
+                    [&](int number, int) {
                       Tile tile = {number};
 #pragma unroll
                       for (float& value : tile.value) value = 0 * scale;
                       store_tile(params, tile);
                     });
-  row.for_each_tile(has_kept, [&](int number) {
-    Tile tile = row.load_tile(number);
+  row.for_each_tile_from(kept.floor, [&](Tile tile) {
 #pragma unroll
     for (int i = 0; i < kLaneTokens; ++i) {
       tile.value[i] =
@@ -83,7 +81,8 @@ __global__ void __launch_bounds__(kMaxThreads) renorm_kernel(const __grid_consta
 
 void renorm_probs(const RenormParams& params, const Gpu& gpu) {
   const RenormArguments arguments = {params, summarize(params, Race::none, gpu)};
-  launch<renorm_kernel>(gpu, row_launch(params, gpu.device), arguments);
+  const bool searches_row = params.top_p.data && !params.top_k.values.data;
+  launch<renorm_kernel>(gpu, row_launch(params, searches_row ? 8 : 1, gpu.device), arguments);
 }
 
 }  // namespace decodeops::sampling

@@ -9,16 +9,30 @@
 
 namespace decodeops::sampling {
 
-// The grid is [row, block of its cluster].
-inline LaunchShape row_launch(const FilterParams& params, const DeviceFacts& device) {
+// A block's shared memory goes on with a place for each token of each warp's tile.
+__device__ inline float* staging_area() { return reinterpret_cast<float*>(&Cluster::memory() + 1); }
+
+// The grid is [row, block of its cluster]. Larger clusters shorten a row's passes, but need more waves. This
+// takes the shape of least time, counted in visits to a tile, if a row takes about so many `passes`.
+inline LaunchShape row_launch(const FilterParams& params, float passes, const DeviceFacts& device) {
+  constexpr float kWaveOverhead = 5;  // For barriers, reductions and sorts
   const int tiles = ceil_div(params.columns, kTileTokens);
-  int threads = 4 * kWarpSize;
-  while (threads < kMaxThreads && threads < kWarpSize * tiles) threads *= 2;
-  if (params.rows > device.clusters[kMaxClusterSize]) threads = std::min(threads, kMaxThreads / 2);
-  int blocks = std::min(kMaxClusterSize, ceil_div(kWarpSize * tiles, threads));
-  while (blocks > 1 && kMaxThreads / threads * device.clusters[blocks] < params.rows) --blocks;
-  return {dim3(params.rows, blocks), threads,
-          static_cast<int>(sizeof(Cluster::Memory) + threads * kLaneTokens * sizeof(float)), blocks};
+  LaunchShape best;
+  float least_time = INFINITY;
+  for (int threads = kMaxThreads / 4; threads <= kMaxThreads; threads *= 2) {
+    const int shared_bytes = sizeof(Cluster::Memory) + threads * kLaneTokens * sizeof(float);
+    const int per_multiprocessor = std::min(kMaxThreads / threads, device.max_shared_bytes / shared_bytes);
+    for (int blocks = 1; blocks <= kMaxClusterSize; ++blocks) {
+      const int64_t at_once = per_multiprocessor * device.clusters[blocks];
+      if (at_once == 0) continue;
+      const int tiles_per_warp = ceil_div(tiles, blocks * threads / kWarpSize);
+      const float time = ceil_div<int64_t>(params.rows, at_once) *
+                         (kWaveOverhead + (threads == 512 ? 0 : 0.7f) + passes * tiles_per_warp);
+      if (time < least_time)
+        least_time = time, best = {dim3(params.rows, blocks), threads, shared_bytes, blocks};
+    }
+  }
+  return best;
 }
 
 // A lane's tokens of a tile. They are a warp apart, so loads and stores coalesce at any alignment.
@@ -37,12 +51,6 @@ class Row {
   __device__ int size() const { return params_.columns; }
   __device__ float operator[](int index) const {
     return load_float(row_at(params_.values, blockIdx.x), index, params_.values.dtype);
-  }
-
-  __device__ Tile load_tile(int number) const {
-    Tile tile = {number};
-    load_tokens<1>(tile.value, params_, tile.index(0));
-    return tile;
   }
 
   __device__ void load_quad(float (&values)[kQuadSize], int quad) const {
@@ -65,19 +73,19 @@ class Row {
     return cluster.best_in_block(best);
   }
 
-  // The row's tokens fall into a group for each thread of a block. Likely tokens often have close ids, so
-  // neighbours are in different groups.
-  __device__ float best_of_thread_group() const {
+  // The best value in one of so many groups of tokens. Likely tokens often have close ids, so neighbouring
+  // quads are in different groups.
+  __device__ float best_of_group(int group, int groups) const {
     const float* bests = summaries_.group_bests + first_tile() * kTileGroups;
     float best = -INFINITY;
-#pragma unroll 4
-    for (int i = threadIdx.x; i < tiles() * kTileGroups; i += Cluster::block_size())
-      best = fmaxf(best, bests[i]);
+#pragma unroll 8
+    for (int i = group; i < tiles() * kTileGroups; i += groups) best = fmaxf(best, bests[i]);
     return best;
   }
 
   // The cluster's warps take turns at the tiles. One lane asks is_wanted(summary) of each, and the whole warp
-  // calls visit(number) for those that are.
+  // calls visit(number, the next one's or -1) for those that are. The last come first, since the first kernel
+  // has left them in L2.
   template <class IsWanted, class Visit>
   __device__ void for_each_tile(IsWanted is_wanted, Visit visit) const {
     const int warps = Cluster::blocks() * warp_count();
@@ -87,8 +95,24 @@ class Row {
       const int mine = first + lane_id() * warps;
       uint32_t wanted = __ballot_sync(kAllLanes, mine < tiles() && is_wanted(summary(mine)));
 #pragma unroll 1
-      for (; wanted != 0; wanted &= wanted - 1) visit(first + __popc(~wanted & (wanted - 1)) * warps);
+      while (wanted != 0) {
+        const int turn = 31 - __clz(wanted);
+        wanted ^= 1u << turn;
+        visit(first + turn * warps, wanted != 0 ? first + (31 - __clz(wanted)) * warps : -1);
+      }
     }
+  }
+
+  // Calls visit(tile) for this warp's tiles that have a value as great as the floor's.
+  template <class Visit>
+  __device__ void for_each_tile_from(Rank floor, Visit visit) const {
+    for_each_tile([&](const Summary& summary) { return summary.best >= value_of(floor); },
+                  [&](int number, int next) {
+                    if (next >= 0) prefetch_tile(params_, next);
+                    Tile tile = {number};
+                    load_tokens<1>(tile.value, params_, tile.index(0));
+                    visit(tile);
+                  });
   }
 
   // Calls visit(value, index) for this thread's tokens from rank `low` to rank `high`. They wait in shared
@@ -96,27 +120,24 @@ class Row {
   template <class Visit>
   __device__ void for_each_between(Rank low, Rank high, Visit visit) const {
     const SharedAddress slots =
-        shared_address(&Cluster::memory() + 1) + 4 * (threadIdx.x / kWarpSize * kTileTokens + lane_id());
-    for_each_tile([&](const Summary& summary) { return summary.best >= value_of(low); },
-                  [&](int number) {
-                    const Tile tile = load_tile(number);
-                    uint32_t waiting = 0;
+        shared_address(staging_area() + threadIdx.x / kWarpSize * kTileTokens + lane_id());
+    for_each_tile_from(low, [&](const Tile& tile) {
+      uint32_t waiting = 0;
 #pragma unroll
-                    for (int i = 0; i < kLaneTokens; ++i) {
-                      if (tile.value[i] >= value_of(low) && tile.value[i] <= value_of(high)) {
-                        store_shared(slots + 4 * kWarpSize * i, tile.value[i]);
-                        waiting |= 1 << i;
-                      }
-                    }
+      for (int i = 0; i < kLaneTokens; ++i) {
+        if (tile.value[i] >= value_of(low) && tile.value[i] <= value_of(high)) {
+          store_shared(slots + 4 * kWarpSize * i, tile.value[i]);
+          waiting |= 1 << i;
+        }
+      }
 #pragma unroll 1
-                    while (waiting != 0) {
-                      const int i = 31 - __clz(waiting);
-                      waiting ^= 1 << i;
-                      const float value = load_shared<float>(slots + 4 * kWarpSize * i);
-                      if (reaches(value, tile.index(i), low) & !reaches(value, tile.index(i), high + 1))
-                        visit(value, tile.index(i));
-                    }
-                  });
+      while (waiting != 0) {
+        const int i = 31 - __clz(waiting), index = tile.index(i);
+        waiting ^= 1 << i;
+        const float value = load_shared<float>(slots + 4 * kWarpSize * i);
+        if (reaches(value, index, low) & !reaches(value, index, high + 1)) visit(value, index);
+      }
+    });
   }
 
  private:

@@ -6,8 +6,8 @@ namespace decodeops::sampling {
 namespace {
 
 // Rejection takes 1 + ln(1 / p) rounds on average, and a batch waits for its unluckiest row.
-constexpr float kLeastRejectionTopP = 0.4f;
-constexpr int kMaxRejectionRounds = 8;
+constexpr float kLeastRejectionTopP = 0.25f;
+constexpr int kMaxRejectionRounds = 16;  // They come in pairs
 
 struct SampleArguments : SampleParams {
   Summaries summaries;
@@ -25,19 +25,22 @@ __device__ int first_best_in_tile(Cluster& cluster, const Row& row, int tile) {
 __device__ int race_list(Cluster& cluster, const Kept& kept, const Weights& weights,
                          const Settings& settings) {
   Rank mine = 0;
-  if (kept.list.entry >= kept.floor) {
-    const uint32_t index = index_of(kept.list.entry);
+  for_each_slot(kept.listed, [&](int slot) {
+    const Rank entry = Cluster::list()[slot];
+    if (entry < kept.floor) return;
+    const uint32_t index = index_of(entry);
     const auto quad = bits_as<uint4>(random_bits(settings, index / kQuadSize));
     const uint32_t bits = index & 2 ? (index & 1 ? quad.w : quad.z) : (index & 1 ? quad.y : quad.x);
-    mine = rank_of(log2_speed(weights.log2_weight(value_of(kept.list.entry)), bits), index);
-  }
+    mine = max(mine, rank_of(log2_speed(weights.log2_weight(value_of(entry)), bits), index));
+  });
   return index_of(cluster.best_in_block(mine));
 }
 
-// The fastest token from `floor` up. The tiles' finalists run first, and then the whole of any tile whose
-// runner-up might beat their winner.
+// The fastest token from `floor` up that min-p keeps, or -1 if there is none. The tiles' finalists run first,
+// and then the whole of any tile whose runner-up might beat their winner.
 __device__ int race_row(Cluster& cluster, const Row& row, Rank floor, const Weights& weights,
                         const Settings& settings) {
+  floor = max(floor, min_p_floor(weights, settings.min_p));
   Rank fastest = floor_of(-INFINITY);
   const auto race_quad = [&](int quad) {
     float values[kQuadSize];
@@ -50,15 +53,14 @@ __device__ int race_row(Cluster& cluster, const Row& row, Rank floor, const Weig
       if (reaches(values[i], index, floor)) fastest = max(fastest, mine);
     }
   };
-  // NaN, from a tile of no weight that has not raced, loses every comparison.
   const auto runner_up = [&](const Summary& summary) {
-    return summary.runner_up + weights.log2_weight(summary.best) + 2 * weights.tolerance();
+    return log2_speed_bound(summary.runner_up) + weights.log2_weight(summary.best) + 2 * weights.tolerance();
   };
 
   float threat = -INFINITY;
-  row.for_each_summary([&](const Summary& summary, int) {
+  row.for_each_summary([&](const Summary& summary, int tile) {
     if (summary.best < value_of(floor)) return;
-    race_quad(summary.finalist);
+    race_quad(tile * kTileTokens / kQuadSize + summary.finalist);
     threat = fmaxf(threat, runner_up(summary));
   });
   fastest = cluster.best_in_block(fastest, threat);
@@ -69,41 +71,80 @@ __device__ int race_row(Cluster& cluster, const Row& row, Rank floor, const Weig
       [&](const Summary& summary) {
         return summary.best >= value_of(floor) && runner_up(summary) >= to_beat;
       },
-      [&](int tile) {
+      [&](int tile, int) {
 #pragma unroll 1
         for (int i = 0; i < kLaneQuads; ++i) race_quad(lane_quad(tile, i));
       });
   return index_of(cluster.best(fastest));
 }
 
-enum class Verdict { kept, dropped, too_close };
+// How far, beside the row's weight, a sum of floats may be from that of the exact masses. Each token adds the
+// rounding of its mass, and its part in a thread's sum.
+__device__ float sum_tolerance(const Row& row, const Weights& weights) {
+  return fast_exp2(3 * weights.tolerance()) - 1 + 0x1p-34f * row.size();
+}
 
-// Top-p keeps a token if those above it, from rank `next` up, hold less than p of the row's weight. Sums of
-// floats settle that, unless it is so close that the exact masses might say otherwise.
-__device__ Verdict test_top_p(Cluster& cluster, const Row& row, Rank next, const Weights& weights,
-                              const float& top_p) {
-  float above = 0, total = 0;
-  row.for_each_tile(
-      [&](const Summary& summary) {
-        if (summary.best >= value_of(lowest_possible(weights.are_probs())))
-          total += summary.weight * weights.weight(summary.best);
-        return summary.best >= value_of(next);
-      },
-      [&](int number) {
-        Tile tile = row.load_tile(number);
-        float of_tile = 0;
+// From the summaries alone: at most the weight of the tokens above one of this value, and the row's weight.
+__device__ float2 bound_weight_above(Cluster& cluster, const Row& row, float value, const Weights& weights) {
+  const float own = weights.weight(value),
+              light_below = own * kTileTokens * (1 - sum_tolerance(row, weights));
+  float2 sums = {0, 0};
+  row.for_each_summary([&](const Summary& summary, int) {
+    if (summary.best < value_of(lowest_possible(weights.are_probs()))) return;
+    const float scale = weights.weight(summary.best), weight = scale * summary.weight;
+    if (summary.best >= value) sums.x += weight < light_below ? scale * summary.heavy : weight;
+    sums.y += weight;
+  });
+  sums = cluster.sum_in_block(sums);
+  return {sums.x - own, sums.y};
+}
+
+// The weights of the tokens from two ranks up, in one pass.
+__device__ float2 weights_from(Cluster& cluster, const Row& row, Rank lower, Rank higher,
+                               const Weights& weights) {
+  float2 sums = {0, 0};
+  row.for_each_tile_from(lower, [&](const Tile& tile) {
+    float2 of_tile = {0, 0};
 #pragma unroll
-        for (int i = 0; i < kLaneTokens; ++i) {
-          const float weight = weights.weight(tile.value[i]);
-          if (reaches(tile.value[i], tile.index(i), next)) of_tile += weight;
-        }
-        above += of_tile;
-      });
-  const float2 sums = cluster.sum(float2{above, total});
-  const float excess = sums.x - top_p * sums.y;
-  // Each token adds the rounding of its mass, and its part in that of a thread's sums.
-  const float doubt = (fast_exp2(3 * weights.tolerance()) - 1 + 0x1p-34f * row.size()) * sums.y;
-  return excess < -doubt ? Verdict::kept : excess > doubt ? Verdict::dropped : Verdict::too_close;
+    for (int i = 0; i < kLaneTokens; ++i) {
+      const float weight = weights.weight(tile.value[i]);
+      if (reaches(tile.value[i], tile.index(i), lower)) of_tile.x += weight;
+      if (reaches(tile.value[i], tile.index(i), higher)) of_tile.y += weight;
+    }
+    sums.x += of_tile.x, sums.y += of_tile.y;
+  });
+  return cluster.sum(sums);
+}
+
+// A token that beats more rivals than it has to, and is itself kept, is the winner. So top-p needs no floor:
+// the race is run again among the tokens above each winner that fails. Returns -1 if that settles nothing.
+__device__ int race_by_rejection(Cluster& cluster, const Row& row, const Weights& weights,
+                                 const Settings& settings) {
+  Rank floor = lowest_possible(weights.are_probs());
+#pragma unroll 1
+  for (int round = 0; round < kMaxRejectionRounds; ++round) {
+    const Rank above_last = floor;
+    const int winner = race_row(cluster, row, floor, weights, settings);
+    if (winner < 0) return index_of(above_last - 1);
+    if (settings.top_p == 1) return winner;
+    floor = rank_of(row[winner], winner) + 1;
+
+    // A token is kept if those above it weigh less than p of the row. The summaries show that of most
+    // winners. The others wait for the next winner, so that one pass tests two.
+    const float2 bound = bound_weight_above(cluster, row, value_of(floor - 1), weights);
+    const auto excess = [&](float above) { return __fdividef(above, bound.y) - settings.top_p; };
+    const auto is_kept = [&](float above) { return excess(above) < -sum_tolerance(row, weights); };
+    const auto is_dropped = [&](float above) { return excess(above) > sum_tolerance(row, weights); };
+    if (round % 2 == 0) {
+      if (is_kept(bound.x)) return winner;
+    } else {
+      const float2 above = weights_from(cluster, row, above_last, floor, weights);
+      if (is_kept(above.x)) return index_of(above_last - 1);
+      if (is_dropped(above.x) && is_kept(above.y)) return index_of(floor - 1);
+      if (!is_dropped(above.y)) break;
+    }
+  }
+  return -1;
 }
 
 template <bool kFromProbs>
@@ -121,29 +162,18 @@ __device__ int choose_token(Cluster& cluster, const Row& row, const Settings& se
     return race_list(cluster, kept, weights, settings);
   }
 
-  // A token that beats more rivals than it has to, and is itself kept, is the winner. So the floor of top-p
-  // need only be raised until that happens: past each winner that fails, or else by the search.
-  const auto race_from = [&](Rank floor) {
-    return race_row(cluster, row, max(floor, min_p_floor(weights, settings.min_p)), weights, settings);
-  };
-  Rank floor = kept.floor;
-  const bool suits_rejection = settings.top_k == 0 && settings.top_p >= kLeastRejectionTopP;
-#pragma unroll 1
-  for (int rounds_left = suits_rejection ? kMaxRejectionRounds : 0;; --rounds_left) {
-    if (rounds_left == 0 && settings.top_p < 1) {
-      const Rank lowest = settings.top_k == 0 ? lowest_possible(kFromProbs) : floor;
-      auto search = bracket_top_p(cluster, row, lowest, best, weights, settings.top_p);
-      const int winner = race_from(search.low);
-      if (rank_of(row[winner], winner) >= search.high) return winner;
-      floor = finish_top_p(cluster, search, weights).floor;
-    }
-    const int winner = race_from(floor);
-    if (rounds_left == 0 || settings.top_p == 1) return winner;
-    floor = rank_of(row[winner], winner) + 1;
-    const Verdict verdict = test_top_p(cluster, row, floor, weights, settings.top_p);
-    if (verdict == Verdict::kept) return winner;
-    if (verdict == Verdict::too_close) rounds_left = 1;
+  if (settings.top_k == 0 && settings.top_p >= kLeastRejectionTopP) {
+    const int winner = race_by_rejection(cluster, row, weights, settings);
+    if (winner >= 0) return winner;
   }
+  if (settings.top_p < 1) {
+    // Only a winner from inside the bracket needs the rest of the search.
+    auto search = bracket_top_p(cluster, row, kept.floor, best, weights, settings.top_p);
+    const int winner = race_row(cluster, row, search.low, weights, settings);
+    if (rank_of(row[winner], winner) >= search.high) return winner;
+    kept = finish_top_p(cluster, search, weights);
+  }
+  return race_row(cluster, row, kept.floor, weights, settings);
 }
 
 template <bool kFromProbs>
@@ -162,7 +192,8 @@ __global__ void __launch_bounds__(kMaxThreads) sample_kernel(const __grid_consta
 void sample(const SampleParams& params, const Gpu& gpu) {
   const SampleArguments arguments = {
       params, summarize(params, params.are_probs ? Race::of_probs : Race::of_logits, gpu)};
-  const LaunchShape shape = row_launch(params, gpu.device);
+  const float passes = params.top_p.data && !params.top_k.values.data ? 2 : 0.25f;
+  const LaunchShape shape = row_launch(params, passes, gpu.device);
   params.are_probs ? launch<sample_kernel<true>>(gpu, shape, arguments)
                    : launch<sample_kernel<false>>(gpu, shape, arguments);
 }

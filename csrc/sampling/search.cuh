@@ -1,12 +1,12 @@
 // Finds the token at which a running sum, taken in order of rank, reaches a goal. Top-k sums ones, and top-p
-// masses. Histograms narrow a bracket of ranks until its tokens fit a list, one to a thread, which is sorted.
+// masses. Histograms narrow a bracket of ranks until its tokens fit a list, which is sorted.
 #pragma once
 
 #include "sampling/row.cuh"
 
 namespace decodeops::sampling {
 
-// Cuts a bracket into at most a bin for each thread, best first. Bins are equal ranges of an integer code,
+// Cuts a bracket into at most kSlots bins, best first. Bins are equal ranges of an integer code,
 // which is the key of origin - value, or the index if all the values are equal.
 //
 // Keys crowd around zero. That suits probabilities, but would put most logits in a few bins, so for those the
@@ -23,7 +23,7 @@ class Bins {
     tied_ = top;
     first_code_ = code_of(top, index_of(high));
     const uint32_t span = code_of(bottom, index_of(low)) - first_code_;
-    shift_ = max(0, __clz(Cluster::block_size() - 1) - __clz(span));
+    shift_ = max(0, __clz(kSlots - 1) - __clz(span));
     last_ = span >> shift_;
   }
 
@@ -58,12 +58,6 @@ __device__ inline void add_atomically(Amount& sum, Amount amount) {
   if (high != 0) atomicAdd(words + 1, high);
 }
 
-// Tokens in order of rank. Every block has them all: thread t holds the t-th, or 0.
-struct List {
-  Rank entry = 0;
-  int size = 0;
-};
-
 // `Measure` gives a value's amount.
 template <class Measure>
 class Search {
@@ -71,6 +65,7 @@ class Search {
   // The token sought is in the bracket, where the sum has `remaining` to go.
   Rank low, high;
   Amount remaining, passed = 0;
+  bool is_crowded = false;  // Whether the bracket is known to have too many tokens for a list
 
   __device__ Search(Cluster& cluster, const Row& row, Measure measure, bool are_probs, Rank low, Rank high,
                     Amount goal = 0)
@@ -88,7 +83,7 @@ class Search {
     // Linear bins suit usual logits, but only bins of keys end in a few rounds on any.
     const Bins bins(low, high, horizon, linear_rounds_-- > 0);
     Board& histogram = cluster_.outbox();
-    histogram[threadIdx.x] = 0;
+    for_each_slot(kSlots, [&](int slot) { histogram[slot] = 0; });
     __syncthreads();
 
     // Atomics on one address take turns, so a thread adds up its runs first: a flat row is one long run.
@@ -107,20 +102,23 @@ class Search {
     if (crossing.slot > 0) high = bins.lowest_in(crossing.slot - 1) - 1;
     passed += crossing.before;
     remaining = crossing.goal - crossing.before;
+    is_crowded = crossing.through - crossing.before > kSlots * measure_(value_of(high));
   }
 
-  // Narrows the bracket as far as it must, and returns its tokens.
-  __device__ List finish() {
-    List list;
-    while (!gather(list)) narrow(-INFINITY, [&](Amount total) { return min(remaining, total); });
-    list.entry = cluster_.sort(list.entry, list.size);
-    return list;
+  // Narrows the bracket as far as it must, sorts its tokens into the list, and returns their number.
+  __device__ int finish() {
+    int size = 0;
+    while (is_crowded || !gather(size)) {
+      narrow(-INFINITY, [&](Amount total) { return min(remaining, total); });
+      is_crowded = false;  // Only a gather finds out that all the tokens tie
+    }
+    return size;
   }
 
  private:
   // If the tokens do not fit, it shrinks the bracket to the best and the worst of them, and returns false.
-  __device__ bool gather(List& list) {
-    const int capacity = Cluster::block_size(), count_slot = Board::of_warp(0);
+  __device__ bool gather(int& size) {
+    const int count_slot = Board::subtotal(0);
     Board& found = cluster_.outbox();
     if (threadIdx.x == 0) found[count_slot] = 0;
     __syncthreads();
@@ -130,26 +128,30 @@ class Search {
     row_.for_each_between(low, high, [&](float value, int index) {
       const Rank rank = rank_of(value, index);
       best = max(best, rank), worst = min(worst, rank);
-      if (slot < capacity) slot = atomicAdd(reinterpret_cast<uint32_t*>(&found[count_slot]), 1u);
-      if (slot < capacity) found[slot] = rank;
+      if (slot < kSlots) slot = atomicAdd(reinterpret_cast<uint32_t*>(&found[count_slot]), 1u);
+      if (slot < kSlots) found[slot] = rank;
     });
     cluster_.post();
 
     const int count = static_cast<int>(cluster_.read_each(count_slot));
-    int source = 0, source_start = 0;
-    list.size = 0;
+    int starts[kMaxClusterSize];
+    size = 0;
 #pragma unroll
-    for (int block = 0; block < kMaxClusterSize; ++block) {
-      if (list.size <= static_cast<int>(threadIdx.x)) source = block, source_start = list.size;
-      list.size += from_lane(count, block);
-    }
-    if (list.size > capacity) {
+    for (int block = 0; block < kMaxClusterSize; ++block)
+      starts[block] = size, size += from_lane(count, block);
+    if (size > kSlots) {
       high = cluster_.best(best);
       low = ~cluster_.best(~worst);
       return false;
     }
-    if (static_cast<int>(threadIdx.x) < list.size)
-      list.entry = cluster_.read(source, threadIdx.x - source_start);
+    cluster_.sort(size, [&](int entry) {
+      int source = 0, start = 0;
+#pragma unroll
+      for (int block = 1; block < kMaxClusterSize; ++block) {
+        if (starts[block] <= entry) source = block, start = starts[block];
+      }
+      return cluster_.read(source, entry - start);
+    });
     return true;
   }
 

@@ -1,6 +1,9 @@
 // Summarises each tile of each row. Tiles are independent, so any batch spreads evenly over the GPU.
 #include "sampling/summary.h"
 
+#include <algorithm>
+#include <climits>
+
 #include "device/launch.cuh"
 #include "sampling/race.cuh"
 
@@ -8,67 +11,83 @@ namespace decodeops::sampling {
 namespace {
 
 constexpr int kWarps = 4;
+constexpr int kBlocksPerMultiprocessor = 8;
+constexpr int kMaxTurns = 5;  // Of a warp. More would spread its set-up thinner, but make the last wave long
 
 struct SummaryArguments : FilterParams {
   Summaries summaries;
 };
 
-// Fills in the summary's weight, finalist and runner-up.
-__device__ void race_tile(Summary& summary, const float (&values)[kLaneTokens], int tile,
-                          const Settings& settings, bool are_probs) {
-  const Weights weights(summary.best, settings.temperature, are_probs);
-  float weight = 0, fastest = -INFINITY, second = -INFINITY;
-  int finalist = lane_quad(tile, 0);
+// Fills in all but the summary's best value.
+__device__ void race_tile(Summary& summary, float (&values)[kLaneTokens], int tile, const Settings& settings,
+                          bool are_probs) {
+  Weights(summary.best, settings.temperature, are_probs).weigh(values);
+  float weight = 0, heavy = 0;
+#pragma unroll
+  for (const float value : values) weight += value;
+  summary.weight = sum_lanes(weight);
+#pragma unroll
+  for (const float value : values) {
+    if (value > summary.weight * (1.0f / kTileTokens)) heavy += value;
+  }
+  summary.heavy = sum_lanes(heavy);
+
+  // A quad's key is its rough speed made unsigned, with its number in place of bits that do not matter.
+  uint32_t fastest = 0, second = 0;
 #pragma unroll
   for (int i = 0; i < kLaneQuads; ++i) {
     const RandomBits bits = random_bits(settings, lane_quad(tile, i));
-    float speed = -INFINITY;
+    int speed = INT_MIN;
 #pragma unroll
-    for (int j = 0; j < kQuadSize; ++j) {
-      const float value = values[i * kQuadSize + j];
-      const float log2_weight = weights.log2_weight(are_probs ? fmaxf(value, 0) : value);
-      weight += fast_exp2(log2_weight);
-      speed = fmaxf(speed, rough_log2_speed(log2_weight, bits.of_token[j]));
-    }
-    second = fmaxf(second, fminf(speed, fastest));
-    if (speed > fastest) fastest = speed, finalist = lane_quad(tile, i);
+    for (int j = 0; j < kQuadSize; ++j)
+      speed = max(speed, rough_speed(values[i * kQuadSize + j], bits.of_token[j]));
+    const uint32_t key = mask_and_flip(speed, 0xFFFF0000, 1u << 31 | lane_quad(0, i));
+    second = max(second, min(key, fastest));
+    fastest = max(fastest, key);
   }
-  summary.weight = sum_lanes(weight);
-  summary.finalist = index_of(best_of_lanes(rank_of(fastest, finalist)));
-  const float other = finalist == summary.finalist ? second : fastest;
-  summary.runner_up = value_of_key(__reduce_max_sync(kAllLanes, key_of(other))) + kRandomBits;
+  const uint32_t finalist = __reduce_max_sync(kAllLanes, fastest);
+  const uint32_t runner_up = __reduce_max_sync(kAllLanes, fastest == finalist ? second : fastest);
+  summary.finalist = static_cast<int16_t>(finalist);
+  summary.runner_up = static_cast<int16_t>((runner_up ^ 1u << 31) >> 16);
 }
 
-// The grid is [row, tiles], with a warp to a tile.
+// The grid is [row, part of the row]. A row's warps take turns at its tiles.
 template <Race kRace>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+__global__ void __launch_bounds__(kWarps* kWarpSize, kBlocksPerMultiprocessor)
     summary_kernel(const __grid_constant__ SummaryArguments params) {
   const Summaries& out = params.summaries;
-  const int tile = blockIdx.y * kWarps + threadIdx.x / kWarpSize;
-  const int64_t place = int64_t{blockIdx.x} * out.per_row + tile;
+  const int first = blockIdx.y * kWarps + warp_id(), step = gridDim.y * kWarps;
   warm_parameters(params);
+  prefetch_tile(params, first);
   wait_for_prior_kernels();
   let_next_kernel_start();
 
   const PendingSettings pending(params);
   float values[kLaneTokens];
-  load_tokens<kQuadSize>(values, params, lane_quad(tile, 0) * kQuadSize);
-  const Settings& settings = pending.share(at<Settings>(dynamic_shared()));
-  if (tile >= out.per_row) return;
+  const auto load = [&](int tile) { load_tokens<kQuadSize>(values, params, lane_quad(tile, 0) * kQuadSize); };
+  prefetch_tile(params, first + step);
+  load(first);
+  const Settings settings = pending.share(at<Settings>(dynamic_shared()));
 
-  float best = -INFINITY;
-  bool has_nan = false;
+#pragma unroll 1
+  for (int tile = first; tile < out.per_row; tile += step) {
+    if (tile != first) prefetch_tile(params, tile + step), load(tile);
+    const int64_t place = int64_t{blockIdx.x} * out.per_row + tile;
+    float best = -INFINITY;
+    bool has_nan = false;
 #pragma unroll
-  for (const float value : values) best = fmaxf(best, value), has_nan |= value != value;
-  Summary summary = {value_of_key(__reduce_max_sync(kAllLanes, key_of_any(has_nan ? NAN : best))), 0,
-                     tile * kLaneQuads * kWarpSize, INFINITY};
-  if (settings.top_k == 0) {
-    if (kRace != Race::none) race_tile(summary, values, tile, settings, kRace == Race::of_probs);
-  } else if (out.group_bests) {
-    best = max_lanes<kTileGroups>(best);
-    if (lane_id() < kTileGroups) out.group_bests[place * kTileGroups + lane_id()] = best;
+    for (const float value : values) best = fmaxf(best, value), has_nan |= value != value;
+    // Where there is no race, any quad might win.
+    Summary summary = {value_of_key(__reduce_max_sync(kAllLanes, key_of_any(has_nan ? NAN : best))), 0, 0, 0,
+                       INT16_MAX};
+    if (settings.top_k == 0) {
+      if (kRace != Race::none) race_tile(summary, values, tile, settings, kRace == Race::of_probs);
+    } else if (out.group_bests) {
+      best = max_lanes<kTileGroups>(best);
+      if (lane_id() < kTileGroups) out.group_bests[place * kTileGroups + lane_id()] = best;
+    }
+    if (lane_id() == 0) out.tiles[place] = summary;
   }
-  if (lane_id() == 0) out.tiles[place] = summary;
 }
 
 }  // namespace
@@ -81,8 +100,10 @@ Summaries summarize(const FilterParams& params, Race race, const Gpu& gpu) {
   const SummaryArguments arguments = {
       params, {scratch, groups ? reinterpret_cast<float*>(scratch + tiles) : nullptr, per_row}};
 
-  const LaunchShape shape = {dim3(params.rows, ceil_div(per_row, kWarps)), kWarps * kWarpSize,
-                             sizeof(Settings)};
+  const int one_wave = kBlocksPerMultiprocessor * gpu.device.multiprocessors / params.rows;
+  const int blocks = std::clamp(one_wave, ceil_div(per_row, kWarps * kMaxTurns), ceil_div(per_row, kWarps));
+  // As a large kernel it splits L1 and shared memory as the next one does, which can then start beside it.
+  const LaunchShape shape = {dim3(params.rows, blocks), kWarps * kWarpSize, 2048};
   if (race == Race::none) launch<summary_kernel<Race::none>>(gpu, shape, arguments);
   if (race == Race::of_logits) launch<summary_kernel<Race::of_logits>>(gpu, shape, arguments);
   if (race == Race::of_probs) launch<summary_kernel<Race::of_probs>>(gpu, shape, arguments);

@@ -13,9 +13,10 @@ constexpr int kTileGroups = 16;  // Of tokens, whose best values give top-k a fl
 struct alignas(16) Summary {
   float best;  // NaN if there is one
   // The rest is worked out only for a draw without top-k. Weights are beside the tile's best token.
-  float weight;     // Of all its tokens
-  int finalist;     // The quad that seems to be the fastest in the race
-  float runner_up;  // No token of another quad has a greater log2_speed, but for rounding
+  float weight;       // Of all its tokens
+  float heavy;        // Of those that weigh more than the mean
+  int16_t finalist;   // Of its quads, the one that seems to be the fastest in the race
+  int16_t runner_up;  // The upper half of the other quads' greatest rough_speed
 };
 
 struct Summaries {

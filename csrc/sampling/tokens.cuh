@@ -14,6 +14,14 @@ constexpr int kLaneQuads = kLaneTokens / kQuadSize;
 // A lane's quads in a tile are a warp apart.
 __device__ inline int lane_quad(int tile, int i) { return (tile * kLaneQuads + i) * kWarpSize + lane_id(); }
 
+// A lane to each 128 bytes.
+__device__ inline void prefetch_tile(const FilterParams& params, int tile) {
+  const int size = bytes_of(params.values.dtype), byte = 128 * lane_id();
+  const int first = tile * kTileTokens * size + byte;
+  if (byte < kTileTokens * size && first < params.columns * size)
+    prefetch_line(row_at(params.values, blockIdx.x) + first);
+}
+
 // Loads runs of kRun tokens, a warp's worth of runs apart, from token `first` of this block's row. All loads
 // are issued before any is converted. Runs that are aligned quads take one load each.
 template <int kRun, int kCount>

@@ -37,6 +37,19 @@ class Weights {
     return fast_exp2(log2_weight(value));
   }
 
+  // Turns values into weights beside the best one's. Impossible tokens get 0.
+  template <int kCount>
+  __device__ void weigh(float (&values)[kCount]) const {
+    if (are_plain_probs() && best_ >= FLT_MIN && best_ <= 0x1p126f) {
+      const float inverse = __fdividef(1, best_);
+#pragma unroll
+      for (float& value : values) value = fmaxf(value * inverse, 0);
+    } else {
+#pragma unroll
+      for (float& value : values) value = fast_exp2(log2_weight(are_probs_ ? fmaxf(value, 0) : value));
+    }
+  }
+
   // Weights are below 4 and a row has at most 2^24, so no sum overflows.
   static constexpr float kUnitMass = 0x1p36f;
   __device__ unsigned long long mass(float value) const { return __float2ull_rn(weight(value) * kUnitMass); }
