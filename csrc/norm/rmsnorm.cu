@@ -46,26 +46,35 @@ struct ByElements {
         x[j] = dtype == DType::f32 ? bits_as<float>(bits[j]) : unpack(bits[j], dtype).x;
       return x;
     }
+
+    __device__ uint32_t trace() const {
+      return bits[0] ^ bits[1] ^ bits[2] ^ bits[3] ^ bits[4] ^ bits[5] ^ bits[6] ^ bits[7];
+    }
   };
 
-  __device__ static int first_of(int octet) { return 8 * (octet - lane_id()) + lane_id(); }
-
-  __device__ static void fetch(Pending& pending, const void* row, int octet, DType dtype, int columns) {
-    const char* first = static_cast<const char*>(row) + first_of(octet) * bytes_of(dtype);
+  // Calls visit(j, its offset in bytes) for each element in the row. Only a row's last warp has to check.
+  template <class Visit>
+  __device__ static void for_each(int octet, DType dtype, int columns, Visit visit) {
+    const int warp_first = 8 * (octet - lane_id()), first = warp_first + lane_id();
+    const auto visit_first = [&](int count) {
 #pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      const char* element = first + j * kWarpSize * bytes_of(dtype);
-      if (j * kWarpSize < columns - first_of(octet))
-        pending.bits[j] = dtype == DType::f32 ? at<uint32_t>(element) : at<uint16_t>(element);
-    }
+      for (int j = 0; j < 8; ++j) {
+        if (j < count) visit(j, (int64_t{first} + j * kWarpSize) * bytes_of(dtype));
+      }
+    };
+    warp_first + 8 * kWarpSize <= columns ? visit_first(8)
+                                          : visit_first(ceil_div(columns - first, kWarpSize));
   }
 
-  __device__ static void store(void* row, int octet, DType dtype, int columns, const Octet& x) {
-    char* first = static_cast<char*>(row) + first_of(octet) * bytes_of(dtype);
-#pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      if (j * kWarpSize < columns - first_of(octet)) store_float(first, j * kWarpSize, dtype, x[j]);
-    }
+  __device__ static void fetch(Pending& pending, const char* row, int octet, DType dtype, int columns) {
+    for_each(octet, dtype, columns, [&](int j, int64_t offset) {
+      pending.bits[j] = dtype == DType::f32 ? at<uint32_t>(row + offset) : at<uint16_t>(row + offset);
+    });
+  }
+
+  __device__ static void store(char* row, int octet, DType dtype, int columns, const Octet& x) {
+    for_each(octet, dtype, columns,
+             [&](int j, int64_t offset) { store_float(row + offset, 0, dtype, x[j]); });
   }
 };
 
@@ -84,16 +93,16 @@ __device__ inline void prefetch_row(const void* row, int bytes) {
 template <DType kDType, DType kWeight, bool kAdds, class Access, bool kMayBeLong>
 __global__ void __launch_bounds__(kMaxThreads) rmsnorm_kernel(const __grid_constant__ Arguments params) {
   using Pending = typename Access::Pending[kThreadOctets];
-  constexpr bool kByVectors = std::is_same_v<Access, ByVectors>;
   warm_parameters(params);
   const char* x_row = typed_row_at<kDType>(params.x, blockIdx.x);
   char* residual_row = typed_row_at<kDType>(params.residual, blockIdx.x);
   char* out_row = typed_row_at<kDType>(params.out, blockIdx.x);
+  const auto* weight_row = static_cast<const char*>(params.weight.data);
   const int tiles = kMayBeLong ? params.tiles : 1;
   const auto octet = [](int tile, int i) -> int {
     return (tile * kThreadOctets + i) * blockDim.x + threadIdx.x;
   };
-  const auto fetch = [&](Pending& pending, const void* row, int tile, DType dtype) {
+  const auto fetch = [&](Pending& pending, const char* row, int tile, DType dtype) {
 #pragma unroll
     for (int i = 0; i < kThreadOctets; ++i)
       Access::fetch(pending[i], row, octet(tile, i), dtype, params.columns);
@@ -101,14 +110,19 @@ __global__ void __launch_bounds__(kMaxThreads) rmsnorm_kernel(const __grid_const
 
   Octet values[kThreadOctets];
   float squares = 0;
-  const auto add_up = [&](int tile, const Pending& x, const Pending& residual) {
+  const auto add = [&](const Pending& x, const Pending& residual) {
 #pragma unroll
     for (int i = 0; i < kThreadOctets; ++i) {
       values[i] = x[i].get(kDType);
-      if constexpr (kAdds) {
-        const Octet addend = residual[i].get(kDType);
+      const Octet addend = residual[i].get(kDType);
 #pragma unroll
-        for (int j = 0; j < 8; ++j) values[i][j] += addend[j];
+      for (int j = 0; kAdds && j < 8; ++j) values[i][j] += addend[j];
+    }
+  };
+  const auto store_and_square = [&](int tile) {
+#pragma unroll
+    for (int i = 0; i < kThreadOctets; ++i) {
+      if constexpr (kAdds) {
         Access::store(residual_row, octet(tile, i), kDType, params.columns, values[i]);
         values[i] = rounded<kDType>(values[i]);
       }
@@ -136,15 +150,14 @@ __global__ void __launch_bounds__(kMaxThreads) rmsnorm_kernel(const __grid_const
   wait_for_prior_kernels();
   let_next_kernel_start();
   if constexpr (kMayBeLong) {
-    // Of trips to memory that follow each other, all but the first then end in L2.
-    const auto prefetch = [&](int row) {
+    // A long row's tiles are read one after another, so all but the first should come from L2. Loads of
+    // single elements keep too few bytes in flight, so a short row fetches one that a later block will read.
+    const int64_t row = blockIdx.x + int64_t{tiles > 1 ? 0 : params.rows_ahead};
+    if (row < params.rows) {
       prefetch_row(typed_row_at<kDType>(params.x, row), params.columns * bytes_of(kDType));
       if (kAdds) prefetch_row(typed_row_at<kDType>(params.residual, row), params.columns * bytes_of(kDType));
-    };
-    if (tiles > 1) prefetch(blockIdx.x);
-    if (params.rows_ahead && blockIdx.x + params.rows_ahead < params.rows)
-      prefetch(blockIdx.x + params.rows_ahead);
-    if (blockIdx.x == 0) prefetch_row(params.weight.data, params.columns * bytes_of(kWeight));
+    }
+    if (blockIdx.x == 0) prefetch_row(weight_row, params.columns * bytes_of(kWeight));
   }
 
 #pragma unroll 1
@@ -152,29 +165,32 @@ __global__ void __launch_bounds__(kMaxThreads) rmsnorm_kernel(const __grid_const
     Pending x, residual;
     fetch(x, x_row, tile, kDType);
     if (kAdds) fetch(residual, residual_row, tile, kDType);
-    add_up(tile, x, residual);
+    add(x, residual);
+    store_and_square(tile);
   }
 
   // Single elements take a register each, and three tensors' worth would not fit.
-  constexpr bool kFetchesAllAtOnce = kByVectors || !kAdds;
+  constexpr bool kFetchesAllAtOnce = std::is_same_v<Access, ByVectors> || !kAdds;
   Pending x, residual, weights;
   fetch(x, x_row, 0, kDType);
   if (kAdds) fetch(residual, residual_row, 0, kDType);
-  if (kFetchesAllAtOnce) fetch(weights, params.weight.data, 0, kWeight);
-  if constexpr (kByVectors) wait_for_all(x, residual, weights);
-  add_up(0, x, residual);
-  if (!kFetchesAllAtOnce) fetch(weights, params.weight.data, 0, kWeight);
-  weigh(weights);
+  if (kFetchesAllAtOnce) fetch(weights, weight_row, 0, kWeight);
+  wait_for_all(x, residual, weights);
+  add(x, residual);
+  if (!kFetchesAllAtOnce) fetch(weights, weight_row, 0, kWeight);
+  store_and_square(0);
+  if (kFetchesAllAtOnce) weigh(weights);
 
   squares = reduce_block(squares, 0.0f, dynamic_shared(), [](float part) { return sum_lanes(part); });
   const float scale = rsqrtf(fmaf(squares, params.one_over_columns, params.eps));
+  if (!kFetchesAllAtOnce) weigh(weights);
   write(0, scale);
 
 #pragma unroll 1
   for (int tile = 1; tile < tiles; ++tile) {
     Pending sums, tile_weights;
     fetch(sums, kAdds ? residual_row : x_row, tile, kDType);
-    fetch(tile_weights, params.weight.data, tile, kWeight);
+    fetch(tile_weights, weight_row, tile, kWeight);
 #pragma unroll
     for (int i = 0; i < kThreadOctets; ++i) values[i] = sums[i].get(kDType);
     weigh(tile_weights);
@@ -187,7 +203,7 @@ void launch_for(const RmsnormParams& params, const Gpu& gpu) {
   constexpr int kThreadElements = 8 * kThreadOctets;
   const int tiles = ceil_div(params.columns, kMaxThreads * kThreadElements);
   const int threads = round_up(ceil_div(params.columns, tiles * kThreadElements), kWarpSize);
-  const Arguments arguments = {params, 1.0f / params.columns, tiles, 0};
+  const Arguments arguments = {params, 1.0f / params.columns, tiles, gpu.device.multiprocessors / 2};
   const LaunchShape shape = {dim3(params.rows), threads, kWarpSize * sizeof(float)};
   if (params.columns % 8 != 0)
     return launch<rmsnorm_kernel<kDType, kWeight, kAdds, ByElements, true>>(gpu, shape, arguments);
