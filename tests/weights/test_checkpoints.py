@@ -60,6 +60,7 @@ SYMMETRIC = {
     "own-override": GPTQ | {"sym": False, "dynamic": {"+:mlp.up": {"sym": True}}},
     "engines-name": GPTQ | {"sym": True, "quant_method": "gptq_marlin"},
     "auto-round": AUTO_ROUND,
+    "auto-round-as-inc": AUTO_ROUND | {"quant_method": "inc"},
 }
 
 

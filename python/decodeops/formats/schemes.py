@@ -216,6 +216,7 @@ _ENGINES_NAMES = {
     "gptq_marlin": "gptq",
     "auto_awq": "awq",
     "awq_marlin": "awq",
+    "inc": "auto-round",
     "modelopt_fp4": "modelopt",
     "modelopt_mixed": "modelopt",
 }
