@@ -9,7 +9,7 @@ from torch import nn
 from decodeops import formats
 from decodeops.linear import Int4Linear, load_linears
 from support import backends
-from support.models import random_model, random_tokens, randomised, stored_tensors
+from support.models import SIZES, random_model, random_tokens, randomised, stored_tensors
 from support.tensors import E4M3, Random
 from support.weights import AWQ, GPTQ, quantise_stored
 
@@ -132,6 +132,28 @@ def test_a_stored_head_that_differs_from_the_embedding_is_untied(qwen2):
 def test_a_checkpoint_of_the_base_model_lacks_its_prefix(qwen2):
     twin, tensors = qwen2
     assert_loads(twin, GPTQ, {name.removeprefix("model."): tensor for name, tensor in tensors.items()})
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("glm4_moe", {"n_routed_experts": 4, "moe_intermediate_size": 32}),
+        ("gpt_oss", {"num_local_experts": 4, "head_dim": 32}),
+    ],
+    ids=["routers", "norms"],
+)
+def test_what_from_pretrained_keeps_in_fp32_is_kept_so(tmp_path, model_type, settings, device):
+    source = randomised(model_type, **SIZES, **settings, num_experts_per_tok=2).half()
+    tensors, _ = quantise_stored(stored_tensors(source, tmp_path), "self_attn")
+    twin = type(source).from_pretrained(tmp_path)
+    with torch.device(device):
+        model = type(source)._from_config(twin.config)
+    rest = load_linears(model, GPTQ, tensors)
+    model.load_state_dict(rest, strict=False, assign=device == "meta")
+    ours, theirs = ({name: each.state_dict()[name] for name in rest} for each in (model, twin))
+    assert {tensor.dtype for tensor in theirs.values()} == {torch.float16, torch.float32}
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 def test_spare_tensors_are_left_out(qwen2):

@@ -11,7 +11,7 @@ import torch
 from decodeops import formats, models
 from decodeops.linear import Fp4Linear, Int4Linear, load_linears, quantize_linears
 from support import backends
-from support.models import random_model, random_tokens, real_checkpoint, stored_tensors
+from support.models import SIZES, random_model, random_tokens, randomised, real_checkpoint, stored_tensors
 from support.weights import GPTQ, quantise_stored
 
 transformers = pytest.importorskip("transformers")
@@ -123,8 +123,6 @@ def test_from_pretrained_refuses_the_folder_and_says_what_reads_it(tmp_path, cha
     model.save_pretrained(tmp_path / "packed")
     with pytest.raises(ValueError, match=REFUSAL):
         AutoModel.from_pretrained(tmp_path / "packed")
-    with pytest.raises(ValueError, match="its push_to_hub method"):
-        model.save_pretrained(tmp_path / "packed", push_to_hub=True)
 
     twin.save_pretrained(tmp_path / "float")  # It shares the config
     assert "decodeops" not in (tmp_path / "float" / "config.json").read_text()
@@ -138,6 +136,67 @@ def test_the_refusal_needs_no_import_of_ours(tmp_path):
     result = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True)
     assert result.returncode == 1
     assert "decodeops.linear.load_linears" in result.stderr.splitlines()[-1]
+
+
+def test_the_config_is_marked_before_any_weight_is_written_or_uploaded(tmp_path, monkeypatch):
+    def fail(*args, **options):
+        raise OSError("the disk is full")
+
+    model = random_model("qwen2")
+    quantize_linears(model)
+    monkeypatch.setattr("transformers.modeling_utils.safe_save_file", fail)
+    with pytest.raises(OSError, match="the disk is full"):
+        model.save_pretrained(tmp_path)
+    assert "load_linears" in (tmp_path / "config.json").read_text()
+
+
+def test_a_process_that_writes_no_config_marks_none(tmp_path):
+    model = random_model("qwen2")
+    model.save_pretrained(tmp_path)
+    before, settings = (tmp_path / "config.json").read_text(), model.config.to_dict()
+    quantize_linears(model)
+    model.save_pretrained(tmp_path, False)  # is_main_process
+    assert (tmp_path / "config.json").read_text() == before
+    assert model.config.to_dict() == settings
+
+
+def test_a_layer_may_be_made_before_transformers_is_imported(tmp_path):
+    program = """if True:
+        import sys
+        from decodeops.linear import Int4Linear
+        layer = Int4Linear(128, 96, bias=False)
+        assert "transformers" not in sys.modules
+        from transformers import LlamaConfig, LlamaForCausalLM
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=96, hidden_size=128, num_hidden_layers=0))
+        model.lm_head = layer
+        model.save_pretrained(sys.argv[1])
+    """
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
+    with pytest.raises(ValueError, match=REFUSAL):
+        AutoModel.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("kind", [Int4Linear, Fp4Linear])
+def test_layers_that_transformers_stores_fused_are_saved_apart(tmp_path, kind):
+    from transformers.core_model_loading import Chunk, WeightConverter
+
+    model = random_model("qwen2")
+    parts = ["mlp.gate_proj", "mlp.up_proj"]  # As from_pretrained notes that it has split a stored layer
+    model._weight_conversions = [WeightConverter("mlp.gate_up_proj", parts, [Chunk(dim=0)])]
+    quantize_linears(model, kind)
+    tensors, loaded = stored_tensors(model, tmp_path), blank(tmp_path, "cpu")
+    loaded.load_state_dict(load_linears(loaded, None, tensors), strict=False)
+    assert_same_model(loaded, model)
+
+
+def test_a_buffer_that_the_whole_model_computes_is_restored(tmp_path):
+    sizes = {"mamba_d_ssm": 128, "mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 16}
+    model = randomised("falcon_h1", **SIZES, **sizes, ssm_multipliers=[0.5, 2.0, 1.0, 3.0, 0.25])
+    quantize_linears(model)
+    tensors, loaded = stored_tensors(model, tmp_path), blank(tmp_path, "meta")
+    quantize_linears(loaded)
+    loaded.load_state_dict(tensors, assign=True)
+    assert_same_model(loaded, model)
 
 
 def test_a_later_format_is_refused():

@@ -9,11 +9,12 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from decodeops._dtypes import FLOATS
 
 State = dict[str, Any]
 
@@ -58,6 +59,22 @@ class StoredNames:
 
     def is_optional(self, name: str) -> bool:
         return self._lists(name, "_keys_to_ignore_on_load_missing")
+
+    def kept_in_fp32(self) -> set[str]:
+        """The tensors that `from_pretrained` holds in fp32 in a 16-bit model, such as some routers'."""
+        if not _is_of_transformers(self.model) or self.model.dtype.itemsize != 2:
+            return set()
+        patterns = [*(self.model._keep_in_fp32_modules_strict or ())]
+        patterns += (self.model._keep_in_fp32_modules or ()) if self.model.dtype == torch.float16 else ()
+        return {
+            name
+            for name, own in self.wanted.items()
+            if getattr(own, "dtype", None) in FLOATS
+            and (
+                own.dtype == torch.float32
+                or any(re.search(each.replace("*", ".*"), name) for each in patterns)
+            )
+        }
 
     def _lists(self, name: str, attribute: str) -> bool:
         return any(re.search(pattern, name) for pattern in getattr(self.model, attribute, None) or ())
@@ -127,30 +144,40 @@ def untie(model: nn.Module, names: list[str]) -> None:
 
 def accept_stored_state(model: nn.Module) -> None:
     """Lets a transformers model's `load_state_dict` take what `save_pretrained` wrote."""
-    if _is_of_transformers(model):
-        model.register_load_state_dict_pre_hook(partial(_complete, dict(_computed_buffers(model, model))))
+    if _is_of_transformers(model) and not hasattr(model, "_computed_buffers"):
+        model._computed_buffers = _compute_buffers(model)  # type: ignore[assignment]
+        model.register_load_state_dict_pre_hook(_complete)
 
 
-def _computed_buffers(module: nn.Module, owner: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+def _compute_buffers(model: nn.Module) -> State:
     """The values of the buffers that are on the meta device and in no state dict, such as RoPE's."""
-    owner = module if _is_of_transformers(module) else owner
-    unsaved = {
-        name: module._buffers[name] for name in module._non_persistent_buffers_set & {*module._buffers}
+    saved, buffers = model.state_dict(keep_vars=True), dict(model.named_buffers(remove_duplicate=False))
+    blanks = {name: each for name, each in buffers.items() if each.is_meta and name not in saved}
+    if not blanks:
+        return {}
+    # The model initialises a copy of itself, in which only these take memory.
+    stand_ins = {id(each): each.detach().to("meta") for each in (*model.parameters(), *buffers.values())}
+    stand_ins |= {
+        id(each): torch.full(each.shape, torch.nan, device="cpu").to(each.dtype) for each in blanks.values()
     }
-    if blanks := {name: each for name, each in unsaved.items() if each is not None and each.is_meta}:
-        twin = copy.deepcopy(module)
-        with torch.device("cpu"), torch.no_grad():
-            for name, blank in blanks.items():
-                setattr(twin, name, torch.full(blank.shape, torch.nan).to(blank.dtype))
-            owner._init_weights(twin)
-        made = {prefix + name: getattr(twin, name) for name in blanks}
-        # One that the model cannot compute stays on the meta device, where its use raises.
-        yield from ((name, each) for name, each in made.items() if not each.isnan().any())
-    for name, child in module.named_children():
-        yield from _computed_buffers(child, owner, f"{prefix}{name}.")
+    holders = {name.rpartition(".")[0] for name in blanks}
+
+    def initialise(module: nn.Module, name: str, owner: Any) -> None:
+        owner = module if _is_of_transformers(module) else owner
+        for key, child in module.named_children():
+            initialise(child, f"{name}.{key}".removeprefix("."), owner)
+        if name in holders or module is owner:  # Falcon-H1's model fills in those of its layers
+            owner._init_weights(module)
+
+    twin = copy.deepcopy(model, stand_ins)
+    with torch.device("cpu"), torch.no_grad():
+        initialise(twin, "", twin)
+    # One that the model cannot compute stays on the meta device, where its use raises.
+    made = {name: twin.get_buffer(name) for name in blanks}
+    return {name: each for name, each in made.items() if not each.isnan().any()}
 
 
-def _complete(buffers: State, model: nn.Module, state_dict: State, prefix: str, *_: Any) -> None:
+def _complete(model: Any, state_dict: State, prefix: str, *_: Any) -> None:
     """Runs before `load_state_dict` reads `state_dict`, which is its own copy."""
     names = StoredNames(model)
     own = {key.removeprefix(prefix): state_dict.pop(key) for key in [*state_dict] if key.startswith(prefix)}
@@ -160,7 +187,7 @@ def _complete(buffers: State, model: nn.Module, state_dict: State, prefix: str, 
     state_dict.update({prefix + name: tensor for name, tensor in state.items()})
 
     devices = [each.device for each in state.values() if isinstance(each, Tensor) and each.dim()]
-    for name, values in buffers.items():
+    for name, values in model._computed_buffers.items():
         owner, _dot, attribute = name.rpartition(".")
         old = model.get_buffer(name)  # After `to_empty` it has a device, and still no values
         device = devices[0] if old.is_meta and devices else old.device

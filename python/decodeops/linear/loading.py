@@ -81,6 +81,8 @@ def load_linears(
             new.setdefault(name, by_linear[linear])
     wanted = {name: each for name, each in names.wanted.items() if name.rpartition(".")[0] not in new}
     new |= _take_activation_scales(model, state, linears)
+    in_fp32 = names.kept_in_fp32() & wanted.keys()
+    state |= {name: state[name].float() for name in in_fp32 & state.keys() if state[name].dtype in FLOATS}
     untied = fill_ties(wanted, state)
     rest = _checked(names, wanted, state)
 
@@ -90,6 +92,8 @@ def load_linears(
             "holds them stacked or split. decodeops.models.load keeps Qwen3-MoE's experts in 4 bits",
             stacklevel=2,
         )
+    for name in in_fp32:  # Or `load_state_dict` would round them
+        wanted[name].data = wanted[name].data.float()
     untie(model, untied)
     replace(model, new)
     return rest
