@@ -18,7 +18,7 @@ from benchmark.contenders import Call, RefusedError, returning, returning_argume
 from decodeops import reference
 from decodeops.reference.trees import node_randomness
 
-VERSION = sgl_kernel.__version__
+VERSION = f"kernel {sgl_kernel.__version__}"  # sgl-kernel is numbered apart from SGLang
 
 FULL_MASK, TREE_MASK = 0, 1
 GPU_BLOCKS, HOST_BLOCKS = (264, 1024), (2, 16)  # its default is 2
