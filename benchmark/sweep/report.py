@@ -38,7 +38,8 @@ def page(run: SweepRun) -> str:
     for cliff in cliffs:
         groups[cliff.curve.sweep, cliff.curve.axis, cliff.curve.option].append(cliff)
     calls = sum(len(curve.points) for curve in run.curves)
-    tally = f"Of {calls:,} calls, {len(cliffs)} take over {THRESHOLD} times as long as a neighbour."
+    ops = len({curve.sweep.partition(",")[0] for curve in run.curves})
+    tally = f"Of {calls:,} calls to {ops} ops, {len(cliffs)} take over {THRESHOLD}x the time of a neighbour."
     return "\n\n".join(
         filter(None, (tally, table(list(map(_row, groups.values()))), run.conditions.sentence()))
     )
