@@ -67,12 +67,16 @@ bool suits_16_bit_gemm(Call& call, const Problem& problem, int most_rows) {
 
 bool suits_torch_in_8_bits(Call& call, const Problem& problem) {
   constexpr int kMostInt8Inputs = (1 << 17) - 1;  // More could overflow int32
+  constexpr int kLongK = 8192, kByteKTile = 128;
   const Type type = call.tensor("weight").type();
   if (problem.m <= kMost8BitRows || !is_plain_product(call, problem) || call.tensor("x").type() != type)
     return false;
   const bool has_row_scales = problem.alpha.data && !problem.bytes.changes_along_k();
   const bool has_plain_layout = problem.n % 16 == 0 && suits_cublas(problem.x.stride[1], problem.k) &&
                                 suits_cublas(problem.weight.stride[1], problem.k);
+  // cuBLAS's split-K may leave out a partial k-tile of a long K (see core/cublas.cu), and torch cannot forbid
+  // it.
+  if (problem.k > kLongK && problem.k % kByteKTile != 0) return false;
   // GPUs with clusters, Hopper's and later, all have FP8 tensor cores.
   return has_row_scales && has_plain_layout &&
          (type == Type::i8 ? problem.k <= kMostInt8Inputs

@@ -145,24 +145,33 @@ def cancelling_operands(m, n, k, dtype):
     return torch.cat([x, x[:, order]], 1).to(dtype), torch.cat([weight, -weight[:, order]], 1).to(dtype)
 
 
-# With so few outputs for their inputs, cuBLAS splits K.
-SPLIT_K_SHAPES = [(17, 64, 16384), (32, 1024, 8192), (64, 4096, 14336), (400, 128, 16384), (512, 24, 65536)]
+# With so few outputs for their inputs, cuBLAS splits K. On an H200, torch's own product gets each of these
+# wrong: the first four by adding the parts in 16 bits, and the others by leaving out the end of K.
+SPLIT_K_SHAPES = [
+    *[(17, 4100, 2048), (17, 100, 11008), (24, 4100, 14336), (17, 512, 262144)],
+    *[(24, 512, 53256), (512, 24, 131080)],
+]
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 @pytest.mark.parametrize(("m", "n", "k"), SPLIT_K_SHAPES)
-def test_many_rows_never_add_partial_sums_in_16_bits(m, n, k, dtype, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+def test_many_rows_sum_all_of_k_in_fp32(m, n, k, dtype):
     x, weight = cancelling_operands(m, n, k, dtype)
-    codes = weight.to(torch.int8)
-    nibbles = (codes[:, 0::2] & 0xF | codes[:, 1::2] << 4).view(torch.int32)
-    ones = weight.new_ones(n, 1)
-    for bias in (None, ones[:, 0] * 3):
-        expected = 0 if bias is None else 3
-        assert decodeops.gemv(weight, x, bias).eq(expected).all()
-        assert decodeops.gemv_int4(nibbles, ones, x, bias=bias).eq(expected).all()
-        assert decodeops.scaled_gemv(codes, ones[0].float(), x, bias=bias).eq(expected).all()
+    for bias in (None, weight.new_full((n,), 3)):
+        assert decodeops.gemv(weight, x, bias).eq(0 if bias is None else 3).all()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("k", [16384, 53280])
+@pytest.mark.parametrize("n", [100, 128])
+def test_many_rows_sum_quantised_weights_as_exactly(n, k):
+    x, weight = cancelling_operands(400, n, k, BF16)
+    codes, ones = weight.to(torch.int8), weight.new_ones(n, 1)
+    nibbles, one = (codes[:, 0::2] & 0xF | codes[:, 1::2] << 4).view(torch.int32), ones[0].float()
+    assert decodeops.gemv_int4(nibbles, ones, x).eq(0).all()
+    assert decodeops.scaled_gemv(codes, one, x).eq(0).all()
+    assert decodeops.scaled_gemv(codes, one, x.to(torch.int8), one).eq(0).all()
 
 
 @pytest.mark.parametrize("op", gemv.MAKERS)

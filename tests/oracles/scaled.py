@@ -43,6 +43,7 @@ def scaled_gemv(weight, weight_scales, x, x_scales=None, bias=None, out_dtype=No
     rows = 0 if options.get("batch_invariant") or weight.dim() == 3 else x.shape[:-1].numel()
     stays_in_bytes = x.dtype == weight.dtype != E5M2 and _is_by_row(weight, weight_scales, x, x_scales)
     stays_in_bytes &= rows > MOST_OWN_ROWS and len(weight) % 16 == 0
+    stays_in_bytes &= x.shape[-1] <= 8192 or x.shape[-1] % 128 == 0
     if stays_in_bytes and x.dtype == E4M3:
         slack += FP8_CORE_ERROR * terms
         stays_in_bytes = not _is_before_hopper()
