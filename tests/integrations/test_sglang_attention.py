@@ -24,6 +24,8 @@ from sglang.srt import server_args
 from sglang.srt.arg_groups import overrides
 from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 from sglang.srt.layers.attention import attention_registry
+from sglang.srt.layers.attention.flashinfer_backend import FlashInferAttnBackend
+from sglang.srt.layers.attention.hybrid_attn_backend import HybridAttnBackend
 from sglang.srt.layers.attention.triton_backend import ForwardMetadata
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
@@ -70,7 +72,7 @@ def test_sglang_resolves_its_arguments_as_without_the_flag(tmp_path, monkeypatch
 @pytest.mark.parametrize("is_draft_worker", [False, True])
 def test_an_unknown_back_end_is_left_as_it_is(tmp_path, configure, fallbacks, flag, is_draft_worker):
     class TritonSubclass:
-        pass
+        decode_backend = "fa2"  # As in FlashInfer's, which is no pair of back ends either
 
     configure()
     backend = TritonSubclass()
@@ -157,6 +159,17 @@ def make_backend(tmp_path):
         return attention_registry.attn_backend_wrapper(runner, backend)
 
     return make
+
+
+@builds_a_backend
+def test_of_a_pair_only_the_back_end_for_decode_is_taken(tmp_path, configure, fallbacks):
+    configure()
+    pool = MHATokenToKVPool(SLOTS, 1, BF16, KV_HEADS, HEAD_SIZE, 1, "cpu", False, enable_alt_stream=False)
+    runner = make_runner(tmp_path, get_context().server_args, pool)
+    runner.server_args._decodeops_attention = True
+    parts = [attention_registry.ATTENTION_BACKENDS["triton"](runner) for _ in ("prefill", "decode")]
+    attention_registry.attn_backend_wrapper(runner, HybridAttnBackend(runner, *parts))
+    assert ["forward_decode" in vars(part) for part in parts] == [False, True] and fallbacks() == []
 
 
 @builds_a_backend
@@ -358,3 +371,41 @@ def test_fa3_gets_the_real_query_of_a_declined_call(
     assert cached(backend)[1][range(2), LENGTHS - 1].float().equal(stored.float())  # Scaled once
     (line,) = fallbacks()
     assert reason in line
+
+
+@builds_a_backend
+@pytest.mark.parametrize("mode", [ForwardMode.DECODE, ForwardMode.TARGET_VERIFY])
+def test_flashinfer_reads_its_wrappers_plan(tmp_path, configure, fallbacks, mode):
+    """Building that back end needs a GPU, so this one has only what its forward methods read."""
+    configure(speculative_num_draft_tokens=DRAFTS, speculative_attention_mode="decode")
+    pool = MHATokenToKVPool(SLOTS, 1, BF16, KV_HEADS, HEAD_SIZE, 1, "cpu", False, enable_alt_stream=False)
+    runner, tokens = make_runner(tmp_path, get_context().server_args, pool), 1 if mode.is_decode() else DRAFTS
+    runner.server_args._decodeops_attention = True
+    slots, lengths, starts = runner.req_to_token_pool.req_to_token, LENGTHS + tokens, torch.arange(3) * tokens
+    wrapper = SimpleNamespace(
+        forward=None,
+        _paged_kv_indptr_buf=torch.tensor([0, *lengths.cumsum(0)]),
+        _paged_kv_indices_buf=torch.cat([row[:length] for row, length in zip(slots, lengths, strict=True)]),
+        _qo_indptr_buf=starts,
+        _max_q_len=tokens,
+        _custom_mask_buf=None,
+    )
+    backend = FlashInferAttnBackend.__new__(FlashInferAttnBackend)
+    vars(backend).update(
+        token_to_kv_pool=pool,
+        req_to_token=slots,
+        decode_backend="fa2",
+        num_wrappers=1,
+        decode_uses_dequant_workspace=False,
+        prefill_uses_dequant_workspace=False,
+        init_forward_metadata=lambda _: None,
+        forward_metadata=SimpleNamespace(
+            decode_wrappers=[wrapper], prefill_wrappers=[wrapper], use_ragged=False, multi_item_params=None
+        ),
+    )
+    attention_registry.attn_backend_wrapper(runner, backend)
+    layer, batch = RadixAttention(HEADS, HEAD_SIZE, 0.3, KV_HEADS, 0), make_batch(backend, mode)
+    q = Random().normal((2 * tokens, 2 * HEADS, HEAD_SIZE), BF16)[:, :HEADS]
+    expected, _ = decodeops.flash_decode(q, *cached(backend), lengths, 0.3, q_indptr=starts, max_q_len=tokens)
+    assert backend.forward(q.flatten(1), None, None, layer, batch).equal(expected.flatten(1))
+    assert fallbacks() == [] and wrapper.forward is None

@@ -36,7 +36,8 @@ def _take_over_if_marked(runner: Any, full_attn_backend: Any) -> None:
     if getattr(runner.server_args, _MARK, False) and not runner.is_draft_worker:
         from decodeops.integrations.sglang.attention import take_over
 
-        take_over(runner, getattr(full_attn_backend, "decode_backend", full_attn_backend))
+        is_pair = type(full_attn_backend).__name__ == "HybridAttnBackend"  # One for prefill, one for decode
+        take_over(runner, full_attn_backend.decode_backend if is_pair else full_attn_backend)
 
 
 def _refuse(runner: Any) -> NoReturn:
