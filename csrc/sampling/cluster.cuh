@@ -179,20 +179,34 @@ class Cluster {
     __syncthreads();
   }
 
-  // In place. Up to a distance of 32, each warp keeps to its own entries.
+  // In place, for a power of two. Entries less than a warp apart meet by shuffles, without a barrier.
   __device__ static void sort_bitonic(int count) {
     __syncthreads();
 #pragma unroll 1
     for (int run = 2; run <= count; run *= 2) {
 #pragma unroll 1
-      for (int distance = run / 2; distance > 0; distance /= 2) {
+      for (int distance = run / 2; distance >= kWarpSize; distance /= 2) {
         for_each_slot(count / 2, [&](int pair) {
           const int slot = 2 * pair - (pair & (distance - 1));
           const Rank first = list()[slot], second = list()[slot + distance];
           if ((first < second) == !(slot & run)) list()[slot] = second, list()[slot + distance] = first;
         });
-        distance > kWarpSize || (distance == 1 && run > kWarpSize) ? __syncthreads() : __syncwarp();
+        __syncthreads();
       }
+      // Every thread takes every turn, which lets the compiler see that warps stay together.
+#pragma unroll 1
+      for (int first = 0; first < count; first += block_size()) {
+        const int slot = first + threadIdx.x;
+        Rank mine = list()[slot];
+#pragma unroll
+        for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2) {
+          if (lanes >= run) continue;
+          const Rank other = __shfl_xor_sync(kAllLanes, mine, lanes);
+          if ((!(slot & lanes) == !(slot & run)) == (other > mine)) mine = other;
+        }
+        list()[slot] = mine;
+      }
+      if (run >= kWarpSize) __syncthreads();
     }
   }
 

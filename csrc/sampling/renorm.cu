@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kMaxThreads) renorm_kernel(const __grid_consta
 void renorm_probs(const RenormParams& params, const Gpu& gpu) {
   const RenormArguments arguments = {params, summarize(params, Race::none, gpu)};
   const bool searches_row = params.top_p.data && !params.top_k.values.data;
-  launch<renorm_kernel>(gpu, row_launch(params, searches_row ? 8 : 1, gpu.device), arguments);
+  launch<renorm_kernel>(gpu, row_launch(params, searches_row ? 4 : 1, gpu.device), arguments);
 }
 
 }  // namespace decodeops::sampling

@@ -15,19 +15,22 @@ __device__ inline float* staging_area() { return reinterpret_cast<float*>(&Clust
 // The grid is [row, block of its cluster]. Larger clusters shorten a row's passes, but need more waves. This
 // takes the shape of least time, counted in visits to a tile, if a row takes about so many `passes`.
 inline LaunchShape row_launch(const FilterParams& params, float passes, const DeviceFacts& device) {
-  constexpr float kWaveOverhead = 5;  // For barriers, reductions and sorts
   const int tiles = ceil_div(params.columns, kTileTokens);
   LaunchShape best;
   float least_time = INFINITY;
   for (int threads = kMaxThreads / 4; threads <= kMaxThreads; threads *= 2) {
     const int shared_bytes = sizeof(Cluster::Memory) + threads * kLaneTokens * sizeof(float);
     const int per_multiprocessor = std::min(kMaxThreads / threads, device.max_shared_bytes / shared_bytes);
+    // Barriers, reductions and sorts, as timed on an H200. Small blocks take more turns, and large ones more
+    // warps.
+    const float overhead = threads < 512 ? 5.7f : threads == 512 ? 5 : 7.5f;
     for (int blocks = 1; blocks <= kMaxClusterSize; ++blocks) {
-      const int64_t at_once = per_multiprocessor * device.clusters[blocks];
+      const int at_once = per_multiprocessor * device.clusters[blocks];
       if (at_once == 0) continue;
       const int tiles_per_warp = ceil_div(tiles, blocks * threads / kWarpSize);
-      const float time = ceil_div<int64_t>(params.rows, at_once) *
-                         (kWaveOverhead + (threads == 512 ? 0 : 0.7f) + passes * tiles_per_warp);
+      // A last wave that is not full costs less than a full one, but more than its share.
+      const float share = std::max(1.0f, static_cast<float>(params.rows) / at_once);
+      const float time = (share + std::ceil(share)) / 2 * (overhead + passes * tiles_per_warp);
       if (time < least_time)
         least_time = time, best = {dim3(params.rows, blocks), threads, shared_bytes, blocks};
     }

@@ -6,7 +6,7 @@ namespace decodeops::sampling {
 namespace {
 
 // Rejection takes 1 + ln(1 / p) rounds on average, and a batch waits for its unluckiest row.
-constexpr float kLeastRejectionTopP = 0.25f;
+constexpr float kLeastRejectionTopP = 0.6f;
 constexpr int kMaxRejectionRounds = 16;  // They come in pairs
 
 struct SampleArguments : SampleParams {
@@ -81,7 +81,7 @@ __device__ int race_row(Cluster& cluster, const Row& row, Rank floor, const Weig
 // How far, beside the row's weight, a sum of floats may be from that of the exact masses. Each token adds the
 // rounding of its mass, and its part in a thread's sum.
 __device__ float sum_tolerance(const Row& row, const Weights& weights) {
-  return fast_exp2(3 * weights.tolerance()) - 1 + 0x1p-34f * row.size();
+  return weights.sum_tolerance() + 0x1p-35f * row.size();
 }
 
 // From the summaries alone: at most the weight of the tokens above one of this value, and the row's weight.
@@ -121,6 +121,7 @@ __device__ float2 weights_from(Cluster& cluster, const Row& row, Rank lower, Ran
 __device__ int race_by_rejection(Cluster& cluster, const Row& row, const Weights& weights,
                                  const Settings& settings) {
   Rank floor = lowest_possible(weights.are_probs());
+  float total = 0;
 #pragma unroll 1
   for (int round = 0; round < kMaxRejectionRounds; ++round) {
     const Rank above_last = floor;
@@ -131,11 +132,12 @@ __device__ int race_by_rejection(Cluster& cluster, const Row& row, const Weights
 
     // A token is kept if those above it weigh less than p of the row. The summaries show that of most
     // winners. The others wait for the next winner, so that one pass tests two.
-    const float2 bound = bound_weight_above(cluster, row, value_of(floor - 1), weights);
-    const auto excess = [&](float above) { return __fdividef(above, bound.y) - settings.top_p; };
+    const auto excess = [&](float above) { return __fdividef(above, total) - settings.top_p; };
     const auto is_kept = [&](float above) { return excess(above) < -sum_tolerance(row, weights); };
     const auto is_dropped = [&](float above) { return excess(above) > sum_tolerance(row, weights); };
     if (round % 2 == 0) {
+      const float2 bound = bound_weight_above(cluster, row, value_of(floor - 1), weights);
+      total = bound.y;
       if (is_kept(bound.x)) return winner;
     } else {
       const float2 above = weights_from(cluster, row, above_last, floor, weights);
@@ -192,7 +194,7 @@ __global__ void __launch_bounds__(kMaxThreads) sample_kernel(const __grid_consta
 void sample(const SampleParams& params, const Gpu& gpu) {
   const SampleArguments arguments = {
       params, summarize(params, params.are_probs ? Race::of_probs : Race::of_logits, gpu)};
-  const float passes = params.top_p.data && !params.top_k.values.data ? 2 : 0.25f;
+  const float passes = params.top_p.data && !params.top_k.values.data ? 2 : 0.1f;
   const LaunchShape shape = row_launch(params, passes, gpu.device);
   params.are_probs ? launch<sample_kernel<true>>(gpu, shape, arguments)
                    : launch<sample_kernel<false>>(gpu, shape, arguments);

@@ -40,10 +40,10 @@ class Weights {
   // Turns values into weights beside the best one's. Impossible tokens get 0.
   template <int kCount>
   __device__ void weigh(float (&values)[kCount]) const {
-    if (are_plain_probs() && best_ >= FLT_MIN && best_ <= 0x1p126f) {
-      const float inverse = __fdividef(1, best_);
+    if (are_plain_probs()) {
+      const float inverse = __fdividef(1, weight(best_));
 #pragma unroll
-      for (float& value : values) value = fmaxf(value * inverse, 0);
+      for (float& value : values) value = fmaxf(weight(value) * inverse, 0);
     } else {
 #pragma unroll
       for (float& value : values) value = fast_exp2(log2_weight(are_probs_ ? fmaxf(value, 0) : value));
@@ -57,6 +57,11 @@ class Weights {
   // A bound on the error of a log2_weight that is taken in two steps, by way of its tile's best token.
   // Of probabilities, it is mostly that of the logarithm.
   __device__ float tolerance() const { return 0x1p-15f + (are_probs_ ? 0x1p-14f * scale_ : 0); }
+
+  // A bound on the relative error of a sum of such weights, in floats. Plain probabilities take no logarithm.
+  __device__ float sum_tolerance() const {
+    return are_plain_probs() ? 0x1p-17f : fast_exp2(3 * tolerance()) - 1;
+  }
 
   // The least value whose weight is `ratio` times the best one's, for a ratio above 0 and up to 1.
   __device__ float value_at(float ratio) const {

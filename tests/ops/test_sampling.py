@@ -89,7 +89,7 @@ def test_a_flat_row_keeps_its_first_tokens(backend):
 @backends.on_kernels
 @pytest.mark.parametrize("from_probs", [False, True])
 @pytest.mark.parametrize(
-    ("shape", "top_p"), [("normal", 0.4), ("tied", 0.5), ("sorted", 0.6), ("peaked", 0.9)], ids=str
+    ("shape", "top_p"), [("normal", 0.6), ("tied", 0.65), ("sorted", 0.7), ("peaked", 0.9)], ids=str
 )
 def test_rejection_ends_at_the_winner_among_the_kept(backend, shape, top_p, from_probs):
     """Many first winners are not kept, and tiles that hold many likely tokens must race again."""
@@ -99,10 +99,10 @@ def test_rejection_ends_at_the_winner_among_the_kept(backend, shape, top_p, from
     assert draw(backend, rows, **settings) == draw(backends.load("reference"), rows, **settings)
 
 
-@pytest.mark.parametrize(("top_p", "tokens"), [(0.5, {0}), (0.5 + 2**-24, {0, 1}), (0.75, {0, 1})])
+@pytest.mark.parametrize(("top_p", "tokens"), [(0.75, {0}), (0.75 + 2**-24, {0, 1}), (0.875, {0, 1})])
 def test_a_winner_at_the_very_edge_of_top_p(backend, top_p, tokens):
     """Sums of floats cannot tell these apart, so the exact search does."""
-    assert set(draw(backend, [0.5, 0.25, 0.25], count=24, from_probs=True, top_p=top_p)) == tokens
+    assert set(draw(backend, [0.75, 0.125, 0.125], count=48, from_probs=True, top_p=top_p)) == tokens
 
 
 def test_temperatures_at_their_ends(backend):
