@@ -35,6 +35,8 @@ struct ByVectors {
 };
 
 // In any other row an octet's elements are a warp apart, so loads and stores coalesce at any alignment.
+// Where a thread has many loads and stores, kBranches spares all but a row's last warp their bounds checks.
+template <bool kBranches>
 struct ByElements {
   struct Pending {
     uint32_t bits[8] = {};
@@ -52,18 +54,19 @@ struct ByElements {
     }
   };
 
-  // Calls visit(j, its offset in bytes) for each element in the row. Only a row's last warp has to check.
+  // Calls visit(j, its offset in bytes) for each element in the row.
   template <class Visit>
   __device__ static void for_each(int octet, DType dtype, int columns, Visit visit) {
     const int warp_first = 8 * (octet - lane_id()), first = warp_first + lane_id();
-    const auto visit_first = [&](int count) {
+    const auto visit_within = [&](int remaining) {
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
-        if (j < count) visit(j, (int64_t{first} + j * kWarpSize) * bytes_of(dtype));
+        if (j * kWarpSize < remaining) visit(j, (int64_t{first} + j * kWarpSize) * bytes_of(dtype));
       }
     };
-    warp_first + 8 * kWarpSize <= columns ? visit_first(8)
-                                          : visit_first(ceil_div(columns - first, kWarpSize));
+    constexpr int kWarpElements = 8 * kWarpSize;
+    kBranches&& warp_first + kWarpElements <= columns ? visit_within(kWarpElements)
+                                                      : visit_within(columns - first);
   }
 
   __device__ static void fetch(Pending& pending, const char* row, int octet, DType dtype, int columns) {
@@ -175,7 +178,7 @@ __global__ void __launch_bounds__(kMaxThreads) rmsnorm_kernel(const __grid_const
   fetch(x, x_row, 0, kDType);
   if (kAdds) fetch(residual, residual_row, 0, kDType);
   if (kFetchesAllAtOnce) fetch(weights, weight_row, 0, kWeight);
-  wait_for_all(x, residual, weights);
+  if (kAdds || std::is_same_v<Access, ByVectors>) wait_for_all(x, residual, weights);
   add(x, residual);
   if (!kFetchesAllAtOnce) fetch(weights, weight_row, 0, kWeight);
   store_and_square(0);
@@ -206,7 +209,7 @@ void launch_for(const RmsnormParams& params, const Gpu& gpu) {
   const Arguments arguments = {params, 1.0f / params.columns, tiles, gpu.device.multiprocessors / 2};
   const LaunchShape shape = {dim3(params.rows), threads, kWarpSize * sizeof(float)};
   if (params.columns % 8 != 0)
-    return launch<rmsnorm_kernel<kDType, kWeight, kAdds, ByElements, true>>(gpu, shape, arguments);
+    return launch<rmsnorm_kernel<kDType, kWeight, kAdds, ByElements<kAdds>, true>>(gpu, shape, arguments);
   if (tiles > 1)
     return launch<rmsnorm_kernel<kDType, kWeight, kAdds, ByVectors, true>>(gpu, shape, arguments);
   launch<rmsnorm_kernel<kDType, kWeight, kAdds, ByVectors, false>>(gpu, shape, arguments);
