@@ -32,12 +32,11 @@ def guard_save_pretrained(layer_type: type[nn.Module]) -> None:
     """From now on, a transformers model that holds a `layer_type` says so in the config that it saves."""
 
     def wrap_once_imported(parent: nn.Module, *_: Any) -> None:
-        if hasattr(parent, "save_pretrained"):
+        if hasattr(type(parent), "save_pretrained"):  # The instance may be half built
             _wrap(layer_type)
 
-    if not _wrap(
-        layer_type
-    ):  # Importing transformers takes seconds, so wait until one of its models is built
+    # Importing transformers takes seconds, so wait until one of its models is built.
+    if not _wrap(layer_type):
         register_module_module_registration_hook(wrap_once_imported)
 
 
