@@ -1,6 +1,7 @@
 // Calls another op, torch's or this library's, from the body of one.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <vector>
 
@@ -30,12 +31,21 @@ inline StableIValue optional(const Tensor& tensor) {
   fail(label.op, ": ", what, " failed on ", call.device());
 }
 
-// The op takes over the arguments. `bytes` is the size of its result.
-inline Tensor dispatch(const Call& call, const char* op, int64_t bytes, std::vector<StableIValue> stack) {
+// The op takes over the arguments, of which there are at least kResults. `bytes` is the size of its results.
+template <size_t kResults>
+std::array<Tensor, kResults> dispatch(const Call& call, const char* op, int64_t bytes,
+                                      std::vector<StableIValue> stack) {
   if (torch_call_dispatcher(op, "", stack.data(), TORCH_ABI_VERSION) != TORCH_SUCCESS) {
     explain_failure(call, op, bytes);
   }
-  return {torch::stable::detail::to<AtenTensorHandle>(stack[0]), call.label("a result")};
+  std::array<Tensor, kResults> results;
+  for (size_t i = 0; i < kResults; ++i)
+    results[i] = {torch::stable::detail::to<AtenTensorHandle>(stack[i]), call.label("a result")};
+  return results;
+}
+
+inline Tensor dispatch(const Call& call, const char* op, int64_t bytes, std::vector<StableIValue> stack) {
+  return std::move(dispatch<1>(call, op, bytes, std::move(stack))[0]);
 }
 
 }  // namespace decodeops::binding

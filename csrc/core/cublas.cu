@@ -19,7 +19,7 @@ constexpr int32_t kOpTranspose = 1;
 constexpr uint32_t kEpilogueBias = 4;
 constexpr int kPrefMaxWorkspaceBytes = 1, kPrefReductionSchemeMask = 3;
 constexpr int kPrefMinAlignments[] = {5, 6, 7, 8};  // Of A, B, C and D
-constexpr uint32_t kReductionNone = 0, kReductionInComputeType = 2;
+constexpr uint32_t kReductionInComputeType = 2;
 
 struct HeuristicResult {
   uint64_t algorithm[8];
@@ -31,7 +31,6 @@ struct HeuristicResult {
 
 constexpr uint64_t kMostWorkspaceBytes = 32 << 20;  // What NVIDIA advises for Hopper
 constexpr uint32_t kAlignment = 16;
-constexpr int kLargestKTile = 256;
 
 template <class... Arguments>
 class Function {
@@ -112,10 +111,7 @@ void multiply(const Linear& p, void* handle, const Gpu& gpu) {
   }
 
   const Descriptor preference(api.create_preference, api.destroy_preference);
-  // Hopper's split-K kernels may leave out a last k-tile that is not full, as at K = 53256.
-  const bool may_split_k = p.k % kLargestKTile == 0;
-  preference.set(api.set_preference, kPrefReductionSchemeMask,
-                 may_split_k ? kReductionInComputeType : kReductionNone);
+  preference.set(api.set_preference, kPrefReductionSchemeMask, kReductionInComputeType);
   preference.set(api.set_preference, kPrefMaxWorkspaceBytes, kMostWorkspaceBytes);
   for (const int attribute : kPrefMinAlignments) preference.set(api.set_preference, attribute, kAlignment);
 

@@ -9,6 +9,8 @@
 #include "device/ptx/registers.cuh"
 #include "device/ptx/shared.cuh"
 #include "device/ptx/tensor_cores.cuh"
+#include "device/ptx/tma.cuh"
+#include "device/ptx/wgmma.cuh"
 
 namespace decodeops {
 

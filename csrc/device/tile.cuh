@@ -32,4 +32,11 @@ struct Swizzled {
   }
 };
 
+// The A operands of two MMAs, from four registers of a thread's upper row and four of its lower one.
+__device__ inline void set_operands(uint32_t (&first)[4], uint32_t (&second)[4], const uint32_t (&upper)[4],
+                                    const uint32_t (&lower)[4]) {
+  first[0] = upper[0], first[1] = lower[0], first[2] = upper[1], first[3] = lower[1];
+  second[0] = upper[2], second[1] = lower[2], second[2] = upper[3], second[3] = lower[3];
+}
+
 }  // namespace decodeops

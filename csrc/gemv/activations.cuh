@@ -1,25 +1,21 @@
 // How x becomes the B operand.
 #pragma once
 
-#include "gemv/bytes.cuh"
 #include "gemv/call.cuh"
-#include "gemv/formats.cuh"
+#include "gemv/formats/bytes.cuh"
+#include "gemv/formats/fp4.cuh"
+#include "gemv/formats/int4.cuh"
+#include "gemv/formats/plain.cuh"
 
 namespace decodeops::gemv {
 
 // Whether octets of x need only be put in order.
 __host__ __device__ inline bool is_operand_already(const Problem& problem) {
-  return bytes_of(problem.x.dtype) == 2 && !problem.x_perm.data;
+  return bytes_of(problem.x.dtype) == 2;
 }
 
 template <class Format>
 constexpr bool kTakesFp4 = std::is_same_v<Format, Fp4<half>>;
-
-// An INT8 x that meets INT4 weights in fp16.
-template <class Format>
-constexpr bool kTakesInt8 = false;
-template <int kSpanInputs, bool kMayHaveZeros>
-constexpr bool kTakesInt8<Int4<half, kSpanInputs, kMayHaveZeros>> = true;
 
 // Eight values of an FP4 x, on their way from memory. They are exact in fp16.
 struct Fp4Octet {
@@ -42,11 +38,10 @@ struct Fp4Octet {
   }
 };
 
-// Of a floating-point x.
-__device__ inline Octet load_x(const Problem& p, int batch, int m, int octet) {
+// Of a floating-point row of K values, through x_perm.
+__device__ inline Octet load_permuted(const Problem& p, const void* row, DType dtype, int octet) {
   Octet x;
   if (8 * octet >= p.k) return x;
-  const char* row = row_at(p.x, batch, m);
   if (p.x_perm.data) {
     PendingIndex sources[8];
 #pragma unroll
@@ -54,12 +49,16 @@ __device__ inline Octet load_x(const Problem& p, int batch, int m, int octet) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int source = sources[i].get();
-      x[i] = source >= 0 && source < p.k ? load_float(row, source, p.x.dtype) : NAN;
+      x[i] = source >= 0 && source < p.k ? load_float(row, source, dtype) : NAN;
     }
   } else {
-    x = load_octet(row, octet, p.x.dtype);
+    x = load_octet(row, octet, dtype);
   }
   return x;
+}
+
+__device__ inline Octet load_x(const Problem& p, int batch, int m, int octet) {
+  return load_permuted(p, row_at(p.x, batch, m), p.x.dtype, octet);
 }
 
 // Of an 8-bit x, without its scales.
@@ -87,20 +86,27 @@ __device__ inline uint4 arrange(uint4 x) {
           __byte_perm(x.y, x.w, 0x7632)};
 }
 
-// Returns the leading term of x, arranged, and leaves the rest in x.
-template <class Format>
-__device__ inline uint4 take_term(Octet& x) {
-  constexpr bool kHalf = kIsHalf<typename Format::Operand>;
+// Returns the leading bf16 term of x, and leaves the rest in x. Three add up to any fp32 value exactly.
+__device__ inline Octet take_term(Octet& x) {
   Octet term = x;
-  if constexpr (!kHalf) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      // Truncating cannot overflow, as rounding could.
-      if (fabsf(x[i]) < INFINITY) term[i] = bits_as<float>(bits_as<uint32_t>(x[i]) & 0xFFFF0000);
-      x[i] = fabsf(x[i]) < INFINITY ? x[i] - term[i] : 0;
-    }
+  for (int i = 0; i < 8; ++i) {
+    // Truncating cannot overflow, as rounding could.
+    if (fabsf(x[i]) < INFINITY) term[i] = bits_as<float>(bits_as<uint32_t>(x[i]) & 0xFFFF0000);
+    x[i] = fabsf(x[i]) < INFINITY ? x[i] - term[i] : 0;
   }
-  return arrange<Format>(pack_octet(term, kHalf ? DType::f16 : DType::bf16));
+  return term;
+}
+
+// Sixteen lanes divide their 128 inputs by the power of two that brings the largest to 2^14, and return it.
+// fp16 then holds every bf16 value down to 2^-31 of the largest exactly.
+__device__ inline float rescale_for_fp16(Octet& x) {
+  constexpr int kTop = 14, kBias = 127;
+  float largest = 0;
+  for (const float value : x.value) largest = max(largest, fabsf(value));
+  const int field = max(1, exponent_field(max_lanes<1, 16>(largest)) - kTop);
+  for (float& value : x.value) value *= power_of_two(2 * kBias - field);
+  return power_of_two(field);
 }
 
 }  // namespace decodeops::gemv

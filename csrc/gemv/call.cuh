@@ -15,7 +15,7 @@ struct Call : Problem {
 
   // An fp32 row takes three columns of the B operand: three bf16 terms add up to any fp32 value exactly.
   int terms = 1;
-  int out_rows = 0;  // All of M, where `m` is the rows of one pass
+  int out_rows = 0;  // M again: reading `m` itself at the end would keep it in a register throughout
 
   // The blocks of a cluster share K, and add up their sums through each other's shared memory.
   int splits = 1, split_chunks = 0;

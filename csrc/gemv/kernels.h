@@ -50,24 +50,35 @@ struct Problem {
   constexpr bool has_byte_x() const { return is_fp8(x.dtype) || x.dtype == DType::i8; }
 };
 
-struct Int4Scales {
-  Strided<const void, 2> scales;   // [N, groups]; rows are dense, here and in `zeros`
-  DType dtype = DType::f32;        // Of `scales`
-  Strided<const int8_t, 2> zeros;  // [N, groups]; optional
-  int group_size = 0;              // A multiple of 32
+enum class WeightFormat : uint8_t { plain, bytes, int4, fp4 };
+
+// How to read a Problem's weights.
+struct Weights {
+  WeightFormat format = WeightFormat::plain;
+  DType dtype = DType::e4m3;  // Of 8-bit weights. Plain ones have x's, fp16 or bf16
+  // [L, N, groups], with dense rows. FP4's are 4-byte aligned. Under 8-bit weights only experts have their
+  // block scales here, as [L, N / 128, groups], and they are optional.
+  Rows<2> scales;
+  Strided<const int8_t, 2> zeros;  // Of INT4, shaped as `scales`; optional
+  int group_size = 0;              // 16 for FP4, and otherwise a multiple of 32
 };
 
-struct Fp4Scales {
-  Strided<const uint8_t, 2> scales;  // Where row [l, n] of K / 16 e4m3 starts; dense and 4-byte aligned
-};
+// Whether INT4's scales change within 128 inputs, so that it needs spans of 32.
+constexpr bool has_short_groups(int group_size, int k) { return group_size % 128 != 0 && group_size < k; }
 
-// These return false, having launched nothing, if the kernel that suits the problem cannot apply its norm.
-bool gemv_int4(const Problem& problem, const Int4Scales& scales, const Gpu& gpu);
-bool fp4_gemv(const Problem& problem, const Fp4Scales& scales, const Gpu& gpu);
-bool scaled_gemv(const Problem& problem, DType weight_type, const Gpu& gpu);
-bool gemv(const Problem& problem, const Gpu& gpu);  // The weights have x's dtype, fp16 or bf16
+// docs/gemv-kernel.md explains them.
+enum class Kernel { narrow, strips, many_rows, cublas };
 
-// The rest go around torch's matrix product.
+// The fastest for a problem. It is cuBLAS only if the caller says that it could take the call.
+Kernel choose_kernel(const Problem& problem, const Weights& weights, bool suits_cublas,
+                     const DeviceFacts& device);
+
+bool fits_narrow(const Problem& problem, const Weights& weights, const DeviceFacts& device);
+void narrow(const Problem& problem, const Weights& weights, const Gpu& gpu);
+void strips(const Problem& problem, const Gpu& gpu);  // Up to 16 rows, in the weights' dtype: e4m3 or int8
+void many_rows(const Problem& problem, const Weights& weights, const Gpu& gpu);
+
+// The rest goes around cuBLAS.
 
 struct ByteMatrix {
   int rows = 0, columns = 0;
@@ -79,9 +90,5 @@ struct ByteMatrix {
 };
 
 void dequantize_bytes(const ByteMatrix& matrix, const Gpu& gpu);
-
-// Makes some rows of the output from their unscaled sums, which are contiguous: int32 for an INT8 x, and
-// otherwise fp32. N is a multiple of 8, and the scales are for whole rows.
-void scale_sums(const Problem& problem, const void* sums, int first_m, int rows, const Gpu& gpu);
 
 }  // namespace decodeops::gemv

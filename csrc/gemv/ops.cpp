@@ -1,4 +1,4 @@
-// Schemas of the products with one weight, and the choice between the kernels and cuBLAS.
+// Schemas of the products with one weight.
 #include <string>
 
 #include "binding/checks.h"
@@ -6,8 +6,8 @@
 #include "binding/to_views.h"
 #include "binding/weights.h"
 #include "gemv/byte_args.h"
+#include "gemv/cublas_product.h"
 #include "gemv/kernels.h"
-#include "gemv/many_rows.h"
 #include "gemv/product_args.h"
 #include "gemv/quantized_args.h"
 
@@ -16,24 +16,19 @@ namespace {
 
 using namespace binding;
 
-// Takes the norm, if there is one, out of the problem and into a launch of its own.
-void normalize_first(Call& call, Problem& problem) {
-  if (!problem.norm_weight.data) return;
-  set_x(problem, call.tensor("x") = normalized_x(call), call.tensor("weight"));
-  problem.norm_weight = {};
+void multiply(Call& call, const Problem& problem, const Weights& weights) {
+  const Gpu gpu = call.gpu();
+  switch (choose_kernel(problem, weights, suits_cublas(call, problem, weights), gpu.device)) {
+    case Kernel::narrow: return narrow(problem, weights, gpu);
+    case Kernel::strips: return strips(problem, gpu);
+    case Kernel::many_rows: return many_rows(problem, weights, gpu);
+    case Kernel::cublas: return multiply_by_cublas(call, problem, weights);
+  }
 }
 
-void run_cublas(Call& call, Problem& problem, const Tensor& weight) {
-  normalize_first(call, problem);
-  dequantize_x(call, problem);
-  multiply_by_cublas(call, problem, weight);
-}
-
-template <class Launcher, class... Scales>
-void run_kernels(Call& call, Problem& problem, Launcher launcher, const Scales&... scales) {
-  if (launcher(problem, scales..., call.gpu())) return;
-  normalize_first(call, problem);
-  launcher(problem, scales..., call.gpu());
+// Of scales that may lack the dimension of a batch.
+Rows<2> scale_rows(const Tensor& scales) {
+  return {scales.data(), {broadcast_stride(scales, -3), scales.stride(-2)}, dtype_of(scales)};
 }
 
 void gemv_op(Call& call) {
@@ -43,11 +38,7 @@ void gemv_op(Call& call) {
   Problem problem = problem_for(call, check_16_bit_weight(call));
   expect_type_of(x, weight);
   problem.m = check_x(x, problem.k, weight);
-  const Tensor* out = prepare_product(call, problem);
-  if (!out) return;
-
-  if (suits_16_bit_gemm(call, problem, kMost16BitRows)) return run_cublas(call, problem, weight);
-  run_kernels(call, problem, gemv);
+  if (prepare_product(call, problem)) multiply(call, problem, {});
 }
 
 void gemv_int4_op(Call& call) {
@@ -61,21 +52,15 @@ void gemv_int4_op(Call& call) {
   expect_type(x, {Type::f16, Type::bf16, Type::f32, Type::i8});
   problem.m = check_x(x, problem.k, weight);
   check_x_scales(call, problem, false);
-  const Tensor* out = prepare_product(call, problem);
-  if (!out) return;
+  if (!prepare_product(call, problem)) return;
 
   set_x_scales(call, problem);
   problem.x_perm = indices(call.tensor("x_perm"));
-  // Weights are known to be within fp16's range only if their scales are fp16 themselves.
-  if ((x.type() != Type::f16 || scales.type() == Type::f16) &&
-      suits_16_bit_gemm(call, problem, kMost4BitRows)) {
-    return run_cublas(call, problem, dequantized_int4(call, problem));
-  }
   align_constant(problem, scales, scales.element_bytes());
   align_constant(problem, zeros, 1);
-  const Int4Scales views{strided<const void, 2>(scales), dtype_of(scales), strided<const int8_t, 2>(zeros),
-                         shape.group_size};
-  run_kernels(call, problem, gemv_int4, views);
+  const Strided<const int8_t, 2> zero_rows = {static_cast<const int8_t*>(zeros.data()),
+                                              {0, zeros ? zeros.stride(0) : 0}};
+  multiply(call, problem, {WeightFormat::int4, {}, scale_rows(scales), zero_rows, shape.group_size});
 }
 
 void scaled_gemv_op(Call& call) {
@@ -87,16 +72,11 @@ void scaled_gemv_op(Call& call) {
   expect_type(x, {Type::e4m3, Type::e5m2, Type::i8, Type::f16, Type::bf16, Type::f32});
   problem.m = check_x(x, problem.k, weight);
   check_x_scales(call, problem, true);
-  const Tensor* out = prepare_product(call, problem);
-  if (!out) return;
+  if (!prepare_product(call, problem)) return;
 
   set_weight_scales(call, problem);
   set_x_scales(call, problem);
-  if (suits_torch_in_8_bits(call, problem)) return multiply_bytes_by_torch(call, problem);
-  if (out->type() == Type::bf16 && suits_16_bit_gemm(call, problem, kMostWidened8BitRows)) {
-    return run_cublas(call, problem, dequantized_bytes(call, problem));
-  }
-  run_kernels(call, problem, scaled_gemv, dtype_of(weight));
+  multiply(call, problem, {WeightFormat::bytes, dtype_of(weight), {}, {}, 0});
 }
 
 // Returns M.
@@ -118,17 +98,12 @@ int check_fp4_activations(Call& call, const Tensor& weight, const Problem& probl
 void fp4_gemv_op(Call& call) {
   const Tensor& weight = call.tensor("weight");
   Tensor& weight_scales = call.tensor("weight_scales");
-  Tensor& x = call.tensor("x");
   Tensor& x_scales = call.tensor("x_scales");
 
   Problem problem = problem_for(call, check_fp4_weight(call));
   problem.m = check_fp4_activations(call, weight, problem);
-  const Tensor* out = prepare_product(call, problem);
-  if (!out) return;
+  if (!prepare_product(call, problem)) return;
 
-  if (x.type() == Type::bf16 && suits_16_bit_gemm(call, problem, kMost4BitRows)) {
-    return run_cublas(call, problem, dequantized_fp4(call, problem));
-  }
   if (x_scales) {
     const auto [batch_stride, row_stride] = activation_strides(x_scales, weight);
     problem.x_scales = {static_cast<const uint8_t*>(x_scales.data()),
@@ -136,7 +111,7 @@ void fp4_gemv_op(Call& call) {
   }
   problem.alpha = per_row(call.tensor("alpha"));
   align_constant(problem, weight_scales, kFp4ScaleAlignment);
-  run_kernels(call, problem, fp4_gemv, Fp4Scales{row_starts(weight_scales)});
+  multiply(call, problem, {WeightFormat::fp4, {}, scale_rows(weight_scales), {}, kFp4PerScale});
 }
 
 }  // namespace

@@ -21,8 +21,8 @@ struct PendingAffine {
     bias = {p.bias, n, batch * p.bias_batch_stride};
   }
 
-  __device__ Affine get(const Call& call) const {
-    return {alpha * call.output_scale, bias.get(call.bias, 0)};
+  __device__ Affine get(const Problem& p, float output_scale) const {
+    return {alpha * output_scale, bias.get(p.bias, 0)};
   }
 };
 

@@ -105,15 +105,15 @@ void set_x(Problem& problem, Tensor& x, const Tensor& weight) {
   problem.x = {x.data(), {batch_stride, row_stride}, dtype_of(x)};
 }
 
-const Tensor* prepare_product(Call& call, Problem& problem) {
+bool prepare_product(Call& call, Problem& problem) {
   check_bias(call.tensor("bias"), call.tensor("weight"), problem);
   const Type out_type = expect_float_dtype(call, "out_dtype", default_out_type(call.tensor("x")));
   const auto out_shape = check_fusions(call, problem, out_type);
-  if (!call.runs_kernels()) return nullptr;
+  if (!call.runs_kernels()) return false;
   const Tensor& out = call.output(0, out_shape, out_type);
-  if (out.elements() == 0) return nullptr;
+  if (out.elements() == 0) return false;
   set_operands(call, problem, out);
-  return &out;
+  return true;
 }
 
 }  // namespace decodeops::gemv

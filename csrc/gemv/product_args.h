@@ -15,9 +15,9 @@ Problem problem_for(const binding::Call& call, const binding::WeightShape& shape
 int check_x(const binding::Tensor& x, int columns, const binding::Tensor& weight);
 
 // Follows the checks of the weight and of x, and makes the rest. Then it allocates the result, and fills in
-// the operands other than scales. Returns the result, or null if that is complete: it is empty, or the
+// the operands other than scales. Returns false if there is nothing to launch: the result is empty, or the
 // reference's.
-const binding::Tensor* prepare_product(binding::Call& call, Problem& problem);
+bool prepare_product(binding::Call& call, Problem& problem);
 
 // The L and M strides of x or its scales. Under a single matrix, all leading dimensions make up M.
 std::pair<int64_t, int64_t> activation_strides(binding::Tensor& tensor, const binding::Tensor& weight);

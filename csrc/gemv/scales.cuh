@@ -24,6 +24,13 @@ struct SideArray {
   __host__ __device__ const char* row_at(int batch, int row) const {
     return data + batch * batch_stride + row * row_stride;
   }
+
+  // The first bytes of an aligned piece, and zeros for the rest.
+  __device__ void copy_piece(SharedAddress to, const char* from, int live_bytes) const {
+    if (live_bytes == 0 || from + 16 <= end) return copy_some_async(to, from, live_bytes);
+#pragma unroll 1
+    for (int i = 0; i < 16; ++i) store_shared<char>(to + i, i < live_bytes ? from[i] : 0);
+  }
 };
 
 // The strides count entries.
@@ -65,6 +72,21 @@ struct SideArrays {
 
   __host__ __device__ int window_bytes(int rows) const { return rows * (scales.pitch + zeros.pitch); }
 };
+
+// Windows are sized by the group, so a short row's only one counts as a whole span.
+inline SideArrays side_arrays(const Problem& problem, const Weights& weights) {
+  SideArrays sides;
+  if (const auto& [format, dtype, scales, zeros, group_size] = weights; scales.data) {
+    const int groups = ceil_div(problem.k, group_size);
+    sides = {side_array(scales.data, scales.stride, bytes_of(scales.dtype), groups),
+             side_array(zeros.data, zeros.stride, 1, groups),
+             Divisor(groups == 1 ? round_up(problem.k, 128) : group_size), scales.dtype};
+    sides.find_ends(problem.batches,
+                    format == WeightFormat::bytes ? ceil_div(problem.n, kScaleBlock) : problem.n);
+  }
+  sides.weight_type = weights.dtype;
+  return sides;
+}
 
 // The entries of some rows from `first_input` on. Rows may have any alignment, so each is copied in the
 // aligned pieces that cover it, and keeps its offset within the first. Entries past a row's end are zeros.
@@ -114,12 +136,20 @@ struct ScaleWindow {
       }
     };
     if (first_row + rows <= array.safe_rows) return for_each_piece(copy_some_async);
-    for_each_piece([&](SharedAddress piece, const char* from, int live_bytes) {
-      if (live_bytes == 0 || from + 16 <= array.end) return copy_some_async(piece, from, live_bytes);
-#pragma unroll 1
-      for (int j = 0; j < 16; ++j) store_shared<char>(piece + j, j < live_bytes ? from[j] : 0);
-    });
+    for_each_piece(
+        [&](SharedAddress piece, const char* from, int bytes) { array.copy_piece(piece, from, bytes); });
   }
 };
+
+// Adds the accumulators of a span of inputs to the totals, under the scales of a thread's two weight rows.
+template <class Accumulator, int kN8>
+__device__ inline void add_span(float (&sums)[kN8][4], const Accumulator (&span)[kN8][4], float upper_scale,
+                                float lower_scale) {
+#pragma unroll
+  for (int i = 0; i < 4 * kN8; ++i) {
+    sums[i / 4][i % 4] = fmaf(static_cast<float>(span[i / 4][i % 4]), i % 4 < 2 ? upper_scale : lower_scale,
+                              sums[i / 4][i % 4]);
+  }
+}
 
 }  // namespace decodeops::gemv

@@ -2,7 +2,7 @@
 // the next tile while they work on this one. Groups share no lists, so a tile serves only 64 queries, and
 // its trip from L2 costs as much as its products. Three blocks to a multiprocessor let the two overlap.
 #include "device/launch.cuh"
-#include "device/warpgroup_transposed.cuh"
+#include "device/warpgroup.cuh"
 #include "sparse/softmax.cuh"
 
 namespace decodeops::sparse {
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kThreads, kIsHopper ? 3 : 2)
     if (threadIdx.x < kBlockKeys) shared.keys(tile)[KeyTiles::row()] = key;
     commit_copies();
     wait_for_copies<0>();
-    publish_operand();
+    fence_async_proxy();
     __syncthreads();
     tiles.fetch(tile + 1);
     const auto key_in_row = [&](int row) { return shared.keys(tile)[row]; };
@@ -77,13 +77,13 @@ __global__ void __launch_bounds__(kThreads, kIsHopper ? 3 : 2)
     prefetch(tile + 1);
     if (shared.kHoldsQueries) Tiles::load_operand(query_operand, shared.queries(), warp);
     Scores scores;
-    start_product<T>(scores, query_operand, shared.stage(tile), 0);
+    issue_product<T>(scores, query_operand, shared.stage(tile), 0);
     finish_product(scores);
 
     rules.apply(scores, shared.keys(tile));
     uint32_t weights[kKeyBands / 2][4];
     softmax.weigh(scores, weights);
-    start_transposed_product<T>(softmax.out, weights, shared.stage(tile) + Tiles::kBytes);
+    issue_transposed_product<T>(softmax.out, weights, shared.stage(tile) + Tiles::kBytes);
     finish_product(softmax.out);
   }
 

@@ -112,7 +112,14 @@ def _cases_of_each_format():
         yield _case(f"{name}-one-token-split-k", n=32, k=1184, sanitize=True, **one_token, **setting)
         # Eight bands, whose x comes in several slabs, and then a second pass.
         crowd = {"experts": 2, "n": 16, "k": 800, "batch": 70, "top_k": 1, "crowded": 67}
-        yield _case(f"{name}-crowded", sanitize=True, **crowd, **setting)
+        yield _case(f"{name}-crowded", batch_invariant=True, sanitize=True, **crowd, **setting)
+        # Sorted by expert, with several tiles for one, and some choices that are not here.
+        many = {"experts": 4, "all_experts": 6, "first_expert": 1, "batch": 90, "crowded": 80, "k": 416}
+        yield _case(
+            f"{name}-sorted-gated", n=352, gated=True, alpha=(4, 352), sanitize=True, **many, **setting
+        )
+        combined = {"x_for_each": True, "routing_weights": F32, "residual": True, "input_scales": True}
+        yield _case(f"{name}-sorted-combined", n=200, dtype=F16, **many, **combined, **setting)
 
 
 def _real_layers():
@@ -120,7 +127,7 @@ def _real_layers():
     layers = {"qwen3": (128, 2048, 768, 8), "deepseek": (33, 7168, 256, 9)}
     for layer, (experts, hidden, intermediate, top_k) in layers.items():
         for name, setting in FORMATS.items():
-            for batch in (1, 4, 64):
+            for batch in (1, 4, 64, 300):
                 common = {"experts": experts, "batch": batch, "top_k": top_k, "crowded": 40, "large": True}
                 up = {"n": 2 * intermediate, "k": hidden, "gated": True}
                 down = {"n": hidden, "k": intermediate, "x_for_each": True, "routing_weights": F32}
@@ -151,7 +158,17 @@ CASES = [
     _case("int4-one-group", kind="int4", group=800, k=800, n=17, scale_dtype=F16),
     _case("int4-many-windows", kind="int4", group=32, experts=2, n=20, k=2080, batch_invariant=True),
     _case("many-rounds", kind="int4", experts=5, n=2100, k=32, batch=9, crowded=9),
-    _case("many-rounds-of-slabs", kind="fp4", experts=1, n=3200, k=288, batch=60, top_k=1, large=True),
+    _case(
+        "many-rounds-of-slabs",
+        kind="fp4",
+        experts=1,
+        n=3200,
+        k=288,
+        batch=60,
+        top_k=1,
+        batch_invariant=True,
+        large=True,
+    ),
     _case("1024-experts", experts=1024, n=8, k=8, batch=2, top_k=32),
     _case("one-token", batch=1, top_k=5, gated=True, kind="int4", alpha=(6, 40), sanitize=True),
     _case("one-token-long-k", batch=1, top_k=6, n=8, k=4104, out_dtype=F32, **_COMBINED),
@@ -165,7 +182,11 @@ CASES = [
     _case("shard-one-token", batch=1, kind="fp4", **_SHARD),
     _case("shard-one-token-combined", batch=1, kind="int4", constant_experts=True, **_SHARD, **_COMBINED),
     _case("shard-out-of-use", experts=2, first_expert=100),
-    _case("two-grid-rows", experts=2, all_experts=64, n=8, k=8, batch=1400, top_k=3, routing_weights=F32),
+    _case("two-grid-rows", experts=2, all_experts=64, n=8, k=8, batch=1400, top_k=3, batch_invariant=True),
+    _case("sorted-1024-experts", experts=1024, n=8, k=8, batch=300, top_k=32, large=True),
+    _case("sorted-300-experts", experts=300, n=2, k=8, batch=130, top_k=20, gated=True),
+    _case("sorted-out-of-use", experts=2, first_expert=100, batch=40),
+    _case("sorted-odd-sizes", n=37, k=72, batch=40, out_dtype=F32),
     _case("prefill", kind="fp8", experts=16, n=1536, k=2048, batch=3000, top_k=4, gated=True, large=True),
     *_real_layers(),
 ]

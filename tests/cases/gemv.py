@@ -12,7 +12,10 @@ from support.tensors import BF16, E4M3, F16, F32, FLOATS, short_name
 FP4 = torch.float4_e2m1fn_x2
 ROWS = (1, 2, 3, 4, 5, 8, 9, 16, 17, 35, 70, 131)
 ROWS_OF_EACH_KERNEL = (1, 16, 17, 35, 70)
-ROWS_OF_EACH_TILE = (1, 32, 33, 129)  # Of 16, 32, 64 and 128 columns, under batch_invariant
+INVARIANT_ROWS = (1, 32, 33, 129)
+TILE_WIDTHS = (16, 32, 48, 64, 80, 96, 128)
+CUBLAS_ROWS = (27, 77)  # Enough under any weights
+PASS_ROWS = 8192
 HALVES = (F16, BF16)
 INT4_VARIANTS = ((128, None), (128, 8), (32, 8))  # A group size and a bound on zeros for each decoder
 FUSIONS = ("norm", "gated", "residual")
@@ -139,9 +142,28 @@ def x_name(dtype):
     return "fp4" if dtype == FP4 else short_name(dtype)
 
 
+def width_cases(case, name, columns_per_row=1, **common):
+    """A tile is as wide as x only if the weights alone fill the GPU: the emulator's, or then a real one."""
+    for width in TILE_WIDTHS:
+        rows = width // columns_per_row - 1
+        shape = {"batch": rows, "k": 288, "batch_invariant": width == 16}
+        yield case(f"{name}-width{width}", n=2300, **shape | common)
+        yield case(
+            f"{name}-width{width}-tall", n=25000, large=True, sanitize=width % 48 == 0, **shape | common
+        )
+
+
 def tile_cases(case, name, dtype, **common):
-    """Each width of tile over several tiles of weights, with K whole and then split, and batch invariance."""
-    for rows in ROWS_OF_EACH_TILE:
+    """Each width of tile, and batch invariance with K whole and then split."""
+    if dtype == BF16:
+        yield from width_cases(case, name, dtype=dtype, **common)
+    else:
+        yield from (
+            each
+            for each in width_cases(case, name, 4 if dtype == F32 else 1, dtype=dtype, **common)
+            if each.large
+        )
+    for rows in INVARIANT_ROWS:
         sizes = {"n": 136, "batch": rows, "dtype": dtype, "sanitize": dtype in HALVES}
         yield case(f"{name}-tile-m{rows}-short-k", k=160, batch_invariant=True, **sizes, **common)
         yield case(
@@ -173,7 +195,7 @@ def plain_cases():
         yield case(f"{name}-outlier", n=64, k=1024, batch=4, dtype=dtype, outlier=2**20, out_dtype=F32)
         yield case(f"{name}-long-k", n=20, k=LONG_K + 8, batch=16, dtype=dtype, sanitize=True)
         yield case(f"{name}-long-k-one-row", n=3, k=120072, dtype=dtype, sanitize=True)
-        yield case(f"{name}-several-passes", n=3, k=8, batch=4100, dtype=dtype, batch_invariant=True)
+        yield case(f"{name}-several-passes", n=3, k=8, batch=PASS_ROWS + 5, dtype=dtype, batch_invariant=True)
         yield case(f"{name}-many-rows", batch=(3, 7), dtype=dtype, bias=dtype)
     yield case("vector", batch=())
     yield case("3d-x", batch=(2, 3))
@@ -222,8 +244,8 @@ def int4_cases():
             shape = {"n": 40, "k": LONG_K, "batch": 16, "group": group}
             yield case(f"{name}-long-k-g{group}", bias=dtype, sanitize=dtype != F32, **shape, **common)
         yield case(f"{name}-many-outputs", n=700, k=544, batch=20, **common)
-        yield case(f"{name}-several-passes", n=3, k=32, batch=4100, batch_invariant=True, **common)
-        yield case(f"{name}-many-rows", k=160, group=64, batch=(5, 77), bias=dtype, **common)
+        yield case(f"{name}-several-passes", n=3, k=32, batch=PASS_ROWS + 5, batch_invariant=True, **common)
+        yield case(f"{name}-many-rows", k=160, group=64, batch=CUBLAS_ROWS, bias=dtype, **common)
         yield case(f"{name}-long-k-perm", n=20, k=9120, batch=19, group=96, perm=torch.int32, **common)
         yield case(f"{name}-long-k-one-row", n=17, k=120064, group=120064, **common)
     for dtype, (group, zeros) in product(FLOATS, INT4_VARIANTS):
@@ -235,6 +257,9 @@ def int4_cases():
     yield case("sharded-layer", n=136, k=10944, group=64, zeros=8)
     for rows in (2, 20):
         yield case(f"m{rows}-to-f32", batch=rows, out_dtype=F32)
+    # Whole tiles, and then one for each cluster to share. A window of scales starts within a group.
+    for n in (2400, 2600, 3100):
+        yield case(f"last-wave-n{n}", n=n, k=1152, group=384, zeros=8, batch=17, bias=BF16)
     yield case("vector", batch=())
     yield case("3d-x", batch=(2, 3))
     yield case("constant-weights", n=200, k=1024, zeros=8, constant_weights=True, sanitize=True)
@@ -244,7 +269,8 @@ def int4_cases():
     yield case("empty", batch=0, **everything)
     for (n, k), batch in [
         *product([(4864, 896), (4096, 14336), (28672, 4096)], (1, 16)),
-        *product([(6144, 4096), (4096, 14336)], (64, 128, 256, 384, 512)),
+        *product([(6144, 4096), (4096, 14336)], (32, 64, 128, 256, 512)),
+        ((37888, 3584), 40),
     ]:
         yield case(f"{n}x{k}-m{batch}", n=n, k=k, batch=batch, large=True)
     yield case("4096x4096-f16-zeros", n=4096, k=4096, batch=3, dtype=F16, zeros=8, group=64, large=True)
@@ -274,8 +300,8 @@ def fp4_cases():
             )
         yield from tile_cases(case, name, dtype, alpha=(), bias=BF16)
         yield case(f"{name}-long-k", k=LONG_K, batch=16, dtype=dtype, alpha=(), bias=F32, sanitize=True)
-        yield case(f"{name}-several-passes", n=3, k=32, matrices=2, batch=4100, dtype=dtype)
-        yield case(f"{name}-many-rows", k=96, batch=(5, 77), dtype=dtype, alpha=(40,))
+        yield case(f"{name}-several-passes", n=3, k=32, matrices=2, batch=PASS_ROWS + 5, dtype=dtype)
+        yield case(f"{name}-many-rows", k=96, batch=CUBLAS_ROWS, dtype=dtype, alpha=(40,))
         yield case(
             f"{name}-long-k-one-row", n=17, k=120064, dtype=dtype, out_dtype=F32, sanitize=dtype in HALVES
         )
@@ -303,7 +329,8 @@ def fp4_cases():
     yield case("empty", batch=0, **everything)
     for (n, k), batch in [
         *product([(4864, 896), (4096, 14336), (28672, 4096)], (1, 16)),
-        *product([(6144, 4096), (4096, 14336)], (64, 128, 256, 384, 512)),
+        *product([(6144, 4096), (4096, 14336)], (32, 64, 128, 256, 512)),
+        ((37888, 3584), 40),
     ]:
         yield case(f"{n}x{k}-m{batch}", n=n, k=k, batch=batch, alpha=(1,), large=True)
     for n, k, matrices in [(7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4), (2432, 4608, 2)]:
@@ -321,11 +348,11 @@ def fused_cases(op, dtypes, **common):
         yield case(
             f"{short_name(dtype)}-m{rows}", n=150, dtype=dtype, batch=rows, bias=dtype, sanitize=sanitize
         )
-    for fusion, rows in product(FUSIONS, (1, 5, 20, 385)):
+    for fusion, rows in product(FUSIONS, (1, 5, 20, math.prod(CUBLAS_ROWS))):
         yield case(
             f"only-{fusion}-m{rows}", fusions=[fusion], n=38 if fusion == "gated" else 37, k=96, batch=rows
         )
-    for rows in ROWS_OF_EACH_TILE:
+    for rows in INVARIANT_ROWS:
         yield case(f"tile-m{rows}-split-k", n=20, k=2080, batch=rows, batch_invariant=True)
     if op != "gemv_int4":
         for rows, fusions in product((2, 20), (FUSIONS, ["residual"])):
@@ -336,7 +363,7 @@ def fused_cases(op, dtypes, **common):
     yield case("two-slices-a-warp", n=20, k=4640, sanitize=True)
     yield case("long-k", n=20, k=LONG_K, batch=16, sanitize=True)
     yield case("tall-panels", n=2000, k=32, batch=9)
-    yield case("several-passes", n=6, k=32, batch=4100)
+    yield case("several-passes", n=6, k=32, batch=PASS_ROWS + 5)
     yield case("vector", batch=(), constant_weights=True)
     yield case("3d-x", batch=(2, 3))
     yield case("no-outputs", n=0)

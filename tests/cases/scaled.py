@@ -135,7 +135,6 @@ def scaled_cases():
         yield case(f"{name_of(dtype)}-m{rows}-teams", n=700, k=256, out_dtype=F16, **common)
     yield case("tall-panels", n=6000, k=144, dtype=I8, scaling=block)
     yield case("wide-long-k", n=5, k=33 * 8 * BLOCK + 16, scaling=block, batch_invariant=True)
-    yield case("several-passes", n=3, k=16, batch=4100, batch_invariant=True, large=True)
     yield case("stack-bias", matrices=3, k=144, batch=2, bias=BF16, bias_shape=(3, 40))
     yield case("stack-of-none", matrices=0)
     yield case("no-outputs", n=0)
@@ -147,9 +146,20 @@ def scaled_cases():
         for dtype in (E4M3, I8):
             many = {"n": 48, "k": 144, "dtype": dtype, "scaling": scaling, "sanitize": name != "tensor"}
             yield case(f"{name_of(dtype)}-many-rows-{name}", batch=(7, 37), out_dtype=None, bias=BF16, **many)
-    yield case("many-rows-in-passes", n=16, k=32, batch=2051, dtype=I8)
+    for x_dtype in (BF16, E5M2):
+        passes = {"n": 4, "k": 144, "batch": gemv.PASS_ROWS + 5, "x_dtype": x_dtype, "scaling": block}
+        yield case(f"fused-{name_of(x_dtype)}-passes", fused, **passes)
+    yield case("e5m2-cublas", n=24, k=144, batch=769, dtype=E5M2, scaling=block, out_dtype=None)
+    for dtype, x_dtype, name in [
+        (E4M3, E4M3, "block"),
+        (E4M3, E4M3, "row"),
+        (I8, I8, "row"),
+        (E4M3, BF16, "block"),
+    ]:
+        kind = {"dtype": dtype, "x_dtype": x_dtype, "scaling": SCALINGS[name], "out_dtype": None}
+        yield from gemv.width_cases(case, f"{name_of(dtype)}-{name_of(x_dtype)}-{name}", **kind)
     yield case("many-rows-odd-n", n=17, k=32, batch=70)
-    yield case("bf16-many-rows", n=150, k=144, batch=257, x_dtype=BF16, scaling=block, out_dtype=None)
+    yield case("bf16-many-rows", n=150, k=144, batch=769, x_dtype=BF16, scaling=block, out_dtype=None)
     everything = {"n": 136, "k": 272, "matrices": 2, "scaling": block, "bias": F16, "bias_shape": (2, 136)}
     yield case("typical", batch=4, **everything)
     yield case("empty", batch=0, **everything)
@@ -185,8 +195,8 @@ def w4a8_cases():
         yield Case("gemv_int4", f"int8-m{rows}-fused", partial(fused, make=w4a8), k=288, batch=rows)
     yield case("long-k", n=20, k=gemv.LONG_K, batch=16, group=256, zeros=8, sanitize=True)
     yield case("vector", batch=(), scaling="tensor")
-    yield case("many-rows", k=160, batch=(5, 77), zeros=8, out_dtype=None)
-    yield case("several-passes", n=3, k=32, batch=4100, batch_invariant=True, large=True)
+    yield case("many-rows", k=160, batch=gemv.CUBLAS_ROWS, zeros=8, out_dtype=None)
+    yield case("several-passes", n=3, k=32, batch=gemv.PASS_ROWS + 5, batch_invariant=True, large=True)
     yield case("constant-weights", n=200, k=1024, zeros=8, constant_weights=True)
     yield case("typical", k=288, batch=4, zeros=8, bias=BF16)
     yield case("empty", batch=0)

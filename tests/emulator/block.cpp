@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 #include <deque>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <stdexcept>
@@ -27,13 +28,19 @@ struct Copy {
   int bytes, live_bytes, group;
 };
 
+struct Product {
+  std::function<void()> run;
+  int group;
+};
+
 struct Fiber {
   std::unique_ptr<char[]> stack;
   jmp_buf resume;  // Unlike swapcontext, a jump makes no system call
   bool is_done = false;
   const std::function<bool()>* awaited = nullptr;
   std::deque<Copy> copies;
-  int open_group = 0;
+  std::deque<Product> products;
+  int open_group = 0, open_product_group = 0;
 };
 
 struct Meeting {
@@ -50,6 +57,7 @@ struct Block {
   alignas(1024) char shared[kSharedCapacity];
   Fiber fibers[kMaxThreads];
   Warp warps[kMaxThreads / 32];
+  std::multimap<const void*, std::function<int()>> tiles;
   Meeting meeting;
 };
 
@@ -108,7 +116,9 @@ void reset_block(int shared_bytes) {
     self().is_done = false;
     self().awaited = nullptr;
     self().copies.clear();
+    self().products.clear();
   }
+  block().tiles.clear();
   block().meeting = {};
   for (Warp& warp : block().warps) warp.meeting = {};
   std::memset(block().shared, kPoison, shared_bytes + kGuardBytes);
@@ -119,6 +129,7 @@ void check_block(int shared_bytes) {
                    [](const Fiber& fiber) { return fiber.is_done; })) {
     throw std::runtime_error("emulator: the threads of a block deadlocked");
   }
+  if (!block().tiles.empty()) throw std::runtime_error("emulator: a block ended with TMA copies in flight");
   const char* guard = block().shared + shared_bytes;
   if (std::count(guard, guard + kGuardBytes, kPoison) != kGuardBytes) {
     throw std::runtime_error("emulator: a write past the end of shared memory");
@@ -196,6 +207,30 @@ void finish_copies(int pending_groups) {
     const Copy& copy = copies.front();
     std::memset(copy.to, 0, copy.bytes);
     if (copy.live_bytes) std::memcpy(copy.to, copy.from, copy.live_bytes);
+  }
+}
+
+void queue_tile(const void* barrier, std::function<int()> copy) {
+  block().tiles.emplace(barrier, std::move(copy));
+}
+
+int land_tiles(const void* barrier) {
+  int bytes = 0;
+  while (const auto tile = block().tiles.extract(barrier)) bytes += tile.mapped()();
+  return bytes;
+}
+
+void queue_product(std::function<void()> product) {
+  self().products.push_back({std::move(product), self().open_product_group});
+}
+
+void commit_products() { ++self().open_product_group; }
+
+void finish_products(int pending_groups) {
+  for (auto& products = self().products;
+       !products.empty() && products.front().group < self().open_product_group - pending_groups;
+       products.pop_front()) {
+    products.front().run();
   }
 }
 

@@ -34,4 +34,16 @@ void start_copy(void* to, const void* from, int bytes, int live_bytes);
 void commit_copies();
 void finish_copies(int pending_groups);
 
+// TMA copies wait for their barrier. Each returns its number of bytes, and land_tiles() their sum.
+void queue_tile(const void* barrier, std::function<int()> copy);
+int land_tiles(const void* barrier);
+
+// A thread's part of a wgmma runs only when it waits for it.
+void queue_product(std::function<void()> product);
+void commit_products();
+void finish_products(int pending_groups);
+
+// Otherwise the pretend GPU is one from before Hopper: no TMA, wgmma or clusters, and 99 KB for a block.
+inline bool is_hopper = true;
+
 }  // namespace emulator

@@ -121,14 +121,14 @@ def test_many_rows_take_parameters_in_grad_mode(backend):
 
 def test_many_rows_of_fp16_keep_weights_outside_its_range(backend):
     weight = torch.full((8, 4), 0x77777777, dtype=torch.int32)
-    x = torch.full((385, 32), 2**-10, dtype=torch.float16)
+    x = torch.full((2049, 32), 2**-10, dtype=torch.float16)
     assert (backend.gemv_int4(weight, torch.full((8, 1), 2.0**14), x) == 32 * 7 * 2**4).all()
 
 
 @pytest.mark.parametrize("n", [16, 17, 20])
 def test_many_rows_add_the_bias_before_they_round(backend, n):
     """Each product is 257, which bf16 would round to 256."""
-    x = torch.zeros(385, 32, dtype=BF16)
+    x = torch.zeros(2049, 32, dtype=BF16)
     x[:, :2] = torch.tensor([256, 1])
     ones, bias = torch.ones(n, 32, dtype=BF16), torch.full((n,), -256, dtype=BF16)
     nibbles = torch.full((n, 4), 0x11111111, dtype=torch.int32)
@@ -166,7 +166,7 @@ def test_many_rows_sum_all_of_k_in_fp32(m, n, k, dtype):
 @pytest.mark.parametrize("k", [16384, 53280])
 @pytest.mark.parametrize("n", [100, 128])
 def test_many_rows_sum_quantised_weights_as_exactly(n, k):
-    x, weight = cancelling_operands(400, n, k, BF16)
+    x, weight = cancelling_operands(2100, n, k, BF16)
     codes, ones = weight.to(torch.int8), weight.new_ones(n, 1)
     nibbles, one = (codes[:, 0::2] & 0xF | codes[:, 1::2] << 4).view(torch.int32), ones[0].float()
     assert decodeops.gemv_int4(nibbles, ones, x).eq(0).all()

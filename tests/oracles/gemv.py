@@ -47,7 +47,12 @@ def gemv_int4(weight, scales, x, zeros=None, bias=None, group_size=None, x_perm=
     terms = inputs.abs() @ matrix.abs().T
     if bias is not None:
         terms += bias.abs()
-    is_exact = options.get("batch_invariant") or x_perm is not None or dtype != operand_dtype
+    is_exact = (
+        options.get("batch_invariant")
+        or options.get("keeps_weights")
+        or x_perm is not None
+        or dtype != operand_dtype
+    )
     rounding = 0 if is_exact else _rounding_for_many_rows(x, matrix, dtype)
     return (Expected("out", out, dtype, FP32_ERROR * terms + rounding),)
 
@@ -60,14 +65,14 @@ def _magnitude(tensor):
     return bits(tensor) & 0x77 if tensor.element_size() == 1 else tensor.abs()
 
 
-def fp4_gemv(out_dtype=None, constant_weights=False, batch_invariant=False, **tensors):
+def fp4_gemv(out_dtype=None, constant_weights=False, batch_invariant=False, keeps_weights=False, **tensors):
     out = reference.fp4_gemv(**tensors, out_dtype=torch.float64)
     magnitudes = {name: _magnitude(tensor) for name, tensor in tensors.items()}
     terms = reference.fp4_gemv(**magnitudes, out_dtype=torch.float64)
     dtype = out_dtype or (tensors["x"].dtype if tensors.get("x_scales") is None else F16)
     weights = (tensors["weight"], tensors["weight_scales"], tensors.get("alpha"))
     rounding = 0
-    if not batch_invariant and weights[0].dim() == 2:
+    if not (batch_invariant or keeps_weights) and weights[0].dim() == 2:
         matrix = reference.dequantize_fp4(*weights, out_dtype=torch.float64)
         rounding = _rounding_for_many_rows(tensors["x"], matrix, tensors["x"].dtype)
     return (Expected("out", out, dtype, FP32_ERROR * terms + rounding),)
@@ -92,7 +97,7 @@ def with_fusions(product, matrix_of, x, norm_weight=None, norm_eps=1e-6, gated=F
         low, x, high = ((exact * (1 + side * norm.RELATIVE_ERROR)).to(x.dtype) for side in (-1, 0, 1))
         doubt = (high.double() - low.double()).abs() @ matrix_of(**args).abs().T
     if gated or residual is not None:
-        args["batch_invariant"] = True  # Like that option, these keep the weights exact for many rows
+        args["keeps_weights"] = True  # cuBLAS has neither, so the weights stay exact for many rows
     (plain,) = product(x=x, **args)
     out, slack = plain.value, plain.slack + doubt
     if gated:

@@ -48,9 +48,14 @@ def is_beyond_this_gpu(error):
 @functools.cache
 def load(name):
     if name == "emulator":
-        torch.ops.load_library(os.environ.get("DECODEOPS_EMULATOR") or _build_emulator())
+        torch.ops.load_library(emulator_path())
         return Backend(name, "cpu", torch.ops.decodeops_emulated)
     return Backend(name, "cuda" if name == "cuda" else "cpu", decodeops)
+
+
+@functools.cache
+def emulator_path():
+    return os.environ.get("DECODEOPS_EMULATOR") or _build_emulator()
 
 
 def _build_emulator():

@@ -104,9 +104,9 @@ class Mixer {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i)
           Latents::load_values(even[i], odd[i], Tile::skip_rows(slice, (first + i) * kTileKeys), block);
-        start_product<typename Shared::Operand, true>(sums[block], even, weights, first);
-        start_product<typename Shared::Operand, true>(sums[block + 1], odd, weights, first);
-        wait_for_products<kPending>();
+        issue_product<typename Shared::Operand, true>(sums[block], even, weights, first);
+        issue_product<typename Shared::Operand, true>(sums[block + 1], odd, weights, first);
+        wgmma_wait<kPending>();
       }
     }
 #pragma unroll

@@ -50,7 +50,7 @@ class QueryRows {
         ring_.visible[row] = q_token < request.q_len ? visible_keys(call_, request, q_token) : 0;
       }
     }
-    publish_operand();
+    fence_async_proxy();
   }
 
  private:

@@ -104,9 +104,9 @@ class Scorer {
         for (int i = 0; i < kBatch; i += 2)
           Latents::load_keys(keys[i], keys[i + 1], from, step % kStepsPerSlab + i);
         const SharedAddress q = queries + first * sizeof(ring_.queries[0]);
-        step == 0 ? start_product<Operand>(chain, keys, q, 0)
-                  : start_product<Operand, true>(chain, keys, q, step);
-        wait_for_products<1>();
+        step == 0 ? issue_product<Operand>(chain, keys, q, 0)
+                  : issue_product<Operand, true>(chain, keys, q, step);
+        wgmma_wait<1>();
       }
       finish_product(chain);
 #pragma unroll
@@ -207,7 +207,7 @@ class Scorer {
       store_shared(Slab::skip_rows(Slab::skip_chunks(slab, half_tile), band * kBandRows),
                    transpose_matrix(pack<Operand>(pair[0], pair[1])));
     }
-    publish_operand();
+    fence_async_proxy();
   }
 
   __device__ void report_totals(Progress& progress, Notes& notes) const {

@@ -19,6 +19,8 @@ __device__ inline SharedAddress shared_address(const void* pointer) {
   return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
 }
 
+__device__ inline void* shared_pointer(SharedAddress address) { return __cvta_shared_to_generic(address); }
+
 template <class T = uint4>
 __device__ inline T load_shared(SharedAddress address) {
   return *static_cast<const T*>(__cvta_shared_to_generic(address));
@@ -29,6 +31,13 @@ __device__ inline void store_shared(SharedAddress address, T value) {
   *static_cast<T*>(__cvta_shared_to_generic(address)) = value;
 }
 
+// Makes a thread's stores to shared memory visible to TMA and wgmma, from the next barrier on.
+__device__ inline void fence_async_proxy() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
 // __syncthreads() for warps that reach it from different branches.
 __device__ inline void sync_warps() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
@@ -36,12 +45,11 @@ __device__ inline void sync_warps() { asm volatile("barrier.sync 0;" ::: "memory
 struct alignas(8) Barrier {
   uint64_t state;
 
-  __device__ void init(int arrivals) {
+  __device__ void init_unfenced(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
-#if __CUDA_ARCH__ >= 900
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
   }
+
+  __device__ void init(int arrivals) { init_unfenced(arrivals), fence_async_proxy(); }
 
   __device__ void arrive() {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");

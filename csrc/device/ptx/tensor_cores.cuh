@@ -47,8 +47,10 @@ __device__ inline void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, u
 #undef DECODEOPS_MMA
 }
 
-// c[16 x 8] += a[16 x 32] * b[32 x 8]. The registers are as for `mma`, with four values in place of two.
-__device__ inline void mma_int8(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+// c[16 x 8] += a[16 x 32] * b[32 x 8]. The registers are the same, with four values in place of two.
+template <class T>
+__device__ inline void mma(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  static_assert(std::is_same_v<T, int8_t>);
   asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
       "{%0, %1, %2, %3};"
       : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])

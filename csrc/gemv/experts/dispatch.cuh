@@ -10,19 +10,19 @@ template <class Format>
 constexpr UnitFacts kUnitFacts = {Format::kInputs,      kExpertStages<Format>, kWindowRows<Format>,
                                   kExpertBands<Format>, kLoneWarps<Format>,    (kRowsPerScale<Format> > 0)};
 
-RoutedCall routed_call(const Problem& problem, const Routing& routing, const ExpertScales& scales,
+RoutedCall routed_call(const Problem& problem, const Routing& routing, const Weights& weights,
                        int unit_inputs);
 
 // Returns launch(format), whose argument only names a type.
 template <class Launch>
-auto with_expert_format(const Problem& problem, const ExpertScales& scales, Launch launch) {
+auto with_expert_format(const Problem& problem, const Weights& weights, Launch launch) {
   const auto with_operand = [&](auto operand) {
     using T = decltype(operand);
-    if (scales.format == ExpertFormat::plain) return launch(Plain<T>());
-    if (scales.format == ExpertFormat::fp8) return launch(BlockFp8());
-    if (scales.format == ExpertFormat::fp4) return launch(Fp4<T>());
-    if (has_short_groups(scales.group_size, problem.k)) return launch(Int4<T, 32, true>());
-    return scales.zeros.data ? launch(Int4<T, 128, true>()) : launch(Int4<T, 128, false>());
+    if (weights.format == WeightFormat::plain) return launch(Plain<T>());
+    if (weights.format == WeightFormat::bytes) return launch(BlockFp8());
+    if (weights.format == WeightFormat::fp4) return launch(Fp4<T>());
+    if (has_short_groups(weights.group_size, problem.k)) return launch(Int4<T, 32, true>());
+    return weights.zeros.data ? launch(Int4<T, 128, true>()) : launch(Int4<T, 128, false>());
   };
   return problem.x.dtype == DType::f16 ? with_operand(half()) : with_operand(bfloat16());
 }

@@ -1,7 +1,10 @@
 // What the expert kernel adds to formats.cuh.
 #pragma once
 
-#include "gemv/bytes.cuh"
+#include "gemv/formats/bytes.cuh"
+#include "gemv/formats/fp4.cuh"
+#include "gemv/formats/int4.cuh"
+#include "gemv/formats/plain.cuh"
 
 namespace decodeops::gemv {
 

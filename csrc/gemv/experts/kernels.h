@@ -30,21 +30,28 @@ struct Routing {
   int* kept_pairs = nullptr;
 };
 
-enum class ExpertFormat { plain, fp8, int4, fp4 };
-
-struct ExpertScales {
-  ExpertFormat format = ExpertFormat::plain;
-  // [L, N, groups], or for FP8 [L, N / 128, groups] and optional. Rows are dense, and FP4's 4-byte aligned.
-  Rows<2> scales;
-  Strided<const int8_t, 2> zeros;  // Of INT4, shaped as `scales`; optional
-  int group_size = 0;
+// moe_align's results, without padding.
+struct SortedPairs {
+  const int* offsets = nullptr;  // [L + 1]
+  const int* pairs = nullptr;    // The pair in each place
+  const int* places = nullptr;   // The place of each pair, or -1
 };
 
-// x is fp16 or bf16.
-void moe_gemv(const Problem& problem, const Routing& routing, const ExpertScales& scales, const Gpu& gpu);
+constexpr int kMaxSortedPairs = 1 << 20, kMaxSortedFirstExpert = 1 << 30;
 
-// The same for M = 1, in another order of sums. Returns false, having launched nothing, if it cannot.
-bool moe_gemv_lone_token(const Problem& problem, const Routing& routing, const ExpertScales& scales,
-                         const Gpu& gpu);
+enum class ExpertKernel { lone_token, few_tokens, many_rows };
+
+// The fastest for a problem. x is fp16 or bf16, here and below.
+ExpertKernel choose_kernel(const Problem& problem, const Routing& routing, const Weights& weights,
+                           const DeviceFacts& device);
+
+// For M = 1. It has an order of sums of its own, and alone takes the routing's weights.
+bool fits_lone_token(const Problem& problem, const Routing& routing, const Weights& weights,
+                     const DeviceFacts& device);
+void lone_token(const Problem& problem, const Routing& routing, const Weights& weights, const Gpu& gpu);
+
+void few_tokens(const Problem& problem, const Routing& routing, const Weights& weights, const Gpu& gpu);
+void many_rows(const Problem& problem, const Routing& routing, const SortedPairs& sorted,
+               const Weights& weights, const Gpu& gpu);
 
 }  // namespace decodeops::gemv

@@ -175,14 +175,20 @@ __global__ void __launch_bounds__(kLoneWarps<Format>* kWarpSize, kIsHopper ? 2 :
 
 }  // namespace
 
-bool moe_gemv_lone_token(const Problem& problem, const Routing& routing, const ExpertScales& scales,
-                         const Gpu& gpu) {
-  return with_expert_format(problem, scales, [&](auto format) {
+bool fits_lone_token(const Problem& problem, const Routing& routing, const Weights& weights,
+                     const DeviceFacts& device) {
+  return with_expert_format(problem, weights, [&](auto format) {
+    LoneCall call = {routed_call(problem, routing, weights, decltype(format)::kInputs)};
+    return plan_lone_token(call, kUnitFacts<decltype(format)>, device).has_value();
+  });
+}
+
+void lone_token(const Problem& problem, const Routing& routing, const Weights& weights, const Gpu& gpu) {
+  with_expert_format(problem, weights, [&](auto format) {
     using Format = decltype(format);
-    LoneCall call = {routed_call(problem, routing, scales, Format::kInputs)};
-    const std::optional<LaunchShape> shape = plan_lone_token(call, kUnitFacts<Format>, gpu.device);
-    if (shape) launch<lone_token_kernel<Format>>(gpu, *shape, call);
-    return shape.has_value();
+    LoneCall call = {routed_call(problem, routing, weights, Format::kInputs)};
+    const LaunchShape shape = plan_lone_token(call, kUnitFacts<Format>, gpu.device).value();
+    launch<lone_token_kernel<Format>>(gpu, shape, call);
   });
 }
 

@@ -3,11 +3,11 @@
 
 namespace decodeops::gemv {
 
-void moe_gemv(const Problem& problem, const Routing& routing, const ExpertScales& scales, const Gpu& gpu) {
-  with_expert_format(problem, scales, [&](auto format) {
+void few_tokens(const Problem& problem, const Routing& routing, const Weights& weights, const Gpu& gpu) {
+  with_expert_format(problem, weights, [&](auto format) {
     using Format = decltype(format);
     ExpertCall call = {};
-    static_cast<RoutedCall&>(call) = routed_call(problem, routing, scales, Format::kInputs);
+    static_cast<RoutedCall&>(call) = routed_call(problem, routing, weights, Format::kInputs);
     const LaunchShape shape = plan_experts(call, kUnitFacts<Format>, gpu.device);
     launch<experts_kernel<Format>>(gpu, shape, call);
   });

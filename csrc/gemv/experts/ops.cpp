@@ -16,15 +16,15 @@ using namespace binding;
 
 constexpr int kCombinedMultiple = 8;  // Of the columns that moe_combine takes
 
-ExpertFormat format_of(const Tensor& weight) {
+WeightFormat format_of(const Tensor& weight) {
   expect_type(weight, {Type::f16, Type::bf16, Type::e4m3, Type::i32, Type::u8, Type::e2m1x2});
-  if (is_float(weight.type())) return ExpertFormat::plain;
-  if (is_packed_fp4(weight)) return ExpertFormat::fp4;
-  return weight.type() == Type::i32 ? ExpertFormat::int4 : ExpertFormat::fp8;
+  if (is_float(weight.type())) return WeightFormat::plain;
+  if (is_packed_fp4(weight)) return WeightFormat::fp4;
+  return weight.type() == Type::i32 ? WeightFormat::int4 : WeightFormat::bytes;
 }
 
-WeightShape check_weight(const Tensor& weight, ExpertFormat format) {
-  const bool is_int4 = format == ExpertFormat::int4;
+WeightShape check_weight(const Tensor& weight, WeightFormat format) {
+  const bool is_int4 = format == WeightFormat::int4;
   const char* layout = is_int4 ? "[E, N, K / 8]" : is_packed_fp4(weight) ? "[E, N, K / 2]" : "[E, N, K]";
   expect_rank(weight, 3, layout);
   expect_count(weight, "experts", weight.size(0), 1, kMaxExperts);
@@ -33,10 +33,10 @@ WeightShape check_weight(const Tensor& weight, ExpertFormat format) {
 }
 
 // Returns the inputs that share a scale.
-int check_scales(Call& call, ExpertFormat format, const WeightShape& shape) {
+int check_scales(Call& call, WeightFormat format, const WeightShape& shape) {
   const Tensor &weight = call.tensor("weight"), &scales = call.tensor("weight_scales"),
                &zeros = call.tensor("zeros");
-  if (format == ExpertFormat::int4) {
+  if (format == WeightFormat::int4) {
     expect_float(expect_given(call, "weight_scales", weight));
     const int group_size = check_groups(call, scales, shape);
     expect_type(zeros, {Type::i8});
@@ -46,24 +46,24 @@ int check_scales(Call& call, ExpertFormat format, const WeightShape& shape) {
   expect_none(zeros, weight);
   if (const auto size = call.integer("group_size"))
     call.label("group_size").must_be("None when weight is ", weight.type(), ", got ", *size);
-  if (format == ExpertFormat::fp4) {
+  if (format == WeightFormat::fp4) {
     expect_type(expect_given(call, "weight_scales", weight), {Type::e4m3});
     expect_shape(scales, {shape.batches, shape.n, shape.k / kFp4PerScale}, "[E, N, K / 16]");
     return kFp4PerScale;
   }
-  if (format == ExpertFormat::plain) expect_none(scales, weight);
+  if (format == WeightFormat::plain) expect_none(scales, weight);
   expect_type(scales, {Type::f32});
   expect_shape(scales, {shape.batches, scale_blocks(shape.n), scale_blocks(shape.k)},
                "[E, ceil(N / 128), ceil(K / 128)]");
   return kScaleBlock;
 }
 
-void check_x(Call& call, ExpertFormat format, const Problem& problem, int top_k) {
+void check_x(Call& call, WeightFormat format, const Problem& problem, int top_k) {
   const Tensor &x = call.tensor("x"), &x_scales = call.tensor("x_scales");
-  if (format == ExpertFormat::plain) expect_type_of(x, call.tensor("weight"));
-  if (format == ExpertFormat::int4) expect_type(x, {Type::f16, Type::bf16});
-  if (format == ExpertFormat::fp8) expect_type(x, {Type::f16, Type::bf16, Type::e4m3});
-  if (format == ExpertFormat::fp4) expect_type(x, {Type::f16, Type::bf16, Type::u8, Type::e2m1x2});
+  if (format == WeightFormat::plain) expect_type_of(x, call.tensor("weight"));
+  if (format == WeightFormat::int4) expect_type(x, {Type::f16, Type::bf16});
+  if (format == WeightFormat::bytes) expect_type(x, {Type::f16, Type::bf16, Type::e4m3});
+  if (format == WeightFormat::fp4) expect_type(x, {Type::f16, Type::bf16, Type::u8, Type::e2m1x2});
   const int columns = is_packed_fp4(x) ? problem.k / kFp4PerByte : problem.k;
   if (!x.shape().equals({problem.m, columns}) && !x.shape().equals({problem.m, top_k, columns})) {
     x.label().must_be("of shape ", Dims{problem.m, columns}, " or ", Dims{problem.m, top_k, columns},
@@ -77,10 +77,10 @@ void check_x(Call& call, ExpertFormat format, const Problem& problem, int top_k)
 }
 
 // Returns the columns of the result.
-int check_fusions(Call& call, ExpertFormat format, const Problem& problem, Type out_type) {
+int check_fusions(Call& call, WeightFormat format, const Problem& problem, Type out_type) {
   const Tensor &weights = call.tensor("routing_weights"), &residual = call.tensor("residual");
   // A tile of 16 ups must not straddle two blocks of scales.
-  const int multiple = format == ExpertFormat::fp8 && call.tensor("weight_scales") ? 32 : 2;
+  const int multiple = format == WeightFormat::bytes && call.tensor("weight_scales") ? 32 : 2;
   if (problem.gated && problem.n % multiple != 0)
     call.label("weight").must_be("of a multiple of ", multiple, " rows when gated, got ", problem.n);
   const int outputs = problem.gated ? problem.n / 2 : problem.n;
@@ -117,11 +117,11 @@ Tensor dequantized_x(Call& call, int k) {
   return out;
 }
 
-ExpertScales scale_views(Call& call, Problem& problem, ExpertFormat format, int group_size) {
+Weights scale_views(Call& call, Problem& problem, WeightFormat format, int group_size) {
   Tensor &scales = call.tensor("weight_scales"), &zeros = call.tensor("zeros");
-  align_constant(problem, scales, format == ExpertFormat::fp4 ? kFp4ScaleAlignment : 1);
+  align_constant(problem, scales, format == WeightFormat::fp4 ? kFp4ScaleAlignment : 1);
   align_constant(problem, zeros, 1);
-  return {format, rows<2>(scales), strided<const int8_t, 2>(zeros), group_size};
+  return {format, DType::e4m3, rows<2>(scales), strided<const int8_t, 2>(zeros), group_size};
 }
 
 Indices dense_ids(Call& call, Problem& problem) {
@@ -150,11 +150,21 @@ void set_operands(Call& call, Problem& problem) {
   problem.alpha = per_row(call.tensor("alpha"));
 }
 
+void multiply_sorted(Call& call, const Problem& problem, const Routing& routing, const Weights& weights) {
+  const auto integer = [](int64_t value) { return torch::stable::detail::from(value); };
+  const Tensor& ids = call.tensor("expert_ids");
+  const auto [offsets, pairs, places, experts] =
+      dispatch<4>(call, DECODEOPS_QUALIFY(DECODEOPS_NAMESPACE, "moe_align"), 3 * 4 * ids.elements(),
+                  {required(ids), integer(problem.batches), integer(routing.first_expert), integer(1)});
+  const auto ints = [](const Tensor& tensor) { return static_cast<const int*>(tensor.data()); };
+  many_rows(problem, routing, {ints(offsets), ints(pairs), ints(places)}, weights, call.gpu());
+}
+
 void moe_gemv_op(Call& call) {
   const Tensor &ids = call.tensor("expert_ids"), &x = call.tensor("x"),
                &input_scales = call.tensor("input_scales");
   const Tensor &weights = call.tensor("routing_weights"), &residual = call.tensor("residual");
-  const ExpertFormat format = format_of(call.tensor("weight"));
+  const WeightFormat format = format_of(call.tensor("weight"));
   const WeightShape shape = check_weight(call.tensor("weight"), format);
   const int group_size = check_scales(call, format, shape);
   check_alpha(call.tensor("alpha"), shape);
@@ -185,24 +195,30 @@ void moe_gemv_op(Call& call) {
   set_operands(call, problem);
   routing.ids = dense_ids(call, problem);
   routing.input_scales = strided<const float, 1>(input_scales);
-  const ExpertScales scales = scale_views(call, problem, format, group_size);
+  const Weights scales = scale_views(call, problem, format, group_size);
   const auto write_to = [&](const Tensor& out) { problem.out = {out.data(), {}, dtype_of(out)}; };
-  if (problem.m == 1 && !problem.batch_invariant) {
+  routing.weights = floats(weights);
+  problem.residual = floats(residual);
+  const ExpertKernel kernel = choose_kernel(problem, routing, scales, call.gpu().device);
+  if (kernel == ExpertKernel::lone_token) {
     write_to(call.output(0, out_shape, out_type));
-    routing.weights = floats(weights);
-    problem.residual = floats(residual);
-    if (moe_gemv_lone_token(problem, routing, scales, call.gpu())) return;
+    return lone_token(problem, routing, scales, call.gpu());
   }
+  routing.weights = problem.residual = {};  // They are left to moe_combine
+  const auto multiply = [&] {
+    kernel == ExpertKernel::few_tokens ? few_tokens(problem, routing, scales, call.gpu())
+                                       : multiply_sorted(call, problem, routing, scales);
+  };
   if (!weights) {
     write_to(call.output(0, out_shape, out_type));
-    return moe_gemv(problem, routing, scales, call.gpu());
+    return multiply();
   }
   const Label label = call.label("a temporary");
   const Tensor products = Tensor::allocate({ids.elements(), outputs}, out_type, call.device(), label);
   const Tensor kept_pairs = Tensor::allocate(ids.shape(), Type::i32, call.device(), label);
   routing.kept_pairs = static_cast<int*>(kept_pairs.data());
   write_to(products);
-  moe_gemv(problem, routing, scales, call.gpu());
+  multiply();
   call.set_result(
       0, dispatch(call, DECODEOPS_QUALIFY(DECODEOPS_NAMESPACE, "moe_combine"),
                   Dims(out_shape).product() * products.element_bytes(),

@@ -8,17 +8,6 @@
 namespace decodeops::gemv {
 namespace {
 
-SideArrays side_arrays(const Problem& problem, const ExpertScales& from) {
-  const auto& [format, scales, zeros, group_size] = from;
-  if (!scales.data) return {};
-  const int groups = ceil_div(problem.k, group_size);
-  SideArrays sides = {side_array(scales.data, scales.stride, bytes_of(scales.dtype), groups),
-                      side_array(zeros.data, zeros.stride, 1, groups), Divisor(group_size), scales.dtype};
-  sides.find_ends(problem.batches,
-                  format == ExpertFormat::fp8 ? ceil_div(problem.n, kScaleBlock) : problem.n);
-  return sides;
-}
-
 int warps_of(const RoutedCall& call) { return call.teams * call.members.value; }
 
 // Returns the bytes of one.
@@ -151,12 +140,12 @@ class Planner {
 
 }  // namespace
 
-RoutedCall routed_call(const Problem& problem, const Routing& routing, const ExpertScales& scales,
+RoutedCall routed_call(const Problem& problem, const Routing& routing, const Weights& weights,
                        int unit_inputs) {
   RoutedCall call = {};
   static_cast<Problem&>(call) = problem;
   call.routing = routing;
-  call.sides = side_arrays(problem, scales);
+  call.sides = side_arrays(problem, weights);
   call.chunks = ceil_div(call.k, unit_inputs);
   call.row_bytes = call.k / 8 * (8 * kUnitRowBytes / unit_inputs);
   call.outputs = call.gated ? call.n / 2 : call.n;

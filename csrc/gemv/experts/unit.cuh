@@ -42,18 +42,13 @@ struct XColumn {
     }
   }
 
-  // Makes a chunk fp16, under the power of two that brings its largest value to 2^14. That is exact for every
-  // value down to 2^-31 of the largest.
   __device__ void rescale(int octet, DType dtype) const {
-    constexpr int kTop = 14, kBias = 127, kOctets = kChunkOctets<Format>;
+    constexpr int kOctets = kChunkOctets<Format>;
     Octet x = unpack_octet(octet < octets ? load_shared(address(octet)) : uint4{}, dtype);
-    float largest = 0;
-    for (const float value : x.value) largest = max(largest, fabsf(value));
-    const int field = max(1, exponent_field(max_lanes<1, kOctets>(largest)) - kTop);
-    for (float& value : x.value) value *= power_of_two(2 * kBias - field);
+    const float scale = rescale_for_fp16(x);
     if (octet >= octets) return;
     store_shared(address(octet), pack_octet(x, DType::f16));
-    if (octet % kOctets == 0) store_shared(scales + octet / kOctets * scale_pitch, power_of_two(field));
+    if (octet % kOctets == 0) store_shared(scales + octet / kOctets * scale_pitch, scale);
   }
 };
 

@@ -40,6 +40,8 @@ struct NarrowFormat {
   int lane_bytes;  // Of x, which a lane reads in one piece
   bool is_fp4, is_block_scaled;
 
+  // With a second n8 tile of x, the many-rows mainloop is faster for all but 4-bit weights.
+  constexpr int most_columns() const { return unit_inputs == 2 * kUnitRowBytes ? kMaxNarrowColumns : 8; }
   // Two bands of FP4 are bound by arithmetic, and their scales need the room more than the rings do.
   constexpr int stages(int bands) const { return bands > 1 && is_fp4 ? 1 : 2; }
   // Between columns of x, so that those that are read together share no bank.

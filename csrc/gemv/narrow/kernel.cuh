@@ -75,7 +75,7 @@ class NarrowBlock {
                                                      : wait_for_copies<kStages>();
     if (kBands == 1) let_next_kernel_start();  // Any sooner, its prefetch would delay our x
     if constexpr (!kKeepsByteX<Format>) x.arrange_for_format();
-    if (thread < rows_) affine(thread) = pending.get(call_);
+    if (thread < rows_) affine(thread) = pending.get(call_, call_.output_scale);
     __syncthreads();
 
     multiply(stream, scale_rows, ScaleTable(call_, first_row_, tile), warp + tile, chunk);
@@ -266,7 +266,9 @@ void launch_narrow(NarrowCall call, const Gpu& gpu) {
   call.has_head_start = gpu.device.dependent_launch && should_start_early(gpu.stream);
   const dim3 grid(ceil_div(call.n, call.panel_rows), call.splits, call.batches);
   const LaunchShape shape = kept_alone({grid, kNarrowThreads, call.shared_bytes, call.splits}, gpu.device);
-  if (call.columns > 8) return launch<narrow_kernel<Format, 2, false>>(gpu, shape, call);
+  if constexpr (narrow_format<Format>().most_columns() > 8) {
+    if (call.columns > 8) return launch<narrow_kernel<Format, 2, false>>(gpu, shape, call);
+  }
   // Block-scaled formats have little code to leave out, and small groups are bound by arithmetic anyway.
   if constexpr (!kIsBlockScaled<Format>) {
     if (call.is_lean()) return launch<narrow_kernel<Format, 1, (Format::kSpanRounds > 1)>>(gpu, shape, call);

@@ -49,7 +49,7 @@ int units_per_warp(const NarrowCall& call) {
 
 // Every block converts x anew, which pays for one band only. Block-scaled formats have no code for it.
 int most_rows_of_x(const Call& call, const NarrowFormat& format) {
-  if (is_operand_already(call) || format.x_element_bytes == 1) return kMaxNarrowColumns;
+  if (is_operand_already(call) || format.x_element_bytes == 1) return format.most_columns();
   return format.is_block_scaled ? 0 : 8 / call.terms;
 }
 

@@ -57,10 +57,15 @@ class XLoader {
     } else {
 #pragma unroll 1
       for (int byte = first_byte_; byte < call_.x_bytes; byte += step_) {
-        Octet x = load_x(call_, batch_, m_, first_input_ / 8 + byte / 16);
+        const int octet = first_input_ / 8 + byte / 16;
+        Octet x =
+            8 * octet < call_.k ? load_octet(row_at(call_.x, batch_, m_), octet, call_.x.dtype) : Octet();
 #pragma unroll 1
-        for (int term = 0; term < call_.terms; ++term)
-          at<uint4>(column(m_ * call_.terms + term) + byte + move) = take_term<Format>(x);
+        for (int term = 0; term < call_.terms; ++term) {
+          const Octet value = kOperand == DType::f16 ? x : take_term(x);
+          at<uint4>(column(m_ * call_.terms + term) + byte + move) =
+              arrange<Format>(pack_octet(value, kOperand));
+        }
       }
     }
   }

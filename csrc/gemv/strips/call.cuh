@@ -9,8 +9,7 @@ namespace decodeops::gemv {
 constexpr int kMostPanelTiles = 4, kMostPanelRows = kMostPanelTiles * kUnitRows;
 constexpr int kStripXUnitBytes = kUnitBytes + 128;  // A unit of x brings its scales
 
-// On a multiprocessor, for want of registers.
-constexpr int most_strip_warps(int x_units) { return 16 / x_units; }
+constexpr int kMostStripWarps = 16;  // On a multiprocessor, for want of registers
 
 // A warp keeps as many tiles in flight whatever its panel's height.
 constexpr int strip_stages(int most_tiles) { return kMostPanelTiles / most_tiles; }
@@ -24,9 +23,8 @@ struct StripCall : Problem {
   int strip_step = 0;     // The bytes from one of a warp's strips to the next
   int prefetch_rows = 0;  // Of a warp's first strip
 
-  int passes_log2 = 0, pass_rows = 0;  // Two neighbouring blocks may have the same panels, and half of x each
-  Divisor tile_quads;                  // A tile's sums, in fours
-  bool writes_quads = false;           // Four 16-bit outputs at once, without a fusion
+  Divisor tile_quads;         // A tile's sums, in fours
+  bool writes_quads = false;  // Four 16-bit outputs at once, without a fusion
 
   // Shared memory holds each warp's ring, whose place its sums take at the end, and then the affine maps.
   int stage_bytes = 0, ring_bytes = 0, affine_offset = 0;
@@ -40,7 +38,6 @@ struct StripCall : Problem {
 struct Panel {
   int batch;
   int first_row, rows;  // Of the weights. The last block's teams may have none
-  int first_m, m;       // Of x
 };
 
 // Rows are dealt to a unit so that each lane's four sums are of neighbouring outputs. This is the lane's

@@ -10,12 +10,12 @@
 
 namespace decodeops::gemv {
 
-// The grid is [panels and pass, batch]. A panel has up to kTiles.
-template <template <int> class Strip, int kXUnits, int kTiles>
+// The grid is [panels, batch]. A panel has up to kTiles.
+template <class Strip, int kTiles>
 class StripWarp {
-  using Stream = StripStream<kXUnits, kTiles>;
+  using Stream = StripStream<kTiles>;
   using Words = typename Stream::Words;
-  using Sums = StripSums<kXUnits, kTiles>;
+  using Sums = StripSums<kTiles>;
 
  public:
   __device__ explicit StripWarp(const StripCall& call) : StripWarp(call, warp_id()) {}
@@ -25,7 +25,7 @@ class StripWarp {
     prefetch(first_byte);
     // Not warp_id(), which stream_async() must not see in an address.
     const Stream stream(call_, panel_, first_byte, call_.ring(threadIdx.x / kWarpSize));
-    const PanelOutputs<kXUnits, kTiles> outputs(call_, panel_, team_, member_);
+    const PanelOutputs<kTiles> outputs(call_, panel_, team_, member_);
     wait_for_prior_kernels();
     const auto maps = outputs.fetch_maps();  // Loads return in order, so these go first
     stream.start();
@@ -44,10 +44,8 @@ class StripWarp {
         panel_(find_panel()) {}
 
   __device__ Panel find_panel() const {
-    const int first_row = ((blockIdx.x >> call_.passes_log2) * call_.teams + team_) * call_.panel_rows;
-    const int first_m = kXUnits > 1 ? (blockIdx.x & call_.passes_log2) * call_.pass_rows : 0;
-    return {static_cast<int>(blockIdx.y), first_row, min(call_.panel_rows, call_.n - first_row), first_m,
-            min(call_.pass_rows, call_.m - first_m)};
+    const int first_row = (blockIdx.x * call_.teams + team_) * call_.panel_rows;
+    return {static_cast<int>(blockIdx.y), first_row, min(call_.panel_rows, call_.n - first_row)};
   }
 
   // To L2, which is allowed before the kernels ahead have ended.
@@ -63,20 +61,19 @@ class StripWarp {
   __device__ void multiply(const Stream& stream, Sums& sums) const {
     // The lane's quads from this row of the panel on lie in its second block.
     const int boundary = pinned(kScaleBlock - panel_.first_row % kScaleBlock - 4 * quad_lane());
-    Strip<kXUnits> strip;
-    StripScales scales[kXUnits];
-    const auto take_x = [&](int unit, const Words& words, const StripScales& of_unit) {
-      strip.set(unit, words);
-      scales[unit] = of_unit;
+    Strip strip;
+    StripScales scales;
+    const auto take_x = [&](const Words& words, const StripScales& of_strip) {
+      strip.set(words), scales = of_strip;
     };
     stream.for_each(take_x, [&](int tile, const Words& words) {
-      const float block = tile * kUnitRows < boundary ? scales[0].blocks.x : scales[0].blocks.y;
-      float parts[kXUnits][2][4] = {};
+      const float block = tile * kUnitRows < boundary ? scales.blocks.x : scales.blocks.y;
+      float parts[2][4] = {};
       strip.multiply(parts, words);
 #pragma unroll
-      for (int band = 0; band < 2 * kXUnits; ++band) {
-        const float scale = block * (band % 2 == 0 ? scales[band / 2].upper : scales[band / 2].lower);
-        const float *first = &parts[band / 2][0][band % 2 * 2], *second = &parts[band / 2][1][band % 2 * 2];
+      for (int band = 0; band < 2; ++band) {
+        const float scale = block * (band == 0 ? scales.upper : scales.lower);
+        const float *first = &parts[0][2 * band], *second = &parts[1][2 * band];
         float4& sum = sums[tile][band];
         sum = {fmaf(first[0], scale, sum.x), fmaf(first[1], scale, sum.y), fmaf(second[0], scale, sum.z),
                fmaf(second[1], scale, sum.w)};
@@ -89,10 +86,10 @@ class StripWarp {
   const Panel panel_;
 };
 
-template <template <int> class Strip, int kXUnits, int kTiles>
-__global__ void __launch_bounds__(most_strip_warps(kXUnits) * kWarpSize)
+template <class Strip, int kTiles>
+__global__ void __launch_bounds__(kMostStripWarps* kWarpSize)
     strips_kernel(const __grid_constant__ StripCall call) {
-  StripWarp<Strip, kXUnits, kTiles>(call).run();
+  StripWarp<Strip, kTiles>(call).run();
 }
 
 }  // namespace decodeops::gemv

@@ -8,12 +8,12 @@
 namespace decodeops::gemv {
 
 // A lane's sums are quads of neighbouring outputs, for each tile and each of its rows of x.
-template <int kXUnits, int kTiles>
-using StripSums = float4[kTiles][2 * kXUnits];
+template <int kTiles>
+using StripSums = float4[kTiles][2];
 
-template <int kXUnits, int kTiles>
+template <int kTiles>
 class PanelOutputs {
-  using Sums = StripSums<kXUnits, kTiles>;
+  using Sums = StripSums<kTiles>;
   static constexpr int kThreadRows = kTiles * kUnitRows / kWarpSize;  // At most
 
  public:
@@ -66,7 +66,7 @@ class PanelOutputs {
   }
 
   __device__ int64_t index(int m, int column) const {
-    return panel_.batch * call_.out.stride[0] + (panel_.first_m + m) * call_.out.stride[1] + column;
+    return panel_.batch * call_.out.stride[0] + m * call_.out.stride[1] + column;
   }
 
   template <class Visit>
@@ -81,10 +81,10 @@ class PanelOutputs {
   __device__ void for_each_quad(const Sums& sums, Visit visit) const {
     const uint32_t first_m = pinned(dealt_row()), first_row = 4 * quad_lane();
 #pragma unroll
-    for (int i = 0; i < 2 * kXUnits * kTiles; ++i) {
+    for (int i = 0; i < 2 * kTiles; ++i) {
       const int band = i / kTiles, tile = i % kTiles;
-      const int m = first_m + band / 2 * kUnitRows + band % 2 * 2, row = first_row + tile * kUnitRows;
-      if (m < panel_.m && row < panel_.rows) visit(m, row, sums[tile][band]);
+      const int m = first_m + 2 * band, row = first_row + tile * kUnitRows;
+      if (m < call_.m && row < panel_.rows) visit(m, row, sums[tile][band]);
     }
   }
 
@@ -96,7 +96,7 @@ class PanelOutputs {
   __device__ void add_and_write(int quad) const {
     const int tile = call_.tile_quads.divide(quad), m = (quad - tile * call_.tile_quads.value) / 4;
     const int row = tile * kUnitRows + (quad & 3) * 4;
-    if (m >= panel_.m || row >= panel_.rows) return;
+    if (m >= call_.m || row >= panel_.rows) return;
     float4 sum = {};
     add_each<4>(sum, call_.members.value,
                 [&](int member) { return load_shared<float4>(quad_at(member, quad)); });
@@ -120,7 +120,7 @@ class PanelOutputs {
   __device__ void write_one(int m, int row, float value) const {
     if (row >= panel_.rows) return;
     const int column = (panel_.first_row + row) >> call_.gated;
-    const PendingFloat residual(call_.residual, column, (panel_.first_m + m) * call_.residual_row_stride);
+    const PendingFloat residual(call_.residual, column, m * call_.residual_row_stride);
     store_float(call_.out.data, index(m, column), call_.out.dtype, value + residual.get(call_.residual, 0));
   }
 

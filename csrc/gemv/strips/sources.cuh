@@ -42,24 +42,22 @@ struct StripScales {
   float2 blocks;       // Of the two blocks of weights that the panel can meet
 };
 
-// The scales follow a unit of x. Its first 16 lanes fetch those of x, and the next two those of the blocks,
-// which only the first unit has.
+// The scales follow a unit of x. Its first 16 lanes fetch those of x, and the next two those of the blocks.
 class ScaleSource {
  public:
   __device__ ScaleSource(const StripCall& call, const Panel& panel) : call_(call) {
     const bool is_of_x = lane_id() < kUnitRows;
     const Strided<const float, 3>& scales = is_of_x ? call.bytes.x_scales : call.bytes.block_scales;
-    const int row = lane_id() + (is_of_x ? panel.first_m : panel.first_row / kScaleBlock - kUnitRows);
-    live_rows_ = pinned(is_of_x ? panel.m - lane_id()
+    const int row = lane_id() + (is_of_x ? 0 : panel.first_row / kScaleBlock - kUnitRows);
+    live_rows_ = pinned(is_of_x ? call.m - lane_id()
                                 : scales.data && row * kScaleBlock < panel.first_row + panel.rows);
     first_ = pinned(&element_at(scales, panel.batch, row, 0));
     stride_ = scales.stride[2];
   }
 
-  __device__ void request(SharedAddress x_unit, int unit, uint32_t byte) const {
-    const float* from =
-        first_ + byte / kUnitRowBytes * stride_ + unit * kUnitRows * call_.bytes.x_scales.stride[1];
-    if (unit * kUnitRows < live_rows_) copy_async<4>(entry(x_unit, lane_id()), from, true);
+  __device__ void request(SharedAddress x_unit, uint32_t byte) const {
+    if (live_rows_ > 0)
+      copy_async<4>(entry(x_unit, lane_id()), first_ + byte / kUnitRowBytes * stride_, true);
   }
 
   __device__ StripScales read(SharedAddress x_unit) const {

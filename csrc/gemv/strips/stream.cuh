@@ -1,4 +1,4 @@
-// One warp's stream in the strip kernel. A stage of its ring holds a strip: the units of x, and then a unit
+// One warp's stream in the strip kernel. A stage of its ring holds a strip: a unit of x, and then a unit
 // of weights for each tile.
 #pragma once
 
@@ -7,7 +7,7 @@
 namespace decodeops::gemv {
 
 // Every unit is a group of copies, even one that does not exist, so that the wait can be for a fixed number.
-template <int kXUnits, int kTiles>
+template <int kTiles>
 class StripStream {
   static constexpr int kStages = strip_stages(kTiles);
 
@@ -22,9 +22,8 @@ class StripStream {
         ring_(ring),
         copy_offset_(pinned(RowSource<true>::lane_offset())),
         weights_(&element_at(call.weight, panel.batch, panel.first_row), call.weight.stride[1], panel.rows),
-        x_(static_cast<const uint8_t*>(call.x.data) + panel.batch * call.x.stride[0] +
-               panel.first_m * call.x.stride[1],
-           call.x.stride[1], panel.m),
+        x_(static_cast<const uint8_t*>(call.x.data) + panel.batch * call.x.stride[0], call.x.stride[1],
+           call.m),
         scales_(call, panel) {}
 
   __device__ void start() const {
@@ -32,14 +31,13 @@ class StripStream {
 #pragma unroll 1
     for (SharedAddress stage = ring_; stage != ring_ + call_.ring_bytes;
          stage += call_.stage_bytes, byte += call_.strip_step) {
-#pragma unroll
-      for (int unit = 0; unit < kXUnits; ++unit) request_x(stage, unit, byte);
+      request_x(stage, byte);
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) request_weights(stage, tile, byte);
     }
   }
 
-  // For each strip, calls take_x(unit, words, scales) and then take_weights(tile, words).
+  // For each strip, calls take_x(words, scales) and then take_weights(tile, words).
   template <class TakeX, class TakeWeights>
   __device__ void for_each(TakeX take_x, TakeWeights take_weights) const {
     const uint32_t read_offset = pinned(Words::lane_offset());
@@ -49,14 +47,11 @@ class StripStream {
       const int ahead = byte + kStages * call_.strip_step;
       // Its prefetch keeps memory busy once we have no more requests.
       if (ahead >= call_.k) let_next_kernel_start();
-#pragma unroll
-      for (int unit = 0; unit < kXUnits; ++unit) {
-        const Words words = take(x_unit(stage, unit) + read_offset);
-        const StripScales scales = scales_.read(x_unit(stage, unit));
-        __syncwarp();
-        request_x(stage, unit, ahead);
-        take_x(unit, words, scales);
-      }
+      const Words x = take(stage + read_offset);
+      const StripScales scales = scales_.read(stage);
+      __syncwarp();
+      request_x(stage, ahead);
+      take_x(x, scales);
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         if (!has(tile)) {
@@ -75,25 +70,22 @@ class StripStream {
   }
 
  private:
-  __device__ static SharedAddress x_unit(SharedAddress stage, int unit) {
-    return stage + unit * kStripXUnitBytes;
-  }
   __device__ static SharedAddress weight_unit(SharedAddress stage, int tile) {
-    return x_unit(stage, kXUnits) + tile * kUnitBytes;
+    return stage + kStripXUnitBytes + tile * kUnitBytes;
   }
 
   __device__ bool has(int tile) const { return tile == 0 || tile * kUnitRows < rows_; }
 
   __device__ static Words take(SharedAddress source) {
-    wait_for_copies<kStages*(kXUnits + kTiles) - 1>();
+    wait_for_copies<kStages * (1 + kTiles) - 1>();
     __syncwarp();
     return Words(source);
   }
 
-  __device__ void request_x(SharedAddress stage, int unit, int byte) const {
+  __device__ void request_x(SharedAddress stage, int byte) const {
     if (byte < call_.k) {
-      x_.request(x_unit(stage + copy_offset_, unit), unit, byte, byte < live_bytes_);
-      scales_.request(x_unit(stage, unit), unit, byte);
+      x_.request(stage + copy_offset_, 0, byte, byte < live_bytes_);
+      scales_.request(stage, byte);
     }
     commit_copies();
   }

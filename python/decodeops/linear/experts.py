@@ -49,7 +49,7 @@ def expert_layer(
 ) -> Tensor:
     """`residual` plus the weighted sum, over each token's experts, of down(silu(gate(x)) * up(x)).
 
-    It takes three launches, or usually two for one token, and can be captured in a CUDA graph.
+    It can be captured in a CUDA graph.
 
     Args:
         x: fp16 or bf16 [T, hidden].

@@ -19,6 +19,9 @@ using SharedAddress = uint32_t;
 inline SharedAddress shared_address(const void* pointer) {
   return static_cast<const char*>(pointer) - dynamic_shared();
 }
+
+inline void* shared_pointer(SharedAddress address) { return dynamic_shared() + address; }
+
 template <class T = uint4>
 T load_shared(SharedAddress address) {
   return *reinterpret_cast<T*>(dynamic_shared() + address);
@@ -82,17 +85,29 @@ void wait_for_copies() {
 
 inline void sync_warps() { __syncthreads(); }
 
+// A TMA copy lands as late as it can: when a thread waits for it, and nothing else is missing.
 struct alignas(8) Barrier {
-  int16_t arrivals, missing, phase;
+  int16_t arrivals, missing;
+  int bytes : 30;
+  unsigned phase : 1;
 
-  void init(int count) { arrivals = missing = count, phase = 0; }
+  void init(int count) { arrivals = missing = count, bytes = phase = 0; }
+  void init_unfenced(int count) { init(count); }
 
   void arrive() {
-    if (--missing == 0) missing = arrivals, phase ^= 1;
+    if (--missing < 0) __builtin_trap();
+    end_phase_if_due();
   }
 
   void wait(int parity) {
-    emulator::wait_until([=] { return phase != parity; });
+    emulator::wait_until([=] {
+      if (phase == parity && missing == 0) bytes -= emulator::land_tiles(this), end_phase_if_due();
+      return phase != parity;
+    });
+  }
+
+  void end_phase_if_due() {
+    if (missing == 0 && bytes == 0) missing = arrivals, phase ^= 1;
   }
 };
 
@@ -151,7 +166,8 @@ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   for (int i = 0; i < 4; ++i) c[i] = static_cast<float>(sums[i]);
 }
 
-inline void mma_int8(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+template <class T>
+void mma(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   struct Fragments {
     uint32_t a[4], b[2];
   };
@@ -182,3 +198,6 @@ inline float fast_log2(float x) { return std::log2(x); }
 uint2 convert_e4m3(uint32_t word);  // Never called, since the emulator's GPU does not convert FP8
 
 }  // namespace decodeops
+
+#include "device/tma.cuh"
+#include "device/wgmma.cuh"

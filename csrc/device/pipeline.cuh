@@ -1,0 +1,57 @@
+// A ring of stages in shared memory, which producer warps fill and consumer warps read.
+#pragma once
+
+#include "device/warp.cuh"
+
+namespace decodeops {
+
+template <int kMaxStages>
+struct PipelineBarriers {
+  Barrier full[kMaxStages], empty[kMaxStages];
+
+  // By all warps, before fence_async_proxy() and a barrier of the whole block. They share the work, since a
+  // warp sets up one barrier at a time, in 30 ns each. A stage is full after `producer_arrivals`.
+  __device__ void init(int stages, int producer_arrivals, int consumer_warps, int warp) {
+#pragma unroll 1
+    for (int i = warp; i < 2 * stages && lane_id() == 0; i += warp_count())
+      (i % 2 ? empty : full)[i / 2].init_unfenced(i % 2 ? consumer_warps : producer_arrivals);
+  }
+};
+
+// A thread's place in the ring. Every producer and every consumer visits every stage, in order.
+template <int kMaxStages>
+class Pipeline {
+ public:
+  __device__ Pipeline(PipelineBarriers<kMaxStages>& barriers, int stages)
+      : barriers_(barriers), stages_(stages) {}
+
+  __device__ int stage() const { return stage_; }
+
+  // Calls fill(stage, barrier) once the stage is empty. That starts the copies, which arrive at the barrier.
+  template <class Fill>
+  __device__ void produce(Fill fill) {
+    barriers_.empty[stage_].wait(phase_ ^ 1);
+    fill(stage_, barriers_.full[stage_]);
+    advance();
+  }
+
+  __device__ void wait_until_full() const { barriers_.full[stage_].wait(phase_); }
+
+  // By a whole consumer warp, after its last read.
+  __device__ void release() {
+    __syncwarp();
+    if (lane_id() == 0) barriers_.empty[stage_].arrive();
+    advance();
+  }
+
+ private:
+  __device__ void advance() {
+    if (++stage_ == stages_) stage_ = 0, phase_ ^= 1;
+  }
+
+  PipelineBarriers<kMaxStages>& barriers_;
+  const int stages_;
+  int stage_ = 0, phase_ = 0;
+};
+
+}  // namespace decodeops
