@@ -103,6 +103,26 @@ def test_transfer_kv_to_the_layers_of_one_buffer(backend, dim):
     assert_same_bits(pools.movedim(dim, 0)[:, slots[0]], layers[:, slots[1]])
 
 
+@backends.on_public_ops
+@pytest.mark.parametrize(("layout", "graphs"), [("stacked", 1), ("paired-pages", 3), ("head-major", 3)])
+def test_one_function_for_each_layer_of_a_buffer(backend, layout, graphs, tmp_path, monkeypatch):
+    """With torch's caches on, since they too would hand one layer's graph to the next."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    (shape,), split = LAYOUTS[layout]
+    pools, expected = (torch.zeros(3, *shape, device=backend.device) for _ in range(2))
+    slots = torch.tensor([17], device=backend.device)
+    compiled = torch.compile(decodeops.append_kv, fullgraph=True)
+    with (
+        torch._dynamo.config.patch(error_on_recompile=False, recompile_limit=graphs),
+        torch.compiler.config.patch(force_disable_caches=False),
+    ):
+        for step, layer in enumerate([1, 2, 0, 1], start=1):
+            k = torch.full((1, HEADS, HEAD_SIZE), float(step), device=backend.device)
+            compiled(*split(pools[layer]), k, -k, slots)
+            decodeops.append_kv(*split(expected[layer]), k, -k, slots)
+    assert_same_bits(pools, expected)
+
+
 def in_one_buffer(tensors):
     """Copies that lie one after another, each from a multiple of 64 elements on."""
     sizes = [-(-tensor.numel() // 64) * 64 for tensor in tensors]

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from decodeops import _library
 from decodeops.ops._in_place import keep_writes_in_place
 from decodeops.ops._intercept import intercept
+from decodeops.ops._offsets import specialise_on_offsets
 from decodeops.ops._pinned import record_host_tensors
 
 
@@ -28,7 +29,7 @@ def register(
     """
     qualified = f"decodeops::{name}"
     intercept(name)
-    torch.library.register_fake(qualified, _on_one_device(name, fake, spans_devices))
+    torch.library.register_fake(qualified, _on_one_device(name, _with_offsets(name, fake), spans_devices))
     torch.library.impl(qualified, "cpu", _cpu_kernel(name, reference))
     if spans_devices:
         torch.library.impl(qualified, "cuda", _kernel_with_host_tensors(name))
@@ -43,6 +44,17 @@ def returns_nothing(*args: object, **kwargs: object) -> None:
 def returns_out_and_lse(q: Tensor, *args: object, **options: object) -> tuple[Tensor, Tensor]:
     """The fake of every op that attends."""
     return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)
+
+
+def _with_offsets(name: str, fake: Callable[..., object]) -> Callable[..., object]:
+    count = len(_library.written_arguments(name))  # They lead the schema
+
+    @wraps(fake)
+    def specialised(*args: object, **kwargs: object) -> object:
+        specialise_on_offsets([leaf for leaf in tree_leaves(args[:count]) if isinstance(leaf, Tensor)])
+        return fake(*args, **kwargs)
+
+    return specialised if count else fake
 
 
 def _on_one_device(name: str, fake: Callable[..., object], spans_devices: bool) -> Callable[..., object]:
