@@ -75,6 +75,13 @@ def test_a_skip_connection_gets_no_partial_gradient(compiler, in_place):
         out.sum().backward()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*deprecated")
+def test_a_trace_holds_the_op_though_its_weight_requires_a_gradient():
+    x, weight = Random().normal((2, 8)), torch.ones(8, requires_grad=True)
+    traced = torch.jit.trace(lambda x, weight: decodeops.rmsnorm(x, weight), (-x, weight))
+    assert_same_bits(traced(x, weight.detach()), decodeops.rmsnorm(x, weight.detach()))
+
+
 @contextlib.contextmanager
 def gpu_with_room_for(size):
     """Forbids torch's allocator to grow, and takes all that it holds but for one block."""

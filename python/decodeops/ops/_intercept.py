@@ -32,7 +32,8 @@ def _wrapped(name: str, function: Callable[..., object]) -> Callable[..., object
     @wraps(function)
     def call(*args: object, **kwargs: object) -> object:
         try:
-            if torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs):
+            needs_gradient = torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs)
+            if needs_gradient and not torch.jit.is_tracing():  # A trace can hold the op, but no closure
                 arguments = dict(zip(parameters, args, strict=False)) | kwargs
                 return call_and_refuse_gradients(name, written, partial(function, *args, **kwargs), arguments)
             return function(*args, **kwargs)
