@@ -66,7 +66,8 @@ DeviceFacts look_up(int index) {
   facts.index = index;
   facts.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, index);
   facts.max_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
-  facts.dependent_launch = facts.has_tma = code.ptxVersion >= kHopper;
+  facts.dependent_launch = code.ptxVersion >= kHopper;
+  facts.has_tma = code.ptxVersion == kHopper;
   facts.has_wgmma = code.ptxVersion == kHopper && code.binaryVersion == kHopper;
   for (int size = 1; size <= kMaxClusterSize; ++size) facts.clusters[size] = clusters_at_once(size, facts);
   return facts;

@@ -14,8 +14,8 @@ struct DeviceFacts {
   int max_shared_bytes = 0;  // For one block
   // Whether the code that runs on this device was built for Hopper or later. An sm_80 build that the
   // driver recompiles for Hopper has no `griddepcontrol.wait`, so the device's own version cannot tell.
-  bool dependent_launch = false, has_tma = false;
-  bool has_wgmma = false;  // Only code built for Hopper itself does
+  bool dependent_launch = false;
+  bool has_tma = false, has_wgmma = false;  // Only code built for Hopper itself uses them
   // For each size, how many clusters run at once with a multiprocessor to each block; 0 where there are none.
   int clusters[kMaxClusterSize + 1] = {};
 

@@ -27,11 +27,17 @@ TensorMap tensor_map(const TiledMatrices& source, const DeviceFacts& device) {
   const cuuint64_t strides[] = {cuuint64_t(source.row_stride), cuuint64_t(source.matrix_stride)};
   const cuuint32_t box[] = {cuuint32_t(source.tile_row_bytes), cuuint32_t(source.tile_rows), 1};
   const cuuint32_t steps[] = {1, 1, 1};
-  const CUresult status =
-      encode(reinterpret_cast<CUtensorMap*>(map.descriptor), CU_TENSOR_MAP_DATA_TYPE_UINT8, 3,
-             const_cast<void*>(source.data), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             source.tile_row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const auto encode_map = [&] {
+    return encode(reinterpret_cast<CUtensorMap*>(map.descriptor), CU_TENSOR_MAP_DATA_TYPE_UINT8, 3,
+                  const_cast<void*>(source.data), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                  source.tile_row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult status = encode_map();
+  if (status == CUDA_ERROR_INVALID_CONTEXT) {  // A new thread has none until the runtime needs one
+    check_cuda(cudaSetDevice(device.index), "cannot bind the device to this thread");
+    status = encode_map();
+  }
   if (status != CUDA_SUCCESS) fail("the driver refused a tensor map, with error ", int{status});
   return map;
 }

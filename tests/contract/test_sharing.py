@@ -1,5 +1,7 @@
 """Contract, point 4: the ops are good neighbours to other streams, other kernels, and memory."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -71,6 +73,16 @@ def test_each_argument_may_be_written_by_a_kernel_that_released_us_early(case):
             args = Copier("cuda")(original)
             late_copy(storage_bytes(tensors_in(args[name])[i]).fill_(0xFF), storage_bytes(tensor))
             assert_same_bits(run(decodeops, case.op, args), expected, f"with a late {name}")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("case", [*TYPICAL, *OTHER_KERNELS], ids=str)
+def test_an_op_may_be_a_threads_first_use_of_cuda(case):
+    args = [Copier("cuda")(case.args()) for _ in range(3)]
+    expected = run(decodeops, case.op, args[0])
+    run(decodeops, case.op, args[1])  # Leaves blocks in torch's cache, so that the thread calls no cudaMalloc
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_bits(pool.submit(run, decodeops, case.op, args[2]).result(), expected)
 
 
 @pytest.mark.cuda

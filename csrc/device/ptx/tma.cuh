@@ -1,4 +1,4 @@
-// The tensor memory accelerator, from Hopper on. device/tile_copy.cuh has the copy that runs on every GPU.
+// The tensor memory accelerator, on Hopper. device/tile_copy.cuh has the copy that runs on every GPU.
 #pragma once
 
 #include "core/tensor_map.h"
@@ -6,7 +6,8 @@
 
 namespace decodeops {
 
-#if __CUDA_ARCH__ >= 900
+// NVIDIA lists stray accesses through the maps of small strided tensors as a fault of Blackwell's drivers.
+#if __CUDA_ARCH__ == 900
 __device__ constexpr bool has_tma() { return true; }
 #else
 __device__ constexpr bool has_tma() { return false; }

@@ -7,12 +7,14 @@
 //
 //   Scales         how its scales reach shared memory, and where a thread finds its own
 //   kSpanRounds    rounds that the tensor cores add up
-//   begin_span()   reads the scales that decoding needs; like the constructor, it precedes the weights'
-//   arrival end_span()     reads those that promote() needs, while the tensor cores work promote()      adds
-//   a span's accumulators to the totals, in fp32 and under their scales place_of()     where a pair of a
-//   k-tile's octet of x goes, counted in pairs kInterleaved   an octet's pairs are 04 15 26 37, rather than
-//   01 23 45 67 kOutputScale   undoes a constant factor that decoding leaves in kCost          for choosing
-//   the shape of the tiles kIsRare        it is compiled for fewer widths of tile
+//   begin_span()   reads the scales that decoding needs, before the weights arrive
+//   end_span()     reads those that promote() needs, while the tensor cores work
+//   promote()      adds a span's accumulators to the totals, in fp32 and under their scales
+//   place_of()     where a pair of a k-tile's octet of x goes, counted in pairs
+//   kInterleaved   an octet's pairs are 04 15 26 37, rather than 01 23 45 67
+//   kOutputScale   undoes a constant factor that decoding leaves in
+//   kCost          for choosing the shape of the tiles
+//   kIsRare        it is compiled for fewer widths of tile
 #pragma once
 
 #include <algorithm>

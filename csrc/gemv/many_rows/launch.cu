@@ -8,7 +8,8 @@
 namespace decodeops::gemv {
 namespace {
 
-constexpr int kMostPassColumns = 8192;  // More go in passes, which bounds the scratch memory
+// More columns go in passes, which bounds the scratch memory, and keeps counts of tiles far from overflow.
+constexpr int kMostPackedColumns = 8192, kMostPlainColumns = 1 << 24;
 constexpr int kWidthCount = std::size(kTileWidths);
 
 template <class Format>
@@ -85,9 +86,9 @@ class Launcher {
 
   void run() {
     const int rows = pack_.m * pack_.top_k.value;
-    const int passes =
-        call_.pairs || !packs_x() ? 1 : ceil_div(rows, kMostPassColumns >> call_.columns_per_row_log2);
-    const int pass_rows = ceil_div(rows, passes);
+    const int most_rows = (packs_x() ? kMostPackedColumns : kMostPlainColumns) >> call_.columns_per_row_log2;
+    const int64_t passes = call_.pairs ? 1 : ceil_div<int64_t>(rows, most_rows);
+    const int pass_rows = static_cast<int>(ceil_div<int64_t>(rows, passes));
     if (packs_x()) allocate(pass_rows);
     for (int left = rows; left > 0; left -= pass_rows) {
       run_pass(std::min(left, pass_rows));
@@ -153,7 +154,7 @@ class Launcher {
   }
 
   void skip_rows(int rows) {
-    pack_.x.data = row_at(pack_.x, 0, rows);
+    call_.x.data = pack_.x.data = row_at(pack_.x, 0, rows);
     call_.out.data = row_at(call_.out, 0, rows);
     if (pack_.x_scales.data) pack_.x_scales.data += rows * pack_.x_scales.stride[1];
     if (pack_.bytes.x_scales.data) pack_.bytes.x_scales.data += rows * pack_.bytes.x_scales.stride[1];
