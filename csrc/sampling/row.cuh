@@ -106,14 +106,15 @@ class Row {
     }
   }
 
-  // Calls visit(tile) for this warp's tiles that have a value as great as the floor's.
-  template <class Visit>
+  // Calls visit(tile) for this warp's tiles that have a value as great as the floor's. With a kRun of 4 the
+  // loads are wider, but Tile::index() does not hold.
+  template <int kRun = 1, class Visit>
   __device__ void for_each_tile_from(Rank floor, Visit visit) const {
     for_each_tile([&](const Summary& summary) { return summary.best >= value_of(floor); },
                   [&](int number, int next) {
                     if (next >= 0) prefetch_tile(params_, next);
                     Tile tile = {number};
-                    load_tokens<1>(tile.value, params_, tile.index(0));
+                    load_tokens<kRun>(tile.value, params_, number * kTileTokens + lane_id() * kRun);
                     visit(tile);
                   });
   }

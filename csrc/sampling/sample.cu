@@ -99,17 +99,37 @@ __device__ float2 bound_weight_above(Cluster& cluster, const Row& row, float val
   return {sums.x - own, sums.y};
 }
 
+// Tokens that tie with a floor reach it in the tiles before its own, and not in those after. So a pass needs
+// only a least value for each tile, which leaves out the ties in the floor's own.
+__device__ uint32_t tile_of(Rank floor) { return static_cast<uint32_t>(index_of(floor)) / kTileTokens; }
+
+__device__ float least_value(Rank floor, uint32_t tile) {
+  return value_of_key(static_cast<uint32_t>(floor >> 32) + (tile >= tile_of(floor)));
+}
+
+// This thread's share of those that are left out.
+__device__ float weight_of_ties(const Row& row, Rank floor, const Weights& weights) {
+  if (blockIdx.y != Cluster::blocks() - 1 || index_of(floor) < 0) return 0;
+  int count = 0;
+#pragma unroll 1
+  for (int index = tile_of(floor) * kTileTokens + threadIdx.x; index <= index_of(floor);
+       index += Cluster::block_size())
+    count += row[index] == value_of(floor);
+  return count > 0 ? count * weights.weight(value_of(floor)) : 0;
+}
+
 // The weights of the tokens from two ranks up, in one pass.
 __device__ float2 weights_from(Cluster& cluster, const Row& row, Rank lower, Rank higher,
                                const Weights& weights) {
-  float2 sums = {0, 0};
-  row.for_each_tile_from(lower, [&](const Tile& tile) {
+  float2 sums = {weight_of_ties(row, lower, weights), weight_of_ties(row, higher, weights)};
+  row.for_each_tile_from<kQuadSize>(lower, [&](const Tile& tile) {
+    const float2 least = {least_value(lower, tile.number), least_value(higher, tile.number)};
     float2 of_tile = {0, 0};
 #pragma unroll
     for (int i = 0; i < kLaneTokens; ++i) {
       const float weight = weights.weight(tile.value[i]);
-      if (reaches(tile.value[i], tile.index(i), lower)) of_tile.x += weight;
-      if (reaches(tile.value[i], tile.index(i), higher)) of_tile.y += weight;
+      if (tile.value[i] >= least.x) of_tile.x += weight;
+      if (tile.value[i] >= least.y) of_tile.y += weight;
     }
     sums.x += of_tile.x, sums.y += of_tile.y;
   });

@@ -27,8 +27,8 @@ __device__ void race_tile(Summary& summary, float (&values)[kLaneTokens], int ti
   for (const float value : values) weight += value;
   summary.weight = sum_lanes(weight);
 #pragma unroll
-  for (const float value : values) {
-    if (value > summary.weight * (1.0f / kTileTokens)) heavy += value;
+  for (int i = 0; i < kLaneTokens; ++i) {
+    if (values[i] > summary.weight * (1.0f / kTileTokens)) heavy += values[i];
   }
   summary.heavy = sum_lanes(heavy);
 
