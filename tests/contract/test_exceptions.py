@@ -1,6 +1,7 @@
 """Contract, point 7: a failure that is not the arguments' fault reaches the caller as what it is."""
 
 import contextlib
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import decodeops
 from cases import TYPICAL, gemv, scaled
 from support import backends
 from support.registry import overload, results_of, written
-from support.tensors import FLOATS, Copier, Random, assert_same_bits, embedded
+from support.tensors import BF16, FLOATS, Copier, Random, assert_same_bits, embedded
 
 each_op = pytest.mark.parametrize("case", TYPICAL, ids=str)
 
@@ -122,11 +123,12 @@ def test_no_memory_for_a_copy_of_an_argument():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    ("op", "make"), [("gemv_int4", gemv.int4), ("fp4_gemv", gemv.fp4), ("scaled_gemv", scaled.scaled)]
+    ("op", "make"),
+    [("gemv_int4", gemv.int4), ("fp4_gemv", gemv.fp4), ("scaled_gemv", partial(scaled.scaled, x_dtype=BF16))],
 )
 def test_no_memory_in_an_op_that_another_calls(op, make):
-    """The result fits, but not the dequantised weights or the fp32 sums."""
-    args = Copier("cuda")(make(Random(), n=256, k=1024, batch=512))
+    """The result fits, but not the dequantised weights."""
+    args = Copier("cuda")(make(Random(), n=256, k=1024, batch=2100))
     assert_runs_out(op, args, room=overload(op)(**args).nbytes)
 
 
