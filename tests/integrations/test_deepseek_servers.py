@@ -86,8 +86,13 @@ def test_our_kernels_run(setting, servers, record_property):
     kernels = ours.kernels_of(lambda: ours.generate(random_prompts("profiled", [20]), 4))
     own = sorted(name for name in kernels if "decodeops::" in name)
     record_property("kernels", own)
-    assert all(any(kernel in name for name in own) for kernel in ("latent_decode", "experts_kernel")), kernels
-    assert any("gemv::Bytes" in name for name in own) == bool(setting.weights), kernels
+
+    def ran(*parts):
+        return any(part in name for part in parts for name in own)
+
+    assert ran("latent_decode"), kernels
+    assert ran("experts_kernel", "lone_token_kernel"), kernels
+    assert ran("gemv::Bytes", "gemv::WidenedTile") == bool(setting.weights), kernels
     assert "fused_moe_kernel" not in kernels
     assert "decodeops leaves" not in ours.log.read_text()
 

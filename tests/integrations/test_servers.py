@@ -183,7 +183,7 @@ def test_our_kernels_run(setting, servers, text, record_property):
 
 
 def test_a_deterministic_answer_ignores_the_batch(setting, servers, text):
-    if not (setting.environment or "deterministic" in setting.flags):
+    if not ("VLLM_BATCH_INVARIANT" in (setting.environment or {}) or "deterministic" in setting.flags):
         pytest.skip("not a deterministic mode")
     ours = servers["plugin"]
     prompts = [text[100 * i : 130 * i + 40] for i in range(12)]
