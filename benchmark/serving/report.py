@@ -86,8 +86,9 @@ def headline(folder: Path = RESULTS_FOLDER) -> str:
     ]
     devices = " and ".join(dict.fromkeys(run.conditions.device for run in runs))
     lead = (
-        f"What the plugins gain inside a server, over the engine's best stock setting, on one {devices}. "
-        f"The weights are random, and a request holds about {round(MEAN_CONTEXT, -1)} tokens."
+        "What the plugins gain inside a server, over the fastest stock setting that was timed, "
+        f"on one {devices}. The weights are random, and a request holds about "
+        f"{round(MEAN_CONTEXT, -1)} tokens. The time in brackets is the plugin's."
     )
     prefills = [
         f"{ratio(run.speedup(load))} in {run.title} ({WEIGHT_NAMES[run.weights]}, {load})"
