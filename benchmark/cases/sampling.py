@@ -104,7 +104,7 @@ class Bitmask(Case):
 def _cases(kind: type[Sample] | type[Renorm], name: str, **filters: Any) -> list[Case]:
     return [
         kind(name=f"{name}, {rows} x {shape}", rows=rows, spread=spread, from_l2=rows == 1, **filters)
-        for rows in (1, 64)
+        for rows in (1, 16, 64)
         for shape, spread in SPREADS.items()
     ]
 
