@@ -27,10 +27,4 @@ struct Call : Problem {
   }
 };
 
-// Whether a multiprocessor has the shared memory for both blocks. The system keeps 1 KB for each, of which
-// the limit for one block already leaves out one.
-inline bool fit_together(int first_bytes, int second_bytes, const DeviceFacts& device) {
-  return first_bytes + second_bytes + 1024 <= device.max_shared_bytes;
-}
-
 }  // namespace decodeops::gemv

@@ -46,25 +46,4 @@ __device__ inline void arrive_after_copies(Barrier& barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 
-// A whole warp copies a block of memory. Each lane arrives at the barrier, whose phase ends when the bytes
-// have landed.
-__device__ inline void copy_block_async(void* shared, const void* global, int bytes, Barrier& landed) {
-  const uint32_t lane = threadIdx.x % 32;
-#if __CUDA_ARCH__ >= 900
-  const SharedAddress barrier = shared_address(&landed);
-  if (lane != 0) return landed.arrive();
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-          shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(barrier)
-      : "memory");
-#else
-  for (int byte = lane * 16; byte < bytes; byte += 32 * 16) {
-    copy_async<16>(shared_address(shared) + byte, static_cast<const char*>(global) + byte);
-  }
-  arrive_after_copies(landed);
-#endif
-}
-
 }  // namespace decodeops

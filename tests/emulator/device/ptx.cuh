@@ -117,11 +117,6 @@ inline void arrive_after_copies(Barrier& barrier) {
   barrier.arrive();
 }
 
-inline void copy_block_async(void* shared, const void* global, int bytes, Barrier& landed) {
-  if (emulator::lane() == 0) std::memcpy(shared, global, bytes);
-  landed.arrive();
-}
-
 // The second exchange keeps a lane from overwriting rows that another has yet to read.
 inline void load_matrices(uint32_t (&out)[4], SharedAddress row) {
   const emulator::Gathered rows(reinterpret_cast<const uint4*>(dynamic_shared() + row));
