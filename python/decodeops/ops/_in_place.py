@@ -21,9 +21,11 @@ torch.library.impl(_CLAIM, "default", lambda tensor: None)
 torch.library.register_fake(_CLAIM, lambda tensor: None)
 
 
-def keep_writes_in_place(op: OpOverload) -> None:
-    """Adds the claims when torch functionalises a call of `op`. Eager calls do not come here."""
-    written = sum(argument.is_write for argument in op._schema.arguments)  # They lead the schema
+def keep_writes_in_place(op: OpOverload, written: int) -> None:
+    """Adds the claims when torch functionalises a call of `op`, which writes its first `written` arguments.
+
+    Eager calls do not come here.
+    """
 
     def rule(
         mode: FunctionalTensorMode, func: OpOverload, types: Any, args: tuple[Any, ...], kwargs: Any

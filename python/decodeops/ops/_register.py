@@ -29,12 +29,13 @@ def register(
     """
     qualified = f"decodeops::{name}"
     intercept(name)
-    torch.library.register_fake(qualified, _on_one_device(name, _with_offsets(name, fake), spans_devices))
+    if written := len(_library.written_arguments(name)):  # They lead the schema
+        fake = _with_offsets(fake, written)
+        keep_writes_in_place(getattr(torch.ops.decodeops, name).default, written)
+    torch.library.register_fake(qualified, _on_one_device(name, fake, spans_devices))
     torch.library.impl(qualified, "cpu", _cpu_kernel(name, reference))
     if spans_devices:
         torch.library.impl(qualified, "cuda", _kernel_with_host_tensors(name))
-    if _library.written_arguments(name):
-        keep_writes_in_place(getattr(torch.ops.decodeops, name).default)
 
 
 def returns_nothing(*args: object, **kwargs: object) -> None:
@@ -46,15 +47,13 @@ def returns_out_and_lse(q: Tensor, *args: object, **options: object) -> tuple[Te
     return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)
 
 
-def _with_offsets(name: str, fake: Callable[..., object]) -> Callable[..., object]:
-    count = len(_library.written_arguments(name))  # They lead the schema
-
+def _with_offsets(fake: Callable[..., object], written: int) -> Callable[..., object]:
     @wraps(fake)
     def specialised(*args: object, **kwargs: object) -> object:
-        specialise_on_offsets([leaf for leaf in tree_leaves(args[:count]) if isinstance(leaf, Tensor)])
+        specialise_on_offsets([leaf for leaf in tree_leaves(args[:written]) if isinstance(leaf, Tensor)])
         return fake(*args, **kwargs)
 
-    return specialised if count else fake
+    return specialised
 
 
 def _on_one_device(name: str, fake: Callable[..., object], spans_devices: bool) -> Callable[..., object]:
