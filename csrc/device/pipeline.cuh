@@ -26,6 +26,10 @@ class Pipeline {
       : barriers_(barriers), stages_(stages) {}
 
   __device__ int stage() const { return stage_; }
+  __device__ int phase() const { return phase_; }
+
+  // Whether produce() would start at once.
+  __device__ bool is_empty() const { return barriers_.empty[stage_].has_ended(phase_ ^ 1); }
 
   // Calls fill(stage, barrier) once the stage is empty. That starts the copies, which arrive at the barrier.
   template <class Fill>
@@ -44,11 +48,12 @@ class Pipeline {
     advance();
   }
 
- private:
+  // A consumer that holds several stages waits with one Pipeline, and releases them with another.
   __device__ void advance() {
     if (++stage_ == stages_) stage_ = 0, phase_ ^= 1;
   }
 
+ private:
   PipelineBarriers<kMaxStages>& barriers_;
   const int stages_;
   int stage_ = 0, phase_ = 0;

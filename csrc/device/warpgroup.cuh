@@ -56,6 +56,36 @@ __device__ inline void issue_product(Accumulator (&d)[kN8][4], uint32_t (&a)[kSt
   }
 }
 
+// Starts d = a * b over kSteps steps, for an a that lies in slabs too, `a_slab_bytes` apart.
+template <class T, int kSteps, int kN8>
+__device__ inline void issue_shared_product(float (&d)[kN8][4], SharedAddress a, int a_slab_bytes,
+                                            SharedAddress b) {
+  constexpr int kSlabBytes = kN8 * 8 * 128;
+  if (has_wgmma()) {
+    const uint64_t a_origin = slab_descriptor(a), b_origin = slab_descriptor(b);
+    wgmma_fence();
+    shared_wgmma<T, false>(d, a_origin, b_origin);
+#pragma unroll
+    for (int i = 1; i < kSteps; ++i) {
+      const auto skip = [&](uint64_t origin, uint32_t slab_bytes) {  // Never carries into the upper word
+        const uint32_t low = uint32_t(origin) + i / kStepsPerSlab * (slab_bytes / 16) + i % kStepsPerSlab * 2;
+        return origin >> 32 << 32 | low;
+      };
+      shared_wgmma<T, true>(d, skip(a_origin, a_slab_bytes), skip(b_origin, kSlabBytes));
+    }
+    wgmma_commit();
+  } else {
+    const SharedAddress rows = a + threadIdx.x / kWarpSize % 4 * 16 * 128 + Slab::operand_offset();
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) {
+      uint32_t step[1][4];
+      load_matrices(step[0],
+                    Slab::skip_chunks(rows + i / kStepsPerSlab * a_slab_bytes, i % kStepsPerSlab * 2));
+      i == 0 ? issue_product<T>(d, step, b, 0) : issue_product<T, true>(d, step, b, i);
+    }
+  }
+}
+
 // Starts d += a * b for a b that has a row for each of the 16 * kSteps values of k, as the values of
 // attention do. Each slab holds 64 of its columns.
 template <class T, int kN8, int kSteps>

@@ -21,6 +21,23 @@ __device__ inline void stream_async(SharedAddress to, const void* from, bool is_
                : "memory");
 }
 
+// For a kernel that learns only at run time whether its bytes are read once.
+__device__ inline uint64_t eviction_policy(bool is_read_once) {
+  uint64_t evict_first, evict_normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(evict_first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(evict_normal));
+  return is_read_once ? evict_first : evict_normal;
+}
+
+// stream_async() under such a policy, with the same caveat.
+__device__ inline void copy_async_under(uint64_t policy, SharedAddress to, const void* from, bool is_live) {
+  asm volatile(
+      "{ .reg .pred is_dead; setp.eq.u32 is_dead, %2, 0; "
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, is_dead, %3; }" ::"r"(to),
+      "l"(from), "r"(uint32_t{is_live}), "l"(policy)
+      : "memory");
+}
+
 // Copies 4, 8 or 16 bytes, or if they are not live writes zeros and reads nothing.
 template <int kBytes>
 __device__ inline void copy_async(SharedAddress to, const void* from, bool is_live = true) {

@@ -78,6 +78,12 @@ inline void stream_async(SharedAddress to, const void* from, bool is_live) {
   copy_async<16>(to, from, is_live);
 }
 
+inline uint64_t eviction_policy(bool) { return 0; }
+
+inline void copy_async_under(uint64_t, SharedAddress to, const void* from, bool is_live) {
+  copy_async<16>(to, from, is_live);
+}
+
 template <int kPending>
 void wait_for_copies() {
   emulator::finish_copies(kPending);
@@ -98,6 +104,8 @@ struct alignas(8) Barrier {
     if (--missing < 0) __builtin_trap();
     end_phase_if_due();
   }
+
+  bool has_ended(int parity) const { return phase != parity; }
 
   void wait(int parity) {
     emulator::wait_until([=] {
