@@ -53,6 +53,8 @@ class Filtered(Case):
 
 @dataclass(frozen=True, kw_only=True)
 class Sample(Filtered):
+    """Top-p's time depends on the draw, so an adapter gives each call in the graph other random numbers."""
+
     @property
     def bytes_moved(self) -> int:
         return 4 * self.rows * VOCABULARY

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -72,6 +73,13 @@ def _filters(case: Filtered, device: torch.device) -> dict[str, Any]:
     return {name: torch.full((case.rows,), value, device=device) for name, value in filters.items() if value}
 
 
+def _sample(case: Sample, inputs: Tensor) -> Call:
+    seeds = torch.arange(case.rows, device=inputs.device)
+    offsets = cycle(torch.arange(256, device=inputs.device).unbind())
+    options: dict[str, Any] = {"from_probs": case.from_probs, **_filters(case, inputs.device)}
+    return Call(lambda values: decodeops.sample(values, seeds, next(offsets), **options), (inputs,))
+
+
 def _transfer(case: Transfer, inputs: TransferInputs) -> Call:
     dst = case.new_dst(inputs)
     targets, sources = ([layer for part in side for layer in part] for side in (dst, inputs.src))
@@ -119,9 +127,7 @@ def default(case: Case, inputs: Any) -> Iterator[Call]:
         case Argmax():
             yield Call(decodeops.argmax, (inputs,))
         case Sample():
-            seeds = torch.arange(case.rows, device=inputs.device)
-            options: dict[str, Any] = {"seeds": seeds, "offsets": seeds, "from_probs": case.from_probs}
-            yield Call(partial(decodeops.sample, **options, **_filters(case, inputs.device)), (inputs,))
+            yield _sample(case, inputs)
         case Renorm():
             yield Call(partial(decodeops.renorm_probs, **_filters(case, inputs.device)), (inputs,))
         case Bitmask():

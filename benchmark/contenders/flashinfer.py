@@ -6,6 +6,7 @@ With FLASHINFER_DISABLE_JIT=1, a case whose module was not built ahead of time i
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import count
 from typing import Any
 
 import flashinfer
@@ -99,11 +100,16 @@ def _rope(inputs: RopeInputs) -> Call:
 
 
 def _sampling_routes(case: Sample, deterministic: bool) -> dict[str, Callable[[Tensor], Tensor]]:
-    """The seed and offset are given, since torch's generator cannot be asked for them during a capture."""
-    options = {"top_p": case.top_p, "deterministic": deterministic, "seed": 0, "offset": 0}
-    top_p = partial(sampling.top_p_sampling_from_probs, **options)
-    fused = cake_sampling.top_k_top_p_sampling_from_probs
-    joint = partial(sampling.top_k_top_p_sampling_from_probs, filter_apply_order="joint", **options)
+    """Each call is given a new seed, since torch's generator cannot be asked for one during a capture."""
+    seeds = count()
+
+    def seeded(sampler: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        options = {"top_p": case.top_p, "deterministic": deterministic, "offset": 0}
+        return lambda *arguments, **more: sampler(*arguments, seed=next(seeds), **options, **more)
+
+    top_p = seeded(sampling.top_p_sampling_from_probs)
+    joint = partial(seeded(sampling.top_k_top_p_sampling_from_probs), filter_apply_order="joint")
+    fused = partial(cake_sampling.top_k_top_p_sampling_from_probs, philox_offset=0)
 
     def probs(inputs: Tensor) -> Tensor:
         return inputs if case.from_probs else sampling.softmax(inputs)
@@ -114,10 +120,10 @@ def _sampling_routes(case: Sample, deterministic: bool) -> dict[str, Callable[[T
         "joint": lambda x: joint(probs(x), case.top_k),
         "renormalised": lambda x: top_p(sampling.top_k_renorm_probs(probs(x), case.top_k)),
         "masked": lambda x: top_p(probs(sampling.top_k_mask_logits(x, case.top_k))),
-        "top-k first": lambda x: sampling.top_k_top_p_sampling_from_logits(x, case.top_k, **options),
+        "top-k first": lambda x: seeded(sampling.top_k_top_p_sampling_from_logits)(x, case.top_k),
     }
     if deterministic:  # It has no other mode
-        routes["fused"] = lambda x: fused(probs(x), case.top_k, case.top_p, philox_seed=0, philox_offset=0)
+        routes["fused"] = lambda x: fused(probs(x), case.top_k, case.top_p, philox_seed=next(seeds))
     return routes
 
 
