@@ -16,6 +16,13 @@ __device__ inline uint32_t logic3(uint32_t a, uint32_t b, uint32_t c) {
   return out;
 }
 
+// Unlike fmaxf, it gives NaN if either is.
+__device__ inline float max_or_nan(float a, float b) {
+  float out;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(out) : "f"(a), "f"(b));
+  return out;
+}
+
 // Within two ulps; results below the normal range become 0.
 __device__ inline float fast_exp2(float x) {
   float out;

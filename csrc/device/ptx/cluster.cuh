@@ -30,6 +30,26 @@ __device__ inline void store_to_block([[maybe_unused]] SharedAddress address, [[
 #endif
 }
 
+// Makes the barriers that this thread has initialised visible to the cluster, from the next meeting on.
+__device__ inline void fence_barrier_init() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+}
+
+// Stores a word in a block, and counts its 8 bytes at that block's barrier. It needs no fence, unlike
+// sync_cluster().
+__device__ inline void send_to_block([[maybe_unused]] SharedAddress address, [[maybe_unused]] int block,
+                                     [[maybe_unused]] uint64_t word, [[maybe_unused]] Barrier& landed) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{ .reg .b32 at, landed; mapa.shared::cluster.u32 at, %0, %1; mapa.shared::cluster.u32 landed, %3, %1; "
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [at], %2, [landed]; }" ::"r"(address),
+      "r"(block), "l"(word), "r"(shared_address(&landed))
+      : "memory");
+#endif
+}
+
 __device__ inline float4 load_from_block([[maybe_unused]] SharedAddress address, [[maybe_unused]] int block) {
   float4 out = {};
 #if __CUDA_ARCH__ >= 900

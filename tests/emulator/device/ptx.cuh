@@ -119,6 +119,16 @@ struct alignas(8) Barrier {
   }
 };
 
+inline void fence_barrier_init() {}
+
+inline void send_to_block(SharedAddress address, int block, uint64_t word, Barrier& landed) {
+  char* memory = emulator::shared_memory_of(block);
+  *reinterpret_cast<uint64_t*>(memory + address) = word;
+  auto& barrier = *reinterpret_cast<Barrier*>(memory + shared_address(&landed));
+  barrier.bytes -= sizeof(word);
+  barrier.end_phase_if_due();
+}
+
 inline void arrive_after_copies(Barrier& barrier) {
   commit_copies();
   wait_for_copies<0>();
@@ -195,6 +205,7 @@ uint32_t logic3(uint32_t a, uint32_t b, uint32_t c) {
   return out;
 }
 
+inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 inline float fast_log2(float x) { return std::log2(x); }
 
