@@ -11,8 +11,8 @@
 
 namespace decodeops::sampling {
 
-constexpr int kMaxThreads = 1024;  // In a block
-constexpr int kSlots = 1024;       // The bins of a histogram, and the most tokens in a list
+constexpr int kMinThreads = 256, kMaxThreads = 1024;  // In a block
+constexpr int kSlots = 1024;  // The bins of a histogram, and the most tokens in a list
 
 // A count of tokens, or their weight in fixed point. Integer sums do not depend on their order.
 using Amount = unsigned long long;
@@ -45,13 +45,16 @@ class Cluster {
     Board posted[2];
     Rank list[kSlots];  // Tokens in order of rank. Every block has them all
     unsigned long long by_warp[2][2 * kWarpSize];
-    float4 inbox[2][kMaxClusterSize];  // A block's part of a reduction is in the first 8 bytes
+    unsigned long long inbox[2][kMaxClusterSize];  // Each block's part of a reduction
+    Barrier landed[2];
     Settings settings;
   };
 
   // A block must have started before another writes to it.
   __device__ Cluster() {
-    if (blocks() > 1) meet_cluster();
+    if (blocks() == 1) return;
+    if (threadIdx.x < 2) memory().landed[threadIdx.x].init_unfenced(1), fence_barrier_init();
+    meet_cluster();
   }
 
   __device__ static Memory& memory() { return at<Memory>(dynamic_shared()); }
@@ -77,8 +80,13 @@ class Cluster {
     return reduce_in_block(mine, sum_lanes<1, kWarpSize, Amount>);
   }
 
+  // The last shuffle tells the compiler that branches on the sums keep a warp together.
   __device__ float2 sum_in_block(float2 mine) {
-    return bits_as<float2>(reduce_in_block(bits_as<unsigned long long>(mine), sum_pairs_of_lanes));
+    const auto sums = reduce_in_block(bits_as<unsigned long long>(mine), [](unsigned long long word) {
+      const auto pair = bits_as<float2>(word);
+      return bits_as<unsigned long long>(float2{sum_lanes(pair.x), sum_lanes(pair.y)});
+    });
+    return bits_as<float2>(from_lane(sums, 0));
   }
 
   // Fills the list with rank_at(slot) of `count` slots, best first. No two may be equal.
@@ -110,7 +118,7 @@ class Cluster {
 
   __device__ void post() {
     blocks() == 1 ? __syncthreads() : sync_cluster();
-    state_ = (state_ ^ kPostedSide) | kIsBeingRead;
+    state_ = (state_ ^ kPostedSide) | kHasExchanged;
   }
 
   __device__ unsigned long long read(int block, int slot) const {
@@ -126,8 +134,12 @@ class Cluster {
   __device__ Rank best(Rank mine) { return reduce(mine, best_of_lanes); }
   __device__ Amount sum(Amount mine) { return reduce(mine, sum_lanes<1, kWarpSize, Amount>); }
 
-  __device__ float2 sum(float2 mine) {
-    return bits_as<float2>(reduce(bits_as<unsigned long long>(mine), sum_pairs_of_lanes));
+  __device__ uint2 sum(uint2 mine) {
+    return bits_as<uint2>(reduce(bits_as<unsigned long long>(mine), [](unsigned long long word) {
+      const auto pair = bits_as<uint2>(word);
+      return bits_as<unsigned long long>(
+          uint2{__reduce_add_sync(kAllLanes, pair.x), __reduce_add_sync(kAllLanes, pair.y)});
+    }));
   }
 
   // As cross_in_block, for the sums of the blocks' outboxes.
@@ -148,20 +160,16 @@ class Cluster {
     return cross(kSlots / kWarpSize, sum_of_blocks, goal_of);
   }
 
-  // Shared memory must outlast its readers.
+  // Shared memory must outlast the other blocks' loads and stores.
   __device__ void disband() const {
-    if (blocks() > 1 && state_ & kIsBeingRead) meet_cluster();
+    if (blocks() > 1 && state_ & kHasExchanged) meet_cluster();
   }
 
  private:
   __device__ void* next_local_buffer() {
+    void* buffer = memory().by_warp[side(kLocalSide)];
     state_ ^= kLocalSide;
-    return memory().by_warp[1 - side(kLocalSide)];
-  }
-
-  __device__ static unsigned long long sum_pairs_of_lanes(unsigned long long word) {
-    const auto pair = bits_as<float2>(word);
-    return bits_as<unsigned long long>(float2{sum_lanes(pair.x), sum_lanes(pair.y)});
+    return buffer;
   }
 
   // From the outbox to the list. Four lanes count the entries that beat one, which gives its place.
@@ -193,10 +201,9 @@ class Cluster {
         });
         __syncthreads();
       }
-      // Every thread takes every turn, which lets the compiler see that warps stay together.
 #pragma unroll 1
-      for (int first = 0; first < count; first += block_size()) {
-        const int slot = first + threadIdx.x;
+      for (int first = warp_id() * kWarpSize; first < count; first += block_size()) {
+        const int slot = first + lane_id();
         Rank mine = list()[slot];
 #pragma unroll
         for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2) {
@@ -219,13 +226,14 @@ class Cluster {
   __device__ unsigned long long reduce(unsigned long long mine, ReduceLanes of_lanes) {
     mine = reduce_in_block(mine, of_lanes);
     if (blocks() == 1) return mine;
-    float4* inbox = memory().inbox[side(kPostedSide)];
-    const auto halves = bits_as<float2>(mine);
+    unsigned long long* inbox = memory().inbox[side(kInboxSide)];
+    Barrier& landed = memory().landed[side(kInboxSide)];
+    if (threadIdx.x == 0) arrive_expecting(landed, blocks() * sizeof(mine));
     if (static_cast<int>(threadIdx.x) < blocks())
-      store_to_block(shared_address(inbox + blockIdx.y), threadIdx.x, {halves.x, halves.y, 0, 0});
-    post();
-    state_ &= ~kIsBeingRead;
-    return of_lanes(lane_id() < blocks() ? at<unsigned long long>(inbox + lane_id()) : 0);
+      send_to_block(shared_address(inbox + blockIdx.y), threadIdx.x, mine, landed);
+    landed.wait(side(kInboxPhase));
+    state_ = (state_ + kInboxSide) | kHasExchanged;
+    return of_lanes(lane_id() < blocks() ? inbox[lane_id()] : 0);
   }
 
   template <class AmountAt>
@@ -254,9 +262,10 @@ class Cluster {
     return crossing;
   }
 
-  // Bits of `state_`, which takes one register for all three.
+  // Bits of `state_`, which takes one register for all.
   static constexpr uint32_t kLocalSide = 1, kPostedSide = 2;
-  static constexpr uint32_t kIsBeingRead = 4;  // Other blocks may still look at this one's last post
+  static constexpr uint32_t kHasExchanged = 4;                 // Other blocks may still reach into this one
+  static constexpr uint32_t kInboxSide = 8, kInboxPhase = 16;  // The low bits of a count of reductions
   __device__ int side(uint32_t bit) const { return (state_ & bit) != 0; }
 
   uint32_t state_ = 0;

@@ -30,10 +30,10 @@ __device__ inline float log2_speed(float log2_weight, uint32_t bits) {
 }
 
 // A float's bits are a rough logarithm, at most 0.087 too small. And -ln(1 - u) is at least u, and close to
-// it in a fast token. So this is cheap, orders fast tokens nearly as their speeds do, and bounds them.
-__device__ inline int rough_speed(float weight, uint32_t bits) {
-  return bits_as<int>(weight) - bits_as<int>(static_cast<float>(bits));
-}
+// it in a fast token. So their difference is cheap, orders fast tokens nearly as their speeds do, and bounds
+// them.
+__device__ inline int rough_time(uint32_t bits) { return bits_as<int>(static_cast<float>(bits)); }
+__device__ inline int rough_speed(float weight, int time) { return bits_as<int>(weight) - time; }
 
 // From the upper half of a rough speed.
 __device__ inline float log2_speed_bound(int16_t rough) { return (rough + 1) * 0x1p-7f + 32.09f; }

@@ -47,7 +47,7 @@ __device__ void store_tile(const RenormParams& params, const Tile& tile) {
 
 __global__ void __launch_bounds__(kMaxThreads) renorm_kernel(const __grid_constant__ RenormArguments params) {
   Cluster cluster;
-  const Settings& settings = PendingSettings(params).share(Cluster::memory().settings);
+  const Settings& settings = share_settings(params, Cluster::memory().settings);
   const Row row(params, params.summaries);
   wait_for_prior_kernels();
   let_next_kernel_start();

@@ -18,24 +18,39 @@ inline LaunchShape row_launch(const FilterParams& params, float passes, const De
   const int tiles = ceil_div(params.columns, kTileTokens);
   LaunchShape best;
   float least_time = INFINITY;
-  for (int threads = kMaxThreads / 4; threads <= kMaxThreads; threads *= 2) {
+  for (int threads = kMinThreads; threads <= kMaxThreads; threads *= 2) {
     const int shared_bytes = sizeof(Cluster::Memory) + threads * kLaneTokens * sizeof(float);
     const int per_multiprocessor = std::min(kMaxThreads / threads, device.max_shared_bytes / shared_bytes);
     // Barriers, reductions and sorts, as timed on an H200. Small blocks take more turns, and large ones more
     // warps.
-    const float overhead = threads < 512 ? 5.7f : threads == 512 ? 5 : 7.5f;
+    const float overhead = threads < 512 ? 5.7f : threads == 512 ? 5 : 8.5f;
     for (int blocks = 1; blocks <= kMaxClusterSize; ++blocks) {
       const int at_once = per_multiprocessor * device.clusters[blocks];
       if (at_once == 0) continue;
-      const int tiles_per_warp = ceil_div(tiles, blocks * threads / kWarpSize);
+      // A pass waits both for the warp with the most tiles and for the block's bytes.
+      const float tiles_per_warp = static_cast<float>(tiles) / (blocks * threads / kWarpSize);
+      const float pass = (tiles_per_warp + std::ceil(tiles_per_warp)) / 2;
+      // Blocks repeat each other's work on the summaries, which costs time where they share a multiprocessor.
+      const int neighbours = std::min(per_multiprocessor, ceil_div(params.rows, device.clusters[blocks])) - 1;
+      const float fixed = overhead * (1 + 0.25f * neighbours) + 0.1f * blocks;
       // A last wave that is not full costs less than a full one, but more than its share.
       const float share = std::max(1.0f, static_cast<float>(params.rows) / at_once);
-      const float time = (share + std::ceil(share)) / 2 * (overhead + passes * tiles_per_warp);
+      const float time = (share + std::ceil(share)) / 2 * (fixed + passes * pass);
       if (time < least_time)
         least_time = time, best = {dim3(params.rows, blocks), threads, shared_bytes, blocks};
     }
   }
   return best;
+}
+
+// Drops the warps that a pass can do without in the same number of turns. Each tile's summary keeps its
+// thread.
+inline void drop_spare_warps(LaunchShape& shape, const FilterParams& params) {
+  const int tiles = ceil_div(params.columns, kTileTokens), of_block = ceil_div(tiles, shape.cluster_size);
+  const int turns = ceil_div(of_block, shape.threads / kWarpSize);
+  const int warps =
+      std::max({ceil_div(of_block, turns), ceil_div(tiles, kWarpSize), kMinThreads / kWarpSize});
+  shape.threads = std::min(shape.threads, warps * kWarpSize);
 }
 
 // A lane's tokens of a tile. They are a warp apart, so loads and stores coalesce at any alignment.
@@ -58,6 +73,11 @@ class Row {
 
   __device__ void load_quad(float (&values)[kQuadSize], int quad) const {
     load_tokens<kQuadSize>(values, params_, quad * kQuadSize);
+  }
+
+  // For a token of its tile's finalist.
+  __device__ Rank rank_of_finalist(uint32_t index) const {
+    return rank_of(tiles_[index / kTileTokens].values[index % kQuadSize], index);
   }
 
   // Each block sees all the summaries, which spares an exchange. Calls visit(summary, tile's number).
@@ -93,8 +113,7 @@ class Row {
   __device__ void for_each_tile(IsWanted is_wanted, Visit visit) const {
     const int warps = Cluster::blocks() * warp_count();
 #pragma unroll 1
-    for (int first = threadIdx.x / kWarpSize * Cluster::blocks() + blockIdx.y; first < tiles();
-         first += kWarpSize * warps) {
+    for (int first = warp_ * Cluster::blocks() + blockIdx.y; first < tiles(); first += kWarpSize * warps) {
       const int mine = first + lane_id() * warps;
       uint32_t wanted = __ballot_sync(kAllLanes, mine < tiles() && is_wanted(summary(mine)));
 #pragma unroll 1
@@ -106,15 +125,14 @@ class Row {
     }
   }
 
-  // Calls visit(tile) for this warp's tiles that have a value as great as the floor's. With a kRun of 4 the
-  // loads are wider, but Tile::index() does not hold.
-  template <int kRun = 1, class Visit>
+  // Calls visit(tile) for this warp's tiles that have a value as great as the floor's.
+  template <class Visit>
   __device__ void for_each_tile_from(Rank floor, Visit visit) const {
     for_each_tile([&](const Summary& summary) { return summary.best >= value_of(floor); },
                   [&](int number, int next) {
                     if (next >= 0) prefetch_tile(params_, next);
                     Tile tile = {number};
-                    load_tokens<kRun>(tile.value, params_, number * kTileTokens + lane_id() * kRun);
+                    load_tokens<1>(tile.value, params_, tile.index(0));
                     visit(tile);
                   });
   }
@@ -123,8 +141,7 @@ class Row {
   // memory, so that the loop takes only as many turns as there are, and the tile holds no registers.
   template <class Visit>
   __device__ void for_each_between(Rank low, Rank high, Visit visit) const {
-    const SharedAddress slots =
-        shared_address(staging_area() + threadIdx.x / kWarpSize * kTileTokens + lane_id());
+    const SharedAddress slots = shared_address(staging_area() + warp_ * kTileTokens + lane_id());
     for_each_tile_from(low, [&](const Tile& tile) {
       uint32_t waiting = 0;
 #pragma unroll
@@ -147,10 +164,12 @@ class Row {
  private:
   __device__ int tiles() const { return summaries_.per_row; }
   __device__ int64_t first_tile() const { return int64_t{blockIdx.x} * tiles(); }
-  __device__ Summary summary(int number) const { return summaries_.tiles[first_tile() + number]; }
+  __device__ Summary summary(int number) const { return tiles_[number]; }
 
   const FilterParams& params_;
   const Summaries& summaries_;
+  const Summary* tiles_ = summaries_.tiles + first_tile();
+  const int warp_ = warp_id();
 };
 
 }  // namespace decodeops::sampling

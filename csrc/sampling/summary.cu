@@ -18,29 +18,44 @@ struct SummaryArguments : FilterParams {
   Summaries summaries;
 };
 
-// Fills in all but the summary's best value.
-__device__ void race_tile(Summary& summary, float (&values)[kLaneTokens], int tile, const Settings& settings,
-                          bool are_probs) {
-  Weights(summary.best, settings.temperature, are_probs).weigh(values);
-  float weight = 0, heavy = 0;
+using Tokens = float[kLaneTokens];
+
+__device__ void draw_times(int (&times)[kLaneTokens], int tile, const Settings& settings) {
 #pragma unroll
-  for (const float value : values) weight += value;
-  summary.weight = sum_lanes(weight);
+  for (int i = 0; i < kLaneQuads; ++i) {
+    const RandomBits bits = random_bits(settings, lane_quad(tile, i));
 #pragma unroll
-  for (int i = 0; i < kLaneTokens; ++i) {
-    if (values[i] > summary.weight * (1.0f / kTileTokens)) heavy += values[i];
+    for (int j = 0; j < kQuadSize; ++j) times[i * kQuadSize + j] = pinned(rough_time(bits.of_token[j]));
   }
-  summary.heavy = sum_lanes(heavy);
+}
+
+// Fills in all but the summary's best value and its finalist's values.
+__device__ void race_tile(Summary& summary, const Tokens& values, const int (&times)[kLaneTokens],
+                          const Settings& settings, bool are_probs) {
+  Tokens weights;
+  Weights(summary.best, settings.temperature, are_probs).weigh(values, [&](int i, float weight) {
+    weights[i] = weight;
+  });
+  if (settings.top_p < 1) {
+    float weight = 0, heavy = 0;
+#pragma unroll
+    for (const float one : weights) weight += one;
+    summary.weight = sum_lanes(weight);
+#pragma unroll
+    for (const float one : weights) {
+      if (one > summary.weight * (1.0f / kTileTokens)) heavy += one;
+    }
+    summary.heavy = sum_lanes(heavy);
+  }
 
   // A quad's key is its rough speed made unsigned, with its number in place of bits that do not matter.
   uint32_t fastest = 0, second = 0;
 #pragma unroll
   for (int i = 0; i < kLaneQuads; ++i) {
-    const RandomBits bits = random_bits(settings, lane_quad(tile, i));
     int speed = INT_MIN;
 #pragma unroll
-    for (int j = 0; j < kQuadSize; ++j)
-      speed = max(speed, rough_speed(values[i * kQuadSize + j], bits.of_token[j]));
+    for (int j = i * kQuadSize; j < (i + 1) * kQuadSize; ++j)
+      speed = max(speed, rough_speed(weights[j], times[j]));
     const uint32_t key = mask_and_flip(speed, 0xFFFF0000, 1u << 31 | lane_quad(0, i));
     second = max(second, min(key, fastest));
     fastest = max(fastest, key);
@@ -58,35 +73,41 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kBlocksPerMultiprocessor)
   const Summaries& out = params.summaries;
   const int first = blockIdx.y * kWarps + warp_id(), step = gridDim.y * kWarps;
   warm_parameters(params);
-  prefetch_tile(params, first);
+  // The settings would queue behind the row, and a warp with one tile has nothing to do until they arrive.
+  const bool has_many_tiles = first + step < out.per_row;
+  if (has_many_tiles) prefetch_tile(params, first);
   wait_for_prior_kernels();
   let_next_kernel_start();
 
-  const PendingSettings pending(params);
-  float values[kLaneTokens];
-  const auto load = [&](int tile) { load_tokens<kQuadSize>(values, params, lane_quad(tile, 0) * kQuadSize); };
-  prefetch_tile(params, first + step);
-  load(first);
-  const Settings settings = pending.share(at<Settings>(dynamic_shared()));
+  const Settings settings = share_settings(params, at<Settings>(dynamic_shared()));
+  if (!has_many_tiles) prefetch_tile(params, first);
 
 #pragma unroll 1
   for (int tile = first; tile < out.per_row; tile += step) {
-    if (tile != first) prefetch_tile(params, tile + step), load(tile);
+    prefetch_tile(params, tile + step);
+    const bool races = kRace != Race::none && settings.top_k == 0;
+    int times[kLaneTokens];  // Drawn while the tile is on its way to L2
+    if (races) draw_times(times, tile, settings);
+    Tokens values;
+    load_tokens<kQuadSize>(values, params, lane_quad(tile, 0) * kQuadSize);
     const int64_t place = int64_t{blockIdx.x} * out.per_row + tile;
-    float best = -INFINITY;
-    bool has_nan = false;
+    float best = values[0];
 #pragma unroll
-    for (const float value : values) best = fmaxf(best, value), has_nan |= value != value;
+    for (int i = 1; i < kLaneTokens; ++i) best = max_or_nan(best, values[i]);
     // Where there is no race, any quad might win.
-    Summary summary = {value_of_key(__reduce_max_sync(kAllLanes, key_of_any(has_nan ? NAN : best))), 0, 0, 0,
-                       INT16_MAX};
-    if (settings.top_k == 0) {
-      if (kRace != Race::none) race_tile(summary, values, tile, settings, kRace == Race::of_probs);
-    } else if (out.group_bests) {
+    Summary summary = {value_of_key(__reduce_max_sync(kAllLanes, key_of_any(best))), 0, 0, 0, INT16_MAX};
+    if (races) race_tile(summary, values, times, settings, kRace == Race::of_probs);
+    if (settings.top_k > 0 && out.group_bests) {
       best = max_lanes<kTileGroups>(best);
       if (lane_id() < kTileGroups) out.group_bests[place * kTileGroups + lane_id()] = best;
     }
-    if (lane_id() == 0) out.tiles[place] = summary;
+    if (lane_id() == 0) at<uint4>(out.tiles + place) = at<uint4>(&summary);
+#pragma unroll
+    for (int i = 0; i < kLaneQuads; ++i) {
+      const float* quad = values + i * kQuadSize;
+      if (lane_quad(0, i) == summary.finalist)
+        at<float4>(out.tiles[place].values) = {quad[0], quad[1], quad[2], quad[3]};
+    }
   }
 }
 

@@ -5,6 +5,9 @@
 
 namespace decodeops::sampling {
 
+// Four neighbouring tokens, from a multiple of four on. They share one call of the random generator.
+constexpr int kQuadSize = 4;
+
 // A tile is the run of tokens that a warp holds at once.
 constexpr int kLaneTokens = 16;
 constexpr int kTileTokens = 32 * kLaneTokens;
@@ -12,11 +15,12 @@ constexpr int kTileGroups = 16;  // Of tokens, whose best values give top-k a fl
 
 struct alignas(16) Summary {
   float best;  // NaN if there is one
-  // The rest is worked out only for a draw without top-k. Weights are beside the tile's best token.
-  float weight;       // Of all its tokens
-  float heavy;        // Of those that weigh more than the mean
-  int16_t finalist;   // Of its quads, the one that seems to be the fastest in the race
-  int16_t runner_up;  // The upper half of the other quads' greatest rough_speed
+  // The next four are worked out only for a draw without top-k. Weights are beside the tile's best token.
+  float weight;                         // Of all its tokens, if there is a top-p
+  float heavy;                          // Of those that weigh more than the mean
+  int16_t finalist;                     // Of its quads, the one that seems to be the fastest in the race
+  int16_t runner_up;                    // The upper half of the other quads' greatest rough_speed
+  alignas(16) float values[kQuadSize];  // The finalist's, which saves the second kernel a dependent load
 };
 
 struct Summaries {

@@ -7,8 +7,6 @@
 
 namespace decodeops::sampling {
 
-// Four neighbouring tokens, from a multiple of four on. They share one call of the random generator.
-constexpr int kQuadSize = 4;
 constexpr int kLaneQuads = kLaneTokens / kQuadSize;
 
 // A lane's quads in a tile are a warp apart.

@@ -37,18 +37,22 @@ class Weights {
     return fast_exp2(log2_weight(value));
   }
 
-  // Turns values into weights beside the best one's. Impossible tokens get 0.
-  template <int kCount>
-  __device__ void weigh(float (&values)[kCount]) const {
+  // Calls visit(i, the weight of values[i] beside the best one's). Impossible tokens get 0.
+  template <int kCount, class Visit>
+  __device__ void weigh(const float (&values)[kCount], Visit visit) const {
     if (are_plain_probs()) {
       const float inverse = __fdividef(1, weight(best_));
 #pragma unroll
-      for (float& value : values) value = fmaxf(weight(value) * inverse, 0);
+      for (int i = 0; i < kCount; ++i) visit(i, __saturatef(weight(values[i]) * inverse));
     } else {
 #pragma unroll
-      for (float& value : values) value = fast_exp2(log2_weight(are_probs_ ? fmaxf(value, 0) : value));
+      for (int i = 0; i < kCount; ++i)
+        visit(i, fast_exp2(log2_weight(are_probs_ ? fmaxf(values[i], 0) : values[i])));
     }
   }
+
+  // The weight() that weigh() counts as 1.
+  __device__ float of_best() const { return are_plain_probs() ? weight(best_) : 1; }
 
   // Weights are below 4 and a row has at most 2^24, so no sum overflows.
   static constexpr float kUnitMass = 0x1p36f;

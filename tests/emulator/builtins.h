@@ -75,6 +75,13 @@ inline unsigned __reduce_max_sync(unsigned, unsigned value) {
   return value;
 }
 
+inline unsigned __reduce_add_sync(unsigned, unsigned value) {
+  const emulator::Gathered values(value);
+  unsigned sum = 0;
+  for (unsigned lane = 0; lane < 32; ++lane) sum += values[lane];
+  return sum;
+}
+
 // Fibers take turns, so any sum is atomic.
 inline unsigned atomicAdd(unsigned* sum, unsigned value) { return (*sum += value) - value; }
 
@@ -91,6 +98,7 @@ T __ldcg(const T* global) {
 }
 
 inline float __saturatef(float x) { return std::fmin(std::fmax(x, 0.0f), 1.0f); }
+inline unsigned __float2uint_rn(float x) { return std::llrint(std::fmin(std::fmax(x, 0.0), 0xFFFFFFFF)); }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return static_cast<unsigned __int128>(a) * b >> 64; }
 
 // The host headers lack these. Every product and sum that the kernels ask for is exact in fp32.

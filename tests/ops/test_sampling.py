@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from cases import sampling
+from decodeops import reference
 from decodeops.reference.philox import philox
 from support import backends
 from support.tensors import FLOATS, Copier, Random, short_name
@@ -97,6 +98,18 @@ def test_rejection_ends_at_the_winner_among_the_kept(backend, shape, top_p, from
     rows = sampling.values(Random(), count, 1027, torch.float32, shape, from_probs)
     settings = {"top_p": top_p, "temperature": 0.8, "from_probs": from_probs}
     assert draw(backend, rows, **settings) == draw(backends.load("reference"), rows, **settings)
+
+
+@backends.on_kernels
+@pytest.mark.parametrize("shape", ["normal", "flat"])
+def test_rejection_in_rows_that_a_cluster_shares(backend, shape):
+    """With many tiles one pass tests two winners, and on a GPU a thread races more than one tile."""
+    count, columns, calls = (12, 300001, 16) if backend.name == "cuda" else (3, 17000, 8)
+    rows = sampling.values(Random(), count, columns, torch.float32, shape, as_probs=True).to(backend.device)
+    for seed in torch.arange(calls, device=backend.device):
+        arguments = rows, seed, torch.arange(count, device=backend.device)
+        settings = {"top_p": torch.tensor(0.61, device=backend.device), "from_probs": True}
+        assert torch.equal(backend.sample(*arguments, **settings), reference.sample(*arguments, **settings))
 
 
 @pytest.mark.parametrize(("top_p", "tokens"), [(0.75, {0}), (0.75 + 2**-24, {0, 1}), (0.875, {0, 1})])
