@@ -85,10 +85,9 @@ def test_our_call_agrees_with_the_reference(eager, name):
     assert measurement.error < 0.01
 
 
-def test_a_chunk_that_the_op_does_not_take_is_recorded_as_refused(eager):
+def test_a_chunk_is_timed(eager):
     measurement = measure_ours(Attention(lengths=(256,), q_len=256, q_heads=2, kv_heads=1))
-    assert (measurement.status, measurement.microseconds) == ("refused", None)
-    assert "max_q_len" in measurement.note
+    assert measurement.ok, measurement
 
 
 def layer_of_two(launches, second=torch.matmul):

@@ -45,15 +45,7 @@ def _attention(case: Attention, inputs: AttentionInputs) -> Call:
         attend = partial(decodeops.gqa_paged_decode, **options)
         stand_ins.append((inputs.seq_lens, torch.ones(case.batch)))
 
-    def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        try:
-            return attend(q, k, v)[0]
-        except RuntimeError as error:
-            if "max_q_len must be" in str(error):
-                raise RefusedError(error) from error
-            raise
-
-    return Call(run, (inputs.q, inputs.k, inputs.v), stand_ins=stand_ins)
+    return Call(lambda q, k, v: attend(q, k, v)[0], (inputs.q, inputs.k, inputs.v), stand_ins=stand_ins)
 
 
 def _rope(case: Rope, inputs: RopeInputs) -> Call:

@@ -28,4 +28,5 @@ def default(case: LatentAttention, inputs: AttentionInputs) -> Iterator[Call]:
         return out
 
     # A server captures its graphs before any request arrives.
-    yield Call(run, (inputs.q, inputs.k), stand_ins=[(inputs.seq_lens, torch.ones(case.batch))])
+    q = inputs.q.to(case.cache_dtype)  # As FlashMLA gets it
+    yield Call(run, (q, inputs.k), stand_ins=[(inputs.seq_lens, torch.ones(case.batch))])

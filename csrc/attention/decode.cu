@@ -1,58 +1,131 @@
-// Decode attention's launcher.
+// Decode attention's launcher: the choice of a mainloop, and the host's part of the schedule.
 #include <algorithm>
 
 #include "attention/schedule.cuh"
 #include "attention/splits.cuh"
-#include "device/launch.cuh"
+#include "core/error.h"
 
 namespace decodeops::attention {
+namespace {
 
-template <class Cache>
-void launch_decode(DecodeCall& call, const Gpu& gpu);
+int64_t longest_request(const DecodeCall& call) {
+  return std::min<int64_t>(call.table.width * call.table.page_size, call.max_length);
+}
+
+// With many heads, one wave of blocks can leave nearly half of the multiprocessors idle.
+int most_workers(int blocks_per_worker, int multiprocessors) {
+  for (int waves = 1;; ++waves) {
+    const int workers = waves * multiprocessors / blocks_per_worker;
+    if (5 * workers * blocks_per_worker >= 4 * waves * multiprocessors) return workers;
+  }
+}
+
+// A few workers fewer are as fast. If that lets them take whole requests of a batch of equal lengths, or
+// equal parts of one request each, there is less to merge.
+int count_workers(const DecodeCall& call, int most) {
+  const int requests = std::max(call.requests, 1);
+  const int even = requests > most ? requests / ceil_div(requests, most) : most / requests * requests;
+  return 16 * even >= 15 * most && (requests % even == 0 || even % requests == 0) ? even : most;
+}
+
+bool suits_many_rows(const DecodeParams& params) { return params.is_latent || params.head_size <= 256; }
+
+bool takes_many_rows(const DecodeCall& call, const DeviceFacts& device) {
+  if (call.q.dtype == DType::f32 || !suits_many_rows(call)) return false;
+  // The mainloops round differently, so under batch_invariant the rows must not choose.
+  if (call.batch_invariant) return true;
+  const int64_t rows = int64_t{call.group.value} * call.max_q_len;
+  if (!call.is_latent)
+    return is_fp8(call.q.dtype) || rows > (device.has_wgmma && !is_fp8(call.k.dtype) ? 8 : 16);
+  // A latent's partial results are large. A small batch has fewer of them if its blocks take fewer rows.
+  return call.head_size != 512 || rows > 256 || (rows > 32 && int64_t{call.tokens} * call.q_heads >= 2048);
+}
+
+void launch_mainloop(DecodeCall& call, const Gpu& gpu) {
+  const DType cache = call.k.dtype;
+  if (takes_many_rows(call, gpu.device)) {
+    if (is_fp8(call.q.dtype)) return launch_many_rows<half, uint8_t, true>(call, gpu);
+    if (is_fp8(cache)) return launch_many_rows<half, uint8_t>(call, gpu);
+    return cache == DType::f16 ? launch_many_rows<half, half>(call, gpu)
+                               : launch_many_rows<bfloat16, bfloat16>(call, gpu);
+  }
+  if (call.is_latent) return launch_few_latent_rows(call, gpu);
+  switch (cache) {
+    case DType::f16: return launch_few_rows<half>(call, gpu);
+    case DType::bf16: return launch_few_rows<bfloat16>(call, gpu);
+    case DType::e4m3: return launch_few_rows<e4m3>(call, gpu);
+    case DType::e5m2: return launch_few_rows<e5m2>(call, gpu);
+    default: return launch_few_rows<float>(call, gpu);
+  }
+}
+
+}  // namespace
+
+bool multiplies_fp8(const DecodeParams& params, const DeviceFacts& device) {
+  return device.has_wgmma && suits_many_rows(params) && params.head_size % 16 == 0;
+}
+
+int plan_pieces(DecodeCall& call, int block_rows) {
+  // Blocks that share a piece read the same keys at the same time, and so meet in L2. But in a ragged batch
+  // some of them would often have no rows.
+  constexpr int kMaxRowGroups = 8;
+  const int64_t rows = int64_t{call.group.value} * call.max_q_len;
+  const bool is_even = 4 * int64_t{call.tokens} >= 3 * int64_t{call.requests} * call.max_q_len;
+  const bool stays_whole = is_even && rows <= kMaxRowGroups * block_rows;
+  const int row_groups = ceil_div(stays_whole ? static_cast<int>(rows) : call.group.value, block_rows);
+  call.piece_tokens = Divisor(std::min(call.max_q_len, row_groups * block_rows / call.group.value));
+  return row_groups;
+}
+
+void plan_whole_steps(DecodeCall& call, int blocks_per_worker, const DeviceFacts& device) {
+  call.grain_log2 = ceil_log2(call.step_tiles);
+  // Where every request is split, a cost between requests would only make their parts unequal.
+  const bool splits_all =
+      !call.has_pieces() && int64_t{call.requests} * blocks_per_worker <= device.multiprocessors;
+  const bool waits_for_memory = !call.has_pieces() && !call.is_latent && !is_fp8(call.k.dtype);
+  call.segment_cost = splits_all ? 0 : waits_for_memory ? 1 : 2;
+}
 
 void plan_splits(DecodeCall& call, int blocks_per_worker, const Gpu& gpu) {
-  // Memory is saturated with a few workers fewer. If that lets each take whole requests of a batch of equal
-  // lengths, nothing is left to merge.
-  const int most = std::max(1, gpu.device.multiprocessors / blocks_per_worker);
-  const int whole = call.requests / ceil_div(std::max(call.requests, 1), most);
-  call.workers = Divisor(16 * whole >= 15 * most && call.requests % whole == 0 ? whole : most);
-  int64_t slots = call.workers.value > 1 ? 2 * call.workers.value : 0;
-  if (call.batch_invariant) {
-    const int64_t longest = std::min<int64_t>(call.table.width, kMaxLength) * call.table.page_size;
-    call.fixed_splits = std::clamp(gpu.device.multiprocessors / call.kv_heads, 1, kMaxFixedSplits);
-    call.slots_per_request = static_cast<int>(
-        std::clamp<int64_t>(ceil_div<int64_t>(longest, kChunkTiles * kTileKeys), 1, call.fixed_splits));
-    slots = call.slots_per_request > 1 ? int64_t{call.requests} * call.slots_per_request : 0;
+  call.workers = Divisor(count_workers(call, most_workers(blocks_per_worker, gpu.device.multiprocessors)));
+  const int64_t tiles = ceil_div<int64_t>(longest_request(call), kTileKeys);
+  if (call.has_pieces()) {  // The line's length must fit an int
+    const int64_t pieces = call.requests + call.tokens / call.piece_tokens.value;
+    while (pieces * (tiles >> call.grain_log2) > 1 << 30) ++call.grain_log2;
   }
-  const int64_t rows = slots * call.max_q_len * call.q_heads;
+
+  int64_t places = call.workers.value > 1 ? 2 * call.workers.value * call.piece_tokens.value : 0;
+  if (call.batch_invariant) {
+    call.fixed_splits = std::clamp(gpu.device.multiprocessors / call.kv_heads, 1, kMaxFixedSplits);
+    const int64_t parts = std::min<int64_t>(ceil_div<int64_t>(tiles, kChunkTiles), call.fixed_splits);
+    places = parts > 1 ? parts * call.tokens : 0;
+  }
+  const int64_t rows = places * call.q_heads;
   if (rows > INT32_MAX)
-    throw std::runtime_error(
-        "decodeops: this batch has too many partial results for batch_invariant attention");
+    fail("decodeops: this batch has too many partial results for batch_invariant attention");
+  if (rows == 0) return;
   call.partial_values =
       static_cast<float*>(gpu.scratch(rows * (call.head_size * sizeof(float) + sizeof(Softmax))));
   call.partial_softmax = reinterpret_cast<Softmax*>(call.partial_values + rows * call.head_size);
 }
 
-DecodeCall derive_call(const DecodeParams& params) {
+void decode(const DecodeParams& params, const Gpu& gpu) {
   DecodeCall call;
   static_cast<DecodeParams&>(call) = params;
+  call.max_q_len = std::min(params.max_q_len, params.tokens);
+  const PageTable& table = params.table;
+  call.lengths = table.lengths;
+  call.first_entries = table.pages.data ? table.indptr : table.starts, call.end_entries = {table.indptr, 1};
+  call.first_tokens = params.q_indptr, call.end_tokens = {params.q_indptr, 1};
+  call.padding_mask = table.pages.data ? 0 : ~0u;
   call.page_size = Divisor(std::max(1, params.table.page_size));
+  call.heads = Divisor(params.q_heads);
   call.group = Divisor(params.q_heads / params.kv_heads);
   call.max_length =
       static_cast<int>(std::min<int64_t>(kMaxLength, kMaxLengthTimesRequests / std::max(1, params.requests)));
   call.cache_is_aligned = is_aligned(params.k) && is_aligned(params.v) && params.head_size % 16 == 0;
-  return call;
-}
 
-void decode(const DecodeParams& params, const Gpu& gpu) {
-  DecodeCall call = derive_call(params);
-  switch (params.k.dtype) {
-    case DType::f16: launch_decode<half>(call, gpu); break;
-    case DType::bf16: launch_decode<bfloat16>(call, gpu); break;
-    case DType::e4m3: launch_decode<e4m3>(call, gpu); break;
-    case DType::e5m2: launch_decode<e5m2>(call, gpu); break;
-    default: launch_decode<float>(call, gpu);
-  }
+  launch_mainloop(call, gpu);
   merge_splits(call, gpu);
 }
 

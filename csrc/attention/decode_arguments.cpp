@@ -16,8 +16,11 @@ void check_requests(Call& call, const Tensor& q, DecodeParams& params) {
     expect_indices(q_indptr);
     expect_rank(q_indptr, 1, "[requests + 1]");
     params.requests = expect_count(q_indptr, "entries", q_indptr.size(0), 1, kMaxRequests + 1) - 1;
-    params.tokens = expect_count(q, "tokens", q.size(0), 0, kMaxRequests * kMaxQueryTokens);
-    params.max_q_len = expect_within(call, "max_q_len", 1, kMaxQueryTokens);
+    params.tokens = expect_count(q, "tokens", q.size(0), 0, kMaxTokens);
+    params.max_q_len = expect_within(call, "max_q_len", 1, kMaxTokens);
+    if (tree_mask && params.max_q_len > kMaxTreeTokens)
+      call.label("max_q_len")
+          .must_be("at most ", kMaxTreeTokens, " with a tree_mask, got ", params.max_q_len);
     expect_type(tree_mask, {Type::boolean});
     expect_shape(tree_mask, {params.tokens, params.max_q_len}, "[tokens, max_q_len]");
   } else {
@@ -58,13 +61,24 @@ void check_softmax(const Call& call, DecodeParams& params) {
   params.batch_invariant = call.flag("batch_invariant");
 }
 
+Rows<2> query_rows(Call& call, Tensor& q, const DecodeParams& params) {
+  // fp16 holds the same values exactly.
+  if (q.type() == Type::e4m3 && !multiplies_fp8(params, call.gpu().device)) {
+    Tensor wide = Tensor::allocate(q.shape(), Type::f16, q.device(), q.label());
+    wide.copy_from(q);
+    q = std::move(wide);
+  }
+  return aligned_rows<2>(q, kVectorBytes);
+}
+
 bool bind_rows(Call& call, Tensor& q, DecodeParams& params) {
   const bool directly_writable = call.destination(kOut).has_rows_aligned_to(kVectorBytes);
-  const Tensor& out = call.output(kOut, q.shape(), q.type(), directly_writable);
+  const Tensor& out = call.output(kOut, q.shape(), result_type(q), directly_writable);
   const Tensor& lse = call.output(kLse, q.shape().without_last(), Type::f32);
   if (out.elements() == 0) return false;
 
-  params.q = aligned_rows<2>(q, kVectorBytes);
+  params.q = query_rows(call, q, params);
+  params.q_scale = floats(call.tensor("q_scale"));
   params.out = rows<2>(out);
   params.lse = strided<float, 2>(lse);
   params.table.lengths = indices(call.tensor("seq_lens"));

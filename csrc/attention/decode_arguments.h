@@ -15,6 +15,9 @@ void check_page_table(binding::Call& call, const binding::Tensor& cache, DecodeP
 // Reads sm_scale, which defaults to head_size^-0.5, lse_base2 and batch_invariant.
 void check_softmax(const binding::Call& call, DecodeParams& params);
 
+// May replace q with a copy that the kernels can read.
+Rows<2> query_rows(binding::Call& call, binding::Tensor& q, const DecodeParams& params);
+
 // Allocates the results, and fills in their views and those of q and the requests. Returns whether there is
 // anything to compute.
 bool bind_rows(binding::Call& call, binding::Tensor& q, DecodeParams& params);

@@ -14,19 +14,20 @@ using namespace binding;
 // The optional tensors that both ops take.
 struct Options {
   explicit Options(Call& call)
-      : k_scale(call.tensor("k_scale")),
+      : q_scale(call.tensor("q_scale")),
+        k_scale(call.tensor("k_scale")),
         v_scale(call.tensor("v_scale")),
         sinks(call.tensor("sinks")),
         alibi_slopes(call.tensor("alibi_slopes")) {}
 
-  const Tensor &k_scale, &v_scale, &sinks, &alibi_slopes;
+  const Tensor &q_scale, &k_scale, &v_scale, &sinks, &alibi_slopes;
 };
 
 void check_heads(const Tensor& q, const Tensor& k, const Options& options, DecodeParams& params) {
   params.kv_heads = expect_count(k, "heads", k.rank() == 3 ? 1 : k.size(2), 1, kMaxHeads);
   check_head_groups(q, k, params.kv_heads);
-  check_cache_scale(options.k_scale, params.kv_heads);
-  check_cache_scale(options.v_scale, params.kv_heads);
+  for (const Tensor* scale : {&options.q_scale, &options.k_scale, &options.v_scale})
+    check_cache_scale(*scale, params.kv_heads);
   for (const Tensor* per_head : {&options.sinks, &options.alibi_slopes}) {
     expect_float(*per_head);
     expect_shape(*per_head, {params.q_heads}, "[q_heads]");
@@ -46,7 +47,7 @@ void check_scalars(const Call& call, DecodeParams& params) {
 DecodeParams check_decode(Call& call, const Tensor& q, const Tensor& k, const Tensor& v,
                           const Options& options) {
   DecodeParams params;
-  params.head_size = check_token_rows(q);
+  params.head_size = check_token_rows(q, true);
   check_caches(k, v, q);
   check_requests(call, q, params);
   check_heads(q, k, options, params);
@@ -84,8 +85,12 @@ void flash_decode_op(Call& call) {
   params.table.width = 1;
   params.table.page_count = params.requests;
   params.table.page_size = expect_count(k, "tokens per request", k.size(1), 0, kMaxLength);
+  Tensor& seq_starts = call.tensor("seq_starts");
+  expect_indices(seq_starts);
+  expect_shape(seq_starts, {params.requests}, "[requests]");
   if (!call.runs_kernels()) return;
 
+  params.table.starts = indices(seq_starts);
   launch_decode(call, q, k, v, options, params);
 }
 

@@ -7,7 +7,8 @@
 
 namespace decodeops::attention {
 
-constexpr int kMaxQueryTokens = 32;  // A request's mask row is one word
+constexpr int kMaxTreeTokens = 128;  // A row of the tree mask is four words
+constexpr int kMaxTokens = 1 << 21;
 constexpr int kMaxLength = 1 << 30;  // Token positions are ints, with room to round up
 constexpr int64_t kMaxLengthTimesRequests = int64_t{1} << 34;  // Positions in the whole batch are ints too
 constexpr int kMaxRequests = 1 << 16;                          // Every block scans all the lengths
@@ -17,6 +18,7 @@ constexpr int kMaxRequests = 1 << 16;                          // Every block sc
 struct PageTable {
   Indices pages;           // Flat with `indptr`, else [requests, width]
   Indices indptr;          // [requests + 1]
+  Indices starts;          // [requests]: in a dense cache, the slot of each request's first key
   int64_t width = 0;       // Entries in a flat `pages`, or in one row of it; 1 for a dense cache
   int64_t row_stride = 0;  // Between the rows of `pages`
   Indices lengths;         // [requests], in tokens. Without it, every listed page is full
@@ -26,6 +28,7 @@ struct PageTable {
 
 struct DecodeParams {
   Rows<2> q;              // [tokens, q_heads, head_size]; rows 16-byte aligned
+  Rows<2> q_rope;         // Only for latent attention
   Rows<3> k, v;           // [pages, page_size, kv_heads, head_size]; rows aligned to 8 (FP8) or 16 bytes
   Rows<2> out;            // As q
   Strided<float, 2> lse;  // [tokens, q_heads]; optional
@@ -36,30 +39,30 @@ struct DecodeParams {
   int q_heads = 0;
   int kv_heads = 0;
   int head_size = 0;
+  bool is_latent = false;
 
   Indices q_indptr;  // [requests + 1]. Without it, token b belongs to request b
   int max_q_len = 1;
   Strided<const uint8_t, 2> tree_mask;  // [tokens, max_q_len]
 
   float sm_scale = 0;
-  float soft_cap = 0;       // 0 for none
-  int window = kMaxLength;  // Keys that a query sees, itself included
-  Floats k_scale, v_scale;  // [kv_heads]
-  Floats sinks;             // [q_heads]
-  Floats alibi_slopes;      // [q_heads]
+  float soft_cap = 0;                // 0 for none
+  int window = kMaxLength;           // Keys that a query sees, itself included
+  Floats q_scale, k_scale, v_scale;  // [kv_heads]
+  Floats sinks;                      // [q_heads]
+  Floats alibi_slopes;               // [q_heads]
   bool lse_base2 = false;
   bool batch_invariant = false;
 };
 
-// Serves both flash_decode and gqa_paged_decode.
-void decode(const DecodeParams& params, const Gpu& gpu);
-
-constexpr int kLatentSize = 512;
 constexpr int kRopeSize = 64;
 
-// Latent attention. `v` is the latent cache, which `q` meets too, and `k` is the rotary cache, which `q_rope`
-// meets. All rows are 16-byte aligned. There is one KV head, and no window, soft cap, sinks or ALiBi.
-void decode_latent(const DecodeParams& params, const Rows<2>& q_rope, const Gpu& gpu);
+// Serves flash_decode, gqa_paged_decode and mla_paged_decode. For the last, `v` is the latent cache, which
+// `q` meets too, and `k` is the rotary cache, which `q_rope` meets. Their rows are 16-byte aligned.
+void decode(const DecodeParams& params, const Gpu& gpu);
+
+// Whether decode() takes FP8 queries.
+bool multiplies_fp8(const DecodeParams& params, const DeviceFacts& device);
 
 // Attention over a part of the keys.
 struct State {

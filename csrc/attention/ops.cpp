@@ -10,15 +10,16 @@ using namespace binding;
 STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
   const std::string common_options =
       "bool lse_base2=False, Tensor? q_indptr=None, SymInt max_q_len=1, Tensor? tree_mask=None, ";
-  const std::string options =
-      common_options +
-      "Tensor? k_scale=None, Tensor? v_scale=None, int? window=None, float? soft_cap=None, "
-      "Tensor? sinks=None, Tensor? alibi_slopes=None, bool batch_invariant=False";
+  const std::string options = common_options +
+                              "Tensor? k_scale=None, Tensor? v_scale=None, Tensor? q_scale=None, int? "
+                              "window=None, float? soft_cap=None, "
+                              "Tensor? sinks=None, Tensor? alibi_slopes=None, bool batch_invariant=False";
   const std::string destinations = "Tensor(a!) out, Tensor(b!)? lse";
 
   define_with_out_form<flash_decode_op>(
       m,
-      "flash_decode(Tensor q, Tensor k, Tensor v, Tensor? seq_lens=None, float? sm_scale=None, *, " +
+      "flash_decode(Tensor q, Tensor k, Tensor v, Tensor? seq_lens=None, float? sm_scale=None, *, "
+      "Tensor? seq_starts=None, " +
           options + ") -> (Tensor, Tensor)",
       destinations);
   define_with_out_form<gqa_paged_decode_op>(
@@ -31,7 +32,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
       m,
       "mla_paged_decode(Tensor q, Tensor q_rope, Tensor latent_cache, Tensor rope_cache, Tensor? kv_indptr, "
       "Tensor kv_indices, float sm_scale, *, Tensor? seq_lens=None, " +
-          common_options + "Tensor? kv_scale=None, bool batch_invariant=False) -> (Tensor, Tensor)",
+          common_options +
+          "Tensor? q_scale=None, Tensor? kv_scale=None, bool batch_invariant=False) -> (Tensor, Tensor)",
       destinations);
   define_with_out_form<merge_state_op>(
       m,

@@ -10,9 +10,6 @@ __device__ inline void wait_for_inputs() {
   let_next_kernel_start();  // Only now: merge_splits reads the lengths before its own wait
 }
 
-// For a value that all lanes share. Once the compiler knows that, branches on it cannot split a warp.
-__device__ inline int uniform(int value) { return from_lane(value, 0); }
-
 // The first agenda is a guess, from the lengths as they stand while earlier kernels still run. Work starts
 // on it as soon as they end, and one warp, which "plans", checks it meanwhile. A wrong guess writes nothing,
 // and is followed by the true agenda. It lies in shared memory.
@@ -21,7 +18,7 @@ struct Plan {
   Barrier guess_checked;
   bool guess_holds;
 
-  __device__ void init() { guess_checked.init(kWarpSize); }
+  __device__ void init() { guess_checked.init_unfenced(kWarpSize); }
 
   // Makes the guess, meets the block's other warps at sync_warps(), and makes the first true agenda. The warp
   // that plans must be among those that wait for the inputs here.

@@ -1,96 +1,119 @@
-// What the decode kernels know of a call and of each request in it.
+// What the decode kernels know of a call, of each request in it, and of each query row.
 #pragma once
 
-#include "attention/kernels.h"
-#include "device/memory.cuh"
-#include "device/warp.cuh"
+#include "attention/softmax.cuh"
 
 namespace decodeops::attention {
 
 constexpr int kTileKeys = 16;  // One MMA's worth of keys
 
-// Where a softmax stands, in base-2 logits: `sum` adds up 2^(logit - max). Starting from a finite `max`
-// keeps differences of two empty states free of NaN.
-struct alignas(8) Softmax {
-  float max = -FLT_MAX;
-  float sum = 0;
+// For a value that all lanes share. Once the compiler knows that, branches on it cannot split a warp.
+__device__ inline int uniform(int value) { return from_lane(value, 0); }
+
+// Indices that can be fetched without a branch, since the schedule is on every call's critical path.
+struct Column {
+  const char* data = nullptr;
+  int step = 0;  // In bytes, or 0 if there are none
+
+  Column() = default;
+  Column(const Indices& indices, int first = 0) : step(!indices.data ? 0 : indices.is_64_bit ? 8 : 4) {
+    data = static_cast<const char*>(indices.data) + first * step;
+  }
+
+  __device__ PendingIndex fetch(uint32_t i, int if_absent) const {
+    const int* words = pinned(reinterpret_cast<const int*>(data + uint64_t{i} * uint32_t(step)));
+    return {step ? __ldcg(words) : if_absent, step == 8 ? __ldcg(words + 1) : 0};
+  }
 };
 
 // The caller's parameters, and what the launcher derives from them.
 struct DecodeCall : DecodeParams {
+  Column lengths, first_entries, end_entries, first_tokens, end_tokens;
+  uint32_t padding_mask = 0;  // All ones for a dense cache, whose first entries count slots of padding
   Divisor page_size;
-  Divisor group;    // Query heads per KV head
-  Divisor workers;  // Blocks that share the keys of one KV head
+  Divisor heads;
+  Divisor group;         // Query heads per KV head
+  Divisor workers;       // Blocks that share the keys of one KV head, for the same query rows
+  Divisor piece_tokens;  // A request with more query tokens is cut into pieces
   int max_length = 0;
   bool cache_is_aligned = false;
 
-  int math_warps = 0;  // A power of two
-  int stages = 0;      // Tiles in a warp's ring: 1 or 2
-  int merge_rows = 0;  // Query rows that a block can have
+  int block_rows = 0;  // Query rows that a block can have
+  int step_tiles = 0;  // Tiles that a block takes at a time, a power of two
+  int stages = 0;
 
+  // The schedule counts in grains of 2^grain_log2 tiles.
+  int grain_log2 = 0;
+  int segment_cost = 0;  // Finishing a request and starting the next
+  int min_share = 1;     // Smaller shares cost more to merge than they save
   int fixed_splits = 1;  // Under batch_invariant, how many ways a request's keys are dealt out
-  int slots_per_request = 0;
 
-  // Unnormalised results over part of a request's keys, [slot, max_q_len, q_heads].
-  float* partial_values = nullptr;  // Each has head_size values
+  // Unnormalised results over part of a request's keys. A slot is the first of its tokens' places.
+  float* partial_values = nullptr;  // [places, q_heads, head_size]
   Softmax* partial_softmax = nullptr;
 
-  __device__ int partial_row(int slot, int q_token, int head) const {
-    return (slot * max_q_len + q_token) * q_heads + head;
+  __host__ __device__ bool has_pieces() const { return max_q_len > piece_tokens.value; }
+  __device__ int partial_row(int place, int head) const { return place * q_heads + head; }
+};
+
+// A request, or a piece of one. A causal piece is its request as it stood after the piece's last token.
+struct Request {
+  int first_key, length;  // Keys before the first are outside every query's window
+  int first_entry;        // In a flat page table; in a dense cache, the slot of key 0
+  int index;
+  int q_begin, q_len;
+  int prefix;     // The keys that come before the new ones
+  int is_broken;  // Its length or page range is impossible. It has no keys, and its result is NaN
+
+  __device__ int first_tile() const { return unsigned(first_key) / kTileKeys; }
+  __device__ int end_tile() const { return ceil_div<unsigned>(length, kTileKeys); }
+
+  __device__ int pieces(const DecodeCall& call) const {
+    return call.piece_tokens.divide(max(q_len, 1) - 1) + 1;
+  }
+
+  __device__ Request piece(const DecodeCall& call, int number) const {
+    const int earlier = number * call.piece_tokens.value;
+    Request piece = *this;
+    piece.q_begin += earlier;
+    piece.q_len = min(q_len - earlier, call.piece_tokens.value);
+    if (!call.tree_mask.data) {
+      piece.prefix += earlier;
+      piece.length = max(0, piece.prefix + piece.q_len);
+      piece.first_key = max(0, piece.prefix + 1 - call.window);
+    }
+    return piece;
   }
 };
 
-struct Request {
-  int first_key, length;  // Keys before the first are outside every query's window
-  int first_entry;        // In a flat page table
-  int index;
-  int q_begin, q_len;
-  int is_broken;  // Its length or page range is impossible. It has no keys, and its result is NaN
-
-  __device__ int prefix() const { return length - q_len; }
-  __device__ int first_tile() const { return unsigned(first_key) / kTileKeys; }
-  __device__ int end_tile() const { return ceil_div<unsigned>(length, kTileKeys); }
-};
-
-__device__ inline bool owns_valid_tokens(const DecodeCall& call, int q_begin, int q_end) {
-  return 0 <= q_begin && q_begin <= q_end && q_end <= call.tokens && q_end - q_begin <= call.max_q_len;
+__device__ inline bool owns_valid_tokens(const DecodeCall& call, uint32_t q_begin, uint32_t q_end) {
+  return (q_begin <= q_end) & (q_end <= uint32_t(call.tokens)) &
+         (q_end - q_begin <= uint32_t(call.max_q_len));
 }
 
 struct PendingRequest {
-  PendingIndex length, entries[2], tokens[2];
+  PendingIndex length, first_entry, end_entry, first_token, end_token;
 
   __device__ void fetch(const DecodeCall& call, int index) {
-    length = fetch_index(call.table.lengths, index);
-    for (int i = 0; i < 2; ++i) {
-      entries[i] = fetch_index(call.table.indptr, index + i);
-      tokens[i] = fetch_index(call.q_indptr, index + i);
-    }
+    length = call.lengths.fetch(index, 0);
+    first_entry = call.first_entries.fetch(index, 0);
+    end_entry = call.end_entries.fetch(index, static_cast<int>(call.table.width));
+    first_token = call.first_tokens.fetch(index, index);
+    end_token = call.end_tokens.fetch(index, index + 1);
   }
 
+  // As unsigned numbers, negative ones are too large.
   __device__ Request get(const DecodeCall& call, int index) const {
-    const PageTable& table = call.table;
-    Request request = {0, 0, 0, index, index, 1, false};
-    if (call.q_indptr.data) {
-      const int begin = tokens[0].get(), end = tokens[1].get();
-      request.q_begin = begin;
-      request.q_len = owns_valid_tokens(call, begin, end) ? end - begin : 0;
-    }
-
-    int64_t pages = table.width;
-    if (table.indptr.data) {
-      const int begin = entries[0].get(), end = entries[1].get();
-      request.is_broken = begin < 0 || end < begin || end > table.width;
-      request.first_entry = begin;
-      pages = int64_t{end} - begin;
-    }
-    const int64_t capacity = pages * table.page_size;
-    const int64_t keys = table.lengths.data ? length.get() : capacity;
-    request.is_broken |= keys < 0 || keys > capacity || keys > call.max_length;
-    if (!request.is_broken && request.q_len > 0) {
-      request.length = static_cast<int>(keys);
-      request.first_key = max(0, request.prefix() + 1 - call.window);
-    }
-    return request;
+    const int q_begin = first_token.get(), q_end = end_token.get(), entry = first_entry.get();
+    const int q_len = owns_valid_tokens(call, q_begin, q_end) ? q_end - q_begin : 0;
+    const uint32_t padding = entry & call.padding_mask, first = entry - padding, end = end_entry.get();
+    const uint64_t capacity = uint64_t{end - first} * uint32_t(call.table.page_size);
+    const uint64_t keys = call.lengths.step ? uint32_t(length.get()) : capacity;
+    const bool is_broken = (entry < 0) | (first > end) | (end > uint32_t(call.table.width)) |
+                           (keys > capacity) | (keys > uint32_t(call.max_length));
+    const int seen = is_broken | (q_len == 0) ? 0 : max(0, int(uint32_t(keys) - padding));
+    return {
+        max(0, seen - q_len + 1 - call.window), seen, entry, index, q_begin, q_len, seen - q_len, is_broken};
   }
 };
 
@@ -99,5 +122,82 @@ __device__ inline Request load_request(const DecodeCall& call, int index) {
   pending.fetch(call, index);
   return pending.get(call, index);
 }
+
+// The query rows of a KV head run through its group of heads first, then through the request's tokens.
+struct QueryRow {
+  int q_token, head;
+
+  QueryRow() = default;
+
+  __device__ QueryRow(const DecodeCall& call, int kv_head, int row)
+      : q_token(call.group.divide(row)), head((kv_head - q_token) * call.group.value + row) {}
+};
+
+__device__ inline HeadTerms load_head_terms(const DecodeCall& call, int kv_head, int head) {
+  const PendingFloat loads[] = {{call.q_scale, kv_head},
+                                {call.k_scale, kv_head},
+                                {call.alibi_slopes, head},
+                                {call.v_scale, kv_head},
+                                {call.sinks, head}};
+  return {call.sm_scale * kLog2E * loads[0].get(call.q_scale, 1) * loads[1].get(call.k_scale, 1),
+          loads[2].get(call.alibi_slopes, 0) * kLog2E, loads[3].get(call.v_scale, 1),
+          __fmul_rn(loads[4].get(call.sinks, -INFINITY), kLog2E)};
+}
+
+// Says which of the keys before `end_key` a row sees. It reads the tree mask kInFlight bytes at a time.
+template <int kInFlight>
+__device__ void place_row(RowRules& row, const DecodeCall& call, const Request& request, int q_token,
+                          int end_key) {
+  if (!call.tree_mask.data) {
+    row.position = request.prefix + q_token;
+    return row.see(max(0, row.position + 1 - call.window), min(row.position + 1, end_key));
+  }
+  const int new_keys = q_token < request.q_len ? request.length - request.prefix : 0;
+  int seen = 0;
+  row.earlier_bits = 0;
+#pragma unroll 1
+  for (int first = 0; first < new_keys; first += kInFlight) {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const bool is_set =
+          first + i < new_keys && element_at(call.tree_mask, request.q_begin + q_token, first + i);
+      bits |= uint32_t{is_set} << i;
+    }
+    if (first % 32 == 0) row.earlier_bits |= seen << first / 4, row.tree[first / 32] = 0;
+    row.tree[first / 32] |= bits << first % 32;
+    seen += __popc(bits);
+  }
+  row.position = request.prefix + max(seen, 1) - 1;
+  // A window that begins among the new keys counts only those that the row sees.
+  int first = min(row.position + 1 - call.window, request.prefix);
+#pragma unroll 1
+  for (int left = seen - call.window, j = 0; left > 0; ++j, ++first) left -= row.tree[j / 32] >> j % 32 & 1;
+  row.see(max(0, first), end_key);
+}
+
+// The logits of one request's keys before `end_key`.
+template <bool kHasOptions = true>  // Latent attention has no cap or slopes
+class RequestLogits {
+ public:
+  __device__ RequestLogits(const DecodeCall& call, const Request& request, int end_key)
+      : call_(call),
+        prefix_(uniform(request.prefix)),
+        first_plain_(uniform(request.length - call.window)),
+        end_plain_(uniform(min(end_key, request.prefix + !call.tree_mask.data))) {}
+
+  // For scores of the keys from `first` up to `end`.
+  template <class Scores, class RowOf, class OffsetOf>
+  __device__ void operator()(Scores& scores, int first, int end, RowOf row_of, int lane_key,
+                             OffsetOf offset_of) const {
+    const Logits logits = {kHasOptions ? call_.soft_cap * kLog2E : 0, kHasOptions && call_.alibi_slopes.data,
+                           call_.tree_mask.data ? prefix_ : Logits::kNoTree};
+    logits(scores, first_plain_ <= first && end <= end_plain_, row_of, first + lane_key, offset_of);
+  }
+
+ private:
+  const DecodeCall& call_;
+  const int prefix_, first_plain_, end_plain_;
+};
 
 }  // namespace decodeops::attention

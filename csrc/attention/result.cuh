@@ -5,59 +5,40 @@
 
 namespace decodeops::attention {
 
-// Four neighbouring columns of an unnormalised result. The intrinsics forbid the compiler to fuse
-// differently in different kernels, which batch invariance relies on.
+__device__ inline float4 scaled(float4 x, float factor) {
+  return {__fmul_rn(x.x, factor), __fmul_rn(x.y, factor), __fmul_rn(x.z, factor), __fmul_rn(x.w, factor)};
+}
+
+constexpr int kFourStep = 32;
+
+// kFours groups of four neighbouring columns of an unnormalised result, kFourStep columns apart.
+template <int kFours = 1>
 struct Partial {
   Softmax softmax;
-  float4 values = {0, 0, 0, 0};
-
-  __device__ void scale_values(float factor) {
-    values = {__fmul_rn(values.x, factor), __fmul_rn(values.y, factor), __fmul_rn(values.z, factor),
-              __fmul_rn(values.w, factor)};
-  }
+  float4 values[kFours] = {};
 
   // Adding an empty part changes no bit.
   template <int kCount>
   __device__ void add(const Partial (&parts)[kCount]) {
-    float max = softmax.max;
+    float reference = softmax.reference;
 #pragma unroll
-    for (const Partial& part : parts) max = fmaxf(max, part.softmax.max);
-    const float kept = fast_exp2(softmax.max - max);
-    softmax = {max, __fmul_rn(softmax.sum, kept)};
-    scale_values(kept);
+    for (const Partial& part : parts) reference = fmaxf(reference, part.softmax.reference);
+    const float kept = softmax.move_to(reference);
+#pragma unroll
+    for (float4& four : values) four = scaled(four, kept);
 #pragma unroll
     for (const Partial& part : parts) {
-      const float weight = fast_exp2(part.softmax.max - max);
+      const float weight = fast_exp2(part.softmax.reference - reference);
       softmax.sum = fmaf(part.softmax.sum, weight, softmax.sum);
-      values = {fmaf(part.values.x, weight, values.x), fmaf(part.values.y, weight, values.y),
-                fmaf(part.values.z, weight, values.z), fmaf(part.values.w, weight, values.w)};
+#pragma unroll
+      for (int i = 0; i < kFours; ++i) {
+        const float4 x = part.values[i], y = values[i];
+        values[i] = {fmaf(x.x, weight, y.x), fmaf(x.y, weight, y.y), fmaf(x.z, weight, y.z),
+                     fmaf(x.w, weight, y.w)};
+      }
     }
   }
 };
-
-// What a query head adds to attention. Logits are in base 2.
-struct HeadTerms {
-  float k_scale = 0, slope = 0, v_scale = 0, sink = 0;
-
-  HeadTerms() = default;
-
-  __device__ HeadTerms(const DecodeCall& call, int kv_head, int head) {
-    const PendingFloat loads[] = {
-        {call.k_scale, kv_head}, {call.alibi_slopes, head}, {call.v_scale, kv_head}, {call.sinks, head}};
-    k_scale = loads[0].get(call.k_scale, 1);
-    slope = loads[1].get(call.alibi_slopes, 0) * kLog2E;
-    v_scale = loads[2].get(call.v_scale, 1);
-    sink = __fmul_rn(loads[3].get(call.sinks, 0), kLog2E);
-  }
-};
-
-__device__ inline void store_columns(char* row, int column, DType dtype, float4 v) {
-  if (dtype == DType::f32) {
-    at<float4>(row + 4 * column) = v;
-  } else {
-    at<uint2>(row + 2 * column) = {pack(v.x, v.y, dtype), pack(v.z, v.w, dtype)};
-  }
-}
 
 // Where a row's result goes.
 struct alignas(16) ResultRow {
@@ -65,39 +46,40 @@ struct alignas(16) ResultRow {
   float* lse;
 
   ResultRow() = default;
+  __device__ ResultRow(char* values, float* lse) : values(values), lse(lse) {}
 
   __device__ ResultRow(const DecodeCall& call, int token, int head)
       : values(row_at(call.out, token, head)), lse(&element_at(call.lse, token, head)) {}
 
-  __device__ void store(const DecodeCall& call, int column, float4 v, float log_sum) const {
-    store_columns(values, column, call.out.dtype, v);
+  template <int kFours>
+  __device__ void store(const DecodeCall& call, int column, const float4 (&fours)[kFours],
+                        float log_sum) const {
+    const DType dtype = call.out.dtype;
+    const auto store_all = [&](auto element) {
+      using T = decltype(element);
+#pragma unroll
+      for (int i = 0; i < kFours; ++i) {
+        const float4 v = fours[i];
+        T* const to = reinterpret_cast<T*>(values) + column + i * kFourStep;
+        if constexpr (sizeof(T) == 4) {
+          at<float4>(to) = v;
+        } else {
+          at<uint2>(to) = {pack<T>(v.x, v.y), pack<T>(v.z, v.w)};
+        }
+      }
+    };
+    dtype == DType::bf16 ? store_all(bfloat16()) : dtype == DType::f16 ? store_all(half()) : store_all(0.f);
     if (column == 0 && call.lse.data) *lse = log_sum;
   }
-};
 
-// The factor that takes unnormalised values to the output.
-__device__ inline float normaliser(Softmax softmax, float v_scale) {
-  return softmax.sum == 0 ? 0 : __fdividef(v_scale, softmax.sum);
-}
-
-__device__ inline float log_sum_of(const DecodeCall& call, Softmax softmax) {
-  const float lse = __fadd_rn(softmax.max, __log2f(softmax.sum));
-  return call.lse_base2 ? lse : lse * kLn2;
-}
-
-// All that finishing a row needs. It is worked out long before the result exists.
-struct Destination {
-  ResultRow row;
-  float v_scale, sink;
-  int partial_index;  // Within a slot of partial results
-
-  __device__ void finish(const DecodeCall& call, int column, Partial result) const {
-    if (call.sinks.data) {
-      const Partial sink_part[] = {{{sink, 1}}};
-      result.add(sink_part);
-    }
-    result.scale_values(normaliser(result.softmax, v_scale));
-    row.store(call, column, result.values, log_sum_of(call, result.softmax));
+  template <int kFours>
+  __device__ void finish(const DecodeCall& call, const HeadTerms& terms, Partial<kFours> result,
+                         int column) const {
+    const float factor = result.softmax.close(terms.v_scale, terms.sink);
+#pragma unroll
+    for (float4& four : result.values) four = scaled(four, factor);
+    const float log_sum = result.softmax.log_sum(call.lse_base2);
+    store(call, column, result.values, log_sum);
   }
 };
 

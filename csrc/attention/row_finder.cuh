@@ -1,4 +1,4 @@
-// Finds the rows of a warp's tiles in the cache, with page lookups that run a tile ahead.
+// Finds the cache's rows for a block's keys, with page lookups that run a step ahead.
 #pragma once
 
 #include "attention/schedule.cuh"
@@ -17,21 +17,42 @@ struct alignas(128) FilledRow {
 // every cache dtype.
 static __device__ const FilledRow kZeroRow(0), kNanRow(~0u);
 
-// The tiles of a segment that a warp goes through, and the key at which its reading ends.
-struct Turns {
-  int first_tile, end_tile, end_key;
+struct KeySlot {
+  uint32_t page, offset;
+  bool is_read;
 };
 
-// Lanes 0 to 15 find the rows of K, and the others those of V.
-template <class Cache, Turns kTurnsOf(const DecodeCall&, const Segment&, int warp)>
+// One head's rows of K or V.
+struct HeadCache {
+  uint64_t origin, page_bytes, row_bytes;
+
+  __device__ HeadCache(Rows<3> cache, int kv_head, int element_bytes)
+      : origin(reinterpret_cast<uintptr_t>(cache.data) + kv_head * cache.stride[2] * element_bytes),
+        page_bytes(cache.stride[0] * element_bytes),
+        row_bytes(cache.stride[1] * element_bytes) {}
+
+  __device__ uint64_t row(const DecodeCall& call, KeySlot slot, const void* if_unread) const {
+    const uint64_t row = origin + slot.page * page_bytes + slot.offset * row_bytes;
+    const auto stand_in = reinterpret_cast<uintptr_t>(slot.is_read ? &kNanRow : if_unread);
+    return slot.is_read && slot.page < static_cast<uint32_t>(call.table.page_count) ? row : stand_in;
+  }
+};
+
+// The tiles of a segment that a warp goes through, a step apart.
+struct Turns {
+  int first_tile, end_tile;
+};
+
+// A lane follows the key that lies `lane_key` after the start of each of those tiles.
+template <Turns kTurnsOf(const DecodeCall&, const Segment&, int warp)>
 class RowFinder {
  public:
-  __device__ RowFinder(const DecodeCall& call, const Agenda& agenda, int warp, int kv_head)
-      : call_(call), segment_(agenda.segments), segments_left_(agenda.count), warp_(warp) {
-    const Rows<3> cache = lane_id() < kTileKeys ? call.k : call.v;
-    origin_ = reinterpret_cast<uintptr_t>(cache.data) + kv_head * cache.stride[2] * sizeof(Cache);
-    page_bytes_ = cache.stride[0] * sizeof(Cache);
-    row_bytes_ = cache.stride[1] * sizeof(Cache);
+  __device__ RowFinder(const DecodeCall& call, const Agenda& agenda, int warp, int lane_key)
+      : call_(call),
+        segment_(agenda.segments),
+        segments_left_(agenda.count),
+        warp_(warp),
+        lane_key_(lane_key) {
     move_to_next_tile();
     if (next_entry_.data) prefetch_line(next_entry_.data);
   }
@@ -43,12 +64,13 @@ class RowFinder {
 
   __device__ bool has_tile() const { return segments_left_ >= 0; }
 
-  // The address of this lane's row of the next tile, or of a stand-in.
-  __device__ uint64_t take_row() {
-    const uint64_t row = next_row();
+  // Returns locate(slot) for this lane's next key.
+  template <class Locate>
+  __device__ auto take(Locate locate) {
+    const auto rows = locate(KeySlot{static_cast<uint32_t>(next_page_.get()), next_offset_, next_is_read_});
     move_to_next_tile();
     fetch_page();  // Loads return in order, so this one must go ahead of the row's copies
-    return row;
+    return rows;
   }
 
  private:
@@ -61,31 +83,24 @@ class RowFinder {
       const Request& request = segment.request;
       const Turns turns = kTurnsOf(call_, segment, warp_);
       tile_ = turns.first_tile, end_tile_ = turns.end_tile;
-      first_key_ = request.first_key, end_key_ = turns.end_key;
+      const int padding = table.pages.data ? 0 : request.first_entry;
+      first_key_ = padding + request.first_key, end_key_ = padding + segment.end_key();
+      own_key_ = padding + lane_key_;
       entries_ = skip_indices(table.pages, request.index * table.row_stride + request.first_entry);
       next_page_ = {request.index, 0};  // Stays so for a dense cache
     }
-    const int key = tile_ * kTileKeys + lane_id() % kTileKeys, entry = call_.page_size.divide(key);
+    const int key = tile_ * kTileKeys + own_key_, entry = call_.page_size.divide(key);
     tile_ = tile_after(call_, tile_);
     next_is_read_ = key >= first_key_ && key < end_key_;
     next_offset_ = key - entry * call_.page_size.value;
     if (next_is_read_ && table.pages.data) next_entry_ = skip_indices(entries_, entry);
   }
 
-  __device__ uint64_t next_row() const {
-    const auto page = static_cast<uint32_t>(next_page_.get());
-    const uint64_t row = origin_ + page * page_bytes_ + next_offset_ * row_bytes_;
-    const auto stand_in = reinterpret_cast<uintptr_t>(next_is_read_ ? &kNanRow : &kZeroRow);
-    return next_is_read_ && page < static_cast<uint32_t>(call_.table.page_count) ? row : stand_in;
-  }
-
   const DecodeCall& call_;
-  uint64_t origin_, page_bytes_, row_bytes_;
-
   const Segment* segment_;
   int segments_left_;
-  const int warp_;
-  int tile_ = 0, end_tile_ = 0, first_key_ = 0, end_key_ = 0;
+  const int warp_, lane_key_;
+  int tile_ = 0, end_tile_ = 0, first_key_ = 0, end_key_ = 0, own_key_ = 0;
   Indices entries_, next_entry_;
 
   PendingIndex next_page_;

@@ -1,17 +1,14 @@
-// Divides the keys among the blocks, on the device.
+// Divides the keys among the blocks, on the device: a stream-K schedule.
 //
 // The requests' costs are laid end to end on a line, and worker w takes its w-th equal share. A share thus
 // holds whole requests, and at its ends parts of others, which leave partial results to be merged. Every
 // block works this out for itself from the lengths, so there is no plan to store or to wait for.
+// A request with many query tokens stands on the line as several pieces, each like a request of its own.
 #pragma once
 
 #include "attention/request.cuh"
 
 namespace decodeops::attention {
-
-// Costs are counted in tiles.
-constexpr int kSegmentCost = 2;  // Finishing a request and starting the next
-constexpr int kMinShare = 4;     // Smaller shares cost more to merge than they save
 
 // Under batch_invariant, chunk c of a request always goes to split c mod fixed_splits, and shares take
 // whole splits. The batch then decides only which block computes a split, and never what it adds up.
@@ -19,105 +16,152 @@ constexpr int kChunkTiles = 32;
 constexpr int kMaxFixedSplits = 32;
 
 struct Extent {
-  int tiles;  // At least 1, so that somebody writes an empty request's result
-  int parts;  // Splits that have keys, under batch_invariant
+  int grains;  // At least 1, so that somebody writes an empty request's result
+  int parts;   // Splits that have keys, under batch_invariant
   int part_cost;
 
   __device__ int cost() const { return parts * part_cost; }
 };
 
 __device__ inline Extent extent_of(const DecodeCall& call, const Request& request) {
-  const int first = request.first_tile(), tiles = max(1, request.end_tile() - first);
-  if (!call.batch_invariant) return {tiles, 1, tiles + kSegmentCost};
-  const int parts = min(call.fixed_splits, (first + tiles - 1) / kChunkTiles - first / kChunkTiles + 1);
-  return {tiles, parts, ceil_div(tiles, parts) + kSegmentCost};
+  const int first = request.first_tile(), last = max(first, request.end_tile() - 1);
+  const int grains = ((last - first) >> call.grain_log2) + 1;
+  if (!call.batch_invariant) return {grains, 1, grains + call.segment_cost};
+  const int parts = min(call.fixed_splits, last / kChunkTiles - first / kChunkTiles + 1);
+  return {grains, parts, ceil_div(grains, parts) + call.segment_cost};
 }
 
-// A lane's request, and its place on the line.
+// A lane's piece, its place on the line, and what follows it.
 struct Placed {
   Request request = {};
   Extent extent = {0, 0, 1};
   int start = 0;
+  int next_request = 0, next_piece = 0;
 
   __device__ int end() const { return start + extent.cost(); }
 };
 
-// A warp's way along the line, 32 requests at a time.
+// A warp's way along the line, 32 pieces at a time.
 struct Line {
-  int request = 0, position = 0;  // The next request, and where it starts
+  int request = 0, position = 0;  // The next request, and where its next piece starts
   int share = 0;                  // Known after the first place()
+  int piece = 0;
 
   // Starts at, or a little before, a worker's share.
   __device__ static Line near_share(const DecodeCall& call, int worker) {
-    constexpr int kInFlight = 4;
-    if (call.requests <= kWarpSize) return {};
-    const int per_lane = ceil_div(call.requests, kWarpSize);
-    int cost = 0;
-    const int last = min(call.requests, (lane_id() + 1) * per_lane) - 1;
-#pragma unroll 1
-    for (int first = lane_id() * per_lane; first <= last; first += kInFlight) {
-      PendingRequest pending[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i <= last) pending[i].fetch(call, first + i);
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i <= last) cost += extent_of(call, pending[i].get(call, first + i)).cost();
-      }
-    }
+    if (call.requests <= (call.has_pieces() ? 0 : kWarpSize)) return {};
+    const int per_lane = ceil_div<unsigned>(call.requests, kWarpSize);
+    const int team_log2 = max(0, __clz(call.requests - 1) - 27);  // Lanes that share a request's pieces
+    const int first = (lane_id() >> team_log2) * per_lane, end_request = min(call.requests, first + per_lane);
+    const int cost = call.has_pieces() ? cost_of_pieces(call, first, end_request, 1 << team_log2)
+                                       : cost_of_requests(call, first, end_request);
     const int end = inclusive_sum(cost), share = share_of(call, end);
-    const int lane = __popc(__ballot_sync(kAllLanes, end <= worker * share));
-    return {lane * per_lane, from_lane(end - cost, lane), share};
+    const int team = __popc(__ballot_sync(kAllLanes, end <= worker * share)) >> team_log2;
+    const int request = team << team_log2 < kWarpSize ? team * per_lane : call.requests;
+    return {request, from_lane(end - cost, team << team_log2), share};
   }
 
+  // There must be a request.
   __device__ Placed place(const DecodeCall& call) {
     Placed mine;
-    if (request + lane_id() < call.requests) {
-      mine.request = load_request(call, request + lane_id());
-      mine.extent = extent_of(call, mine.request);
-    }
+    mine.request = load_request(call, min(request + lane_id(), call.requests - 1));
+    mine.next_request = request + lane_id() + 1;
+    const bool exists = call.has_pieces() ? take_piece(call, mine) : mine.next_request <= call.requests;
+    mine.extent = extent_of(call, mine.request);
+    if (!exists) mine.extent = {0, 0, 1};
     const int end = position + inclusive_sum(mine.extent.cost());
     mine.start = end - mine.extent.cost();
     if (share == 0) share = share_of(call, end);
     return mine;
   }
 
-  __device__ void pass(const Placed& mine, int requests) {
-    request += requests;
-    position = from_lane(mine.end(), requests - 1);
+  __device__ void pass(const Placed& mine, int pieces) {
+    request = from_lane(mine.next_request, pieces - 1);
+    piece = from_lane(mine.next_piece, pieces - 1);
+    position = from_lane(mine.end(), pieces - 1);
   }
 
  private:
+  __device__ static int cost_of_requests(const DecodeCall& call, int first, int end) {
+    constexpr int kInFlight = 2;
+    int cost = 0;
+    PendingRequest pending[kInFlight];
+    const auto fetch = [&] {
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) pending[i].fetch(call, min(first + i, call.requests - 1));
+    };
+    fetch();
+#pragma unroll 1
+    while (first < end) {
+      const Request requests[] = {pending[0].get(call, first), pending[1].get(call, first + 1)};
+      const bool has_second = first + 1 < end;
+      first += kInFlight;
+      if (first < end) fetch();
+      cost += extent_of(call, requests[0]).cost() + (has_second ? extent_of(call, requests[1]).cost() : 0);
+    }
+    return cost;
+  }
+
+  __device__ static int cost_of_pieces(const DecodeCall& call, int first, int end, int team_size) {
+    int cost = 0;
+#pragma unroll 1
+    for (; first < end; ++first) {
+      const Request whole = load_request(call, first);
+#pragma unroll 1
+      for (int piece = lane_id() & (team_size - 1); piece < whole.pieces(call); piece += team_size)
+        cost += extent_of(call, whole.piece(call, piece)).cost();
+    }
+    return cost;
+  }
+
+  // The lanes come with a request each, and leave with the next 32 pieces.
+  __device__ bool take_piece(const DecodeCall& call, Placed& mine) const {
+    const int pieces = mine.request.pieces(call), end = inclusive_sum(pieces) - piece;
+    const int owner = __popc(sum_lanes(end < kWarpSize ? 1u << end : 0) << (kWarpSize - 1 - lane_id()));
+    const int number = lane_id() - from_lane(end - pieces, owner);
+    const bool is_last = lane_id() + 1 == from_lane(end, owner);
+    int words[sizeof(Request) / sizeof(int)];
+    memcpy(words, &mine.request, sizeof(Request));
+#pragma unroll
+    for (int& word : words) word = from_lane(word, owner);
+    mine.request = bits_as<Request>(at<Request>(words)).piece(call, number);
+    mine.next_request = request + owner + is_last, mine.next_piece = is_last ? 0 : number + 1;
+    return request + owner < call.requests;
+  }
+
   __device__ static int share_of(const DecodeCall& call, int end) {
     // Nothing follows the last request, so its cost of finishing need not be shared out.
-    const int total = max(0, from_lane(end, kWarpSize - 1) - (call.batch_invariant ? 0 : kSegmentCost));
-    return max(call.workers.divide(total + call.workers.value - 1), kMinShare);
+    const int total = max(0, from_lane(end, kWarpSize - 1) - (call.batch_invariant ? 0 : call.segment_cost));
+    return max(call.workers.divide(total + call.workers.value - 1), call.min_share);
   }
 };
 
-// A worker has two scratch slots: for a request that it takes over, and for one that it hands on.
-__device__ inline int worker_slot(int worker, bool starts_request) { return 2 * worker + starts_request; }
+// A worker has two scratch slots: for a request that it takes over, and for one that it hands on. Under
+// batch_invariant each token has a place for each part instead.
+__device__ inline int worker_slot(const DecodeCall& call, int worker, bool starts_request) {
+  return (2 * worker + starts_request) * call.piece_tokens.value;
+}
+
+__device__ inline int fixed_slot(const DecodeCall& call, int part, int token) {
+  return part * call.tokens + token;
+}
 
 // The tiles of one request that one block attends to.
 struct alignas(16) Segment {
   int first_tile, end_tile;
-  int first_warp;  // The turns run on from the segment before, so all warps get as many tiles
+  int first_warp;  // With few rows the warps take turns at the tiles, on from the segment before
   int slot;        // For the partial result, or kWhole
   Request request;
-  int padding = 0;
 
   static constexpr int kWhole = -1;
 
-  __device__ int first_tile_of(const DecodeCall& call, int warp) const {
-    return first_tile + ((warp - first_warp) & (call.math_warps - 1));
-  }
+  __device__ int end_key() const { return min(request.length, end_tile * kTileKeys); }
 };
 
-// Warps take turns at the tiles, and jump over the chunks of other splits.
+// The same place in a block's next step, which jumps over the chunks of other splits.
 __device__ inline int tile_after(const DecodeCall& call, int tile) {
-  tile += call.math_warps;
-  return (tile & (kChunkTiles - 1)) < call.math_warps ? tile + (call.fixed_splits - 1) * kChunkTiles : tile;
+  tile += call.step_tiles;
+  return (tile & (kChunkTiles - 1)) < call.step_tiles ? tile + (call.fixed_splits - 1) * kChunkTiles : tile;
 }
 
 // A block's next segments, in shared memory. A load from global memory would queue behind every copy in
@@ -140,40 +184,53 @@ struct Agenda {
     return !__any_sync(kAllLanes, !same);
   }
 
-  // By one warp, a lane to a request.
+  // By one warp, a lane to a piece.
   __device__ void fill(const DecodeCall& call, Line& line, int worker, int first_row) {
-    const Placed mine = line.place(call);
+    if (call.requests == 0) {
+      if (lane_id() == 0) count = 0, is_last = true;
+      return;
+    }
+    Placed mine;
+    int share_end;
+    for (;; line.pass(mine, kWarpSize)) {
+      mine = line.place(call);
+      share_end = (worker + 1) * line.share;
+      const bool is_near = mine.end() > share_end - line.share || mine.next_request >= call.requests;
+      if (__any_sync(kAllLanes, is_near)) break;
+    }
     const Request& request = mine.request;
     const Extent& extent = mine.extent;
-    const int share_end = (worker + 1) * line.share;
     const int begin = max(0, share_end - line.share - mine.start), end = share_end - mine.start;
-    const bool takes_part = end > 0 && begin < extent.cost() && first_row < request.q_len * call.group.value;
+    const bool takes_part =
+        (end > 0) & (begin < extent.cost()) & (first_row < request.q_len * call.group.value);
 
-    int listed, requests = kWarpSize;
+    int listed, pieces = kWarpSize;
     if (call.batch_invariant) {
       // A split belongs to the share that it starts in.
       const int first = ceil_div(begin, extent.part_cost);
       const int parts = takes_part ? min(extent.parts, ceil_div(end, extent.part_cost)) - first : 0;
       listed = inclusive_sum(parts);
-      requests = __popc(__ballot_sync(kAllLanes, listed <= kCapacity));
+      pieces = __popc(__ballot_sync(kAllLanes, listed <= kCapacity));
       for (int i = 0; i < parts && listed <= kCapacity; ++i) {
-        const int slot =
-            extent.parts == 1 ? Segment::kWhole : request.index * call.slots_per_request + first + i;
+        const int slot = extent.parts == 1 ? Segment::kWhole : fixed_slot(call, first + i, request.q_begin);
         const int chunk = request.first_tile() / kChunkTiles + first + i;
         segments[listed - parts + i] = {chunk * kChunkTiles, request.end_tile(), 0, slot, request};
       }
     } else {
-      const bool has_segment = takes_part && begin < extent.tiles;
+      const bool has_segment = takes_part && begin < extent.grains;
       listed = __popc(__ballot_sync(kAllLanes, has_segment) << (kWarpSize - 1 - lane_id()));
-      const int slot = begin == 0 && end >= extent.tiles ? Segment::kWhole : worker_slot(worker, begin == 0);
+      const bool is_whole = begin == 0 && end >= extent.grains;
       const int origin = request.first_tile();
       if (has_segment) {
-        segments[listed - 1] = {origin + begin, min(origin + end, request.end_tile()),
-                                mine.start + begin - kSegmentCost * request.index, slot, request};
+        segments[listed - 1] = {
+            origin + (begin << call.grain_log2),
+            min(origin + (min(end, extent.grains) << call.grain_log2), request.end_tile()),
+            mine.start + begin - call.segment_cost * request.index,
+            is_whole ? Segment::kWhole : worker_slot(call, worker, begin == 0), request};
       }
     }
-    line.pass(mine, requests);
-    if (lane_id() == requests - 1) {
+    line.pass(mine, pieces);
+    if (lane_id() == pieces - 1) {
       count = listed;
       is_last = line.request >= call.requests || line.position >= share_end;
     }

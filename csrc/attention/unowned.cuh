@@ -50,7 +50,7 @@ __device__ inline void write_unowned_tokens(const DecodeCall& call, int worker, 
       const ResultRow row(call, token, head);
 #pragma unroll 1
       for (int column = 0; column < call.head_size; column += 4)
-        row.store(call, column, {value, value, value, value}, lse);
+        row.store<1>(call, column, {{value, value, value, value}}, lse);
     }
   }
 }

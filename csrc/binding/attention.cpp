@@ -8,7 +8,7 @@ namespace decodeops::binding {
 
 void check_out_and_lse(const Call& call, const Tensor& model, Dims lse_shape, const char* lse_layout) {
   const Tensor &out = call.destination(kOut), &lse = call.destination(kLse);
-  expect_type_of(out, model);
+  model.type() == Type::e4m3 ? expect_type(out, {result_type(model)}) : expect_type_of(out, model);
   expect_shape_of(out, model);
   expect_type(lse, {Type::f32});
   expect_shape(lse, lse_shape, lse_layout);

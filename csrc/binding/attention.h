@@ -9,6 +9,9 @@ namespace decodeops::binding {
 constexpr size_t kOut = 0;
 constexpr size_t kLse = 1;
 
+// FP8 queries give bf16.
+inline Type result_type(const Tensor& q) { return q.type() == Type::e4m3 ? Type::bf16 : q.type(); }
+
 // Checks an out form's `out` against `model`, and its `lse` against that shape.
 void check_out_and_lse(const Call& call, const Tensor& model, Dims lse_shape, const char* lse_layout);
 

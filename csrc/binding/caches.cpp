@@ -17,15 +17,15 @@ int check_head_size(const Tensor& rows, int most) {
   return static_cast<int>(head_size);
 }
 
-int check_token_rows(const Tensor& rows) {
-  expect_float(rows);
+int check_token_rows(const Tensor& rows, bool takes_fp8) {
+  takes_fp8 ? expect_type(rows, {Type::f16, Type::bf16, Type::f32, Type::e4m3}) : expect_float(rows);
   expect_rank(rows, 3, "[tokens, heads, head_size]");
   expect_count(rows, "heads", rows.size(1), 1, kMaxHeads);
   return check_head_size(rows, kMaxHeadSize);
 }
 
 void check_caches(const Tensor& k, const Tensor& v, const Tensor& rows) {
-  const bool takes_fp8 = rows.type() != Type::f32;
+  const bool takes_fp8 = rows.element_bytes() == 2;
   const bool holds_fp8 = k.type() == Type::e4m3 || k.type() == Type::e5m2;
   if (k.type() != rows.type() && !(takes_fp8 && holds_fp8)) {
     k.label().must_be(rows.type(), takes_fp8 ? ", float8_e4m3fn or float8_e5m2" : "", " when ", rows.label(),

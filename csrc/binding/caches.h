@@ -12,7 +12,7 @@ constexpr int kMaxHeads = 65535;  // A grid's outer dimensions
 int check_head_size(const Tensor& rows, int most);
 
 // For q, or new K: floats of [tokens, heads, head_size]. Returns the head size.
-int check_token_rows(const Tensor& rows);
+int check_token_rows(const Tensor& rows, bool takes_fp8 = false);
 
 // Checks that two caches, whose rank is already known to be right, suit each other and these token rows.
 void check_caches(const Tensor& k, const Tensor& v, const Tensor& rows);

@@ -27,18 +27,17 @@ class Pipeline {
 
   __device__ int stage() const { return stage_; }
   __device__ int phase() const { return phase_; }
-
-  // Whether produce() would start at once.
-  __device__ bool is_empty() const { return barriers_.empty[stage_].has_ended(phase_ ^ 1); }
+  __device__ Barrier& full() const { return barriers_.full[stage_]; }
 
   // Calls fill(stage, barrier) once the stage is empty. That starts the copies, which arrive at the barrier.
   template <class Fill>
   __device__ void produce(Fill fill) {
-    barriers_.empty[stage_].wait(phase_ ^ 1);
-    fill(stage_, barriers_.full[stage_]);
+    wait_until_empty();
+    fill(stage_, full());
     advance();
   }
 
+  __device__ void wait_until_empty() const { barriers_.empty[stage_].wait(phase_ ^ 1); }
   __device__ void wait_until_full() const { barriers_.full[stage_].wait(phase_); }
 
   // By a whole consumer warp, after its last read.

@@ -67,11 +67,9 @@ __device__ inline void issue_shared_product(float (&d)[kN8][4], SharedAddress a,
     shared_wgmma<T, false>(d, a_origin, b_origin);
 #pragma unroll
     for (int i = 1; i < kSteps; ++i) {
-      const auto skip = [&](uint64_t origin, uint32_t slab_bytes) {  // Never carries into the upper word
-        const uint32_t low = uint32_t(origin) + i / kStepsPerSlab * (slab_bytes / 16) + i % kStepsPerSlab * 2;
-        return origin >> 32 << 32 | low;
-      };
-      shared_wgmma<T, true>(d, skip(a_origin, a_slab_bytes), skip(b_origin, kSlabBytes));
+      const int slab = i / kStepsPerSlab, step = i % kStepsPerSlab * 32;
+      shared_wgmma<T, true>(d, a_origin + uint32_t(slab * a_slab_bytes) / 16 + step / 16,
+                            b_origin + (slab * kSlabBytes + step) / 16);
     }
     wgmma_commit();
   } else {
@@ -87,30 +85,34 @@ __device__ inline void issue_shared_product(float (&d)[kN8][4], SharedAddress a,
 }
 
 // Starts d += a * b for a b that has a row for each of the 16 * kSteps values of k, as the values of
-// attention do. Each slab holds 64 of its columns.
-template <class T, int kN8, int kSteps>
-__device__ inline void issue_transposed_product(float (&d)[kN8][4], uint32_t (&a)[kSteps][4],
+// attention do. Each slab holds 64 of its columns, and each part of d is one wgmma wide.
+template <class T, int kParts, int kN8, int kSteps>
+__device__ inline void issue_transposed_product(float (&d)[kParts][kN8][4], uint32_t (&a)[kSteps][4],
                                                 SharedAddress b) {
   constexpr int kStepBytes = 16 * 128, kSlabBytes = kSteps * kStepBytes;
   if (has_wgmma()) {
     const uint64_t origin = slab_descriptor(b, kSlabBytes);
     fence_registers(a);
-    fence_registers(d);
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) fence_registers(d[part]);
     wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < kSteps; ++i) wgmma<T, true, true>(d, a[i], origin + i * kStepBytes / 16);
+    for (int i = 0; i < kSteps * kParts; ++i) {
+      const int step = i / kParts, part = i % kParts;
+      wgmma<T, true, true>(d[part], a[step], origin + (step * kStepBytes + part * kN8 / 8 * kSlabBytes) / 16);
+    }
     wgmma_commit();
   } else {
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
 #pragma unroll
-      for (int j = 0; j < kN8; j += 2) {
+      for (int j = 0; j < kParts * kN8; j += 2) {
         const SharedAddress step =
             b + Slab::transposed_operand_offset() + j / 8 * kSlabBytes + i * kStepBytes;
         uint32_t columns[4];
         load_matrices_transposed(columns, Slab::skip_chunks(step, j % 8));
-        mma<T>(d[j], a[i], columns[0], columns[2]);
-        mma<T>(d[j + 1], a[i], columns[1], columns[3]);
+        mma<T>(d[j / kN8][j % kN8], a[i], columns[0], columns[2]);
+        mma<T>(d[j / kN8][j % kN8 + 1], a[i], columns[1], columns[3]);
       }
     }
   }

@@ -19,6 +19,7 @@ from support.tensors import BF16, E4M3, E5M2, F16, F32, FLOATS, short_name
 
 # The pairs of q's dtype and the cache's.
 DTYPES = [(F16, F16), (BF16, BF16), (F32, F32), (F16, E4M3), (BF16, E4M3), (F16, E5M2), (BF16, E5M2)]
+FP8_QUERIES = (E4M3, E4M3)
 
 # Llama-3.1-8B serving captures, from FlashInfer-Bench's gqa_paged_decode_h32_kv8_d128_ps1 (Apache-2.0).
 TRACES = {
@@ -47,21 +48,22 @@ def kernel_cases():
     rows = {
         4: {"heads": (8, 2)},
         12: {"heads": (3, 1), "q_lens": [4, 2, 0]},
-        28: {"heads": (7, 1), "q_lens": [3, 4, 1]},
         40: {"heads": (40, 1)},
+        91: {"heads": (7, 1), "q_lens": [13, 4, 1]},
     }
     tables = cycle(["block", "flat", "dense"])
-    for (dtype, cache), head_size, count in product(DTYPES, (64, 128, 256, 512), rows):
-        most_rows = 8 if cache == F32 else min(32, 4096 // head_size)  # That one block takes
+    for (dtype, cache), head_size, count in product([*DTYPES, FP8_QUERIES], (64, 128, 256, 512), rows):
+        has_few_rows = cache == F32 or head_size == 512
+        is_new_kernel = count == 4 or (count == 12 and cache != F32) or (count == 91 and not has_few_rows)
         yield decode_case(
             f"{dtypes_name(dtype, cache)}-d{head_size}-rows{count}",
-            [149, 5, 17],
+            [277, 5, 17],
             next(tables),
             dtype=dtype,
             cache=cache,
             head_size=head_size,
-            scales=None if cache == dtype else "head",
-            sanitize=count <= most_rows and (dtype, cache) not in [(F16, E4M3), (BF16, E5M2)],
+            scales="head" if cache.itemsize == 1 else None,
+            sanitize=is_new_kernel and (dtype, cache) not in [(F16, E4M3), (BF16, E5M2)],
             **rows[count],
         )
 
@@ -70,6 +72,10 @@ def shape_cases():
     for (dtype, cache), head_size in product(DTYPES, (8, 24, 72, 96, 200, 264, 504)):
         name = f"{dtypes_name(dtype, cache)}-d{head_size}"
         yield decode_case(name, [45, 3], dtype=dtype, cache=cache, head_size=head_size)
+    for (dtype, cache), head_size in product([(BF16, BF16), (BF16, E4M3), FP8_QUERIES], (8, 72, 96, 200)):
+        name = f"{dtypes_name(dtype, cache)}-d{head_size}-rows18"
+        yield decode_case(name, [45, 3], dtype=dtype, cache=cache, head_size=head_size, heads=(18, 1))
+    yield decode_case("two-waves", [70, 200], heads=(7, 7), q_lens=[17, 1])
     for q_heads, kv_heads in [(1, 1), (3, 3), (8, 1), (9, 1), (16, 1), (17, 1), (32, 1), (33, 1), (142, 2)]:
         yield decode_case(f"heads{q_heads}-{kv_heads}", [70, 9], heads=(q_heads, kv_heads))
     for q_heads, kv_heads in [(40, 8), (24, 4), (28, 4), (64, 4), (14, 2), (12, 12)]:
@@ -149,6 +155,10 @@ def option_cases():
     }
     for (name, parameters), dtype in product(options.items(), (BF16, F32)):
         yield decode_case(f"{short_name(dtype)}-{name}", RAGGED, dtype=dtype, **parameters)
+    for name, parameters in options.items():
+        if "q_lens" not in parameters:  # Those have many rows already
+            yield decode_case(f"rows17-{name}", RAGGED, heads=(17, 1), **parameters)
+    yield decode_case("left-padded", RAGGED, "dense", starts=[5, 0, 283, 1, 20], index=torch.int64)
 
     everything = several | {"mask": "tree", "scales": "head", "sinks": True, "alibi": True, "lse_base2": True}
     everything |= {"window": 600, "soft_cap": 8.0, "sm_scale": 0.2, "spare_tokens": 2, "head_size": 72}
@@ -168,6 +178,37 @@ def option_cases():
         )
 
 
+def chunk_cases():
+    """Queries that are cut into pieces, alone and beside decodes, on both mainloops."""
+    mixed = {"lengths": [40, 430, 0, 9, 150], "q_lens": [1, 140, 0, 2, 150], "heads": (2, 1)}
+    options = {
+        "mixed": {"sanitize": True},
+        "mixed-invariant": {"batch_invariant": True, "lengths": [40, 600, 0, 9, 150], "sanitize": True},
+        "mixed-e4m3": {"cache": E4M3, "scales": "head", "table": "flat", "page_size": 1},
+        "mixed-f32": {"dtype": F32},
+        "mixed-f32-invariant": {"dtype": F32, "batch_invariant": True, "lengths": [40, 600, 0, 9, 150]},
+        "window": {"window": 70, "alibi": True, "sinks": True, "soft_cap": 9.0, "spare_tokens": 3},
+        "more-queries-than-keys": {"lengths": [40, 70, 0, 1, 3]},
+        "left-padded": {"table": "dense", "starts": [0, 37, 5, 9, 100]},
+        "left-padded-f32": {"table": "dense", "starts": [41, 300, 0, 8, 1], "dtype": F32, "window": 99},
+    }
+    for name, parameters in options.items():
+        yield decode_case(f"chunk-{name}", **mixed | parameters)
+    for dtype in (F16, BF16):  # Their drafts take shorter tiles
+        shape = {"q_lens": [20], "heads": (7, 1), "head_size": 128}
+        yield decode_case(f"chunk-{short_name(dtype)}-d128", [300], dtype=dtype, sanitize=True, **shape)
+    yield decode_case("chunk-even", [100, 90], q_lens=[70, 70], heads=(3, 1))
+    yield decode_case("chunk-group-of-130", [50, 9], q_lens=[7, 1], heads=(130, 1))
+    q_lens = [70 if request % 17 == 5 else request % 3 for request in range(40)]
+    yield decode_case("chunk-over-32-requests", [n + 3 for n in q_lens], q_lens=q_lens, heads=(2, 1))
+    yield decode_case("chunk-over-32-pieces", [5, 90], q_lens=[1, 80], heads=(4, 1), dtype=F32, head_size=8)
+    trees = {"lengths": [300, 128, 40], "q_lens": [128, 97, 33], "heads": (2, 1)}
+    for dtype in (BF16, F32):
+        yield decode_case(f"{short_name(dtype)}-tree-128", dtype=dtype, mask="tree", **trees)
+        rules = {"mask": "any", "alibi": True, "window": 40}
+        yield decode_case(f"{short_name(dtype)}-any-mask-128", dtype=dtype, **trees | rules)
+
+
 def large_cases():
     for name, lengths in TRACES.items():
         yield decode_case(name, lengths, "flat", page_size=1, seq_lens=None, large=True, **LLAMA)
@@ -182,6 +223,14 @@ def large_cases():
         "16x4k-dense": ([4096] * 16, {"table": "dense", "dtype": F16}),
         "160x512": ([512] * 160, {}),
         "8x4k-4-queries": ([4096] * 8, {"q_lens": [4] * 8, "mask": "tree"}),
+        "skew32-16-queries": (skewed, {"q_lens": [16] * 32, "cache": E4M3}),
+        "8x4k-tree-64": ([4096] * 8, {"q_lens": [64, 40] * 4, "mask": "tree", "heads": (28, 4)}),
+        "chunk-among-decodes": ([3000, *skewed[1:]], {"q_lens": [700] + [1] * 31, "heads": (8, 2)}),
+        "chunk-invariant": ([20000], {"q_lens": [300], "heads": (8, 2), "batch_invariant": True}),
+        "chunk-d256-fp8-queries": (
+            [5000],
+            {"q_lens": [300], "heads": (4, 2), "head_size": 256, "dtype": E4M3},
+        ),
         "8x8k-d64": ([8192] * 8, {"heads": (14, 2), "head_size": 64, "sinks": True}),
         "8x8k-d256": ([8192] * 8, {"heads": (8, 4), "head_size": 256, "window": 4096, "soft_cap": 50.0}),
         "2x8k-d512": ([8192] * 2, {"heads": (16, 1), "head_size": 512, "cache": E5M2}),
@@ -257,6 +306,7 @@ CASES = [
     *length_cases(),
     *addressing_cases(),
     *option_cases(),
+    *chunk_cases(),
     *large_cases(),
     *merge_cases(),
     *append_cases(),

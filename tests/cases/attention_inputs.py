@@ -6,6 +6,7 @@ from itertools import accumulate
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from decodeops.reference.attention import result_dtype
 from support.tensors import BF16, F32, embedded, poisoned
 
 LAYOUTS = ("token-major", "head-major", "interleaved", "interleaved-pages", "mixed")
@@ -31,9 +32,9 @@ def lay_out(k, v, layout):
     raise ValueError(layout)
 
 
-def _scales(random, kind, kv_heads, dtype):
+def _scales(random, kind, kv_heads, dtype, names=("k_scale", "v_scale")):
     shape = {"scalar": (), "tensor": (1,), "head": (kv_heads,)}[kind]
-    return {name: random.uniform(shape, 0.3, 1.5, dtype) for name in ("k_scale", "v_scale")}
+    return {name: random.uniform(shape, 0.3, 1.5, dtype) for name in names}
 
 
 def _mask(random, kind, q_lens, tokens, max_q_len):
@@ -62,6 +63,7 @@ def decode(
     layout="token-major",
     index=torch.int32,
     width=0,
+    starts=None,
     q_lens=None,
     spare_tokens=0,
     mask=None,
@@ -73,8 +75,9 @@ def decode(
 ):
     """Arguments of `flash_decode` if `table` is "dense", and of `gqa_paged_decode` if "block" or "flat".
 
-    `width` is the least size of a block table's rows, or of a dense cache's S. `options` go to the op as they
-    are, and replace what would be made: `seq_lens=None` leaves the lengths out.
+    `width` is the least size of a block table's rows, or of a dense cache's S. `starts` pad a dense cache on
+    the left. `options` go to the op as they are, and replace what would be made: `seq_lens=None` leaves
+    the lengths out.
     """
     q_heads, kv_heads = heads
 
@@ -90,8 +93,9 @@ def decode(
         pages = list(random.permutation(page_count).cpu()[2:].split(counts))
 
     unread = torch.ones(page_count, page_size, 1, 1, dtype=torch.bool)
-    for own_pages, length, new in zip(pages, lengths, q_lens or [1] * len(lengths), strict=True):
-        first = min(length, max(0, length - new + 1 - options.get("window", length)))
+    counts_and_starts = q_lens or [1] * len(lengths), starts or [0] * len(lengths)
+    for own_pages, length, new, start in zip(pages, lengths, *counts_and_starts, strict=True):
+        first = min(length, max(start, length - new + 1 - options.get("window", length)))
         keys = torch.arange(first, length)
         unread[own_pages[keys // page_size], keys % page_size] = False
         own_pages[: first // max(page_size, 1)] = -1
@@ -103,7 +107,7 @@ def decode(
     tokens = len(lengths) if q_lens is None else sum(q_lens) + spare_tokens
     args = {"q": random.normal((tokens, q_heads, head_size), dtype), "seq_lens": indices(lengths)}
     if table == "dense":
-        args |= {"k": k, "v": v}
+        args |= {"k": k, "v": v} | ({} if starts is None else {"seq_starts": indices(starts)})
     elif table == "flat":
         args |= {"k_cache": k, "v_cache": v, "kv_indptr": indices([0, *accumulate(counts)])}
         args["kv_indices"] = indices([page for own_pages in pages for page in own_pages.tolist()])
@@ -118,7 +122,7 @@ def decode(
         if mask:
             args["tree_mask"] = _mask(random, mask, q_lens, tokens, max_q_len)
     if scales:
-        args |= _scales(random, scales, kv_heads, option_dtype)
+        args |= _scales(random, scales, kv_heads, option_dtype, ("k_scale", "v_scale", "q_scale"))
     if sinks:
         args["sinks"] = random.uniform((q_heads,), -2, 6, option_dtype)
     if alibi:
@@ -136,6 +140,8 @@ def typical_decode(random, batch, **parameters):
     q_lens = [1 + request % 3 for request in range(batch)]
     fixed = {"page_size": 8, "width": 96, "max_q_len": 3, "window": 70, "soft_cap": 20.0, "sm_scale": 0.1}
     tensors = {"mask": "tree", "scales": "head", "sinks": True, "alibi": True}
+    if parameters.get("table") == "dense":
+        tensors["starts"] = [request % 5 for request in range(batch)]
     return decode(random, lengths, **{"q_lens": q_lens} | fixed | tensors | parameters)
 
 
@@ -167,7 +173,10 @@ def with_out(make):
         args = make(random, **parameters)
         like = args["q"] if "q" in args else args["v_a"]
         lse_shape = like.shape[:2] if "q" in args else args["s_a"].shape
-        out, lse_out = poisoned(like.shape, like.dtype, like.device), poisoned(lse_shape, F32, like.device)
+        out, lse_out = (
+            poisoned(like.shape, result_dtype(like), like.device),
+            poisoned(lse_shape, F32, like.device),
+        )
         if strided:
             out, lse_out = embedded(out, aligned=False), embedded(lse_out, aligned=False, inner_step=3)
         return {"out": out, "lse": lse_out if lse else None} | args

@@ -8,27 +8,26 @@ from cases import attention, attention_inputs
 from cases.attention import TRACES, dtypes_name
 from cases.attention_inputs import with_out
 from cases.case import Case
-from decodeops.reference.mla import LATENT_SIZE, ROPE_SIZE
+from decodeops.reference.mla import ROPE_SIZE, split_latent
 from support.tensors import BF16, E4M3, E5M2, F16, F32, embedded
 
 OP = "mla_paged_decode"
 DTYPES = [pair for pair in attention.DTYPES if F32 not in pair]
-PARTS = [LATENT_SIZE, ROPE_SIZE]
 RAGGED = [37, 0, 70]
 
 
-def latent(random, lengths, heads=16, caches=1, scale=None, sm_scale=192**-0.5, **parameters):
-    """Arguments of `mla_paged_decode`. `scale` is the dtype of `kv_scale`; the rest is as for `decode`."""
+def latent(random, lengths, heads=16, size=512, caches=1, scale=None, sm_scale=192**-0.5, **parameters):
+    """Arguments of `mla_paged_decode`. `scale` is the scales' dtype; the rest is as for `decode`."""
     args = attention_inputs.decode(
-        random, lengths, heads=(heads, 1), head_size=sum(PARTS), sm_scale=sm_scale, **parameters
+        random, lengths, heads=(heads, 1), head_size=size + ROPE_SIZE, sm_scale=sm_scale, **parameters
     )
     del args["v_cache"]
-    args["q"], args["q_rope"] = args["q"].split(PARTS, dim=2)
-    latents, ropes = args.pop("k_cache")[:, :, 0].split(PARTS, dim=2)
+    args["q"], args["q_rope"] = split_latent(args["q"])
+    latents, ropes = split_latent(args.pop("k_cache")[:, :, 0])
     if caches == 2:
         latents, ropes = latents.contiguous(), embedded(ropes)
     if scale:
-        args["kv_scale"] = random.uniform((1,), 0.3, 1.5, scale)
+        args["q_scale"], args["kv_scale"] = (random.uniform((1,), 0.3, 1.5, scale) for _ in range(2))
     return args | {"latent_cache": latents, "rope_cache": ropes}
 
 
@@ -45,18 +44,21 @@ def case(name, lengths, **parameters):
 
 
 def kernel_cases():
-    """Every cache dtype and size of block. The GPU also takes each through several turns of its ring."""
+    """Every cache dtype, width and kind of block. The GPU also takes each several times round its ring."""
     tables = cycle(["block", "flat"])
-    for (dtype, cache), heads in product(DTYPES, (16, 32, 64)):
-        name = f"{dtypes_name(dtype, cache)}-heads{heads}"
-        common = {"dtype": dtype, "cache": cache, "heads": heads, "scale": None if cache == dtype else F32}
-        # Only a large batch gets the largest blocks. Its other requests have no tokens, so they cost nothing.
-        padding = [0] * 31 * (heads == 64)
-        batch = {"q_lens": [1, *padding]} if padding else {}
+    shapes = [(512, 16), (512, 32), (512, 64), (256, 40)]
+    for (dtype, cache), (size, heads) in product([*DTYPES, attention.FP8_QUERIES], shapes):
+        name = f"{dtypes_name(dtype, cache)}-l{size}-heads{heads}"
+        common = {"dtype": dtype, "cache": cache, "size": size, "heads": heads}
+        common["scale"] = F32 if cache.itemsize == 1 else None
+        # Only a batch of many tokens takes the many-rows mainloop. Those that no request owns cost nothing.
+        spare = {"spare_tokens": 31} if heads == 64 else {}
         is_distinct = (dtype, cache) not in [(F16, E4M3), (BF16, E5M2)]
-        if is_distinct or heads == 16:
-            yield case(name, [70, *padding], table=next(tables), sanitize=is_distinct, **common | batch)
-        yield case(f"{name}-long", [50000, 0, 333, 9000, *padding], table=next(tables), large=True, **common)
+        if is_distinct or heads in (16, 64):
+            batch = spare and spare | {"q_lens": [1]}
+            yield case(name, [70], table=next(tables), sanitize=is_distinct, **common | batch)
+        batch = spare and spare | {"q_lens": [1] * 4}
+        yield case(f"{name}-long", [50000, 0, 333, 9000], table=next(tables), large=True, **common | batch)
     for heads in (1, 5, 20, 72):
         yield case(f"heads{heads}", [20], heads=heads)
 
@@ -71,13 +73,16 @@ def length_cases():
         lengths = [request * 37 % 700 for request in range(5000)]
         yield case(f"batch5000{name}", [length // 20 for length in lengths], large=True, **common)
         yield case(f"batch200{name}", lengths[:200], large=True, **common | {"heads": 40})
-    # With many rows the other merge kernel runs. These have 2, 3 to 4, and over 4 parts.
+    # These have 2, 3 to 4, and over 4 parts.
     yield case("skewed", [3, 600, 0, 150, 70], sanitize=True)
     yield case("split-among-tokens", [200, 90], heads=7, q_lens=[3, 2], scale=F32, lse_base2=True)
     # One block goes round its ring within a request, and from one request to the next.
-    for cache in (BF16, E4M3):
-        name = f"{dtypes_name(BF16, cache)}-round-the-ring"
-        yield case(name, [330, 1, 70], cache=cache, batch_invariant=True, sanitize=True)
+    for (dtype, cache), invariant in product(
+        [(BF16, BF16), (BF16, E4M3), attention.FP8_QUERIES], (False, True)
+    ):
+        name = f"{dtypes_name(dtype, cache)}-round-the-ring" + "-invariant" * invariant
+        lengths = [330, 1, 70] if invariant else [330] * 12 + [1, 70]
+        yield case(name, lengths, dtype=dtype, cache=cache, heads=4, batch_invariant=invariant, sanitize=True)
 
 
 def addressing_cases():
@@ -95,6 +100,8 @@ def option_cases():
     yield case("sm-scale-negative", RAGGED, sm_scale=-0.1, scale=F16)
     yield case("causal", [66, 5], q_lens=[4, 1], heads=5, spare_tokens=2, sanitize=True)
     yield case("causal-32", [80], q_lens=[32], heads=1, cache=E5M2)
+    yield case("chunk", [9, 80], q_lens=[1, 50], heads=3, size=256)
+    yield case("tree-128", [140], q_lens=[128], heads=1, size=256, mask="tree")
     yield case("causal-more-queries-than-keys", [2, 0], q_lens=[4, 1], heads=2)
     yield case("tree", [130, 9], q_lens=[7, 3], heads=2, mask="tree")
     yield case("any-mask", [5, 3], q_lens=[5, 2], heads=2, mask="any")
@@ -108,6 +115,7 @@ def large_cases():
         "trace64-heads128-e4m3": (TRACES["trace64"], {"heads": 128, "cache": E4M3, "scale": F32}),
         "trace16-2-queries": (TRACES["trace16"], {"q_lens": [2] * 16, "caches": 2}),
         "trace16-heads128-tree": (TRACES["trace16"], {"heads": 128, "q_lens": [8, 3] * 8, "mask": "tree"}),
+        "chunk-among-decodes": ([2000, *TRACES["trace16"]], {"q_lens": [300] + [1] * 16}),
         "1x128k": ([131072], {}),
         "1x128k-invariant": ([131072], {"batch_invariant": True}),
     }

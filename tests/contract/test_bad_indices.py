@@ -46,6 +46,16 @@ def test_a_length_too_large_for_its_batch(backend):
     assert lse.isnan().tolist() == [[False], [True]]
 
 
+@each_far_index
+def test_an_impossible_start(backend, index, value):
+    args = attention_inputs.decode(Random(), [40, 70, 17], table="dense", index=index, starts=[1, 2, 3])
+    args["seq_starts"][1] = value
+    if 0 <= value < 2**31:  # Then all its keys are padding
+        assert assert_right(backend, "flash_decode", args)[0][1].eq(0).all()
+    else:
+        assert_spoils(backend, "flash_decode", args, [1])
+
+
 def test_entries_past_the_length_are_not_followed(backend):
     args = attention_inputs.decode(Random(), [16], width=2)
     assert args["kv_indices"][0, 1] == -1

@@ -8,7 +8,16 @@ from cases import CASES
 from oracles import assert_right
 from support import backends
 
-OPS = ("gemv", "gemv_int4", "fp4_gemv", "scaled_gemv", "moe_gemv", "mla_paged_decode", "sparse_attention")
+OPS = (
+    "gemv",
+    "gemv_int4",
+    "fp4_gemv",
+    "scaled_gemv",
+    "moe_gemv",
+    "gqa_paged_decode",
+    "mla_paged_decode",
+    "sparse_attention",
+)
 CHOSEN = [case for case in CASES if case.op in OPS and case.sanitize and not case.large]
 
 

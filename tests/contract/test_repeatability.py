@@ -71,7 +71,7 @@ def test_a_request_does_not_feel_its_table(backend, setting):
 
 
 @each_setting
-@pytest.mark.parametrize(("length", "count"), [(20, 16), (515, 4), (1028, 7)])
+@pytest.mark.parametrize(("length", "count"), [(20, 16), (515, 4), (1028, 7), (530, 70)])
 def test_a_token_does_not_feel_its_fellow_queries(backend, setting, length, count):
     """Verifying a draft gives the bits that decoding it token by token would, across a chunk's edge too."""
     args = attention_inputs.decode(Random(), [length], q_lens=[count], batch_invariant=True, **setting)

@@ -3,7 +3,7 @@
 from functools import partial
 
 from cases import attention_inputs as inputs
-from cases.attention import DTYPES
+from cases.attention import DTYPES, FP8_QUERIES
 
 SCALES = (None, "scalar", "tensor", "head")
 
@@ -11,15 +11,18 @@ SCALES = (None, "scalar", "tensor", "head")
 def decode(make, tables, draw):
     lengths = [draw.size(draw.choice((40, 400 * draw.wide)), least=0) for _ in range(draw.size(5))]
     kv_heads = draw.size(3)
-    dtype, cache = draw.choice(DTYPES)
+    dtype, cache = draw.choice([*DTYPES, FP8_QUERIES])
+    most_tokens = draw.choice((6, 6, min(128, 20 * draw.wide)))
     options = draw.some(
-        q_lens=[draw.size(6, least=0) for _ in lengths],
+        q_lens=[draw.size(most_tokens, least=0) for _ in lengths],
         mask=draw.choice(("tree", "any")),
         spare_tokens=draw.size(3),
         window=draw.size(600),
         soft_cap=draw.uniform(0.5, 60),
         sm_scale=draw.uniform(0.01, 0.3),
     )
+    if tables == ["dense"]:
+        options |= draw.some(starts=[draw.size(length + 2, least=0) for length in lengths])
     return make(
         draw.tensors,
         lengths=lengths,

@@ -2,14 +2,16 @@
 
 from functools import partial
 
+from cases.attention import FP8_QUERIES
 from cases.attention_inputs import with_out
 from cases.mla import DTYPES, latent
+from decodeops.reference.mla import LATENT_SIZES
 
 
 def decode(make, draw):
     longest = draw.choice((20, 60 * draw.wide**2))
     lengths = [draw.size(longest, least=0) for _ in range(draw.size(2 * draw.wide))]
-    dtype, cache = draw.choice(DTYPES)
+    dtype, cache = draw.choice([*DTYPES, FP8_QUERIES])
     options = draw.some(
         q_lens=[draw.size(4, least=0) for _ in lengths],
         mask=draw.choice(("tree", "any")),
@@ -22,6 +24,7 @@ def decode(make, draw):
         lengths=lengths,
         table=draw.choice(("block", "flat")),
         heads=draw.size(draw.choice((4, 17)) * draw.wide),
+        size=draw.choice(LATENT_SIZES),
         dtype=dtype,
         cache=cache,
         caches=draw.size(2),

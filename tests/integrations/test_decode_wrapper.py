@@ -169,7 +169,6 @@ INVALID = [
     ("construct", {"kv_layout": "NDH"}),
     ("construct", {"use_cuda_graph": True}),
     ("plan", {"q_len_per_req": 0}),
-    ("plan", {"q_len_per_req": 33}),
     ("plan", {"seq_lens": torch.tensor([1, 16, 17, 299])}),
     ("run", {"window_left": 4}),
     ("run", {"q_len_per_req": 2}),

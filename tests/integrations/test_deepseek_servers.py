@@ -90,7 +90,7 @@ def test_our_kernels_run(setting, servers, record_property):
     def ran(*parts):
         return any(part in name for part in parts for name in own)
 
-    assert ran("latent_decode"), kernels
+    assert ran("decode_kernel"), kernels
     assert ran("experts_kernel", "lone_token_kernel"), kernels
     assert ran("gemv::Bytes", "gemv::WidenedTile") == bool(setting.weights), kernels
     assert "fused_moe_kernel" not in kernels

@@ -6,28 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-import decodeops
 from decodeops.integrations import vllm as vllm_plugin
 from decodeops.integrations._quantized import Engine, Takeover
-from decodeops.integrations._rows import rows_in_pieces
 from decodeops.integrations._shared_weights import share_fp8_linear
 from support import engines
 from support.tensors import BF16, E4M3, Random
-
-
-def test_a_query_in_pieces_is_its_tokens_one_by_one():
-    random, counts, lengths = Random(), torch.tensor([1, 0, 65, 32]), torch.tensor([9, 0, 80, 32])
-    table, (k, v) = random.permutation(20).view(4, 5), random.normal((2, 20, 16, 1, 8))
-    q = random.normal((98, 2, 8))
-    rows = rows_in_pieces(98, table, lengths, [0, *counts.cumsum(0).tolist()])
-    options = {"seq_lens": rows.seq_lens, "q_indptr": rows.q_indptr, "max_q_len": rows.max_q_len}
-    out, _ = decodeops.gqa_paged_decode(q, k, v, None, rows.table, **options)
-
-    own_lengths = torch.cat([torch.arange(n - c, n) + 1 for c, n in zip(counts, lengths, strict=True)])
-    tables = table.repeat_interleave(counts, dim=0)
-    torch.testing.assert_close(
-        out, decodeops.gqa_paged_decode(q, k, v, None, tables, seq_lens=own_lengths)[0]
-    )
 
 
 class Fp8LinearMethod:

@@ -145,7 +145,7 @@ def test_each_pass_has_its_own_masks():
 @pytest.mark.parametrize(
     ("drafts", "options", "reason"),
     [
-        (33, {}, "more than 32"),
+        (129, {}, "more than 128"),
         (5, {}, "differ in length"),
         (DRAFTS, {"sliding_window_size": 8}, "sliding window"),
         (DRAFTS, {"skip_prefix_custom_mask": False}, "over the prefix"),

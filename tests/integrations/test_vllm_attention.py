@@ -163,16 +163,12 @@ def test_batch_invariance_puts_every_token_on_one_kernel(vllm_config, monkeypatc
     assert stock_tokens == 0 and [call["batch_invariant"] for call in calls] == [True]
 
 
-@pytest.mark.parametrize("feature", ["not causal", "speculation"])
-def test_unsupported_attention_is_flash_attentions_and_logged_once(
-    vllm_config, monkeypatch, fallbacks, feature
-):
-    speculate(vllm_config, 32 if feature == "speculation" else 0)
+def test_unsupported_attention_is_flash_attentions_and_logged_once(vllm_config, monkeypatch, fallbacks):
     batch = Batch(vllm_config, [(1, 40), (1, 17)])
-    batch.common.causal = feature != "not causal"
+    batch.common.causal = False
     assert [batch.run(monkeypatch)[1] for _ in range(2)] == [2, 2]
     (line,) = fallbacks()
-    assert feature in line
+    assert "not causal" in line
 
 
 @pytest.mark.parametrize("invariant", [False, True])

@@ -64,9 +64,10 @@ def test_signatures_are_vllms(ours, method):
         ({"head_size": 128}, attention.DecodeopsBackend, None),
         ({"use_mla": True}, mla.MlaBackend, None),
         ({"use_mla": True, "kv_cache_dtype": "fp8", "use_batch_invariant": True}, mla.MlaBackend, None),
-        ({"use_mla": True, "head_size": 320}, None, "head_size"),
+        ({"use_mla": True, "head_size": 320}, mla.MlaBackend, None),
+        ({"use_mla": True, "head_size": 192}, None, "head_size"),
         ({"use_mla": True, "use_sparse": True}, None, "sparse"),
-        ({"use_mla": True, "drafts": 32}, None, "speculation"),
+        ({"use_mla": True, "drafts": 32}, mla.MlaBackend, None),
     ],
 )
 def test_the_flag_gives_each_kind_of_layer_its_backend(

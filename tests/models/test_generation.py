@@ -141,7 +141,7 @@ def test_smollm2_repeats_a_text_in_few_steps(backend):
         ([[1]], 0, None, "max_new_tokens must be at least 1"),
         ([[1] * 129], 1, None, "a prompt of 129 tokens, with 1 new ones, does not fit a KV cache of 128"),
         ([[1] * 120], 4, models.Speculation(), "and a draft of 5"),
-        ([[1]], 1, models.Speculation(max_draft=32), "max_draft from 1 to 31"),
+        ([[1]], 1, models.Speculation(max_draft=0), "max_draft of at least 1"),
     ],
 )
 def test_bad_requests_are_refused(prompts, count, speculation, message):

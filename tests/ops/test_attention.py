@@ -6,13 +6,17 @@ from itertools import pairwise
 import pytest
 import torch
 
+import decodeops
 from cases import attention_inputs
 from cases.attention import DTYPES, dtypes_name
+from decodeops import reference
 from oracles import assert_matches, assert_right, expectations
+from support.marks import either_mode
 from support.tensors import BF16, E4M3, E5M2, F16, F32, FLOATS, Random, assert_same_bits, bits, short_name
 
 D = 128
 each_cache = pytest.mark.parametrize(("dtype", "cache"), DTYPES, ids=[dtypes_name(*pair) for pair in DTYPES])
+each_mainloop = pytest.mark.parametrize("group", [2, 18], ids=["few-rows", "many-rows"])
 FP8_PAIRS = [pair for pair in DTYPES if pair[0] != pair[1]]
 each_fp8_cache = pytest.mark.parametrize(
     ("dtype", "cache"), FP8_PAIRS, ids=[dtypes_name(*pair) for pair in FP8_PAIRS]
@@ -58,14 +62,15 @@ def test_a_nan_lse_propagates(backend, other):
 @each_cache
 @pytest.mark.parametrize("length", [1, 15, 17, 129])
 @pytest.mark.parametrize("garbage", [math.nan, 448.0])
-def test_unused_slots_do_not_matter(backend, dtype, cache, length, garbage):
+@each_mainloop
+def test_unused_slots_do_not_matter(backend, dtype, cache, length, garbage, group):
     def attend(unused):
         k, v = (filled(unused, 12 * 16, 1, D, dtype=cache) for _ in "kv")
         k[:length], v[:length] = Random().normal((length, 1, D), cache), filled(1, 1, dtype=cache)
         table = torch.arange(12)[None]
         pages = k.view(12, 16, 1, D), v.view(12, 16, 1, D)
         return backend.gqa_paged_decode(
-            filled(0, 1, 4, D, dtype=dtype), *pages, None, table, seq_lens=lengths
+            filled(0, 1, group, D, dtype=dtype), *pages, None, table, seq_lens=lengths
         )
 
     lengths = torch.tensor([length])
@@ -105,33 +110,39 @@ def test_extreme_sinks(backend):
 
 @each_cache
 @pytest.mark.parametrize("size", [2**-12, 30, 2**10])
-def test_tiny_and_huge_logits(backend, dtype, cache, size):
-    args = attention_inputs.decode(Random(), [600, 20], dtype=dtype, cache=cache, heads=(2, 1))
+@each_mainloop
+def test_tiny_and_huge_logits(backend, dtype, cache, size, group):
+    args = attention_inputs.decode(Random(), [600, 20], dtype=dtype, cache=cache, heads=(group, 1))
     assert_right(backend, "gqa_paged_decode", args | {"q": args["q"] * size})
 
 
 @pytest.mark.parametrize("cache", [BF16, E4M3, E5M2], ids=short_name)
 @pytest.mark.parametrize("power", [-40, 40])
-def test_bf16_queries_outside_the_range_of_fp16(backend, cache, power):
-    args = attention_inputs.decode(Random(), [100], cache=cache, sm_scale=2.0**-power / 8)
+@each_mainloop
+def test_bf16_queries_outside_the_range_of_fp16(backend, cache, power, group):
+    args = attention_inputs.decode(Random(), [100], cache=cache, heads=(group, 1), sm_scale=2.0**-power / 8)
     assert_right(backend, "gqa_paged_decode", args | {"q": args["q"] * 2.0**power})
 
 
 @each_cache
 @pytest.mark.parametrize("rising", [True, False], ids=["rising", "falling"])
-def test_a_maximum_that_keeps_moving(backend, dtype, cache, rising):
-    args = attention_inputs.decode(Random(), [600], dtype=dtype, cache=cache, heads=(2, 1))
+@either_mode
+def test_a_maximum_that_keeps_moving(backend, dtype, cache, rising, batch_invariant):
+    args = attention_inputs.decode(
+        Random(), [600], dtype=dtype, cache=cache, heads=(2, 1), batch_invariant=batch_invariant
+    )
     args["alibi_slopes"] = torch.tensor([0.01, 2.0]) * (1 if rising else -1)
     assert_right(backend, "gqa_paged_decode", args)
 
 
 @each_fp8_cache
-def test_every_fp8_code_is_read(backend, dtype, cache):
+@either_mode
+def test_every_fp8_code_is_read(backend, dtype, cache, batch_invariant):
     codes = every_code(cache)
     codes = codes[codes.float().isfinite()]
     rows = codes[:, None, None].expand(-1, 1, 8).contiguous()  # A request for each code
     args = {"q": filled(1, len(codes), 1, 8, dtype=dtype), "k": rows, "v": rows, "sm_scale": 1 / 8}
-    out, _ = assert_right(backend, "flash_decode", args)
+    out, _ = assert_right(backend, "flash_decode", args | {"batch_invariant": batch_invariant})
     assert torch.equal(out[:, 0, 0], codes.to(dtype))
 
 
@@ -150,9 +161,16 @@ def test_every_16_bit_value_is_quantised(backend, dtype, cache, scale):
 @pytest.mark.parametrize(("dtype", "cache"), [(BF16, BF16), (F32, F32), (BF16, E5M2), (F16, E4M3)], ids=str)
 @pytest.mark.parametrize("name", ["q", "k", "v"])
 @pytest.mark.parametrize("soft_cap", [None, 5.0])
-def test_nan_in_a_live_input_reaches_its_heads_alone(backend, dtype, cache, name, soft_cap):
+@either_mode
+def test_nan_in_a_live_input_reaches_its_heads_alone(backend, dtype, cache, name, soft_cap, batch_invariant):
     args = attention_inputs.decode(
-        Random(), [9, 500], table="dense", dtype=dtype, cache=cache, soft_cap=soft_cap
+        Random(),
+        [9, 500],
+        table="dense",
+        dtype=dtype,
+        cache=cache,
+        soft_cap=soft_cap,
+        batch_invariant=batch_invariant,
     )
     args[name][(1, 3, 5) if name == "q" else (1, 300, 1, 5)] = math.nan
     out, _ = assert_right(backend, "flash_decode", args)
@@ -168,8 +186,9 @@ def test_infinity_in_a_live_value_propagates(backend, dtype):
     assert out[1, 2:, 5].eq(-math.inf).all()
 
 
-def test_nan_in_a_key_stays_behind_the_mask(backend):
-    args = attention_inputs.decode(Random(), [40], table="dense", q_lens=[4])
+@each_mainloop
+def test_nan_in_a_key_stays_behind_the_mask(backend, group):
+    args = attention_inputs.decode(Random(), [40], table="dense", q_lens=[4], heads=(group, 1))
     args["k"][0, -1] = math.nan
     out, _ = assert_right(backend, "flash_decode", args)
     assert out[:3].isfinite().all()
@@ -198,3 +217,32 @@ def test_shared_prefix_attention_is_plain_attention(backend, dtype, cuts):
     out, lse = expectations("flash_decode", {"q": q, "k": k, "v": v, "seq_lens": lengths})
     out.slack *= 1.5  # The parts are rounded to q's dtype before they are merged
     assert_matches(merged, (out, lse))
+
+
+@pytest.mark.parametrize("q_lens", [None, [5]], ids=["decode", "chunk"])
+def test_left_padding_changes_no_bit(backend, q_lens):
+    args = attention_inputs.decode(Random(), [600], table="dense", q_lens=q_lens, batch_invariant=True)
+    padded = {name: torch.nn.functional.pad(args[name], (0, 0, 0, 0, 37, 0), value=math.nan) for name in "kv"}
+    padded |= {"seq_lens": torch.tensor([637]), "seq_starts": torch.tensor([37])}
+    assert_same_bits(backend.flash_decode(**args | padded), backend.flash_decode(**args))
+
+
+@pytest.mark.cuda
+def test_fp8_queries_retrieve_from_a_long_context():
+    """Each head looks for one key among 128k. FP8 arithmetic must add little to the rounding of q itself."""
+    random, length, heads = Random(device="cuda"), 2**17, 32
+    k, v = (random.normal((1, length, 1, D), E4M3) for _ in "kv")
+    needles = random.permutation(length)[:heads]
+    q = (k.bfloat16()[:, needles, 0] + random.normal((1, heads, D), BF16) / 2).contiguous()
+
+    def distance(queries):
+        out, exact = (
+            decodeops.flash_decode(queries, k, v)[0],
+            reference.flash_decode(queries.double(), k, v)[0],
+        )
+        return ((out - exact).norm() / exact.norm()).item()
+
+    exact, rounded = (decodeops.flash_decode(x, k, v)[0].float() for x in (q, q.to(E4M3)))
+    errors = distance(q), distance(q.to(E4M3)), ((rounded - exact).norm() / exact.norm()).item()
+    print("16-bit arithmetic, FP8 arithmetic, and that with the rounding of q:", errors)
+    assert errors[0] < 2**-8 and errors[1] < 2**-7 and errors[1] < errors[2] / 8

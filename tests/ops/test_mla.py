@@ -9,8 +9,9 @@ import torch.nn.functional as F
 import decodeops
 from cases import BY_NAME
 from cases.attention import dtypes_name
-from cases.mla import DTYPES, OP, PARTS, latent
+from cases.mla import DTYPES, OP, latent
 from decodeops import reference
+from decodeops.reference.mla import split_latent
 from oracles import assert_matches, assert_right, assert_spoils, expectations
 from support import backends
 from support.graphs import capture
@@ -59,11 +60,14 @@ def test_a_dropped_key_or_column_is_caught(dtype, cache, result):
 
 @each_operand
 @pytest.mark.parametrize("slope", [-0.5, 0.02, 0.06, 0.5])
-def test_a_maximum_that_keeps_moving(backend, cache, slope):
+@either_mode
+def test_a_maximum_that_keeps_moving(backend, cache, slope, batch_invariant):
     """From a step to the next, logits fall, or rise by less than the kernel's headroom, or by more."""
-    args = latent(Random(), [256], heads=2, cache=cache, page_size=256, batch_invariant=True)
-    page, _ = place_of(args, 0, 0)
-    args["rope_cache"][page, :, 0] = torch.arange(256.0).to(cache)
+    blocks = 1 if batch_invariant else 132 if backend.name == "cuda" else 12  # Each is to get 256 keys
+    args = latent(
+        Random(), [256 * blocks], heads=2, cache=cache, page_size=256, batch_invariant=batch_invariant
+    )
+    args["rope_cache"][..., 0] = torch.arange(256.0).to(cache)
     args["q"] /= 8
     args["q_rope"].zero_()[0, 0, 0] = slope / args["sm_scale"]
     assert_right(backend, OP, args)
@@ -154,14 +158,16 @@ def test_pages_past_32_bit_offsets(backend, vast_memory):
     rows = Random(device=backend.device).normal((2, 1, 576), BF16)
     cache[pages, 0] = rows
     out, _ = backend.mla_paged_decode(
-        *rows.split(PARTS, dim=2), *cache.split(PARTS, dim=2), None, pages, 1.0, seq_lens=pages[:, 0].sign()
+        *split_latent(rows), *split_latent(cache), None, pages, 1.0, seq_lens=pages[:, 0].sign()
     )
     assert_same_bits(out, rows[..., :512])
 
 
 REFUSALS = {
     "fp32": ("q", dict.fromkeys(("q", "q_rope", *CACHES), to(F32))),
-    "fp8-queries": ("q", dict.fromkeys(("q", "q_rope", *CACHES), to(E4M3))),
+    "e5m2-queries": ("q", dict.fromkeys(("q", "q_rope", *CACHES), to(E5M2))),
+    "16-bit-cache-under-fp8": ("latent_cache", dict.fromkeys(("q", "q_rope"), to(E4M3))),
+    "fp8-out": ("out", dict.fromkeys(("out", "q", "q_rope", *CACHES), to(E4M3))),
     "joined-queries": ("q", {"q": zeros(3, 16, 576)}),
     "no-heads": ("q", {"q": zeros(3, 0, 512), "q_rope": zeros(3, 0, 64)}),
     "mixed-queries": ("q_rope", {"q_rope": to(F16)}),
@@ -173,7 +179,6 @@ REFUSALS = {
     "no-lengths": ("seq_lens", {"seq_lens": None}),
     "infinite-scale": ("sm_scale", {"sm_scale": math.inf}),
     "two-scales": ("kv_scale", {"kv_scale": torch.ones(2)}),
-    "33-queries": ("max_q_len", {"q_indptr": torch.arange(4), "max_q_len": 33}),
     "queries-without-ranges": ("max_q_len", {"max_q_len": 2}),
     "broadcast-out": ("out", {"out": broadcast}),
 }

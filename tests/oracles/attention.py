@@ -6,8 +6,10 @@ from functools import partial
 import torch
 
 from decodeops import reference
+from decodeops.reference.attention import result_dtype
 from oracles.expected import Expected, roundoff
-from support.tensors import F16, F32
+from oracles.scaled import FP8_CORE_ERROR
+from support.tensors import E4M3, F16, F32
 
 FP32_ERROR = 8 * roundoff(F32)  # Of a sum or an exponential, relative to the size of its terms
 FP16_UNDERFLOW = 2**-24
@@ -23,7 +25,8 @@ def finite(values):
 
 def _decode(attend, k_name, v_name, q, **args):
     """The output is a sum of terms p * v. Each p is rounded for the MMA, and inherits its logit's error."""
-    dtype, cache_dtype, q = q.dtype, args[k_name].dtype, q.double()
+    product_error = FP8_CORE_ERROR if q.dtype == E4M3 else 0
+    dtype, cache_dtype, q = result_dtype(q), args[k_name].dtype, q.double()
     out, lse = attend(q, **args)
     log_of_base = math.log(2) if args.get("lse_base2") else 1
 
@@ -33,9 +36,10 @@ def _decode(attend, k_name, v_name, q, **args):
     # The largest sum of a logit's terms is at most the LSE with all their signs made positive.
     soft_cap, sm_scale = args.pop("soft_cap", None) or 0, args.get("sm_scale")
     args |= {"alibi_slopes": None, "sinks": None, "sm_scale": sm_scale and abs(sm_scale)}
-    positive = {k_name: _magnitude(args[k_name]), "k_scale": _magnitude(args.get("k_scale"))}
+    positive = {name: _magnitude(args.get(name)) for name in (k_name, "k_scale", "q_scale")}
     _, products = attend(q.abs(), **args | positive)
     logit_error = FP32_ERROR * (1 + finite(products) + finite(lse * log_of_base).abs() + soft_cap)
+    logit_error += product_error * finite(products)
 
     weight_dtype = F16 if cache_dtype.itemsize == 1 else dtype
     slack = 2 * (roundoff(weight_dtype) + logit_error[..., None]) * terms

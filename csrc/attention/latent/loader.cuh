@@ -8,16 +8,15 @@ namespace decodeops::attention::latent {
 
 // Tiles past the segment's end are part of its last step, but are not read.
 __device__ inline Turns every_step(const DecodeCall&, const Segment& segment, int warp) {
-  return {segment.first_tile + warp, max(segment.end_tile, segment.first_tile + 1) + warp,
-          min(segment.request.length, segment.end_tile * kTileKeys)};
+  return {segment.first_tile + warp, max(segment.end_tile, segment.first_tile + 1) + warp};
 }
 
-template <class Cache, int kRows>
+template <class Shared>
 class Loader {
-  using Shared = Ring<Cache, kRows>;
+  static constexpr int kRows = Shared::kRows;
 
  public:
-  __device__ Loader(const LatentCall& call, Shared& ring, int first_row, int warp)
+  __device__ Loader(const DecodeCall& call, Shared& ring, int first_row, int warp)
       : call_(call), ring_(ring), queries_(call, ring, first_row), warp_(warp) {}
 
   __device__ void run() {
@@ -30,7 +29,8 @@ class Loader {
   // A segment's queries can follow only when the segment before is scored, so its first keys go ahead of
   // them.
   __device__ void load_segments(const Agenda& agenda, int first) {
-    RowFinder<Cache, every_step> finder(call_, agenda, warp_, 0);
+    RowFinder<every_step> finder(call_, agenda, warp_, lane_id() % kTileKeys);
+    const HeadCache cache(lane_id() < kTileKeys ? call_.k : call_.v, 0, sizeof(typename Shared::Cache));
     const int count = uniform(agenda.count);
     if (ring_.plan.is_guess(agenda)) wait_for_inputs();
     finder.fetch_page();
@@ -39,7 +39,7 @@ class Loader {
     for (int i = 0; i < count; ++i) {
       bool lacks_queries = i > 0;
       for_each_step(call_, agenda.segments[i], [&](int, bool) {
-        copy_step(finder.take_row());
+        copy_step(finder.take([&](KeySlot slot) { return cache.row(call_, slot, nullptr); }));
         if (lacks_queries) copy_queries(agenda.segments[i].request, first + i);
         lacks_queries = false;
       });
@@ -61,7 +61,6 @@ class Loader {
     position_.advance(call_);
   }
 
-  // Whole tiles can be missing, and all blocks would queue for the row of zeros. So it is not really read.
   template <class Tile>
   __device__ void copy_rows(SharedAddress step, uint64_t row_of_lane, int first_lane) const {
     constexpr int kLanesPerRow = std::min(Tile::kChunks, 8);  // A 128-byte line per request
@@ -71,16 +70,16 @@ class Loader {
 #pragma unroll
     for (int row = 0; row < kTileKeys; row += kWarpSize / kLanesPerRow) {
       const auto* from = reinterpret_cast<const char*>(from_lane(row_of_lane, first_lane + first_row + row));
-      const bool is_live = from != reinterpret_cast<const char*>(&kZeroRow);
 #pragma unroll
       for (int line = 0; line < Tile::kChunks / kLanesPerRow; ++line)
-        stream_async(Tile::skip_rows(target, row) + 128 * line, from + 16 * chunk + 128 * line, is_live);
+        stream_async(Tile::skip_rows(target, row) + 128 * line, from + 16 * chunk + 128 * line,
+                     from != nullptr);
     }
   }
 
-  const LatentCall& call_;
+  const DecodeCall& call_;
   Shared& ring_;
-  const QueryRows<Cache, kRows> queries_;
+  const QueryRows<Shared> queries_;
   const int warp_;
   RingPosition position_;
 };

@@ -9,18 +9,18 @@
 
 namespace decodeops::attention::latent {
 
-template <class Cache, int kRows>
+template <class Shared>
 class Mixer {
-  using Shared = Ring<Cache, kRows>;
+  static constexpr int kRows = Shared::kRows;
   using Latents = typename Shared::Latents;
   using Notes = StepNotes<kRows>;
   static constexpr int kBands = Shared::kBands, kBlocks = kSliceSize / 16;
   using Sums = float[kBlocks][kBands][4];
 
-  // Where each row's sums go, or 0 if nowhere, and the factor on them.
-  struct Targets {
-    PerRow<uint64_t, kRows> rows = {};
-    PerRow<float, kRows> factors = {};
+  // Where the sums of row lane_id() go, or 0 if nowhere, and the factor on them.
+  struct Target {
+    uint64_t row = 0;
+    float factor = 0;
   };
 
  public:
@@ -48,7 +48,7 @@ class Mixer {
 
   __device__ void mix_segments(const Agenda& agenda) {
 #pragma unroll 1
-    for (int number = 0, count = uniform(agenda.count); number < count; ++number) {
+    for (int number = 0; number < uniform(agenda.count); ++number) {
       const Segment& segment = agenda.segments[number];
       Sums sums = {};
       for_each_step(call_, segment, [&](int, bool is_last) {
@@ -58,19 +58,15 @@ class Mixer {
         mix(sums);
         if (!is_last) hand_back_stage();
       });
-      Targets targets;
-      if (uniform(ring_.plan.holds(agenda))) {
-#pragma unroll
-        for (int i = 0; i < targets.rows.kHeld; ++i)
-          close_row(segment, ring_.notes[position_.stage], i, targets);
-      }
+      Target target;
+      if (uniform(ring_.plan.holds(agenda))) target = close_row(segment, ring_.notes[position_.stage]);
       hand_back_stage();
       if (uniform(segment.slot) != Segment::kWhole) {
-        write_values<float>(sums, targets);
-      } else if (Latents::kIsFp8 ? call_.out.dtype == DType::f16 : kIsHalf<Cache>) {
-        write_values<half>(sums, targets);
+        write_values<float>(sums, target);
+      } else if (Latents::kIsFp8 ? call_.out.dtype == DType::f16 : kIsHalf<typename Shared::Cache>) {
+        write_values<half>(sums, target);
       } else {
-        write_values<bfloat16>(sums, targets);
+        write_values<bfloat16>(sums, target);
       }
     }
   }
@@ -89,10 +85,10 @@ class Mixer {
     }
   }
 
-  // A batch of operands is loaded while the one before is multiplied, where the sums leave registers for it.
+  // A batch of operands is loaded while the one before is multiplied.
   __device__ void mix(Sums& sums) const {
     using Tile = typename Latents::Tile;
-    constexpr int kBatch = kRows > 32 ? 1 : 2, kPending = kRows > 32 ? 0 : 2;
+    constexpr int kBatch = 2;
     const SharedAddress slice = Tile::skip_chunks(ring_.latents(position_) + Latents::value_offset(),
                                                   warp_ * (Tile::kChunks / kMixerWarps));
     const SharedAddress weights = uniform(ring_.weights(position_));
@@ -106,43 +102,41 @@ class Mixer {
           Latents::load_values(even[i], odd[i], Tile::skip_rows(slice, (first + i) * kTileKeys), block);
         issue_product<typename Shared::Operand, true>(sums[block], even, weights, first);
         issue_product<typename Shared::Operand, true>(sums[block + 1], odd, weights, first);
-        wgmma_wait<kPending>();
+        wgmma_wait<2>();
       }
     }
 #pragma unroll
     for (auto& block : sums) finish_product(block);
   }
 
-  // Finds the target of the i-th row that this lane holds. Also writes what the row has beside its values:
-  // its LSE, or its softmax if it is a partial result.
-  __device__ void close_row(const Segment& segment, const Notes& notes, int i, Targets& targets) const {
+  // Also writes what the row has beside its values: its LSE, or its softmax if it is a partial result.
+  __device__ Target close_row(const Segment& segment, const Notes& notes) const {
+    constexpr float kUnscale = 1 / kWeightScale<typename Shared::Operand>;
     const Request& request = segment.request;
-    const int own_row = targets.rows.held_row(i), row = first_row_ + own_row,
-              q_token = call_.group.divide(row);
-    if (lane_id() >= kRows || q_token >= request.q_len) return;
-    const float4 tiles = at<float4>(notes.sums[own_row]);
-    const Softmax total = {notes.references[own_row],
-                           request.is_broken ? NAN : (tiles.x + tiles.y) + (tiles.z + tiles.w)};
-    if (segment.slot == Segment::kWhole) {
-      const ResultRow result(call_, request.q_begin + q_token, row - q_token * call_.q_heads);
-      if (warp_ == 0 && call_.lse.data) *result.lse = log_sum_of(call_, total);
-      targets.rows.held[i] = reinterpret_cast<uintptr_t>(result.values);
-      targets.factors.held[i] = normaliser(total, ring_.kv_scale) * (1 / Shared::kWeightScale);
-    } else {
-      const int64_t partial = call_.partial_row(segment.slot, 0, 0) + row;
+    const int row = pinned(threadIdx.x) % kWarpSize;  // Or all that follows from it would stay in registers
+    const QueryRow query(call_, 0, first_row_ + row);
+    if (row >= kRows || query.q_token >= request.q_len) return {};
+    const float4 tiles = at<float4>(notes.sums[row]);
+    Softmax total = {notes.references[row],
+                     request.is_broken ? NAN : (tiles.x + tiles.y) + (tiles.z + tiles.w)};
+    if (segment.slot != Segment::kWhole) {
+      const int64_t partial = call_.partial_row(segment.slot + query.q_token, query.head);
       if (warp_ == 0) call_.partial_softmax[partial] = total;
-      targets.rows.held[i] = reinterpret_cast<uintptr_t>(call_.partial_values + partial * kLatentSize);
-      targets.factors.held[i] = 1 / Shared::kWeightScale;
+      return {reinterpret_cast<uintptr_t>(call_.partial_values + partial * kLatentSize), kUnscale};
     }
+    const ResultRow result(call_, request.q_begin + query.q_token, query.head);
+    const float factor = total.close(ring_.kv_scale, -INFINITY) * kUnscale;
+    if (warp_ == 0 && call_.lse.data) *result.lse = total.log_sum(call_.lse_base2);
+    return {reinterpret_cast<uintptr_t>(result.values), factor};
   }
 
   // Element by element: gathering neighbouring columns into one lane costs more than the wider stores save.
   template <class T>
-  __device__ void write_values(const Sums& sums, const Targets& targets) const {
+  __device__ void write_values(const Sums& sums, const Target& target) const {
 #pragma unroll
     for (int i = 0; i < 2 * kBands; ++i) {
-      const uint64_t row = targets.rows.of_lane_row(i);
-      const float factor = targets.factors.of_lane_row(i);
+      const uint64_t row = from_lane(target.row, lane_row(i));
+      const float factor = from_lane(target.factor, lane_row(i));
       T* slice = pinned(reinterpret_cast<T*>(row + warp_ * kSliceSize * sizeof(T)));
 #pragma unroll
       for (int k = 0; k < 2 * kBlocks; ++k) {

@@ -7,15 +7,15 @@ namespace decodeops::attention::latent {
 
 // Rows run through the heads first, then through the request's tokens. Missing rows are
 // zeros. A thread has one chunk of every slab of its rows.
-template <class Cache, int kRows>
+template <class Shared>
 class QueryRows {
-  using Shared = Ring<Cache, kRows>;
+  static constexpr int kRows = Shared::kRows;
   static constexpr int kLanesPerRow = Slab::kChunks;
   static constexpr int kRowsPerPass = kGroupThreads / kLanesPerRow;
   static constexpr int kSlabBytes = kRows * kSlabRowBytes;
 
  public:
-  __device__ QueryRows(const LatentCall& call, Shared& ring, int first_row)
+  __device__ QueryRows(const DecodeCall& call, Shared& ring, int first_row)
       : call_(call), ring_(ring), first_row_(first_row) {}
 
   // By the loaders. Only starts the copies.
@@ -23,31 +23,31 @@ class QueryRows {
 #pragma unroll 1
     for (int pass = 0; pass < kRows / kRowsPerPass; ++pass) {
       const int row = row_of(pass);
-      const int q_token = call_.group.divide(first_row_ + row);
-      const int head = first_row_ + row - q_token * call_.q_heads;
-      const bool exists = q_token < request.q_len;
-      const int token = request.q_begin + (exists ? q_token : 0);
-      const char* latent = row_at(call_.q, token, head) + 16 * chunk();
-      const char* rope = row_at(call_.q_rope, token, head) + 16 * chunk();
+      const QueryRow query(call_, 0, first_row_ + row);
+      const bool exists = query.q_token < request.q_len;
+      const char* latent = row_at(call_.q, request.q_begin + query.q_token, query.head) + 16 * chunk();
+      const char* rope = row_at(call_.q_rope, request.q_begin + query.q_token, query.head) + 16 * chunk();
 #pragma unroll
-      for (int slab = 0; slab < kQuerySlabs; ++slab) {
-        copy_async<16>(address(row, chunk()) + slab * kSlabBytes,
-                       slab < kQuerySlabs - 1 ? latent + slab * kSlabRowBytes : rope, exists);
+      for (int slab = 0; slab < Shared::kQuerySlabs; ++slab) {
+        copy_async<16>(
+            address(row, chunk()) + slab * kSlabBytes,
+            slab < Shared::kQuerySlabs - 1 ? latent + slab * kSlabRowBytes : rope,
+            exists && (!Shared::kFp8Scores || slab < Shared::kQuerySlabs - 1 || 16 * chunk() < kRopeSize));
       }
     }
   }
 
   // By the scorers, once the copies have landed. `scale` takes a score to a base-2 logit.
-  __device__ void prepare(const Request& request, float scale) const {
+  __device__ void prepare(const Segment& segment, float scale) const {
 #pragma unroll 1
     for (int pass = 0; pass < kRows / kRowsPerPass; ++pass) {
       const int row = row_of(pass);
       float row_scale = scale;
-      if constexpr (Shared::Latents::kIsFp8) row_scale *= suit_fp8(row);
+      if constexpr (Shared::Latents::kIsFp8 && !Shared::kFp8Scores) row_scale *= suit_fp8(row);
       const int q_token = call_.group.divide(first_row_ + row);
       if (chunk() == 0) {
-        ring_.scales[row] = row_scale;
-        ring_.visible[row] = q_token < request.q_len ? visible_keys(call_, request, q_token) : 0;
+        ring_.rules[row].scale = row_scale, ring_.rules[row].slope = 0;
+        place_row<4>(ring_.rules[row], call_, segment.request, q_token, segment.end_key());
       }
     }
     fence_async_proxy();
@@ -70,12 +70,12 @@ class QueryRows {
     Fp16Fit<kLanesPerRow> fit;
     if (is_bf16) {
 #pragma unroll 3
-      for (int slab = 0; slab < kQuerySlabs; ++slab)
+      for (int slab = 0; slab < Shared::kQuerySlabs; ++slab)
         fit.show(load_shared(address(row, chunk()) + slab * kSlabBytes));
       fit.agree();
     }
 #pragma unroll 3
-    for (int slab = 0; slab < kQuerySlabs; ++slab) {
+    for (int slab = 0; slab < Shared::kQuerySlabs; ++slab) {
       uint4 pairs = load_shared(address(row, chunk()) + slab * kSlabBytes);
       if (is_bf16) pairs = fit.convert(pairs);
       __syncwarp();
@@ -86,7 +86,7 @@ class QueryRows {
     return fit.factor_on_scores();
   }
 
-  const LatentCall& call_;
+  const DecodeCall& call_;
   Shared& ring_;
   const int first_row_;
 };

@@ -3,29 +3,20 @@
 
 #include <algorithm>
 
+#include "attention/few_rows/products.cuh"
 #include "attention/plan.cuh"
-#include "attention/queries.cuh"
 #include "device/warpgroup.cuh"
 
 namespace decodeops::attention::latent {
 
+constexpr int kLatentSize = 512;
 constexpr int kStepTiles = 4;  // There is a loader warp for each, and a scorer warp
 constexpr int kStepKeys = kStepTiles * kTileKeys;
 constexpr int kGroupThreads = kStepTiles * kWarpSize;
 constexpr int kMixerWarps = 8;  // Each has one slice of the latent's columns
 constexpr int kSliceSize = kLatentSize / kMixerWarps;
 
-constexpr int kSlabSize = 16 * kStepsPerSlab;  // Columns
-constexpr int kSlabRowBytes = 2 * kSlabSize;
-constexpr int kQuerySlabs = (kLatentSize + kRopeSize) / kSlabSize;  // The last is the rotary part
-
-// A row's reference logit is raised only when a logit passes it by this much, so weights are at most
-// 2^kHeadroom. After a segment's first step that is rare.
-constexpr int kHeadroom = 8;
-
-struct LatentCall : DecodeCall {
-  Rows<2> q_rope;
-};
+constexpr int kSlabRowBytes = 128;
 
 // A place in the ring, and which way round it is.
 struct RingPosition {
@@ -51,25 +42,28 @@ struct alignas(16) StepNotes {
 
 // A block's shared memory. The stages follow it. Each holds a step's latents, then its rotary parts, which
 // the weights replace once the scores are known.
-template <class Cache, int kRows>
+template <class CacheType, int kRowCount, bool kFp8Queries = false>
 struct Ring {
+  using Cache = CacheType;
+  static constexpr int kRows = kRowCount;
+  static constexpr bool kFp8Scores = kFp8Queries;
   using Latents = Products<Cache, kLatentSize, 1>;
   using Ropes = Products<Cache, kRopeSize, 1>;
   using Operand = typename Latents::Operand;
 
+  static constexpr int kQuerySlabs =
+      kLatentSize / (kFp8Scores ? 128 : 64) + 1;  // The last is the rotary part
   static constexpr int kBands = kRows / kBandRows;
   static constexpr int kMaxStages = 4 / sizeof(Cache);
   static constexpr int kLatentBytes = kStepKeys * kLatentSize * sizeof(Cache);
   static constexpr int kStageBytes =
       kLatentBytes + std::max<int>(kStepKeys * kRopeSize * sizeof(Cache), kRows* kSlabRowBytes);
-  static constexpr float kWeightScale = kIsHalf<Operand> ? Latents::kWeightScale / (1 << kHeadroom) : 1;
 
   Plan plan;
   Line line;  // Where the next agenda starts. This and the scale are here to spare the mixers' registers
   float kv_scale;
   Barrier queries_landed, queries_free, scorers_met;
-  alignas(8) float scales[kRows];  // From a row's scores to base-2 logits
-  uint32_t visible[kRows];         // Bit j: the row sees its request's j-th new key
+  RowRules rules[kRows];
   StepNotes<kRows> notes[kMaxStages];
   alignas(1024) char queries[kQuerySlabs][kRows][kSlabRowBytes];
 
@@ -77,13 +71,13 @@ struct Ring {
 
   __device__ void init() {
     plan.init();
-    queries_landed.init(kGroupThreads);
-    queries_free.init(kGroupThreads);
-    scorers_met.init(kGroupThreads);
+    queries_landed.init_unfenced(kGroupThreads);
+    queries_free.init_unfenced(kGroupThreads);
+    scorers_met.init_unfenced(kGroupThreads);
     for (StepNotes<kRows>& step : notes) {
-      step.landed.init(kGroupThreads);
-      step.weighed.init(kGroupThreads);
-      step.mixed.init(kMixerWarps * kWarpSize);
+      step.landed.init_unfenced(kGroupThreads);
+      step.weighed.init_unfenced(kGroupThreads);
+      step.mixed.init_unfenced(kMixerWarps * kWarpSize);
     }
   }
 
@@ -110,17 +104,5 @@ __device__ inline void for_each_step(const DecodeCall& call, const Segment& segm
 
 // The i-th of the query rows whose scores or sums a lane holds.
 __device__ inline int lane_row(int i) { return i / 2 * kBandRows + 2 * quad_lane() + i % 2; }
-
-// What is kept once for each query row is spread over a warp: lane l holds that of rows l and l + 32.
-template <class T, int kRows>
-struct PerRow {
-  static constexpr int kHeld = ceil_div(kRows, kWarpSize);
-  T held[kHeld];
-
-  __device__ static int held_row(int i) { return (i * kWarpSize + lane_id()) % kRows; }
-  __device__ T of_lane_row(int i) const {
-    return from_lane(held[i / 2 * kBandRows / kWarpSize], lane_row(i));
-  }
-};
 
 }  // namespace decodeops::attention::latent

@@ -13,7 +13,6 @@ from torch import Tensor
 import decodeops
 from decodeops.models.cache import Placement
 from decodeops.models.decoder import Decoder
-from decodeops.reference.attention import MAX_QUERY_TOKENS
 
 PREFILL_CHUNK = 1024  # Bounds the activations of a long prompt
 STEPS_PER_READ = 16  # On a GPU. More would hide the host better, but run further past an end token
@@ -304,10 +303,8 @@ def check_room(
         raise ValueError("a prompt must have at least one token, got none")
     if max_new_tokens < 1:
         raise ValueError(f"max_new_tokens must be at least 1, got {max_new_tokens}")
-    if speculation and not (speculation.ngram >= 1 and 1 <= speculation.max_draft < MAX_QUERY_TOKENS):
-        raise ValueError(
-            f"needs ngram >= 1 and max_draft from 1 to {MAX_QUERY_TOKENS - 1}, got {speculation}"
-        )
+    if speculation and min(speculation) < 1:
+        raise ValueError(f"needs ngram and max_draft of at least 1, got {speculation}")
     needed = prompt_length + max_new_tokens + (speculation.max_draft if speculation else 0)
     if needed > limit:
         draft = f" and a draft of {speculation.max_draft}" if speculation else ""

@@ -13,6 +13,7 @@ from decodeops.ops._in_place import keep_writes_in_place
 from decodeops.ops._intercept import intercept
 from decodeops.ops._offsets import specialise_on_offsets
 from decodeops.ops._pinned import record_host_tensors
+from decodeops.reference.attention import result_dtype
 
 
 def register(
@@ -44,7 +45,7 @@ def returns_nothing(*args: object, **kwargs: object) -> None:
 
 def returns_out_and_lse(q: Tensor, *args: object, **options: object) -> tuple[Tensor, Tensor]:
     """The fake of every op that attends."""
-    return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)
+    return q.new_empty(q.shape, dtype=result_dtype(q)), q.new_empty(q.shape[:-1], dtype=torch.float32)
 
 
 def _with_offsets(fake: Callable[..., object], written: int) -> Callable[..., object]:

@@ -21,11 +21,12 @@ class AttentionOptions(TypedDict, total=False):
         lse_base2: Return the LSE in base 2, not as a natural logarithm.
         q_indptr: [B + 1]. Request b owns the query tokens `q[q_indptr[b]:q_indptr[b + 1]]`. They are the last
             of its keys, so `seq_lens` counts them, and each sees the keys up to its own.
-        max_q_len: The most query tokens that a request may own, from 1 (the default) to 32.
+        max_q_len: The most query tokens that a request may own: 1 by default, at most 128 in a tree.
         tree_mask: bool [T, max_q_len]. Which of its request's new keys a token sees, in place of the causal
             rule. A token's position is then its depth in the tree.
         k_scale: One element, or [Hkv]. The real K is the stored K times this.
         v_scale: The same for V.
+        q_scale: The same for q, whose heads share the scale of their KV head.
         window: How many keys a query sees, its own included. Older ones are not read.
         soft_cap: Logits become `soft_cap * tanh(logit / soft_cap)`.
         sinks: [Hq]. One more logit for each head, whose value is 0.
@@ -39,6 +40,7 @@ class AttentionOptions(TypedDict, total=False):
     tree_mask: Tensor | None
     k_scale: Tensor | None
     v_scale: Tensor | None
+    q_scale: Tensor | None
     window: int | None
     soft_cap: float | None
     sinks: Tensor | None
@@ -52,23 +54,30 @@ def flash_decode(
     v: Tensor,
     seq_lens: Tensor | None = None,
     sm_scale: float | None = None,
+    *,
+    seq_starts: Tensor | None = None,
     **options: Unpack[AttentionOptions],
 ) -> tuple[Tensor, Tensor]:
     """Attention of each request's newest token, or tokens, over a dense KV cache.
 
     Args:
-        q: [B, Hq, D], or [T, Hq, D] with `q_indptr`. D is a multiple of 8, up to 512.
+        q: [B, Hq, D], or [T, Hq, D] with `q_indptr`. D is a multiple of 8, up to 512. A float8_e4m3fn q
+            asks for FP8 arithmetic, and gives a bf16 output.
         k: [B, S, Hkv, D], or [B, S, D] for one KV head. In q's dtype, or FP8 under a 16-bit q.
         v: As `k`.
         seq_lens: [B], the tokens that each request holds. All S of them by default.
         sm_scale: The factor on q . k. D ** -0.5 by default.
+        seq_starts: [B], the slot of each request's first key. Those before it are padding, which `seq_lens`
+            counts and nothing reads.
         options: See `AttentionOptions`.
 
     Returns:
         The output, shaped as `q`, and the fp32 log-sum-exp (LSE) of the logits, [B, Hq] or [T, Hq]. They are
         0 and -inf for a token with no keys, and NaN for a request whose length is out of range.
     """
-    return torch.ops.decodeops.flash_decode.default(q, k, v, seq_lens, sm_scale, **options)
+    return torch.ops.decodeops.flash_decode.default(
+        q, k, v, seq_lens, sm_scale, seq_starts=seq_starts, **options
+    )
 
 
 def flash_decode_out(
@@ -79,10 +88,14 @@ def flash_decode_out(
     v: Tensor,
     seq_lens: Tensor | None = None,
     sm_scale: float | None = None,
+    *,
+    seq_starts: Tensor | None = None,
     **options: Unpack[AttentionOptions],
 ) -> None:
     """`flash_decode` into `out`, which needs unit inner stride, and into `lse` unless that is None."""
-    torch.ops.decodeops.flash_decode_out.default(out, lse, q, k, v, seq_lens, sm_scale, **options)
+    torch.ops.decodeops.flash_decode_out.default(
+        out, lse, q, k, v, seq_lens, sm_scale, seq_starts=seq_starts, **options
+    )
 
 
 def gqa_paged_decode(
@@ -99,7 +112,8 @@ def gqa_paged_decode(
     """Attention of each request's newest token, or tokens, over a paged KV cache.
 
     Args:
-        q: [B, Hq, D], or [T, Hq, D] with `q_indptr`. D is a multiple of 8, up to 512.
+        q: [B, Hq, D], or [T, Hq, D] with `q_indptr`. D is a multiple of 8, up to 512. A float8_e4m3fn q
+            asks for FP8 arithmetic, and gives a bf16 output.
         k_cache: [pages, page_size, Hkv, D] with any outer strides. In q's dtype, or FP8 under a 16-bit q.
         v_cache: As `k_cache`.
         kv_indptr: [B + 1]. Request b's pages are `kv_indices[kv_indptr[b]:kv_indptr[b + 1]]`.

@@ -21,6 +21,7 @@ def mla_paged_decode(
     q_indptr: Tensor | None = None,
     max_q_len: int = 1,
     tree_mask: Tensor | None = None,
+    q_scale: Tensor | None = None,
     kv_scale: Tensor | None = None,
     batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
@@ -29,10 +30,10 @@ def mla_paged_decode(
     A key's logit is `sm_scale * (q . latent + q_rope . rope)`, and its value is its latent.
 
     Args:
-        q: [B, H, 512], or [T, H, 512] with `q_indptr`, in fp16 or bf16: the query with the keys'
-            up-projection absorbed.
+        q: [B, H, L], or [T, H, L] with `q_indptr`, where L is 256 or 512: the query with the keys'
+            up-projection absorbed. In fp16 or bf16, or in float8_e4m3fn for FP8 arithmetic and a bf16 output.
         q_rope: [B, H, 64] or [T, H, 64], its rotary part.
-        latent_cache: [pages, page_size, 512] with any outer strides. In q's dtype, or FP8.
+        latent_cache: [pages, page_size, L] with any outer strides. In q's dtype, or FP8.
         rope_cache: [pages, page_size, 64]. One cache of 576 columns is `*cache.split([512, 64], dim=2)`.
         kv_indptr: [B + 1]. Request b's pages are `kv_indices[kv_indptr[b]:kv_indptr[b + 1]]`.
         kv_indices: The flat list of page ids, or a block table [B, max_pages] when `kv_indptr` is None.
@@ -41,9 +42,10 @@ def mla_paged_decode(
         lse_base2: Return the LSE in base 2, not as a natural logarithm.
         q_indptr: [B + 1]. Request b owns the query tokens `q[q_indptr[b]:q_indptr[b + 1]]`. They are the last
             of its keys, so `seq_lens` counts them, and each sees the keys up to its own.
-        max_q_len: The most query tokens that a request may own, from 1 to 32.
+        max_q_len: The most query tokens that a request may own. Up to 128 with a `tree_mask`.
         tree_mask: bool [T, max_q_len]. Which of its request's new keys a token sees, in place of the causal
             rule.
+        q_scale: One element. The real values of both parts of the query are the stored ones times this.
         kv_scale: One element. The real values of both caches are the stored ones times this.
         batch_invariant: Make a token's bits independent of the rest of the batch, at some cost in speed.
 
@@ -64,6 +66,7 @@ def mla_paged_decode(
         q_indptr=q_indptr,
         max_q_len=max_q_len,
         tree_mask=tree_mask,
+        q_scale=q_scale,
         kv_scale=kv_scale,
         batch_invariant=batch_invariant,
     )
@@ -85,6 +88,7 @@ def mla_paged_decode_out(
     q_indptr: Tensor | None = None,
     max_q_len: int = 1,
     tree_mask: Tensor | None = None,
+    q_scale: Tensor | None = None,
     kv_scale: Tensor | None = None,
     batch_invariant: bool = False,
 ) -> None:
@@ -104,6 +108,7 @@ def mla_paged_decode_out(
         q_indptr=q_indptr,
         max_q_len=max_q_len,
         tree_mask=tree_mask,
+        q_scale=q_scale,
         kv_scale=kv_scale,
         batch_invariant=batch_invariant,
     )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 MAX_HEAD_SIZE = 512
-MAX_QUERY_TOKENS = 32  # In a request
+MAX_TREE_TOKENS = 128  # In a request with a tree mask
 MAX_LENGTH = 2**30
 MAX_LENGTH_TIMES_REQUESTS = 2**34
 
@@ -20,6 +20,7 @@ class _Options:
     q_indptr: Tensor | None = None
     max_q_len: int = 1
     tree_mask: Tensor | None = None
+    q_scale: Tensor | None = None
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
     window: int | None = None
@@ -32,6 +33,12 @@ class _Options:
 class _Request(NamedTuple):
     pages: Tensor | None  # On the CPU. None if `kv_indptr` names no valid range
     length: int
+    start: int = 0  # The slots before it are padding
+
+
+def result_dtype(q: Tensor) -> torch.dtype:
+    """FP8 queries give bf16."""
+    return torch.bfloat16 if q.dtype.itemsize == 1 else q.dtype
 
 
 def flash_decode(
@@ -40,13 +47,16 @@ def flash_decode(
     v: Tensor,
     seq_lens: Tensor | None = None,
     sm_scale: float | None = None,
+    *,
+    seq_starts: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
     """A dense cache is a paged one in which request b owns page b."""
     if k.dim() == 3:
         k, v = k.unsqueeze(2), v.unsqueeze(2)
     lengths = [k.shape[1]] * k.shape[0] if seq_lens is None else seq_lens.tolist()
-    requests = [_Request(torch.tensor([page]), length) for page, length in enumerate(lengths)]
+    starts = [0] * len(lengths) if seq_starts is None else seq_starts.tolist()
+    requests = list(map(_Request, torch.arange(len(lengths))[:, None], lengths, starts))
     return _decode(q, k, v, requests, sm_scale, _Options(**options))
 
 
@@ -83,7 +93,7 @@ def _decode(
 ) -> tuple[Tensor, Tensor]:
     tokens, heads, head_size = q.shape
     page_count, page_size = k_cache.shape[:2]
-    queries = q.to(torch.promote_types(q.dtype, torch.float32))
+    queries = q.to(torch.promote_types(result_dtype(q), torch.float32))
     sm_scale = head_size**-0.5 if sm_scale is None else sm_scale
     q_indptr = range(tokens + 1) if options.q_indptr is None else options.q_indptr.tolist()
     tree_mask = None if options.tree_mask is None else options.tree_mask.tolist()
@@ -91,27 +101,27 @@ def _decode(
 
     out = queries.new_zeros(q.shape)
     lse = queries.new_full((tokens, heads), -math.inf)
-    for (pages, length), (first, end) in zip(requests, pairwise(q_indptr), strict=True):
+    for (pages, length, start), (first, end) in zip(requests, pairwise(q_indptr), strict=True):
         owned = range(tokens)[max(first, 0) : max(end, 0)]
         count = end - first
         # A token stays NaN unless all that leads to its keys is valid.
         out[owned.start : owned.stop] = lse[owned.start : owned.stop] = math.nan
         if pages is None or not 0 <= length <= min(len(pages) * page_size, max_length):
             continue
-        if count != len(owned) or count > options.max_q_len:
+        if count != len(owned) or count > options.max_q_len or not 0 <= start < 2**31:
             continue
 
         for i, token in enumerate(owned):
             new_keys = [j for j in range(count) if (j <= i if tree_mask is None else tree_mask[token][j])]
-            keys, distances = _visible_keys(length - count, new_keys, options.window)
-            page, offset = pages[keys // page_size], keys % page_size
+            keys, distances = _visible_keys(max(length - start, 0) - count, new_keys, options.window)
+            page, offset = pages[keys // page_size], start + keys % page_size
             if ((page < 0) | (page >= page_count)).any():
                 continue
             page, offset, distances = torch.stack([page, offset, distances]).to(q.device)
             k, v = k_cache[page, offset], v_cache[page, offset]
             out[token], lse[token] = _attend(queries[token], k, v, distances, sm_scale, options)
 
-    return out.to(q.dtype), lse / math.log(2) if options.lse_base2 else lse
+    return out.to(result_dtype(q)), lse / math.log(2) if options.lse_base2 else lse
 
 
 def _visible_keys(prefix: int, new_keys: list[int], window: int | None) -> tuple[Tensor, Tensor]:
@@ -136,8 +146,9 @@ def _attend(
     """One token's output [Hq, D] and LSE [Hq], from q [Hq, D] and all of k, v [keys, Hkv, D]."""
     keys, kv_heads, _ = k.shape
     k, v = k.to(q.dtype), v.to(q.dtype)
-    if options.k_scale is not None:
-        k = k * options.k_scale.to(q.dtype).reshape(-1, 1)
+    for scale in (options.q_scale, options.k_scale):
+        if scale is not None:
+            k = k * scale.to(q.dtype).reshape(-1, 1)
     if options.v_scale is not None:
         v = v * options.v_scale.to(q.dtype).reshape(-1, 1)
 

@@ -7,8 +7,13 @@ from torch import Tensor
 
 from decodeops.reference.attention import gqa_paged_decode
 
-LATENT_SIZE = 512
+LATENT_SIZES = (256, 512)
 ROPE_SIZE = 64
+
+
+def split_latent(joined: Tensor) -> tuple[Tensor, Tensor]:
+    """The latent and rotary parts of queries or keys, as views."""
+    return joined[..., :-ROPE_SIZE], joined[..., -ROPE_SIZE:]
 
 
 def mla_paged_decode(

@@ -20,7 +20,6 @@ from decodeops.integrations.flashinfer._page_table import (
     uniform_q_indptr,
 )
 from decodeops.ops.attention import gqa_paged_decode_out
-from decodeops.reference.attention import MAX_QUERY_TOKENS
 
 __all__ = ["BatchDecodeWithPagedKVCacheWrapper"]
 
@@ -155,8 +154,8 @@ class BatchDecodeWithPagedKVCacheWrapper:
             _expect_supported("is_causal", is_causal, (None, True))
         if uses_alibi and soft_cap:  # FlashInfer caps the biased logit, and scales it twice
             raise NotImplementedError("logits_soft_cap is not supported with pos_encoding_mode='ALIBI'")
-        if not 1 <= q_len_per_req <= MAX_QUERY_TOKENS:
-            raise ValueError(f"q_len_per_req must be from 1 to {MAX_QUERY_TOKENS}, got {q_len_per_req}")
+        if q_len_per_req < 1:
+            raise ValueError(f"q_len_per_req must be at least 1, got {q_len_per_req}")
         q_dtype, kv_dtype = _dtypes(q_data_type or data_type, kv_data_type or data_type, o_data_type)
 
         requests = check_page_table(indptr, indices, last_page_len)

@@ -9,9 +9,8 @@ from decodeops import gqa_paged_decode_out, mla_paged_decode_out
 from decodeops._dtypes import FP8S
 from decodeops.integrations._fallback import first_set_option
 from decodeops.reference.attention import MAX_HEAD_SIZE
-from decodeops.reference.mla import LATENT_SIZE, ROPE_SIZE
+from decodeops.reference.mla import LATENT_SIZES, ROPE_SIZE, split_latent
 
-MLA_SIZES = [LATENT_SIZE, ROPE_SIZE]
 CACHE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, *FP8S)
 # Keywords that say how a Triton kernel should divide its work, and nothing of the result.
 _TUNING = (
@@ -38,8 +37,8 @@ def attend(
     options = {name: value for name, value in options.items() if value is not None}
     value_scale = None if v_scale == 1 else q.new_full((1,), v_scale, dtype=torch.float32)
     if has_mla:  # The values are a part of the keys, so one scale reaches both
-        q_latent, q_rope = q.split(MLA_SIZES, dim=2)
-        latent, rope = keys.split(MLA_SIZES, dim=2)
+        q_latent, q_rope = split_latent(q)
+        latent, rope = split_latent(keys)
         scale = sm_scale * k_scale / v_scale
         mla_paged_decode_out(
             out, lse, q_latent, q_rope, latent, rope, *indices, scale, kv_scale=value_scale, **options
@@ -85,7 +84,7 @@ def unreadable(
     has_mla: bool,
 ) -> str | None:
     """What keeps our ops from a cache in which a token's keys and values have these shapes, if anything."""
-    is_latent = keys == [1, sum(MLA_SIZES)] and values == [1, LATENT_SIZE]
+    is_latent = any((keys, values) == ([1, size + ROPE_SIZE], [1, size]) for size in LATENT_SIZES)
     if not (is_latent if has_mla else len(keys) == 2 and keys == values):
         return f"a cache with keys of {keys} and values of {values}"
     if not has_mla and (keys[1] % 8 or keys[1] > MAX_HEAD_SIZE):

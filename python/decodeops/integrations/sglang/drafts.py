@@ -13,7 +13,7 @@ from torch import Tensor
 from decodeops import merge_state_out
 from decodeops.integrations._fallback import first_used, log_fallback
 from decodeops.integrations.sglang.cache import attend, unsupported
-from decodeops.reference.attention import MAX_QUERY_TOKENS
+from decodeops.reference.attention import MAX_TREE_TOKENS
 
 
 @dataclass
@@ -84,7 +84,7 @@ class DraftKernel:
         **others: Any,
     ) -> str | None:
         features: dict[str, object] = {
-            f"a batch with more than {MAX_QUERY_TOKENS} tokens a request": drafts > MAX_QUERY_TOKENS,
+            f"a batch with more than {MAX_TREE_TOKENS} tokens a request": drafts > MAX_TREE_TOKENS,
             "a batch whose drafts differ in length": len(q) != drafts * (len(qo_indptr) - 1),
             "a sliding window": sliding_window_size > 0,
             "a mask over the prefix": not skip_prefix_custom_mask,

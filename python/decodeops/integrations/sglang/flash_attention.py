@@ -10,9 +10,10 @@ from torch import Tensor
 from decodeops import gqa_paged_decode_out, mla_paged_decode_out
 from decodeops.integrations._fallback import first_set_option, first_used
 from decodeops.integrations._rows import leading_rows
-from decodeops.integrations.sglang.cache import MLA_SIZES, unreadable
+from decodeops.integrations.sglang.cache import unreadable
 from decodeops.integrations.sglang.substitute import Declined, Forward, Query, replaced, with_kernel
-from decodeops.reference.attention import MAX_QUERY_TOKENS
+from decodeops.reference.attention import MAX_TREE_TOKENS
+from decodeops.reference.mla import split_latent
 
 _KERNEL = "flash_attn_with_kvcache"
 # Keywords that say how to divide the work, and the starts of new keys, which mean nothing without such keys.
@@ -77,7 +78,8 @@ class Kernel:
         features = {
             f"FlashAttention-{ver}": ver != 3,
             f"the option {unknown}": unknown,
-            f"a batch with more than {MAX_QUERY_TOKENS} tokens a request": max_seqlen_q > MAX_QUERY_TOKENS,
+            f"a tree of more than {MAX_TREE_TOKENS} drafts": sees_later_tokens
+            and max_seqlen_q > MAX_TREE_TOKENS,
             "a window that is not causal": sees_later_tokens and has_window,
             "a cache scale for each request": any(len(x) > 1 and x.stride(0) for x in scales),
             "sinks in attention that is merged from parts": sinks is not None and return_softmax_lse,
@@ -112,7 +114,7 @@ class Kernel:
                 out, lse, parts[0], k_cache, v_cache, None, rows.table, softmax_scale, **options
             )
         else:
-            latent, rope = parts if len(parts) == 2 else parts[0].split(MLA_SIZES, dim=2)
+            latent, rope = parts if len(parts) == 2 else split_latent(parts[0])
             caches = v_cache[:, :, 0], k_cache[:, :, 0]
             mla_paged_decode_out(out, lse, latent, rope, *caches, None, rows.table, softmax_scale, **options)
         return out if lse is None else (out, lse.T)

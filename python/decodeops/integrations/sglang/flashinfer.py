@@ -9,7 +9,7 @@ from decodeops.integrations._fallback import first_set_option, first_used
 from decodeops.integrations.sglang.cache import attend, unsupported
 from decodeops.integrations.sglang.drafts import places_among_drafts
 from decodeops.integrations.sglang.substitute import Declined, Forward, Query, replaced, with_kernel
-from decodeops.reference.attention import MAX_QUERY_TOKENS
+from decodeops.reference.attention import MAX_TREE_TOKENS
 
 
 def decode(backend: Any, batch_invariant: bool) -> Forward:
@@ -59,7 +59,7 @@ class Kernel:
         unknown = first_set_option(others, ())
         features = {
             f"the option {unknown}": unknown,
-            f"a batch with more than {MAX_QUERY_TOKENS} tokens a request": drafts > MAX_QUERY_TOKENS,
+            f"a tree of more than {MAX_TREE_TOKENS} drafts": mask is not None and drafts > MAX_TREE_TOKENS,
             "a batch whose requests differ in their number of tokens": len(q) != drafts * requests,
             "attention that is not causal": self.has_drafts and mask is None and not causal,
             "a tree of drafts in a sliding window": mask is not None and window_left >= 0,

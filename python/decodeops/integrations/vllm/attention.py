@@ -18,8 +18,7 @@ from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
 from decodeops import gqa_paged_decode_out
 from decodeops.integrations._fallback import first_used, log_fallback
-from decodeops.integrations._rows import Rows, leading_rows, rows_in_pieces
-from decodeops.reference.attention import MAX_QUERY_TOKENS
+from decodeops.integrations._rows import Rows, leading_rows
 
 _FP8 = torch.float8_e4m3fn
 
@@ -39,7 +38,7 @@ class DecodeopsBackend(FlashAttentionBackend):
 
     @classmethod
     def supports_device_cpu_query_lens_mismatch(cls) -> bool:
-        return False  # The builder bounds and cuts queries by the host's lengths
+        return False  # The builder bounds queries by the host's lengths
 
 
 @dataclass
@@ -77,8 +76,10 @@ class DecodeopsMetadataBuilder(FlashAttentionMetadataBuilder):
             # Where a prompt is cut into chunks depends on the batch, and a short chunk passes for a decode.
             # So a token's bits are its own only if one kernel takes them all.
             table = whole.block_table[:, : -(-whole.max_seq_len // self.block_size)]
-            starts = common.query_start_loc_cpu.tolist()
-            metadata.ours = rows_in_pieces(whole.num_actual_tokens, table, whole.seq_lens, starts)
+            counts = common.num_reqs, whole.num_actual_tokens
+            metadata.ours = leading_rows(
+                *counts, table, whole.seq_lens, whole.query_start_loc, whole.max_query_len
+            )
         elif requests:
             metadata.ours = leading_rows(
                 requests, tokens, whole.block_table, whole.seq_lens, whole.query_start_loc, longest
@@ -96,7 +97,6 @@ class DecodeopsMetadataBuilder(FlashAttentionMetadataBuilder):
     def _unsupported(self, whole: FlashAttentionMetadata, common_prefix_len: int) -> str | None:
         features = {
             "attention that is not causal": whole.causal is not True,
-            "speculation with so many tokens": self.reorder_batch_threshold > MAX_QUERY_TOKENS,
             "cascade attention": common_prefix_len > 0,
             "decode context parallelism": self.dcp_world_size > 1,
             "a window with a visible prefix": self.rswa_window is not None,

@@ -18,11 +18,8 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 
 from decodeops import mla_paged_decode
-from decodeops.integrations._rows import Rows, leading_rows, rows_in_pieces
-from decodeops.reference.attention import MAX_QUERY_TOKENS
-from decodeops.reference.mla import LATENT_SIZE, ROPE_SIZE
-
-_SIZES = [LATENT_SIZE, ROPE_SIZE]
+from decodeops.integrations._rows import Rows, leading_rows
+from decodeops.reference.mla import LATENT_SIZES, ROPE_SIZE, split_latent
 
 
 class MlaBackend(MLACommonBackend):
@@ -43,7 +40,7 @@ class MlaBackend(MLACommonBackend):
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
-        return [sum(_SIZES)]
+        return [size + ROPE_SIZE for size in LATENT_SIZES]
 
     @classmethod
     def supports_batch_invariance(cls) -> bool:
@@ -51,16 +48,13 @@ class MlaBackend(MLACommonBackend):
 
     @classmethod
     def supports_device_cpu_query_lens_mismatch(cls) -> bool:
-        return False  # The builder bounds and cuts queries by the host's lengths
+        return False  # The builder bounds queries by the host's lengths
 
     @classmethod
     def supports_combination(cls, *_: Any, **__: Any) -> str | None:
-        config = get_current_vllm_config()
-        parallel, drafts = config.parallel_config, config.speculative_config
+        parallel = get_current_vllm_config().parallel_config
         if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
             return "context parallelism is not supported"
-        if drafts and drafts.num_speculative_tokens * (1 + drafts.parallel_drafting) >= MAX_QUERY_TOKENS:
-            return "speculation with so many tokens is not supported"
         return None
 
 
@@ -82,9 +76,11 @@ class MlaMetadataBuilder(MLACommonMetadataBuilder):
         if metadata.num_prefills and envs.VLLM_BATCH_INVARIANT:
             # One kernel takes every token, as without MLA.
             table = table[:, : -(-common.max_seq_len // self.page_size)]
-            starts = common.query_start_loc_cpu.tolist()
-            rows = rows_in_pieces(common.num_actual_tokens, table, lengths, starts)
-            metadata.num_decodes, metadata.num_decode_tokens = common.num_reqs, rows.tokens
+            counts = metadata.num_decodes, metadata.num_decode_tokens = (
+                common.num_reqs,
+                common.num_actual_tokens,
+            )
+            rows = leading_rows(*counts, table, lengths, common.query_start_loc, common.max_query_len)
             metadata.num_prefills, metadata.prefill = 0, None
         elif metadata.num_decodes:
             longest = min(max(common.max_query_len, 1), self.reorder_batch_threshold)
@@ -110,8 +106,8 @@ class MlaImpl(MLACommonImpl):
     ) -> tuple[Tensor, Tensor]:
         rows, has_fp8_cache = attn_metadata.decode.rows, self.kv_cache_dtype.startswith("fp8")
         cache = kv_c_and_k_pe_cache.view(torch.float8_e4m3fn) if has_fp8_cache else kv_c_and_k_pe_cache
-        q_latent, q_rope = q.split(_SIZES, dim=2) if isinstance(q, Tensor) else q
-        latent_cache, rope_cache = cache.split(_SIZES, dim=2)
+        q_latent, q_rope = split_latent(q) if isinstance(q, Tensor) else q
+        latent_cache, rope_cache = split_latent(cache)
         return mla_paged_decode(
             q_latent,
             q_rope,

@@ -23,8 +23,6 @@ struct Products {
 
   static constexpr int kQueryPitch = 2 * kHeadSize + 16;  // Padded against bank conflicts
   static constexpr int kBlocks = kHeadSize / 16;
-  // Weights are at most 1. Scaling them up keeps the small ones of a long context inside fp16's range.
-  static constexpr float kWeightScale = kIsHalf<Operand> ? 16384 : 1;
 
   __device__ static int out_column(int block, int i) {
     return 16 * block + (kIsFp8 ? 2 * quad_id() + i : quad_id() + 8 * i);
@@ -100,7 +98,8 @@ struct Products {
 #pragma unroll
     for (int i = 0; i < 2 * kBands; ++i) {
       const float* pair = &weights[i / 2][i % 2 * 2];
-      w[i / 2][i % 2] = transpose_matrix(pack<Operand>(pair[0] * kWeightScale, pair[1] * kWeightScale));
+      w[i / 2][i % 2] =
+          transpose_matrix(pack<Operand>(pair[0] * kWeightScale<Operand>, pair[1] * kWeightScale<Operand>));
     }
 #pragma unroll
     for (int block = 0; block < kBlocks; block += 2) {
@@ -133,6 +132,7 @@ struct Products {
 // Tensor cores would round fp32 operands, so these use FMAs. They leave results where an MMA would.
 template <int kHeadSize>
 struct Products<float, kHeadSize, 1> {
+  using Operand = float;
   using Tile = Swizzled<kHeadSize * sizeof(float)>;
   struct RawOctet {
     float4 low, high;
@@ -142,7 +142,6 @@ struct Products<float, kHeadSize, 1> {
 
   static constexpr int kQueryPitch = 4 * kHeadSize + 16;
   static constexpr int kBlocks = kHeadSize / 16;
-  static constexpr float kWeightScale = 1;
 
   __device__ static int out_column(int block, int i) {
     return block / 2 * 32 + 4 * quad_id() + block % 2 * 2 + i;

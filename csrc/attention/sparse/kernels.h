@@ -7,7 +7,7 @@
 #include "core/gpu.h"
 #include "core/views.h"
 
-namespace decodeops::sparse {
+namespace decodeops::attention::sparse {
 
 constexpr int kGroupQueries = 64;
 constexpr int kBlockKeys = 64;
@@ -66,4 +66,4 @@ struct AttentionParams {
 
 void sparse_attention(const AttentionParams& params, const Gpu& gpu);
 
-}  // namespace decodeops::sparse
+}  // namespace decodeops::attention::sparse

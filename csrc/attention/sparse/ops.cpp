@@ -1,12 +1,12 @@
 // Schemas, checks and allocation of the sparse family.
+#include "attention/sparse/kernels.h"
 #include "binding/attention.h"
 #include "binding/caches.h"
 #include "binding/checks.h"
 #include "binding/registry.h"
 #include "binding/to_views.h"
-#include "sparse/kernels.h"
 
-namespace decodeops::sparse {
+namespace decodeops::attention::sparse {
 namespace {
 
 using namespace binding;
@@ -192,4 +192,4 @@ STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
       "Tensor(a!) out, Tensor(b!)? lse");
 }
 
-}  // namespace decodeops::sparse
+}  // namespace decodeops::attention::sparse

@@ -1,15 +1,15 @@
-// The attention kernel. docs/attention-kernel.md explains its shape.
+// The mainloop for few query rows, on mma.sync. docs/attention-kernel.md explains its shape.
 //
-// A block serves one KV head, up to 32 of its query rows, and one share of the batch's keys. Its math warps
+// A block serves one KV head, up to 16 of its query rows, and one share of the batch's keys. Its math warps
 // take turns at the share's tiles, each streaming its own through a private ring. Four steward warps do
 // everything else beside them: they list the segments, load the next queries, and add up finished results.
 #pragma once
 
-#include "attention/feeder.cuh"
+#include "attention/few_rows/feeder.cuh"
+#include "attention/few_rows/queries.cuh"
+#include "attention/few_rows/warp_state.cuh"
 #include "attention/plan.cuh"
-#include "attention/queries.cuh"
 #include "attention/unowned.cuh"
-#include "attention/warp_state.cuh"
 
 namespace decodeops::attention {
 
@@ -37,7 +37,7 @@ class DecodeBlock {
 
  public:
   // A warp with 128 accumulators needs all 255 registers, which only a block of eight warps can have.
-  static constexpr int kMaxMathWarps = kHeadSize * kBands <= 256 && kBands < 4 ? 8 : 4;
+  static constexpr int kMaxMathWarps = kHeadSize * kBands <= 256 ? 8 : 4;
 
   // Where the accumulators allow, a quarter of the registers are left for merge_splits to wait in.
   static constexpr int kMaxRegisters = kMaxMathWarps == 4                             ? 255
@@ -61,7 +61,7 @@ class DecodeBlock {
       control_.queries_full[0].init(kWarpSize);
       control_.queries_full[1].init(kWarpSize);
       control_.plan.init();
-      control_.results_full.init(call_.math_warps * kWarpSize);
+      control_.results_full.init(call_.step_tiles * kWarpSize);
       control_.results_free.init(kStewardThreads);
     }
     warp < kStewardWarps ? run_steward(warp, worker) : run_math(warp - kStewardWarps);
@@ -90,8 +90,8 @@ class DecodeBlock {
   __device__ int ring_bytes() const { return call_.stages * 2 * kTileBytes; }
 
   __device__ Result* results_of(int math_warp) const {
-    char* first = dynamic_shared() + sizeof(Control) + call_.math_warps * ring_bytes();
-    return reinterpret_cast<Result*>(first) + math_warp * call_.merge_rows;
+    char* first = dynamic_shared() + sizeof(Control) + call_.step_tiles * ring_bytes();
+    return reinterpret_cast<Result*>(first) + math_warp * call_.block_rows;
   }
 
   // The math warps' side.
@@ -116,11 +116,11 @@ class DecodeBlock {
       const Staged& queries = control_.queries[number & 1];
       const SharedAddress q = pinned(shared_address(queries.rows) + Math::query_offset());
       const RowRules* rules = queries.rules + pinned(2 * quad_lane());
-      const PlainTiles plain(call_, segment.request);
+      const RequestLogits<> to_logits(call_, segment.request, segment.request.length);
       WarpState<Cache, kHeadSize, kBands> state;
       control_.queries_full[number & 1].wait(number >> 1 & 1);
 
-      for (int tile = segment.first_tile_of(call_, warp), end = segment.end_tile; tile < end;
+      for (int tile = own_tiles(call_, segment, warp).first_tile, end = segment.end_tile; tile < end;
            tile = tile_after(call_, tile)) {
         // Each half of a stage is refilled as soon as it has been read, so nearly all of the ring is in
         // flight.
@@ -130,7 +130,10 @@ class DecodeBlock {
         __syncwarp();
         feeder.copy_keys(stage);
 
-        to_logits(scores, rules, segment, tile, plain.contain(tile));
+        to_logits(
+            scores, tile * kTileKeys, (tile + 1) * kTileKeys,
+            [&](int i) -> const RowRules& { return rules[i / 4 * kBandRows + i % 2]; }, quad_id(),
+            [](int i) { return i % 4 / 2 * 8; });
         state.weigh(scores);
 
         wait_for_oldest_half();
@@ -141,7 +144,7 @@ class DecodeBlock {
       }
 
       if (number > 0) control_.results_free.wait(~number & 1);
-      state.store(results_of(warp), call_.merge_rows);
+      state.store(results_of(warp), call_.block_rows);
       control_.results_full.arrive();
     }
   }
@@ -150,26 +153,6 @@ class DecodeBlock {
     wait_for_copies<3>();
     if (call_.stages == 1) wait_for_copies<1>();
     __syncwarp();
-  }
-
-  __device__ void to_logits(float (&scores)[kBands][4], const RowRules* rules, const Segment& segment,
-                            int tile, bool is_plain) const {
-    const auto for_each = [&](auto map) {
-#pragma unroll
-      for (int i = 0; i < 4 * kBands; ++i) {
-        float& score = scores[i / 4][i % 4];
-        score = map(score, rules[i / 4 * kBandRows + i % 2], tile * kTileKeys + quad_id() + i % 4 / 2 * 8);
-      }
-    };
-    for_each([](float score, const RowRules& row, int) { return __fmul_rn(score, row.scale); });
-    if (call_.soft_cap > 0) {
-      const float cap = call_.soft_cap * kLog2E;
-      for_each(
-          [&](float score, const RowRules&, int) { return __fmul_rn(cap, tanhf(__fdividef(score, cap))); });
-    }
-    if (is_plain) return;
-    const int prefix = segment.request.prefix();
-    for_each([&](float score, const RowRules& row, int key) { return row.logit(call_, prefix, key, score); });
   }
 
   // The stewards' side. They keep the queries two segments ahead.
@@ -182,7 +165,7 @@ class DecodeBlock {
       const bool loads_ahead = warp == (number & 1) && i + 2 < agenda.count;
       Staged& queries = control_.queries[number & 1];
       if (loads_ahead) loader.fetch(agenda.segments[i + 2].request);
-      if (loads_ahead && i < 0) loader.load_head_terms();
+      if (loads_ahead && i < 0) loader.load_heads();
       if (i >= 0) {
         const bool writes = control_.plan.holds(agenda);
         control_.results_full.wait(number & 1);
@@ -206,29 +189,28 @@ class DecodeBlock {
     if (column >= call_.head_size) return;
 #pragma unroll kRowsAtOnce
     for (int row = threadIdx.x / kThreadsPerRow; row < rows; row += kStewardThreads / kThreadsPerRow) {
-      Partial total = sum_of_warps(row, column);
+      Partial<> total = sum_of_warps(row, column);
       if (segment.request.is_broken) total.softmax.sum = NAN;
-      const Destination& to = queries.destinations[row];
       if (segment.slot == Segment::kWhole) {
-        to.finish(call_, column, total);
+        queries.results[row].finish(call_, queries.rules[row], total, column);
       } else {
-        const int64_t partial = call_.partial_row(segment.slot, 0, 0) + to.partial_index;
-        at<float4>(&call_.partial_values[partial * call_.head_size + column]) = total.values;
+        const int64_t partial = call_.partial_row(segment.slot, queries.partial_rows[row]);
+        at<float4>(&call_.partial_values[partial * call_.head_size + column]) = total.values[0];
         if (column == 0) call_.partial_softmax[partial] = total.softmax;
       }
     }
   }
 
-  __device__ Partial sum_of_warps(int row, int column) const {
-    Partial parts[kMaxMathWarps];
+  __device__ Partial<> sum_of_warps(int row, int column) const {
+    Partial<> parts[kMaxMathWarps];
 #pragma unroll
     for (int warp = 0; warp < kMaxMathWarps; ++warp) {
       const Result& result = results_of(warp)[row];
-      if (warp < call_.math_warps) parts[warp] = {result.softmax, at<float4>(&result.values[column])};
+      if (warp < call_.step_tiles) parts[warp] = {result.softmax, {at<float4>(&result.values[column])}};
     }
-    Partial total;
+    Partial<> total;
     total.add(parts);
-    total.scale_values(1 / Math::kWeightScale);
+    total.values[0] = scaled(total.values[0], 1 / kWeightScale<typename Math::Operand>);
     return total;
   }
 
@@ -239,7 +221,7 @@ class DecodeBlock {
 
 template <class Cache, int kHeadSize, int kBands>
 __global__ void __maxnreg__((DecodeBlock<Cache, kHeadSize, kBands>::kMaxRegisters))
-    decode_kernel(const __grid_constant__ DecodeCall call) {
+    few_rows_decode_kernel(const __grid_constant__ DecodeCall call) {
   DecodeBlock<Cache, kHeadSize, kBands>(call).run();
 }
 

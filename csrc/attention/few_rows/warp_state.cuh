@@ -1,7 +1,7 @@
 // One warp's attention over the tiles that it has seen of a segment: the online softmax.
 #pragma once
 
-#include "attention/products.cuh"
+#include "attention/few_rows/products.cuh"
 
 namespace decodeops::attention {
 
@@ -23,14 +23,11 @@ struct WarpState {
   __device__ void weigh(float (&logits)[kBands][4]) {
     bool exceeds = false;
 #pragma unroll
-    for (int i = 0; i < 4 * kBands; ++i) exceeds |= logits[i / 4][i % 4] > softmax[i / 4][i % 2].max;
-    if (__any_sync(kAllLanes, exceeds)) raise_maxima(logits);
+    for (int i = 0; i < 4 * kBands; ++i) exceeds |= softmax[i / 4][i % 2].is_passed_by(logits[i / 4][i % 4]);
+    if (__any_sync(kAllLanes, exceeds)) raise_references(logits);
 #pragma unroll
-    for (int i = 0; i < 4 * kBands; ++i) {
-      Softmax& row = softmax[i / 4][i % 2];
-      logits[i / 4][i % 4] = fast_exp2(logits[i / 4][i % 4] - row.max);
-      row.sum = __fadd_rn(row.sum, logits[i / 4][i % 4]);
-    }
+    for (int i = 0; i < 4 * kBands; ++i)
+      logits[i / 4][i % 4] = softmax[i / 4][i % 2].weigh(logits[i / 4][i % 4]);
   }
 
   __device__ void store(WarpResult<kHeadSize>* results, int rows) const {
@@ -39,7 +36,7 @@ struct WarpState {
       const int band = i / 2, j = i % 2, row = band * kBandRows + 2 * quad_lane() + j;
       const float sum = sum_lanes<4>(softmax[band][j].sum);
       if (row >= rows) continue;
-      if (quad_id() == 0) results[row].softmax = {softmax[band][j].max, sum};
+      if (quad_id() == 0) results[row].softmax = {softmax[band][j].reference, sum};
 #pragma unroll
       for (int k = 0; k < 2 * Math::kBlocks; ++k) {
         results[row].values[Math::out_column(k / 2, k % 2)] = out[band][k / 2][k % 2 * 2 + j];
@@ -48,14 +45,11 @@ struct WarpState {
   }
 
  private:
-  __device__ void raise_maxima(const float (&logits)[kBands][4]) {
+  __device__ void raise_references(const float (&logits)[kBands][4]) {
 #pragma unroll
     for (int i = 0; i < 2 * kBands; ++i) {
       const int band = i / 2, j = i % 2;
-      Softmax& row = softmax[band][j];
-      const float max = fmaxf(row.max, max_lanes<4>(fmaxf(logits[band][j], logits[band][2 + j])));
-      const float factor = fast_exp2(row.max - max);
-      row = {max, __fmul_rn(row.sum, factor)};
+      const float factor = softmax[band][j].raise(max_lanes<4>(fmaxf(logits[band][j], logits[band][2 + j])));
 #pragma unroll
       for (int block = 0; block < Math::kBlocks; ++block) {
         out[band][block][j] *= factor;

@@ -7,7 +7,7 @@
 namespace decodeops::attention {
 
 __device__ inline Turns own_tiles(const DecodeCall& call, const Segment& segment, int warp) {
-  return {segment.first_tile_of(call, warp), segment.end_tile, segment.request.length};
+  return {segment.first_tile + ((warp - segment.first_warp) & (call.step_tiles - 1)), segment.end_tile};
 }
 
 // Goes through the same tiles as the arithmetic does, but earlier, so the stream of copies runs on across
@@ -19,7 +19,9 @@ class Feeder {
 
  public:
   __device__ Feeder(const DecodeCall& call, const Agenda& agenda, int warp, int kv_head)
-      : call_(call), finder_(call, agenda, warp, kv_head) {
+      : call_(call),
+        cache_(lane_id() < kTileKeys ? call.k : call.v, kv_head, sizeof(Cache)),
+        finder_(call, agenda, warp, lane_id() % kTileKeys) {
     first_row_ = pinned(lane_id() / kLanesPerRow);
     first_byte_ = pinned(lane_id() % kLanesPerRow * 16);
     target_ = pinned(Tile::offset(lane_id() / kLanesPerRow, lane_id() % kLanesPerRow));
@@ -32,7 +34,7 @@ class Feeder {
   __device__ void copy_keys(SharedAddress keys) {
     has_tile_ = finder_.has_tile();
     if (has_tile_) {
-      row_ = finder_.take_row();
+      row_ = finder_.take([&](KeySlot slot) { return cache_.row(call_, slot, &kZeroRow); });
       copy_rows(keys, 0);
     }
     commit_copies();
@@ -69,7 +71,8 @@ class Feeder {
   }
 
   const DecodeCall& call_;
-  RowFinder<Cache, own_tiles> finder_;
+  const HeadCache cache_;  // Lanes 0 to 15 find the rows of K, and the others those of V
+  RowFinder<own_tiles> finder_;
   uint32_t first_row_, first_byte_, target_;
 
   bool has_tile_ = false;

@@ -1,9 +1,9 @@
 // vertical_slash_indices. A warp makes the two lists of one group of queries, from 32 choices at a time.
+#include "attention/sparse/index_tensor.cuh"
 #include "device/launch.cuh"
 #include "device/warp.cuh"
-#include "sparse/index_tensor.cuh"
 
-namespace decodeops::sparse {
+namespace decodeops::attention::sparse {
 namespace {
 
 constexpr int kWarps = 4;
@@ -124,4 +124,4 @@ void vertical_slash_indices(const IndicesParams& params, const Gpu& gpu) {
   launch<indices_kernel>(gpu, {grid, kWarps * kWarpSize}, params);
 }
 
-}  // namespace decodeops::sparse
+}  // namespace decodeops::attention::sparse

@@ -1,10 +1,10 @@
 // A group of queries: where its tokens lie, and which keys its lists name.
 #pragma once
 
+#include "attention/sparse/index_tensor.cuh"
 #include "device/warp.cuh"
-#include "sparse/index_tensor.cuh"
 
-namespace decodeops::sparse {
+namespace decodeops::attention::sparse {
 
 // A request's tokens in q, or in k and v.
 struct TokenRange {
@@ -39,25 +39,26 @@ class KeyTiles {
  public:
   // Keys from `key_limit` on are left out, as no query of the group sees them.
   __device__ KeyTiles(const AttentionParams& params, int request, int head, int group, const TokenRange& keys,
-                      int key_limit)
+                      int key_limit, int row)
       : offsets_(entries_at(params.blocks.entries, request, head, group)),
         columns_(entries_at(params.columns.entries, request, head, group)),
         block_count_(load_index(entries_at(params.blocks.counts, request, head, group), 0)),
         column_count_(load_index(entries_at(params.columns.counts, request, head, group), 0)),
         kv_len_(keys.length),
-        key_limit_(key_limit) {
+        key_limit_(key_limit),
+        row_(row) {
     if (!keys.is_valid || block_count_ < 0 || block_count_ > params.blocks.width || column_count_ < 0 ||
         column_count_ > params.columns.width) {
       block_count_ = 1, column_count_ = 0, entry_.low = kBadToken;  // A list of one bad block
     } else {
       fetch(0);
     }
-    // The shuffles tell the compiler that the loop over tiles can use uniform registers: the others are full.
+    // The shuffles tell the compiler that the loop over tiles can use uniform registers.
     block_count_ = from_lane(block_count_, 0), column_count_ = from_lane(column_count_, 0);
   }
 
-  __device__ static int row() { return threadIdx.x % kBlockKeys; }
-  __device__ int count() const { return block_count_ + ceil_div<unsigned>(column_count_, kBlockKeys); }
+  // Even empty lists have one tile.
+  __device__ int count() const { return max(1, block_count_ + ceil_div(column_count_, kBlockKeys)); }
 
   // Only starts the load. The first tile's has been started.
   __device__ void fetch(int tile) {
@@ -71,17 +72,17 @@ class KeyTiles {
     const int entry = entry_.get();
     if (tile >= block_count_ && column(tile) >= column_count_) return kNoToken;
     if (entry < 0 || entry >= kv_len_) return kBadToken;
-    const int key = tile < block_count_ ? entry + row() : entry;
+    const int key = tile < block_count_ ? entry + row_ : entry;
     return key < key_limit_ ? key : kNoToken;
   }
 
  private:
-  __device__ int column(int tile) const { return (tile - block_count_) * kBlockKeys + row(); }
+  __device__ int column(int tile) const { return (tile - block_count_) * kBlockKeys + row_; }
 
   Indices offsets_, columns_;
   int block_count_, column_count_;
-  int kv_len_, key_limit_;
+  int kv_len_, key_limit_, row_;
   PendingIndex entry_;
 };
 
-}  // namespace decodeops::sparse
+}  // namespace decodeops::attention::sparse

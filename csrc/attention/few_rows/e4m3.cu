@@ -1,0 +1,7 @@
+#include "attention/few_rows/launch.cuh"
+
+namespace decodeops::attention {
+
+template void launch_few_rows<e4m3>(DecodeCall&, const Gpu&);
+
+}  // namespace decodeops::attention

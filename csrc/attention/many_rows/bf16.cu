@@ -1,0 +1,7 @@
+#include "attention/many_rows/paged.cuh"
+
+namespace decodeops::attention {
+
+template void launch_many_rows<bfloat16, bfloat16>(DecodeCall&, const Gpu&);
+
+}  // namespace decodeops::attention

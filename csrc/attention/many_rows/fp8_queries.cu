@@ -1,0 +1,7 @@
+#include "attention/many_rows/paged.cuh"
+
+namespace decodeops::attention {
+
+template void launch_many_rows<half, uint8_t, true>(DecodeCall&, const Gpu&);
+
+}  // namespace decodeops::attention

@@ -1,0 +1,212 @@
+// sparse_attention, on the many-rows mainloop. A block takes one head of one group of queries through its
+// lists. Groups share no lists, so a tile serves only 64 queries, and its trip from L2 costs more than its
+// products. With two blocks to a multiprocessor, one goes on loading while the other starts or finishes.
+#include <algorithm>
+
+#include "attention/many_rows/consumer.cuh"
+#include "attention/many_rows/producer.cuh"
+#include "attention/sparse/group.cuh"
+#include "device/launch.cuh"
+
+namespace decodeops::attention::sparse {
+namespace {
+
+constexpr int kThreads = 2 * kWarpgroupThreads, kWarps = kThreads / kWarpSize;
+constexpr int kKeyStages = 4;
+static_assert(kGroupQueries == kWarpgroupRows);
+
+struct SparseCall : AttentionParams {
+  MainloopLayout layout;
+};
+
+// The mainloop's tiles follow it.
+template <class Shape>
+struct alignas(1024) Shared {
+  MainloopShared<Shape> mainloop;
+  PipelineBarriers<kKeyStages> listed;
+  alignas(8) int keys[kKeyStages][kBlockKeys];  // Which the rows of a tile hold
+};
+
+template <class Shape>
+class SparseBlock {
+ public:
+  // Late groups have the most keys, so they go first.
+  __device__ SparseBlock(const SparseCall& call, Shared<Shape>& shared)
+      : call_(call),
+        shared_(shared),
+        context_{call.layout, shared.mainloop, shared_address(&shared + 1), call.k.dtype},
+        listed_(shared.listed, kKeyStages),
+        group_(call.groups - 1 - blockIdx.x),
+        head_(blockIdx.y),
+        request_(blockIdx.z),
+        queries_(query_range(call, request_)),
+        keys_(key_range(call, request_)) {}
+
+  __device__ int rows() const { return queries_.length - group_ * kGroupQueries; }
+
+  __device__ void produce(int warp) {
+    Producer<Shape> producer(context_, warp, call_.head_size, true, false);
+    const auto address = [&](const Rows<3>& rows, int token, int head) {
+      return reinterpret_cast<uintptr_t>(typed_row_at<DType::f16>(rows, request_, token, head));
+    };
+    producer.load_queries(
+        [&](int row) { return RowPair{0, row < rows() ? address(call_.q, first_token() + row, head_) : 0}; });
+    const int row = producer.lane_key(warp), kv_head = head_ / (call_.q_heads / call_.kv_heads);
+    KeyTiles tiles = key_tiles(row);
+#pragma unroll 1
+    for (int tile = 0; tile < tiles.count(); ++tile) {
+      const int key = tiles.key(tile), token = keys_.begin + key;
+      tiles.fetch(tile + 1);
+      listed_.produce([&](int stage, Barrier& full) {
+        if (lane_id() % 8 < 4) shared_.keys[stage][row] = key, full.arrive();
+      });
+      producer.load_tile(
+          key < 0 ? RowPair{} : RowPair{address(call_.k, token, kv_head), address(call_.v, token, kv_head)},
+          tile == 0, tile + 1 == tiles.count());
+    }
+    producer.finish();
+  }
+
+  __device__ void consume(int warp) {
+    Consumer<Shape> consumer(context_, warp);
+    const PendingFloat slope(call_.alibi_slopes, head_, request_ * call_.alibi_request_stride);
+    tiles_left_ = key_tiles(0).count();
+    if (lane_id() < kWarpRows) {
+      RowRules& rules = shared_.mainloop.rules[consumer.first_row() + lane_id()];
+      rules.scale = call_.sm_scale * kLog2E, rules.slope = slope.get(call_.alibi_slopes, 0) * kLog2E;
+      rules.position = first_position() + consumer.first_row() + lane_id();
+      rules.see(0, call_.causal ? rules.position + 1 : kMaxLength);
+    }
+    __syncwarp();
+    seen_by_all_ = shared_.mainloop.rules[consumer.first_row()].key_count;
+
+    typename Consumer<Shape>::Result result;
+    consumer.attend(*this, result);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int token = first_token() + consumer.row(i);
+      const bool exists = consumer.row(i) < rows();
+      Softmax& softmax = result.softmax[i];
+      if (is_broken_) softmax.sum = NAN;
+      const float factor = softmax.close(1, -INFINITY);
+      if (exists && call_.lse.data && quad_lane() == 0)
+        element_at(call_.lse, request_, token, head_) = softmax.log_sum(call_.lse_base2);
+      auto* row = reinterpret_cast<typename Shape::Operand*>(row_at(call_.out, request_, token, head_));
+      consumer.store(result, i, factor, row, exists ? call_.head_size : 0);
+    }
+  }
+
+  // The tiles, as the mainloop sees them.
+  __device__ bool is_last() const { return tiles_left_ == 1; }
+  __device__ void next() { --tiles_left_; }
+
+  template <class Scores>
+  __device__ void to_logits(Scores& scores, const RowRules* rules) {
+    listed_.wait_until_full();
+    const int* keys = shared_.keys[listed_.stage()];
+    const uint2 pair = at<uint2>(keys + 2 * lane_id());
+    const bool is_plain = !__any_sync(kAllLanes, max(pair.x, pair.y) >= seen_by_all_);
+    if (!is_plain) is_broken_ |= __any_sync(kAllLanes, int(pair.x) == kBadToken || int(pair.y) == kBadToken);
+    Logits{call_.soft_cap * kLog2E, call_.alibi_slopes.data != nullptr}(
+        scores, is_plain, [&](int i) -> const RowRules& { return rules[i % 4 / 2 * 8]; }, 0,
+        [&](int i) { return keys[i / 4 * 8 + 2 * quad_lane() + i % 2]; });
+    release_by_lanes(listed_, shared_.listed);
+  }
+
+ private:
+  __device__ int first_token() const { return queries_.begin + group_ * kGroupQueries; }
+  __device__ int first_position() const { return keys_.length - rows(); }
+
+  __device__ KeyTiles key_tiles(int row) const {
+    const int key_limit = call_.causal ? min(keys_.length, first_position() + kGroupQueries) : keys_.length;
+    return {call_, request_, head_, group_, keys_, key_limit, row};
+  }
+
+  const SparseCall& call_;
+  Shared<Shape>& shared_;
+  const MainloopContext<Shape> context_;
+  Pipeline<kKeyStages> listed_;
+  const int group_, head_, request_;
+  const TokenRange queries_, keys_;
+  int tiles_left_ = 0;
+  uint32_t seen_by_all_ = 0;  // The warp's queries see every key below it
+  bool is_broken_ = false;
+};
+
+constexpr int kRegistersAtLaunch = kIsHopper ? 128 : 255;
+
+template <class Shape>
+__global__ void __maxnreg__(kRegistersAtLaunch) attention_kernel(const __grid_constant__ SparseCall call) {
+  auto& shared = at<Shared<Shape>>(shared_pointer(from_lane(shared_address(dynamic_shared()), 0)));
+  const int warp = warp_id();
+  shared.mainloop.init(call.layout, warp);
+  shared.listed.init(kKeyStages, kBlockKeys, kWarpgroupThreads, warp);
+  __syncthreads();
+  wait_for_prior_kernels();
+  let_next_kernel_start();
+  SparseBlock<Shape> block(call, shared);
+  if (block.rows() <= 0) return;
+  if (warp < 4) {
+    change_registers<kRegistersAtLaunch, 64>();
+    block.produce(warp);
+  } else {
+    change_registers<kRegistersAtLaunch, 192>();
+    block.consume(warp - 4);
+  }
+}
+
+// Runs first, for the tokens that no request will write. While all ranges in q_indptr are valid those lie
+// before the first or after the last, and are empty. Otherwise they may lie anywhere, and are NaN.
+__global__ void __launch_bounds__(kThreads) unowned_kernel(const __grid_constant__ AttentionParams params) {
+  wait_for_prior_kernels();
+  let_next_kernel_start();
+  bool is_broken = false;
+  for (int request = lane_id(); request < params.requests; request += kWarpSize) {
+    is_broken |= !query_range(params, request).is_valid;
+  }
+  is_broken = __any_sync(kAllLanes, is_broken);
+  const bool skips_owned = !is_broken && params.requests > 0;
+  const int first_owned = skips_owned ? load_index(params.q_indptr, 0) : 0;
+  const int owned = skips_owned ? load_index(params.q_indptr, params.requests) - first_owned : 0;
+
+  const float value = is_broken ? NAN : 0;
+  const uint32_t pair = pack(value, value, params.out.dtype);
+  for (int i = blockIdx.x; i < params.q_tokens - owned; i += gridDim.x) {
+    const int token = i < first_owned ? i : i + owned;
+    for (int head = threadIdx.x / kWarpSize; head < params.q_heads; head += kWarps) {
+      auto* chunks = reinterpret_cast<uint4*>(row_at(params.out, 0, token, head));
+      if (8 * lane_id() < params.head_size) chunks[lane_id()] = {pair, pair, pair, pair};
+      if (params.lse.data && lane_id() == 0) element_at(params.lse, 0, token, head) = value - INFINITY;
+    }
+  }
+}
+
+template <class T, int kHeadSize>
+void launch_attention(const AttentionParams& params, const Gpu& gpu) {
+  using Shape = TileShape<T, T, kHeadSize, false, false, kBlockKeys>;
+  SparseCall call = {params, {kGroupQueries, 1, 1}};
+  const int room =
+      (gpu.device.max_shared_bytes - 1024) / (gpu.device.has_wgmma ? 2 : 1) - int{sizeof(Shared<Shape>)};
+  call.layout.stages =
+      std::min(2 * kKeyStages, (room - call.layout.tile_bytes<Shape>()) / Shape::kStageBytes);
+  const int shared_bytes = sizeof(Shared<Shape>) + call.layout.tile_bytes<Shape>();
+  launch<attention_kernel<Shape>>(
+      gpu, {dim3(params.groups, params.q_heads, params.requests), kThreads, shared_bytes}, call);
+}
+
+template <class T>
+void launch_attention(const AttentionParams& params, const Gpu& gpu) {
+  if (params.head_size <= 64) return launch_attention<T, 64>(params, gpu);
+  launch_attention<T, kMaxHeadSize>(params, gpu);
+}
+
+}  // namespace
+
+void sparse_attention(const AttentionParams& params, const Gpu& gpu) {
+  if (params.q_indptr.data) launch<unowned_kernel>(gpu, {dim3(gpu.device.multiprocessors), kThreads}, params);
+  if (params.requests == 0 || params.groups == 0) return;
+  if (params.q.dtype == DType::f16) return launch_attention<half>(params, gpu);
+  launch_attention<bfloat16>(params, gpu);
+}
+
+}  // namespace decodeops::attention::sparse
