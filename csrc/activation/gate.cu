@@ -1,7 +1,7 @@
 // silu_and_mul and gelu_and_mul: an activation of each row's first half, times its second half.
 #include "activation/kernels.h"
 #include "core/dispatch.h"
-#include "device/logistic.cuh"
+#include "device/activations.cuh"
 #include "device/memory.cuh"
 #include "device/row_slices.cuh"
 #include "device/warp.cuh"
@@ -19,23 +19,9 @@ struct Call {
   DType dtype;
 };
 
-// Formula 7.1.26 of Abramowitz and Stegun, within 1e-7. At twice its cost, erff would leave the kernel
-// short of instructions rather than of bandwidth.
-__device__ inline float normal_cdf(float x) {
-  const float t = __fdividef(1, fmaf(fabsf(x), 0.3275911f * 0.70710678f, 1));
-  const float series =
-      t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-  const float tail = series * fast_exp2(fmaf(x * x, -0.5f * kLog2E, -1));
-  return x < 0 ? tail : 1 - tail;
-}
-
 template <Function kFunction>
 __device__ inline float activate(float x) {
-  if constexpr (kFunction == Function::gelu) return x * normal_cdf(x);
-  if constexpr (kFunction == Function::silu) return silu(x);
-  // (1 + tanh(u)) / 2 is the logistic function of 2u.
-  constexpr float kCubicSlope = -2 * 0.79788456f * kLog2E;
-  return times_logistic(x, fmaf(x * x, 0.044715f * kCubicSlope, kCubicSlope));
+  return kFunction == Function::silu ? silu(x) : kFunction == Function::gelu ? gelu(x) : gelu_tanh(x);
 }
 
 // A thread to an octet of the result.

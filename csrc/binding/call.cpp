@@ -9,6 +9,21 @@ namespace decodeops::binding {
 
 namespace ivalue = torch::stable::detail;
 
+namespace {
+
+// torch's own conversion leaks a copy of the string.
+std::string take_text(StringHandle handle) {
+  const char* characters = nullptr;
+  size_t length = 0;
+  torch_string_c_str(handle, &characters);
+  torch_string_length(handle, &length);
+  std::string text(characters, length);
+  torch_delete_string(handle);
+  return text;
+}
+
+}  // namespace
+
 Call::Call(const Schema& schema, StableIValue* stack) : schema_(schema) {
   // No check comes before everything on the stack has an owner, so that a refused call leaks nothing.
   for (size_t i = 0; i < schema.parameters.size(); ++i) {
@@ -23,6 +38,8 @@ Call::Call(const Schema& schema, StableIValue* stack) : schema_(schema) {
       }
     } else if (word && parameter.is_tensor) {
       arguments_[i].tensor = Tensor(ivalue::to<AtenTensorHandle>(*word), label(parameter.name));
+    } else if (word && parameter.is_text) {
+      arguments_[i].text = take_text(ivalue::to<StringHandle>(*word));
     } else {
       arguments_[i].word = word;
     }

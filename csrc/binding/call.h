@@ -5,6 +5,7 @@
 #include <array>
 #include <bitset>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -31,6 +32,9 @@ class Call {
   std::optional<int64_t> integer(std::string_view name) const { return scalar<int64_t>(name); }
   std::optional<double> real(std::string_view name) const { return scalar<double>(name); }
   std::optional<Type> dtype(std::string_view name) const;
+  const std::optional<std::string>& text(std::string_view name) const {
+    return arguments_[position_of(name)].text;
+  }
   Label label(std::string_view name) const { return {schema_.name, name}; }
 
   // Where the caller of an out form wants a result. None in a functional form.
@@ -57,6 +61,7 @@ class Call {
   struct Argument {
     Tensor tensor;
     std::vector<Tensor> list;
+    std::optional<std::string> text;
     std::optional<StableIValue> word;  // Any other kind of value
   };
 

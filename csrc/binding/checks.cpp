@@ -52,6 +52,17 @@ int expect_within(const Call& call, std::string_view name, int least, int most) 
   return static_cast<int>(value);
 }
 
+int expect_choice(const Call& call, std::string_view name, std::initializer_list<std::string_view> choices) {
+  const std::optional<std::string>& given = call.text(name);
+  if (!given) return 0;
+  const auto found = std::find(choices.begin(), choices.end(), *given);
+  if (found != choices.end()) return static_cast<int>(found - choices.begin()) + 1;
+  std::string listed;
+  for (const std::string_view choice : choices)
+    listed += (listed.empty() ? "'" : ", '") + std::string(choice) + "'";
+  call.label(name).must_be(listed, " or None, got '", *given, "'");
+}
+
 void expect_rank(const Tensor& tensor, int rank, const char* layout) {
   if (tensor && tensor.rank() != rank) tensor.label().must_be("of shape ", layout, ", got ", tensor.shape());
 }

@@ -30,6 +30,9 @@ float expect_non_negative(const Call& call, std::string_view name);
 // Checks an integer argument, and returns it as the int that kernels take.
 int expect_within(const Call& call, std::string_view name, int least, int most);
 
+// Checks an optional string, and returns its place among the choices, counted from 1, or 0 for None.
+int expect_choice(const Call& call, std::string_view name, std::initializer_list<std::string_view> choices);
+
 void expect_rank(const Tensor& tensor, int rank, const char* layout);
 void expect_shape(const Tensor& tensor, Dims shape, const char* layout);
 void expect_shape_of(const Tensor& tensor, const Tensor& model);

@@ -17,8 +17,12 @@ std::string_view take_until(std::string_view& text, std::string_view separator) 
 
 Parameter parse_parameter(std::string_view text) {
   const std::string_view type = take_until(text, " ");
-  return {std::string(take_until(text, "=")), type.rfind("Tensor", 0) == 0, type.back() == '?',
-          type.back() == ']', type.find('!') != type.npos};
+  return {std::string(take_until(text, "=")),
+          type.rfind("Tensor", 0) == 0,
+          type.rfind("str", 0) == 0,
+          type.back() == '?',
+          type.back() == ']',
+          type.find('!') != type.npos};
 }
 
 }  // namespace

@@ -14,7 +14,8 @@ constexpr size_t kMaxResults = 5;
 
 struct Parameter {
   std::string name;
-  bool is_tensor = false;  // Else it is a number, a flag or a dtype, which fits in a word
+  bool is_tensor = false;  // If neither, it is a number, a flag or a dtype, which fits in a word
+  bool is_text = false;
   bool is_optional = false;
   bool is_list = false;  // Of tensors
   bool is_written = false;

@@ -9,6 +9,10 @@ template <int kMaxStages>
 struct PipelineBarriers {
   Barrier full[kMaxStages], empty[kMaxStages];
 
+  __device__ void init_stage(int stage, int producer_arrivals, int consumer_warps) {
+    full[stage].init_unfenced(producer_arrivals), empty[stage].init_unfenced(consumer_warps);
+  }
+
   // By all warps, before fence_async_proxy() and a barrier of the whole block. They share the work, since a
   // warp sets up one barrier at a time, in 30 ns each. A stage is full after `producer_arrivals`.
   __device__ void init(int stages, int producer_arrivals, int consumer_warps, int warp) {
@@ -45,6 +49,13 @@ class Pipeline {
     __syncwarp();
     if (lane_id() == 0) barriers_.empty[stage_].arrive();
     advance();
+  }
+
+  // The same where the other block of a cluster of two may write to the stage too.
+  __device__ void release(bool in_both_blocks) {
+    __syncwarp();
+    if (lane_id() == 0 && in_both_blocks) arrive_in_block(barriers_.empty[stage_], blockIdx.y ^ 1);
+    release();
   }
 
   // A consumer that holds several stages waits with one Pipeline, and releases them with another.

@@ -34,4 +34,20 @@ __device__ inline void copy_tiles(SharedAddress to, int pitch, const TensorMap& 
   }
 }
 
+// copy_tiles() for a cluster of two blocks that need the same tiles. The map's tiles are half as tall, and
+// each block fetches one half for both. It needs TMA.
+template <int kRowBytes, int kTiles>
+__device__ inline void multicast_tiles(SharedAddress to, int pitch, const TensorMap& map, TileOrigin at,
+                                       Barrier& landed, int block) {
+  const int half_rows = map.source.tile_rows;
+  __syncwarp();
+  if (lane_id() != 0) return;
+  arrive_expecting(landed, 2 * kTiles * half_rows * kRowBytes);
+#pragma unroll
+  for (int i = 0; i < kTiles; ++i) {
+    tma_multicast(to + i * pitch + block * half_rows * kRowBytes, map,
+                  {at.x + i * kRowBytes, at.y + block * half_rows, at.z}, landed);
+  }
+}
+
 }  // namespace decodeops

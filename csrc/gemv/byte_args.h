@@ -6,9 +6,19 @@
 
 namespace decodeops::gemv {
 
-// These two follow the checks of the weight and of x. A float x takes no scales, and any other needs them.
+void expect_scale_type(const binding::Tensor& scales);
+
+// These follow the checks of the weight and of x, in this order. An 8-bit x needs scales. A float one takes
+// none, unless it is to be quantised under a given scale.
+void check_quantize_x(binding::Call& call, Problem& problem);
 void check_weight_scales(binding::Call& call, const Problem& problem);
 void check_x_scales(binding::Call& call, const Problem& problem, bool takes_groups);
+
+// For a weight with block scales, after the fusions' checks. Eight ups must not straddle two blocks.
+void check_stacked_blocks(const binding::Call& call, const Problem& problem);
+bool has_block_scales(binding::Call& call, const Problem& problem);
+
+BlockScaleTensor block_scales(const binding::Tensor& scales);
 
 // Scales for whole rows of the weight become alpha.
 void set_weight_scales(binding::Call& call, Problem& problem);

@@ -35,7 +35,7 @@ Tensor dequantized(Call& call, ByteMatrix matrix) {
 // Replaces an 8-bit x, in the call and in the problem, by its values in bf16.
 void dequantize_x(Call& call, Problem& problem) {
   if (!problem.has_byte_x()) return;
-  const auto& [scales, strides] = problem.bytes.x_scales;
+  const auto& [scales, strides] = problem.x_scales;
   const Tensor& x = call.tensor("x") =
       dequantized(call, {problem.m,
                          problem.k,
@@ -46,13 +46,14 @@ void dequantize_x(Call& call, Problem& problem) {
 }
 
 Tensor dequantized_bytes(Call& call, const Problem& problem) {
+  const Floats& alpha = problem.epilogue.alpha.row;
   ByteMatrix matrix = {problem.n,
                        problem.k,
                        {problem.weight.data, {problem.weight.stride[1]}},
                        dtype_of(call.tensor("weight")),
-                       {problem.alpha.data, {problem.alpha.stride[1], 0}}};
-  if (const auto& [scales, strides] = problem.bytes.block_scales; scales) {
-    matrix.scales = {scales, {strides[1], strides[2]}};
+                       {static_cast<const float*>(alpha.data), {alpha.stride, 0}}};
+  if (problem.block_scales.entries.data) {
+    matrix.scales = strided<const float, 2>(call.tensor("weight_scales"));
     matrix.rows_per_scale = kScaleBlock;
   }
   return dequantized(call, matrix);
@@ -93,18 +94,25 @@ bool suits_cublas(Call& call, const Problem& problem, const Weights& weights) {
       weights.format == WeightFormat::plain
           ? is_usable_stride(problem.weight.stride[1] / 2, problem.k)
           : dtype == DType::bf16 || (dtype == DType::f16 && weights.scales.dtype == dtype);
-  const bool bias_suits = !problem.bias.data || (problem.bias.dtype == dtype && problem.n % 8 == 0);
+  const bool scales_suit =
+      weights.format != WeightFormat::bytes || call.tensor("weight_scales").type() == Type::f32;
+  const Epilogue& epilogue = problem.epilogue;
+  const Floats& bias = epilogue.bias.row;
+  const bool bias_suits = !bias.data || (bias.dtype == dtype && problem.n % 8 == 0);
   // On Hopper, cuBLAS's split-K leaves out the last k-tile of some long K if it is not full, as at K = 53256.
   const bool k_suits = problem.k <= 8192 || problem.k % 256 == 0;
-  return weights_suit && bias_suits && k_suits && problem.out.dtype == dtype && !problem.x_perm.data &&
-         !problem.gated && !problem.residual.data && call.tensor("weight").rank() == 2;
+  const bool fuses = problem.prologue.x_perm.data || problem.prologue.gate != Activation::none ||
+                     epilogue.activation != Activation::none || epilogue.residual.data;
+  return weights_suit && scales_suit && bias_suits && k_suits && epilogue.out.dtype == dtype && !fuses &&
+         call.tensor("weight").rank() == 2;
 }
 
 void multiply_by_cublas(Call& call, Problem problem, const Weights& weights) {
   const bool is_plain = weights.format == WeightFormat::plain;
   const Tensor temporary = is_plain ? Tensor() : weight_in_16_bits(call, problem, weights.format);
   const Tensor& weight = is_plain ? call.tensor("weight") : temporary;
-  if (problem.norm_weight.data) set_x(problem, call.tensor("x") = normalized_x(call), call.tensor("weight"));
+  if (problem.prologue.norm_weight.data)
+    set_x(problem, call.tensor("x") = normalized_x(call), call.tensor("weight"));
   dequantize_x(call, problem);
 
   Tensor &x = call.tensor("x"), &bias = call.tensor("bias");
@@ -126,7 +134,7 @@ void multiply_by_cublas(Call& call, Problem problem, const Weights& weights) {
                     {x.data(), {x_stride}, dtype_of(x)},
                     weight_rows,
                     bias.data(),
-                    problem.out.data},
+                    problem.epilogue.out.data},
                    handle, gpu);
 }
 

@@ -7,6 +7,7 @@
 #include "binding/weights.h"
 #include "gemv/byte_args.h"
 #include "gemv/cublas_product.h"
+#include "gemv/fusion_args.h"
 #include "gemv/kernels.h"
 #include "gemv/product_args.h"
 #include "gemv/quantized_args.h"
@@ -16,14 +17,11 @@ namespace {
 
 using namespace binding;
 
-void multiply(Call& call, const Problem& problem, const Weights& weights) {
+void run(Call& call, const Problem& problem, const Weights& weights) {
   const Gpu gpu = call.gpu();
-  switch (choose_kernel(problem, weights, suits_cublas(call, problem, weights), gpu.device)) {
-    case Kernel::narrow: return narrow(problem, weights, gpu);
-    case Kernel::strips: return strips(problem, gpu);
-    case Kernel::many_rows: return many_rows(problem, weights, gpu);
-    case Kernel::cublas: return multiply_by_cublas(call, problem, weights);
-  }
+  const Route route = choose_route(problem, weights, suits_cublas(call, problem, weights), gpu.device);
+  route.kernel == Kernel::cublas ? multiply_by_cublas(call, problem, weights)
+                                 : multiply(problem, weights, route, gpu);
 }
 
 // Of scales that may lack the dimension of a batch.
@@ -38,7 +36,7 @@ void gemv_op(Call& call) {
   Problem problem = problem_for(call, check_16_bit_weight(call));
   expect_type_of(x, weight);
   problem.m = check_x(x, problem.k, weight);
-  if (prepare_product(call, problem)) multiply(call, problem, {});
+  if (prepare_product(call, problem)) run(call, problem, {});
 }
 
 void gemv_int4_op(Call& call) {
@@ -55,12 +53,21 @@ void gemv_int4_op(Call& call) {
   if (!prepare_product(call, problem)) return;
 
   set_x_scales(call, problem);
-  problem.x_perm = indices(call.tensor("x_perm"));
+  problem.prologue.x_perm = indices(call.tensor("x_perm"));
   align_constant(problem, scales, scales.element_bytes());
   align_constant(problem, zeros, 1);
   const Strided<const int8_t, 2> zero_rows = {static_cast<const int8_t*>(zeros.data()),
                                               {0, zeros ? zeros.stride(0) : 0}};
-  multiply(call, problem, {WeightFormat::int4, {}, scale_rows(scales), zero_rows, shape.group_size});
+  run(call, problem, {WeightFormat::int4, {}, scale_rows(scales), zero_rows, shape.group_size});
+}
+
+// Returns whether there is one.
+bool check_x_gate(Call& call, Problem& problem) {
+  problem.prologue.gate = expect_activation(call, "x_gate");
+  if (problem.prologue.gate == Activation::none) return false;
+  expect_float(call.tensor("x"));
+  if (call.tensor("norm_weight")) call.label("norm_weight").must_be("None with x_gate, got a tensor");
+  return true;
 }
 
 void scaled_gemv_op(Call& call) {
@@ -70,13 +77,16 @@ void scaled_gemv_op(Call& call) {
   Problem problem = problem_for(call, check_8_bit_weight(call));
   check_weight_scales(call, problem);
   expect_type(x, {Type::e4m3, Type::e5m2, Type::i8, Type::f16, Type::bf16, Type::f32});
-  problem.m = check_x(x, problem.k, weight);
+  problem.m = check_x(x, check_x_gate(call, problem) ? 2 * problem.k : problem.k, weight);
+  check_quantize_x(call, problem);
   check_x_scales(call, problem, true);
-  if (!prepare_product(call, problem)) return;
+  const bool launches = prepare_product(call, problem);
+  if (has_block_scales(call, problem)) check_stacked_blocks(call, problem);
+  if (!launches) return;
 
   set_weight_scales(call, problem);
   set_x_scales(call, problem);
-  multiply(call, problem, {WeightFormat::bytes, dtype_of(weight), {}, {}, 0});
+  run(call, problem, {WeightFormat::bytes, dtype_of(weight), {}, {}, 0});
 }
 
 // Returns M.
@@ -106,20 +116,19 @@ void fp4_gemv_op(Call& call) {
 
   if (x_scales) {
     const auto [batch_stride, row_stride] = activation_strides(x_scales, weight);
-    problem.x_scales = {static_cast<const uint8_t*>(x_scales.data()),
-                        {batch_stride, row_stride, x_scales.stride(-1)}};
+    problem.prologue.fp4_scales = {static_cast<const uint8_t*>(x_scales.data()),
+                                   {batch_stride, row_stride, x_scales.stride(-1)}};
   }
-  problem.alpha = per_row(call.tensor("alpha"));
+  problem.epilogue.alpha = float_rows(call.tensor("alpha"));
   align_constant(problem, weight_scales, kFp4ScaleAlignment);
-  multiply(call, problem, {WeightFormat::fp4, {}, scale_rows(weight_scales), {}, kFp4PerScale});
+  run(call, problem, {WeightFormat::fp4, {}, scale_rows(weight_scales), {}, kFp4PerScale});
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
   const std::string options =
-      "bool constant_weights=False, bool batch_invariant=False, Tensor? norm_weight=None, "
-      "float norm_eps=1e-6, bool gated=False, Tensor? residual=None) -> Tensor";
+      std::string("bool constant_weights=False, bool batch_invariant=False, ") + kFusionSchema;
   define<gemv_op>(
       m, "gemv(Tensor weight, Tensor x, Tensor? bias=None, *, ScalarType? out_dtype=None, " + options);
   define<gemv_int4_op>(m,
@@ -127,10 +136,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
                        "Tensor? bias=None, *, int? group_size=None, Tensor? x_perm=None, "
                        "Tensor? x_scales=None, ScalarType? out_dtype=None, " +
                            options);
-  define<scaled_gemv_op>(m,
-                         "scaled_gemv(Tensor weight, Tensor weight_scales, Tensor x, Tensor? x_scales=None, "
-                         "Tensor? bias=None, *, ScalarType? out_dtype=None, " +
-                             options);
+  define<scaled_gemv_op>(
+      m,
+      "scaled_gemv(Tensor weight, Tensor weight_scales, Tensor x, Tensor? x_scales=None, "
+      "Tensor? bias=None, *, ScalarType? out_dtype=None, str? quantize_x=None, str? x_gate=None, " +
+          options);
   define<fp4_gemv_op>(m,
                       "fp4_gemv(Tensor weight, Tensor weight_scales, Tensor x, Tensor? x_scales=None, "
                       "Tensor? alpha=None, Tensor? bias=None, ScalarType? out_dtype=None, *, " +

@@ -4,6 +4,7 @@
 
 #include "binding/checks.h"
 #include "binding/to_views.h"
+#include "gemv/fusion_args.h"
 #include "gemv/quantized_args.h"
 
 namespace decodeops::gemv {
@@ -24,48 +25,10 @@ void check_bias(const Tensor& bias, const Tensor& weight, const Problem& problem
   }
 }
 
-// Returns the shape of the result.
-std::vector<int64_t> check_fusions(Call& call, Problem& problem, Type out_type) {
-  const Tensor &x = call.tensor("x"), &residual = call.tensor("residual"),
-               &norm_weight = call.tensor("norm_weight");
-  problem.gated = call.flag("gated");
-  problem.norm_eps = expect_non_negative(call, "norm_eps");
-  if (call.tensor("weight").rank() == 3 || is_packed_fp4(x)) {
-    const char* when = is_packed_fp4(x) ? "when x is packed FP4" : "with a batch of weights";
-    if (problem.gated) call.label("gated").must_be("False ", when, ", got True");
-    for (const Tensor* tensor : {&residual, &norm_weight}) {
-      if (*tensor) tensor->label().must_be("None ", when, ", got a tensor");
-    }
-  }
-  if (!is_float(x.type())) expect_none(norm_weight, x);
-  if (problem.gated && problem.n % 2 != 0) {
-    call.label("weight").must_be("of an even number of rows when gated, got ", problem.n);
-  }
-  expect_float(norm_weight);
-  expect_shape(norm_weight, {problem.k}, "[K]");
-  const std::vector<int64_t> shape = x.shape().with_last(problem.gated ? problem.n / 2 : problem.n);
-  expect_type(residual, {out_type});
-  expect_shape(residual, shape, problem.gated ? "[..., N / 2]" : "[..., N]");
-  return shape;
-}
-
-void set_operands(Call& call, Problem& problem, const Tensor& out) {
-  const Tensor &weight = call.tensor("weight"), &bias = call.tensor("bias");
-  problem.weight = row_starts(weight);
-  set_x(problem, call.tensor("x"), weight);
-  problem.bias = floats(bias);
-  problem.bias_batch_stride = broadcast_stride(bias, -2);
-  problem.out = {out.data(), {problem.m * out.size(-1), out.size(-1)}, dtype_of(out)};
-  if (Tensor& norm_weight = call.tensor("norm_weight")) {
-    align_rows(norm_weight, kVectorBytes);
-    problem.norm_weight = floats(norm_weight);
-  }
-  if (Tensor& residual = call.tensor("residual")) {
-    // A copy of part of a vector touches all of it, so rows that end within one need padding.
-    if (residual.size(-1) * residual.element_bytes() % kVectorBytes != 0) residual = residual.aligned_copy();
-    align_rows(residual, kVectorBytes);
-    problem.residual_row_stride = flatten_rows(residual);
-    problem.residual = floats(residual);
+void refuse_fusions(Call& call, const char* when) {
+  if (call.flag("gated")) call.label("gated").must_be("False ", when, ", got True");
+  for (const char* name : {"residual", "norm_weight"}) {
+    if (call.tensor(name)) call.label(name).must_be("None ", when, ", got a tensor");
   }
 }
 
@@ -106,13 +69,24 @@ void set_x(Problem& problem, Tensor& x, const Tensor& weight) {
 }
 
 bool prepare_product(Call& call, Problem& problem) {
-  check_bias(call.tensor("bias"), call.tensor("weight"), problem);
-  const Type out_type = expect_float_dtype(call, "out_dtype", default_out_type(call.tensor("x")));
-  const auto out_shape = check_fusions(call, problem, out_type);
+  Tensor& x = call.tensor("x");
+  const Tensor &weight = call.tensor("weight"), &residual = call.tensor("residual");
+  check_bias(call.tensor("bias"), weight, problem);
+  const Type out_type = expect_float_dtype(call, "out_dtype", default_out_type(x));
+  if (is_packed_fp4(x)) refuse_fusions(call, "when x is packed FP4");
+  if (weight.rank() == 3) refuse_fusions(call, "with a batch of weights");
+  const int outputs = check_fusions(call, problem, false);
+  const std::vector<int64_t> shape = x.shape().with_last(outputs);
+  expect_type(residual, {out_type});
+  expect_shape(residual, shape, problem.epilogue.gated ? "[..., N / 2]" : "[..., N]");
   if (!call.runs_kernels()) return false;
-  const Tensor& out = call.output(0, out_shape, out_type);
+
+  const Tensor& out = call.output(0, shape, out_type);
   if (out.elements() == 0) return false;
-  set_operands(call, problem, out);
+  problem.weight = row_starts(weight);
+  problem.epilogue.out = {out.data(), {int64_t{problem.m} * outputs, outputs}, dtype_of(out)};
+  set_x(problem, x, weight);
+  set_fusions(call, problem);
   return true;
 }
 

@@ -1,155 +1,183 @@
-// Brings scales and zero points to shared memory, many units' worth at a time.
+// How scales that change along K reach shared memory, and where a thread finds its own.
 //
-// A unit needs only a few bytes from each of 16 rows. Fetched unit by unit they would double the requests
-// to L2, and fetched into registers they would stall the warp, since loads return in order.
+// A k-tile needs a few bytes from each row, at any alignment, which TMA cannot fetch. Fetched into registers
+// they would stall a warp, since loads return in order. So a window of several k-tiles comes by cp.async, and
+// a warp then makes an object for its 16 rows of that window.
 #pragma once
 
-#include "device/memory.cuh"
-#include "gemv/kernels.h"
+#include "gemv/call.cuh"
 
 namespace decodeops::gemv {
 
-// An array with an entry for each group of each weight row.
-struct SideArray {
-  const char* data = nullptr;
-  int64_t batch_stride = 0, row_stride = 0;  // In bytes
-  int entry_bytes = 0;
-  int row_bytes = 0;
-  Divisor pieces;  // Of 16 bytes, in a row of a window
-  int pitch = 0;
-  // A partial copy still touches all 16 bytes of its piece, which must not run past the tensor's end.
-  const char* end = nullptr;
-  int safe_rows = 0;  // So many rows of each batch cannot
+enum class ScaleKind : uint8_t { none, groups, blocks };
 
-  __host__ __device__ const char* row_at(int batch, int row) const {
-    return data + batch * batch_stride + row * row_stride;
-  }
-
-  // The first bytes of an aligned piece, and zeros for the rest.
-  __device__ void copy_piece(SharedAddress to, const char* from, int live_bytes) const {
-    if (live_bytes == 0 || from + 16 <= end) return copy_some_async(to, from, live_bytes);
-#pragma unroll 1
-    for (int i = 0; i < 16; ++i) store_shared<char>(to + i, i < live_bytes ? from[i] : 0);
-  }
-};
-
-// The strides count entries.
-inline SideArray side_array(const void* data, const int64_t (&strides)[2], int entry_bytes, int groups) {
-  SideArray array;
-  array.data = static_cast<const char*>(data);
-  array.batch_stride = strides[0] * entry_bytes;
-  array.row_stride = strides[1] * entry_bytes;
-  array.entry_bytes = entry_bytes;
-  array.row_bytes = groups * entry_bytes;
-  return array;
-}
-
-struct SideArrays {
-  SideArray scales, zeros;
-  Divisor group;
-  DType dtype = DType::f32;         // Of INT4's scales
-  DType weight_type = DType::e4m3;  // Of 8-bit weights
-
-  void find_ends(int batches, int rows) {
-    for (SideArray* array : {&scales, &zeros}) {
-      if (!array->data) continue;
-      array->end = array->row_at(batches - 1, rows - 1) + array->row_bytes;
-      const bool ends_on_piece = reinterpret_cast<uintptr_t>(array->end) % 16 == 0;
-      array->safe_rows = ends_on_piece ? rows : array->row_stride > 0 ? rows - 16 : 0;
-    }
-  }
-
-  // Makes room for any `inputs` neighbouring inputs, at any alignment. An odd pitch spreads rows over the
-  // banks.
-  void size_windows(int inputs) {
-    for (SideArray* array : {&scales, &zeros}) {
-      // A window starts at a multiple of 256 inputs, which may be within a group.
-      const int entries = ceil_div(inputs, group.value) + (256 % group.value != 0);
-      array->pieces = Divisor(ceil_div(entries * array->entry_bytes + 15, 16) | 1);
-      array->pitch = array->data ? 16 * array->pieces.value : 0;
-    }
-  }
-
-  __host__ __device__ int window_bytes(int rows) const { return rows * (scales.pitch + zeros.pitch); }
-};
-
-// Windows are sized by the group, so a short row's only one counts as a whole span.
-inline SideArrays side_arrays(const Problem& problem, const Weights& weights) {
-  SideArrays sides;
-  if (const auto& [format, dtype, scales, zeros, group_size] = weights; scales.data) {
-    const int groups = ceil_div(problem.k, group_size);
-    sides = {side_array(scales.data, scales.stride, bytes_of(scales.dtype), groups),
-             side_array(zeros.data, zeros.stride, 1, groups),
-             Divisor(groups == 1 ? round_up(problem.k, 128) : group_size), scales.dtype};
-    sides.find_ends(problem.batches,
-                    format == WeightFormat::bytes ? ceil_div(problem.n, kScaleBlock) : problem.n);
-  }
-  sides.weight_type = weights.dtype;
-  return sides;
-}
-
-// The entries of some rows from `first_input` on. Rows may have any alignment, so each is copied in the
-// aligned pieces that cover it, and keeps its offset within the first. Entries past a row's end are zeros.
-struct ScaleWindow {
+struct Window {
   SharedAddress base;
-  int capacity;  // In rows
-  int batch, first_row, first_input;
+  const WorkItem& item;
+  int first_k_tile, end_k_tile;
+};
 
-  __device__ void request(const SideArrays& sides, int rows, int thread, int threads) const {
-    request(sides.scales, base, sides.group.divide(first_input), rows, thread, threads);
-    request(sides.zeros, zeros_base(sides), sides.group.divide(first_input), rows, thread, threads);
+struct NoScales {
+  static constexpr ScaleKind kKind = ScaleKind::none;
+
+  __device__ NoScales(const Call&, const Window&, int) {}
+};
+
+// A scale, and perhaps a zero point, for each group of each weight row. A row's entries are copied in the
+// aligned pieces of 16 bytes that cover them, and keep their offset within the first. Those past its end are
+// 0.
+class GroupWindow {
+ public:
+  // Of the tile's rows from `first_row` up to `end_row`, by whole warps.
+  __device__ static void request(const Call& call, const Window& window, int first_row, int end_row,
+                                 uint32_t thread, int threads) {
+    end_row = min(end_row, window.item.rows);
+    request(call, window, call.scales, first_row, end_row, thread, threads);
+    if (call.has(kZeros)) request(call, window, call.zeros, first_row, end_row, thread, threads);
   }
 
-  // Where group 0 of a row would be. Sixteen rows further on, the offset within a piece is the same.
-  __device__ SharedAddress scales_of(const SideArrays& sides, int row) const {
-    return origin(sides, sides.scales, base, row);
+  __device__ static const char* first_entry(const Call& call, const Window& window, const SideArray& array,
+                                            int row) {
+    return array.data + (window.item.matrix * array.matrix_stride + skipped_bytes(call, window, array)) +
+           call.matrix_row(window.item.first_row + row) * array.row_stride;
   }
-  __device__ SharedAddress zeros_of(const SideArrays& sides, int row) const {
-    return origin(sides, sides.zeros, zeros_base(sides), row);
+
+  // Where the row's group 0 would be.
+  __device__ static SharedAddress origin(const Call& call, const Window& window, const SideArray& array,
+                                         int row) {
+    const uint32_t skipped = skipped_bytes(call, window, array);
+    const uint32_t start = uint32_t(reinterpret_cast<uintptr_t>(array.data)) +
+                           window.item.matrix * uint32_t(array.matrix_stride) + skipped;
+    const uint32_t offset =
+        (start + call.matrix_row(window.item.first_row + row) * uint32_t(array.row_stride)) % 16;
+    return window.base + array.offset - skipped + row * array.pitch + offset;
   }
 
  private:
-  __device__ SharedAddress zeros_base(const SideArrays& sides) const {
-    return base + capacity * sides.scales.pitch;
+  __device__ static uint32_t skipped_bytes(const Call& call, const Window& window, const SideArray& array) {
+    return call.group.divide(window.first_k_tile * kTileInputs) << array.entry_shift;
   }
 
-  __device__ SharedAddress origin(const SideArrays& sides, const SideArray& array, SharedAddress first,
-                                  int row) const {
-    const uint32_t skipped = sides.group.divide(first_input) * array.entry_bytes;
-    const auto start =
-        static_cast<uint32_t>(reinterpret_cast<uintptr_t>(array.row_at(batch, first_row + row)));
-    return first + row * array.pitch + (start + skipped) % 16 - skipped;
-  }
-
-  __device__ void request(const SideArray& array, SharedAddress to, int first_group, int rows, int thread,
-                          int threads) const {
-    if (!array.data) return;
-    const int skipped = first_group * array.entry_bytes;
-    const char* first = array.row_at(batch, first_row) + skipped;
+  __device__ static void request(const Call& call, const Window& window, const SideArray& array,
+                                 int first_row, int end_row, uint32_t thread, int threads) {
+    const int own_row = first_row + (thread >> array.piece_bits), row_step = threads >> array.piece_bits;
+    if (own_row >= end_row) return;
+    const int left = array.row_bytes - skipped_bytes(call, window, array),
+              piece_step = 16 << array.piece_bits;
+    const int64_t step = (row_step >> call.stack_shift) * array.row_stride;
+    const char* first = first_entry(call, window, array, own_row);
     const auto for_each_piece = [&](auto copy) {
 #pragma unroll 1
-      for (int i = thread; i < rows * array.pieces.value; i += threads) {
-        const uint32_t row = array.pieces.divide(i);
-        const char* start = first + row * array.row_stride;
-        const int byte = 16 * (i - row * array.pieces.value) - reinterpret_cast<uintptr_t>(start) % 16;
-        copy(to + 16 * i, start + byte, max(0, min(16, array.row_bytes - skipped - byte)));
+      for (int piece = 16 * thread & (piece_step - 1); piece < array.window_row_bytes; piece += piece_step) {
+        const char* from = first;
+        SharedAddress to = window.base + array.offset + own_row * array.pitch + piece;
+#pragma unroll 1
+        for (int row = own_row; row < end_row; row += row_step, from += step, to += row_step * array.pitch) {
+          const int byte = piece - reinterpret_cast<uintptr_t>(from) % 16;
+          copy(to, from + byte, max(0, min(16, left - byte)));
+        }
       }
     };
-    if (first_row + rows <= array.safe_rows) return for_each_piece(copy_some_async);
-    for_each_piece(
-        [&](SharedAddress piece, const char* from, int bytes) { array.copy_piece(piece, from, bytes); });
+    if (__builtin_expect(window.item.first_row + end_row <= array.safe_rows, true))
+      return for_each_piece(copy_some_async);
+    // A partial copy still touches all 16 bytes of its piece.
+    for_each_piece([&](SharedAddress to, const char* from, int live_bytes) {
+      if (live_bytes == 0 || from + 16 <= array.end) return copy_some_async(to, from, live_bytes);
+#pragma unroll 1
+      for (int i = 0; i < 16; ++i) store_shared<char>(to + i, i < live_bytes ? from[i] : 0);
+    });
+  }
+};
+
+// Each lane of a quad starts kLaneBytes after the one before.
+template <int kLaneBytes>
+struct GroupScales {
+  static constexpr ScaleKind kKind = ScaleKind::groups;
+
+  SharedAddress scales[2], zeros[2] = {};  // Where group 0 of a thread's two rows would be
+
+  __device__ GroupScales(const Call& call, const Window& window, int first_row) {
+    const uint32_t lane = thread_afresh() % kWarpSize;
+    const auto origin = [&](const SideArray& array, int half) {
+      return GroupWindow::origin(call, window, array, first_row + call.row_of_quad(lane / 4, half));
+    };
+    for (int half = 0; half < 2; ++half) scales[half] = origin(call.scales, half) + lane % 4 * kLaneBytes;
+    for (int half = 0; half < 2 && kLaneBytes == 0 && call.has(kZeros); ++half)
+      zeros[half] = origin(call.zeros, half);
   }
 };
 
 // Adds the accumulators of a span of inputs to the totals, under the scales of a thread's two weight rows.
-template <class Accumulator, int kN8>
-__device__ inline void add_span(float (&sums)[kN8][4], const Accumulator (&span)[kN8][4], float upper_scale,
-                                float lower_scale) {
+template <class Accumulator, int kMaxN8, int kN8>
+__device__ inline void add_span(float (&sums)[kMaxN8][4], const Accumulator (&span)[kN8][4],
+                                float upper_scale = 1, float lower_scale = 1) {
 #pragma unroll
   for (int i = 0; i < 4 * kN8; ++i) {
     sums[i / 4][i % 4] = fmaf(static_cast<float>(span[i / 4][i % 4]), i % 4 < 2 ? upper_scale : lower_scale,
                               sums[i / 4][i % 4]);
   }
 }
+
+// A line for each k-tile. If x's scales change along K, it has one for each column. Then it has two for each
+// warp: those of the blocks that hold its upper and its lower rows.
+class BlockScales {
+ public:
+  static constexpr ScaleKind kKind = ScaleKind::blocks;
+
+  // Each of these two requests an entry of one line.
+  __device__ static void request_column(const Call& call, const Window& window, int k_tile, int column,
+                                        int x_row) {
+    copy_async<4>(line(call, window, k_tile) + 4 * column,
+                  &element_at(call.x_scales, window.item.x_matrix, x_row, k_tile));
+  }
+
+  __device__ static void request_block(const Call& call, const Window& window, int k_tile, int first_row,
+                                       int half) {
+    const SharedAddress to = line(call, window, k_tile) + 4 * (call.line_columns + first_row / 8 + half);
+    const int row = first_row + call.row_of_quad(0, half);
+    const auto& [entries, entry_bytes] = call.block_scales;
+    if (!entries.data || row >= window.item.rows) return store_shared(to, 1.0f);
+    const uint8_t* from = &element_at(entries, window.item.matrix,
+                                      call.matrix_row(window.item.first_row + row) / kScaleBlock, k_tile);
+    if (entry_bytes == 4) return copy_async<4>(to, from);
+    if (entry_bytes == 2) return store_shared(to, uint32_t{at<uint16_t>(from)} << 16);
+    // E8M0 is an fp32 exponent, but for its ends: 0 is 2^-127, and 255 is NaN.
+    const uint32_t exponent = *from;
+    store_shared(to, exponent << 23 | (exponent == 0 || exponent == 255) << 22);
+  }
+
+  __device__ BlockScales(const Call& call, const Window& window, int first_row)
+      : blocks_(line(call, window, 0) + 4 * (call.line_columns + first_row / 8)),
+        columns_(line(call, window, 0) + thread_afresh() % 4 * 8) {}
+
+  __device__ float2 of_weights(const Call& call, int k_tile) const {
+    return call.has(kBlockScales) ? load_shared<float2>(blocks_ + k_tile * call.line_bytes) : float2{1, 1};
+  }
+
+  template <class Accumulator, int kMaxN8, int kN8>
+  __device__ void add_scaled(const Call& call, float (&sums)[kMaxN8][4], const Accumulator (&span)[kN8][4],
+                             float2 of_rows, int k_tile) const {
+    if (!call.has(kXGroupScales)) return add_span(sums, span, of_rows.x, of_rows.y);
+    const auto add = [&](float upper, float lower) {
+#pragma unroll
+      for (int j = 0; j < kN8; ++j) {
+        const auto of_x = load_shared<float2>(columns_ + k_tile * call.line_bytes + 32 * j);
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          sums[j][i] = fmaf(static_cast<float>(span[j][i]),
+                            (i < 2 ? upper : lower) * (i % 2 ? of_x.y : of_x.x), sums[j][i]);
+      }
+    };
+    // Wide tiles start at a multiple of 16 rows, so unless stacked a warp's rows lie in one block.
+    kN8 <= 4 || call.stack_shift ? add(of_rows.x, of_rows.y) : add(of_rows.x, of_rows.x);
+  }
+
+ private:
+  __device__ static SharedAddress line(const Call& call, const Window& window, int k_tile) {
+    return window.base + (k_tile - window.first_k_tile) * call.line_bytes;
+  }
+
+  const SharedAddress blocks_, columns_;
+};
 
 }  // namespace decodeops::gemv

@@ -4,8 +4,8 @@
 
 #include "core/dispatch.h"
 #include "device/block.cuh"
+#include "device/byte_codes.cuh"
 #include "device/launch.cuh"
-#include "quantize/byte_codes.cuh"
 #include "quantize/kernels.h"
 #include "quantize/small_bytes.h"
 #include "quantize/spans.cuh"
@@ -26,7 +26,7 @@ struct Call : QuantizeBytesParams {
 };
 
 __device__ inline float scale_for(const Call& call, uint32_t largest) {
-  return quantize::scale_for(largest, call.is_int8, call.power_of_two);
+  return decodeops::scale_for(largest, call.is_int8, call.power_of_two);
 }
 
 // One branch around all of a thread's encoding spares a kernel for each format.

@@ -1,6 +1,6 @@
 // quantize_fp4 and dequantize_fp4: to and from e2m1 codes with an e4m3 scale for every 16.
+#include "device/scaling.cuh"
 #include "quantize/kernels.h"
-#include "quantize/scaling.cuh"
 #include "quantize/tiling.cuh"
 
 namespace decodeops::quantize {

@@ -3,9 +3,9 @@
 #include "quantize/small_bytes.h"
 
 #include "core/dispatch.h"
+#include "device/byte_codes.cuh"
 #include "device/launch.cuh"
 #include "device/warp.cuh"
-#include "quantize/byte_codes.cuh"
 
 namespace decodeops::quantize {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 #include "device/pending_octet.cuh"
-#include "quantize/scaling.cuh"
+#include "device/scaling.cuh"
 
 namespace decodeops::quantize {
 

@@ -12,6 +12,7 @@ import decodeops
 from cases import CASES, EMPTY, TYPICAL
 from decodeops import reference
 from decodeops.ops.attention import AttentionOptions
+from decodeops.ops.gemv import Fusions
 from oracles import ORACLES
 from support import backends
 from support.registry import OPS, overload, results_of, schema, written
@@ -50,7 +51,8 @@ def test_wrapper_is_documented_and_has_the_schemas_arguments(op):
     wrapper = getattr(decodeops, op)
     assert wrapper.__doc__
     parameters = dict(inspect.signature(wrapper).parameters)
-    options = list(AttentionOptions.__annotations__) if parameters.pop("options", None) else []
+    shared = {"options": AttentionOptions, "fusions": Fusions}
+    options = [key for name in shared if parameters.pop(name, None) for key in shared[name].__annotations__]
     assert [*parameters, *options] == [argument.name for argument in schema(op).arguments]
     for parameter, argument in zip(parameters.values(), schema(op).arguments, strict=False):
         assert parameter.annotation is not parameter.empty

@@ -58,7 +58,7 @@ struct Block {
   Fiber fibers[kMaxThreads];
   Warp warps[kMaxThreads / 32];
   std::multimap<const void*, std::function<int()>> tiles;
-  Meeting meeting;
+  Meeting meetings[16];  // The whole block has the first
 };
 
 Block blocks[kMaxBlocks];
@@ -67,7 +67,7 @@ Meeting cluster_meeting;
 jmp_buf scheduler;
 const std::function<void()>* current_kernel;
 
-Block& block() { return blocks[blockIdx.y % cluster_size]; }
+Block& block() { return blocks[block_in_cluster()]; }
 Fiber& self() { return block().fibers[threadIdx.x]; }
 
 void switch_to(jmp_buf from, jmp_buf to) {
@@ -119,7 +119,7 @@ void reset_block(int shared_bytes) {
     self().products.clear();
   }
   block().tiles.clear();
-  block().meeting = {};
+  for (Meeting& meeting : block().meetings) meeting = {};
   for (Warp& warp : block().warps) warp.meeting = {};
   std::memset(block().shared, kPoison, shared_bytes + kGuardBytes);
 }
@@ -171,10 +171,12 @@ void run_grid(dim3 grid, int cluster_blocks, int threads, int shared_bytes,
   }
 }
 
+int block_in_cluster() { return blockIdx.y % cluster_size; }
 char* shared_memory() { return block().shared; }
 char* shared_memory_of(int cluster_block) { return blocks[cluster_block].shared; }
 
-void sync_block() { meet(block().meeting, blockDim.x); }
+void sync_block() { sync_group(0, blockDim.x); }
+void sync_group(int id, int threads) { meet(block().meetings[id], threads); }
 void sync_cluster() { meet(cluster_meeting, cluster_size * blockDim.x); }
 
 void wait_until(const std::function<bool()>& condition) {
@@ -210,8 +212,8 @@ void finish_copies(int pending_groups) {
   }
 }
 
-void queue_tile(const void* barrier, std::function<int()> copy) {
-  block().tiles.emplace(barrier, std::move(copy));
+void queue_tile(int cluster_block, const void* barrier, std::function<int()> copy) {
+  blocks[cluster_block].tiles.emplace(barrier, std::move(copy));
 }
 
 int land_tiles(const void* barrier) {

@@ -15,9 +15,11 @@ namespace emulator {
 void run_grid(dim3 grid, int cluster_blocks, int threads, int shared_bytes,
               const std::function<void()>& kernel);
 
+int block_in_cluster();
 char* shared_memory();  // Starts out as NaN in every format
 char* shared_memory_of(int cluster_block);
 void sync_block();
+void sync_group(int id, int threads);
 void sync_cluster();
 
 // Lets other threads run until the condition holds.
@@ -35,7 +37,7 @@ void commit_copies();
 void finish_copies(int pending_groups);
 
 // TMA copies wait for their barrier. Each returns its number of bytes, and land_tiles() their sum.
-void queue_tile(const void* barrier, std::function<int()> copy);
+void queue_tile(int cluster_block, const void* barrier, std::function<int()> copy);
 int land_tiles(const void* barrier);
 
 // A thread's part of a wgmma runs only when it waits for it.

@@ -19,6 +19,17 @@ __device__ inline void meet_cluster() {
 #endif
 }
 
+// At the barrier that lies in the same place in another block.
+__device__ inline void arrive_in_block([[maybe_unused]] Barrier& barrier, [[maybe_unused]] int block) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }" ::
+          "r"(shared_address(&barrier)),
+      "r"(block)
+      : "memory");
+#endif
+}
+
 __device__ inline void store_to_block([[maybe_unused]] SharedAddress address, [[maybe_unused]] int block,
                                       [[maybe_unused]] float4 x) {
 #if __CUDA_ARCH__ >= 900

@@ -41,6 +41,11 @@ __device__ inline void fence_async_proxy() {
 // __syncthreads() for warps that reach it from different branches.
 __device__ inline void sync_warps() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
+// __syncthreads() for a group of warps. Groups that meet at the same time need different ids, from 1 to 15.
+__device__ inline void sync_group(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 // A barrier in shared memory that some warps arrive at and others wait for. Its phases alternate 0, 1.
 struct alignas(8) Barrier {
   uint64_t state;

@@ -47,4 +47,16 @@ __device__ inline void tma_load([[maybe_unused]] SharedAddress to, [[maybe_unuse
 #endif
 }
 
+// To the same place, and the same barrier, in both blocks of a cluster of two.
+__device__ inline void tma_multicast([[maybe_unused]] SharedAddress to, [[maybe_unused]] const TensorMap& map,
+                                     [[maybe_unused]] TileOrigin at, [[maybe_unused]] Barrier& landed) {
+#if __CUDA_ARCH__ == 900
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(map.descriptor), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed)), "h"(uint16_t{3})
+      : "memory");
+#endif
+}
+
 }  // namespace decodeops

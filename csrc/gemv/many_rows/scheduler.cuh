@@ -1,16 +1,14 @@
 // Which tiles a block of the many-rows mainloop takes: dense, split along K, or grouped by expert.
-//
-// The weights are the MMA's A operand, so a tile's rows are rows of the weight, and its columns rows of x.
 #pragma once
 
-#include "device/memory.cuh"
-#include "device/warp.cuh"
+#include "gemv/call.cuh"
 
 namespace decodeops::gemv {
 
-constexpr int kTileInputs = 128;  // In a k-tile
+// Uniform registers have no minimum, so min() would move its result to one of each thread's.
+__device__ inline int uniform_min(int a, int b) { return b + ((a - b) & (a - b) >> 31); }
 
-// Some of the rows of x that chose one expert.
+// Some of the sorted pairs that chose one expert.
 struct alignas(8) ExpertTile {
   int first_column;
   int16_t expert;
@@ -23,71 +21,88 @@ struct ExpertTiles {
   ExpertTile tiles[1];  // And so on
 };
 
-// Some k-tiles of one output tile.
-struct WorkItem {
-  int matrix, first_row;
-  int x_matrix, first_column, end_column;
-  int first_k_tile, end_k_tile;
+struct Tile : WorkItem {
+  int width;  // Its columns, rounded up to what the MMAs take
   bool is_split;
   bool reads_weights_once;  // No other tile has the same ones
 };
 
-// The grid is [cluster, split]. Its blocks take turns at the whole tiles. Each cluster then takes one of the
-// tiles that would leave the last wave part empty, and its blocks share that tile's K.
+// The grid is [cluster, block of the cluster], and takes turns at the whole tiles. A cluster has one of two
+// uses. Its blocks may share the K of one of the tiles that would leave the last wave part empty, after their
+// whole ones. Or its two blocks take tiles of the same columns, and share the fetching of x.
 struct Scheduler {
-  int tile_rows = 0, tile_columns = 0;
-  bool is_stacked = false;
-  int part_rows = 0, stack_rows = 0;  // Half of a tile's and of a matrix's rows if it is, and otherwise all
+  int tile_rows = 0, tile_columns = 0, width_step = 0;
   // The tiles share the columns evenly, and copy no more than theirs: TMA is slow to fill missing rows of x.
-  int columns = 0, column_step = 0;
+  int rows = 0, columns = 0, column_step = 0;
   Divisor column_tiles, row_tiles;
   int k_tiles = 0, splits = 1, split_k_tiles = 0;
-  int whole_tiles = 0, tiles = 0;
+  int x_sharers = 1;
+  int whole_tiles = 0, tiles = 0;        // The two of a cluster that shares x count as one
   const ExpertTiles* experts = nullptr;  // Written by the kernel before, in place of the column tiles
 
-  // By a whole warp.
-  template <class Visit>
-  __device__ void for_each_item(Visit visit) const {
-    const int end = experts ? from_lane(experts->count, 0) * row_tiles.value : whole_tiles;
-    const int split_tile = whole_tiles + blockIdx.x;
+  // By a whole warp. It first calls start(tile), where that needs nothing from the kernel before: with the
+  // first tile, or with an empty one if there are experts.
+  template <class Start, class Visit>
+  __device__ void for_each_tile(Start start, Visit visit) const {
+    int index = first_index(), end = whole_tiles;
+    Tile tile = experts ? Tile() : dense_tile(index);
+    start(tile);
+    if (experts) {
+      wait_for_prior_kernels();
+      end = from_lane(experts->count, 0) * row_tiles.value;
+    }
 #pragma unroll 1
-    for (int tile = blockIdx.x * splits + blockIdx.y;; tile += gridDim.x * splits) {
-      const bool is_split = tile >= end;
-      if (is_split && !has_split_tile()) return;
-      WorkItem item = experts ? expert_tile(tile) : dense_tile(is_split ? split_tile : tile);
-      item.is_split = is_split;
-      item.first_k_tile = is_split ? blockIdx.y * split_k_tiles : 0;
-      item.end_k_tile = is_split ? min(k_tiles, item.first_k_tile + split_k_tiles) : k_tiles;
-      visit(item);
-      if (is_split) return;
+    for (bool is_known = !experts;; is_known = false) {
+      if (!is_known) {
+        if (index >= end && !has_split_tile()) return;
+        tile = experts ? expert_tile(index) : dense_tile(index);
+      }
+      visit(tile);
+      if (tile.is_split) return;
+      index += gridDim.x * splits;
     }
   }
 
   __device__ bool has_split_tile() const { return whole_tiles + static_cast<int>(blockIdx.x) < tiles; }
 
  private:
-  // Columns vary fastest, so that blocks that share weights run together.
-  __device__ WorkItem dense_tile(int tile) const {
-    const int row_tile = column_tiles.divide(tile), matrix = row_tiles.divide(row_tile);
-    WorkItem item = {};
-    item.matrix = item.x_matrix = matrix;
-    item.first_row = (row_tile - matrix * row_tiles.value) * part_rows;
-    item.first_column = (tile - row_tile * column_tiles.value) * column_step;
-    item.end_column = min(columns, item.first_column + column_step);
-    item.reads_weights_once = column_tiles.value == 1;
-    return item;
+  __device__ int split() const { return splits > 1 ? blockIdx.y : 0; }
+  __device__ int first_index() const { return blockIdx.x * splits + split(); }
+
+  __device__ Tile completed(Tile tile, bool is_split) const {
+    tile.rows = uniform_min(tile_rows, rows - tile.first_row);
+    tile.is_split = is_split;
+    tile.first_k_tile = is_split ? split() * split_k_tiles : 0;
+    tile.end_k_tile = is_split ? uniform_min(k_tiles, tile.first_k_tile + split_k_tiles) : k_tiles;
+    return tile;
   }
 
-  __device__ WorkItem expert_tile(int tile) const {
-    const int index = row_tiles.divide(tile);
-    const auto entry = bits_as<ExpertTile>(from_lane(at<uint64_t>(experts->tiles + index), 0));
-    WorkItem item = {};
-    item.matrix = entry.expert;
-    item.first_row = (tile - index * row_tiles.value) * part_rows;
-    item.first_column = entry.first_column;
-    item.end_column = entry.first_column + entry.columns;
-    item.reads_weights_once = entry.is_alone;
-    return item;
+  // Columns vary fastest, so that blocks that share weights run together.
+  __device__ Tile dense_tile(int index) const {
+    const bool is_split = index >= whole_tiles;
+    if (is_split) index = whole_tiles + blockIdx.x;
+    const int row_tile = column_tiles.divide(index), matrix = row_tiles.divide(row_tile);
+    Tile tile = {};
+    tile.matrix = tile.x_matrix = matrix;
+    tile.first_row =
+        ((row_tile - matrix * row_tiles.value) * x_sharers + (x_sharers > 1 ? blockIdx.y : 0)) * tile_rows;
+    tile.first_column = (index - row_tile * column_tiles.value) * column_step;
+    tile.columns = uniform_min(column_step, columns - tile.first_column);
+    tile.width = tile_columns;
+    tile.reads_weights_once = column_tiles.value == 1;
+    return completed(tile, is_split);
+  }
+
+  __device__ Tile expert_tile(int index) const {
+    const int place = row_tiles.divide(index);
+    const auto entry = bits_as<ExpertTile>(from_lane(at<uint64_t>(experts->tiles + place), 0));
+    Tile tile = {};
+    tile.matrix = entry.expert;
+    tile.first_row = (index - place * row_tiles.value) * tile_rows;
+    tile.first_column = entry.first_column, tile.columns = entry.columns;
+    tile.width = (entry.columns + width_step - 1) & -width_step;
+    tile.reads_weights_once = entry.is_alone;
+    return completed(tile, false);
   }
 };
 

@@ -1,10 +1,20 @@
 """Products with the weights of routed experts."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
 from decodeops import reference
 from decodeops.ops._register import register
+from decodeops.ops.gemv import Fusions
+from decodeops.ops.scaled import Quantization
+from decodeops.reference.gemv import result_dtype
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 def moe_gemv(
@@ -14,19 +24,20 @@ def moe_gemv(
     weight_scales: Tensor | None = None,
     zeros: Tensor | None = None,
     alpha: Tensor | None = None,
+    bias: Tensor | None = None,
     *,
     group_size: int | None = None,
     x_scales: Tensor | None = None,
     input_scales: Tensor | None = None,
+    quantize_x: Quantization | None = None,
     first_expert: int = 0,
-    gated: bool = False,
     routing_weights: Tensor | None = None,
-    residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     constant_experts: bool = False,
     batch_invariant: bool = False,
+    **fusions: Unpack[Fusions],
 ) -> Tensor:
-    """Multiplies each token by each expert that it chose. It is tuned for 64 tokens, and takes any number.
+    """Multiplies each token by each expert that it chose.
 
     Only the experts in use are read. The weight's dtype tells its format.
 
@@ -36,22 +47,23 @@ def moe_gemv(
         x: fp16 or bf16, [T, K] for all of a token's experts or [T, top_k, K]. 16-bit weights need their own
             dtype, and FP8 and NVFP4 weights also take their own format.
         expert_ids: [T, top_k], as a router gives them.
-        weight_scales: For FP8, fp32 [E, ceil(N/128), ceil(K/128)] or None. For INT4, [E, N, groups] of any
-            float dtype. For NVFP4, float8_e4m3fn [E, N, K/16], not swizzled.
+        weight_scales: For FP8, [E, ceil(N/128), ceil(K/128)] in fp32, bf16 or float8_e8m0fnu, or None. For
+            INT4, [E, N, groups] of any float dtype. For NVFP4, float8_e4m3fn [E, N, K/16], not swizzled.
         zeros: INT4's zero points: int8, shaped as `weight_scales`.
         alpha: fp32, broadcast to [E, N]: a scale for each expert or row of weights.
+        bias: [E, N], of any float dtype.
         group_size: As in `gemv_int4`.
-        x_scales: For an FP8 x, fp32 [..., ceil(K/128)]. For an FP4 x, float8_e4m3fn [..., K/16].
+        x_scales: For an FP8 x, as in `scaled_gemv`. For an FP4 x, float8_e4m3fn [..., K/16].
         input_scales: fp32 [E]. An expert's input is x times its scale.
+        quantize_x: As in `scaled_gemv`, for FP8 weights.
         first_expert: The id of `weight[0]`. Ids of experts that are not here, -1 too, give rows of zeros.
-        gated: An expert's rows are all gates and then all ups, and the result is silu(gate) * up.
         routing_weights: [T, top_k], of any float dtype. A token's results are added up under these weights,
             leaving out the experts that are not here.
-        residual: Of the result's shape and dtype, and added to that sum.
         out_dtype: x's dtype by default, or bf16 for a quantised x.
         constant_experts: A promise that no kernel still running writes `weight`, `weight_scales`, `zeros` or
             `expert_ids`, which lets them be read before the previous kernel ends.
         batch_invariant: Gives a token the same bits whatever the other tokens, and however many they are.
+        fusions: See `Fusions`. Gates are stacked by default, and `residual` needs `routing_weights`.
 
     Returns:
         [T, top_k, N], or [T, N] with `routing_weights`.
@@ -63,16 +75,17 @@ def moe_gemv(
         weight_scales,
         zeros,
         alpha,
+        bias,
         group_size=group_size,
         x_scales=x_scales,
         input_scales=input_scales,
+        quantize_x=quantize_x,
         first_expert=first_expert,
-        gated=gated,
         routing_weights=routing_weights,
-        residual=residual,
         out_dtype=out_dtype,
         constant_experts=constant_experts,
         batch_invariant=batch_invariant,
+        **fusions,
     )
 
 
@@ -81,15 +94,13 @@ def _moe_gemv_fake(
     x: Tensor,
     expert_ids: Tensor,
     *args: object,
-    x_scales: Tensor | None = None,
     gated: bool = False,
     routing_weights: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     **options: object,
 ) -> Tensor:
     rows = expert_ids.shape if routing_weights is None else expert_ids.shape[:1]
-    dtype = out_dtype or (x.dtype if x_scales is None else torch.bfloat16)
-    return x.new_empty((*rows, weight.shape[1] // (2 if gated else 1)), dtype=dtype)
+    return x.new_empty((*rows, weight.shape[1] // (2 if gated else 1)), dtype=result_dtype(x, out_dtype))
 
 
 register("moe_gemv", _moe_gemv_fake, reference.moe_gemv)

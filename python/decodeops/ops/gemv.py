@@ -1,13 +1,47 @@
 """Products of activations with 16-bit and 4-bit weights."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 from torch import Tensor
 
 from decodeops import reference
 from decodeops.ops._register import register
+from decodeops.reference.activation import Activation
+from decodeops.reference.fusions import GateLayout
 from decodeops.reference.gemv import result_dtype
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Fusions(TypedDict, total=False):
+    """The keywords that all products share. All are off by default.
+
+    The order is: norm, product and scales, bias, `gate_limit`, activation, residual, and one rounding.
+
+    Attributes:
+        norm_weight: [K], of any float dtype. x is first replaced by `rmsnorm(x, norm_weight, norm_eps)`.
+        norm_eps: Finite and not negative. It is 1e-6 by default.
+        gated: Half of the weight's rows are gates and half ups. The result is activation(gate) * up,
+            [..., N / 2].
+        residual: Of the result's shape and dtype.
+        activation: With `gated` it is "silu" by default. Without, it goes on each output. "relu2" is the
+            square of ReLU, and "swiglu_oai", which needs `gated`, is gate * sigmoid(1.702 * gate) * (up + 1).
+        gate_limit: With `gated`, the most that a gate, or the magnitude of an up, can be.
+        gate_layout: With `gated`, the order of the weight's rows and of their scales and bias: "interleaved"
+            (gate, up, gate, up) or "stacked" (all gates first). Only `moe_gemv` stacks by default.
+    """
+
+    norm_weight: Tensor | None
+    norm_eps: float
+    gated: bool
+    residual: Tensor | None
+    activation: Activation | None
+    gate_limit: float | None
+    gate_layout: GateLayout | None
 
 
 def gemv(
@@ -18,10 +52,7 @@ def gemv(
     out_dtype: torch.dtype | None = None,
     constant_weights: bool = False,
     batch_invariant: bool = False,
-    norm_weight: Tensor | None = None,
-    norm_eps: float = 1e-6,
-    gated: bool = False,
-    residual: Tensor | None = None,
+    **fusions: Unpack[Fusions],
 ) -> Tensor:
     """`x @ weight.T + bias` for 16-bit weights. It is tuned for few rows of x, and takes any number.
 
@@ -33,10 +64,7 @@ def gemv(
         constant_weights: A promise that no kernel still running writes `weight`, which lets it be read
             before the previous kernel ends.
         batch_invariant: Gives a row of x the same bits whatever the other rows, and however many they are.
-        norm_weight: [K], of any float dtype. x is first replaced by `rmsnorm(x, norm_weight, norm_eps)`.
-        norm_eps: Finite and not negative.
-        gated: The weight's rows alternate gate and up, and the result is silu(gate) * up, [..., N / 2].
-        residual: Of the result's shape and dtype. It is added last, before the one rounding.
+        fusions: See `Fusions`.
 
     Returns:
         [..., N].
@@ -48,10 +76,7 @@ def gemv(
         out_dtype=out_dtype,
         constant_weights=constant_weights,
         batch_invariant=batch_invariant,
-        norm_weight=norm_weight,
-        norm_eps=norm_eps,
-        gated=gated,
-        residual=residual,
+        **fusions,
     )
 
 
@@ -83,10 +108,7 @@ def gemv_int4(
     out_dtype: torch.dtype | None = None,
     constant_weights: bool = False,
     batch_invariant: bool = False,
-    norm_weight: Tensor | None = None,
-    norm_eps: float = 1e-6,
-    gated: bool = False,
-    residual: Tensor | None = None,
+    **fusions: Unpack[Fusions],
 ) -> Tensor:
     """`x @ w.T + bias`, where w = (code - zero) * scale. It is tuned for few rows of x, and takes any number.
 
@@ -104,10 +126,7 @@ def gemv_int4(
         constant_weights: A promise that no kernel still running writes `weight`, `scales` or `zeros`, which
             lets them be read before the previous kernel ends.
         batch_invariant: Gives a row of x the same bits whatever the other rows, and however many they are.
-        norm_weight: [K], of any float dtype. x is first replaced by `rmsnorm(x, norm_weight, norm_eps)`.
-        norm_eps: Finite and not negative.
-        gated: The weight's rows alternate gate and up, and the result is silu(gate) * up, [..., N / 2].
-        residual: Of the result's shape and dtype. It is added last, before the one rounding.
+        fusions: See `Fusions`.
 
     Returns:
         [..., N].
@@ -124,10 +143,7 @@ def gemv_int4(
         out_dtype=out_dtype,
         constant_weights=constant_weights,
         batch_invariant=batch_invariant,
-        norm_weight=norm_weight,
-        norm_eps=norm_eps,
-        gated=gated,
-        residual=residual,
+        **fusions,
     )
 
 
@@ -156,10 +172,7 @@ def fp4_gemv(
     *,
     constant_weights: bool = False,
     batch_invariant: bool = False,
-    norm_weight: Tensor | None = None,
-    norm_eps: float = 1e-6,
-    gated: bool = False,
-    residual: Tensor | None = None,
+    **fusions: Unpack[Fusions],
 ) -> Tensor:
     """`alpha * (x @ w.T) + bias` for NVFP4 weights, or for a batch of L weight matrices.
 
@@ -176,10 +189,7 @@ def fp4_gemv(
         constant_weights: A promise that no kernel still running writes `weight` or `weight_scales`, which
             lets them be read before the previous kernel ends.
         batch_invariant: Gives a row of x the same bits whatever the other rows, and however many they are.
-        norm_weight: [K], of any float dtype. x is first replaced by `rmsnorm(x, norm_weight, norm_eps)`.
-        norm_eps: Finite and not negative.
-        gated: The weight's rows alternate gate and up, and the result is silu(gate) * up, [..., N / 2].
-        residual: Of the result's shape and dtype. It is added last, before the one rounding.
+        fusions: See `Fusions`.
 
     Returns:
         [..., N].
@@ -194,10 +204,7 @@ def fp4_gemv(
         out_dtype,
         constant_weights=constant_weights,
         batch_invariant=batch_invariant,
-        norm_weight=norm_weight,
-        norm_eps=norm_eps,
-        gated=gated,
-        residual=residual,
+        **fusions,
     )
 
 

@@ -1,18 +1,15 @@
 """Products with the weights of routed experts."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from decodeops.reference.activation import silu_and_mul
-from decodeops.reference.gemv import gemv
+from decodeops.reference.fusions import Fused, GateLayout
+from decodeops.reference.gemv import product, result_dtype, scaled_x
 from decodeops.reference.moe import moe_combine
 from decodeops.reference.quantize import dequantize_fp4, dequantize_int4
-
-FP8_BLOCK = 128
-
-
-def _spread(scales: Tensor, size: int, dim: int) -> Tensor:
-    return scales.repeat_interleave(FP8_BLOCK, dim=dim).narrow(dim, 0, size)
+from decodeops.reference.scaled import scaled_weight
 
 
 def expert_matrix(
@@ -20,21 +17,23 @@ def expert_matrix(
 ) -> Tensor:
     """The values [N, K] of one expert's weights, in the format that their dtype tells."""
     if scales is None:
-        return weight.to(dtype)
+        return weight.to(dtype).contiguous()
     if weight.dtype == torch.int32:
         return dequantize_int4(weight, scales, zeros, group_size=group_size, out_dtype=dtype)
     if weight.dtype == torch.float8_e4m3fn:
-        return weight.to(dtype) * _spread(_spread(scales, weight.shape[0], 0), weight.shape[1], 1)
+        return scaled_weight(weight, scales, dtype)
     return dequantize_fp4(weight, scales, out_dtype=dtype)
 
 
-def expert_inputs(x: Tensor, x_scales: Tensor | None) -> Tensor:
-    """A quantised x is rounded to bf16, which changes no FP4 value."""
-    if x_scales is None:
-        return x
-    if x.dtype == torch.float8_e4m3fn:
-        return (x.float() * _spread(x_scales, x.shape[-1], -1)).bfloat16()
-    return dequantize_fp4(x, x_scales, out_dtype=torch.bfloat16)
+def expert_inputs(x: Tensor, x_scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The values that x stands for, in the format that its dtype tells."""
+    if x_scales is not None and x.dtype in (torch.uint8, torch.float4_e2m1fn_x2):
+        return dequantize_fp4(x, x_scales, out_dtype=dtype)
+    return scaled_x(x, x_scales, dtype)
+
+
+def fused_for_experts(gate_layout: GateLayout | None = None, **fusions: Any) -> Fused:
+    return Fused(gate_layout=gate_layout or "stacked", **fusions)
 
 
 def moe_gemv(
@@ -44,40 +43,47 @@ def moe_gemv(
     weight_scales: Tensor | None = None,
     zeros: Tensor | None = None,
     alpha: Tensor | None = None,
+    bias: Tensor | None = None,
     *,
     group_size: int | None = None,
     x_scales: Tensor | None = None,
     input_scales: Tensor | None = None,
+    quantize_x: str | None = None,
     first_expert: int = 0,
-    gated: bool = False,
     routing_weights: Tensor | None = None,
-    residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     constant_experts: bool = False,
     batch_invariant: bool = False,
+    **fusions: Any,
 ) -> Tensor:
-    """alpha[e] * input_scales[e] * (w[e] @ x) for each token and each expert e that it chose."""
-    x = expert_inputs(x, x_scales)
-    out_dtype = out_dtype or x.dtype
-    dtype = torch.promote_types(x.dtype, torch.float32)
+    """alpha[e] * input_scales[e] * (w[e] @ x) + bias[e] for each token and each expert e that it chose.
+
+    `quantize_x` is a permission, of which no use is made here.
+    """
+    fused = fused_for_experts(**fusions)
+    out_dtype = result_dtype(x, out_dtype)
+    dtype = torch.float64 if torch.float64 in (x.dtype, out_dtype) else torch.float32
+    x = expert_inputs(fused.normalized(x), x_scales, dtype)
     experts, n = weight.shape[:2]
     local_ids = expert_ids.long() - first_expert
     is_here = (local_ids >= 0) & (local_ids < experts)
     rows = (x if x.dim() == 3 else x[:, None]).expand(*expert_ids.shape, -1)
 
-    out = x.new_zeros((*expert_ids.shape, n), dtype=dtype)
+    sums = x.new_zeros((*expert_ids.shape, n))
     for expert in local_ids[is_here].unique().tolist():
         scales, zero_points = (None if part is None else part[expert] for part in (weight_scales, zeros))
         matrix = expert_matrix(weight[expert], scales, zero_points, group_size, dtype)
-        products = gemv(matrix, rows[local_ids == expert].to(dtype), batch_invariant=batch_invariant)
+        products = product(rows[local_ids == expert], matrix, batch_invariant)
         if alpha is not None:
             products *= alpha.expand(experts, n)[expert]
         if input_scales is not None:
             products *= input_scales[expert]
-        out[local_ids == expert] = products
+        if bias is not None:
+            products += bias[expert]
+        sums[local_ids == expert] = products
 
-    out = (silu_and_mul(out) if gated and n > 0 else out).to(out_dtype)
+    out = fused.activated(sums).to(out_dtype)  # Every activation leaves an absent expert's zeros
     if routing_weights is None:
         return out
     pairs = torch.arange(expert_ids.numel(), device=x.device).view(expert_ids.shape)
-    return moe_combine(out.flatten(0, 1), routing_weights, pairs.where(is_here, -1), residual)
+    return moe_combine(out.flatten(0, 1), routing_weights, pairs.where(is_here, -1), fused.residual)

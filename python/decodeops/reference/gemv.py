@@ -1,13 +1,13 @@
 """Products with 16-bit and 4-bit weights."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from decodeops.reference.activation import silu_and_mul
 from decodeops.reference.codes import SCALE_BLOCK
-from decodeops.reference.norm import rmsnorm
+from decodeops.reference.fusions import Fused
 from decodeops.reference.quantize import dequantize_fp4, dequantize_int4
 
 
@@ -20,14 +20,11 @@ def product(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
     return torch.stack([product(part.clone(), matrix, batch_invariant) for part, matrix in parts])
 
 
-def normalized(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    return x if weight is None else rmsnorm(x, weight, eps)
-
-
 def scaled_x(x: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """The values that an 8-bit x stands for, or those of a float one."""
-    if scales is None:
+    """The values that an 8-bit x stands for, or those of a float one, which no scale changes."""
+    if scales is None or x.element_size() > 1:
         return x.to(dtype)
+    scales = scales.float()
     if scales.dim() < x.dim():
         scales = scales[..., None]
     if scales.shape[-1] > 1:
@@ -39,15 +36,6 @@ def result_dtype(x: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
     return out_dtype or (torch.bfloat16 if x.element_size() == 1 else x.dtype)
 
 
-def finish(out: Tensor, gated: bool, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Gates, adds the residual, and only then rounds."""
-    if gated and out.shape[-1] > 0:
-        out = silu_and_mul(torch.cat([out[..., 0::2], out[..., 1::2]], dim=-1))
-    if residual is not None:
-        out = out + residual
-    return out.to(dtype).contiguous()
-
-
 def gemv(
     weight: Tensor,
     x: Tensor,
@@ -56,18 +44,16 @@ def gemv(
     out_dtype: torch.dtype | None = None,
     constant_weights: bool = False,
     batch_invariant: bool = False,
-    norm_weight: Tensor | None = None,
-    norm_eps: float = 1e-6,
-    gated: bool = False,
-    residual: Tensor | None = None,
+    **fusions: Any,
 ) -> Tensor:
     """x @ weight.T + bias."""
-    x = normalized(x, norm_weight, norm_eps)
+    fused = Fused(**fusions)
+    x = fused.normalized(x)
     dtype = torch.promote_types(x.dtype, torch.float32)
     out = product(x.to(dtype), weight.to(dtype).contiguous(), batch_invariant)
     if bias is not None:
         out = out + bias
-    return finish(out, gated, residual, out_dtype or x.dtype)
+    return fused.finished(out, out_dtype or x.dtype)
 
 
 def gemv_int4(
@@ -83,13 +69,11 @@ def gemv_int4(
     out_dtype: torch.dtype | None = None,
     constant_weights: bool = False,
     batch_invariant: bool = False,
-    norm_weight: Tensor | None = None,
-    norm_eps: float = 1e-6,
-    gated: bool = False,
-    residual: Tensor | None = None,
+    **fusions: Any,
 ) -> Tensor:
     """(x * x_scales)[..., x_perm] @ w.T + bias."""
-    x = normalized(x, norm_weight, norm_eps)
+    fused = Fused(**fusions)
+    x = fused.normalized(x)
     out_dtype = result_dtype(x, out_dtype)
     dtype = torch.promote_types(out_dtype, torch.float32)
     x = scaled_x(x, x_scales, dtype)
@@ -100,7 +84,7 @@ def gemv_int4(
     out = product(x, matrix, batch_invariant)
     if bias is not None:
         out = out + bias
-    return finish(out, gated, residual, out_dtype)
+    return fused.finished(out, out_dtype)
 
 
 def fp4_gemv(
@@ -114,13 +98,11 @@ def fp4_gemv(
     *,
     constant_weights: bool = False,
     batch_invariant: bool = False,
-    norm_weight: Tensor | None = None,
-    norm_eps: float = 1e-6,
-    gated: bool = False,
-    residual: Tensor | None = None,
+    **fusions: Any,
 ) -> Tensor:
     """alpha * (x @ w.T) + bias. For an FP4 x, it is `out_dtype` that asks for float64."""
-    x = normalized(x, norm_weight, norm_eps)
+    fused = Fused(**fusions)
+    x = fused.normalized(x)
     out_dtype = out_dtype or (x.dtype if x_scales is None else torch.float16)
     dtype = torch.promote_types(out_dtype, torch.float32)
     x = x.to(dtype) if x_scales is None else dequantize_fp4(x, x_scales, out_dtype=dtype)
@@ -134,4 +116,4 @@ def fp4_gemv(
         out = out * for_each_row(alpha)
     if bias is not None:
         out = out + for_each_row(bias)
-    return finish(out, gated, residual, out_dtype)
+    return fused.finished(out, out_dtype)

@@ -90,6 +90,7 @@ void wait_for_copies() {
 }
 
 inline void sync_warps() { __syncthreads(); }
+using emulator::sync_group;
 
 // A TMA copy lands as late as it can: when a thread waits for it, and nothing else is missing.
 struct alignas(8) Barrier {
@@ -125,6 +126,10 @@ inline void send_to_block(SharedAddress address, int block, uint64_t word, Barri
   auto& barrier = *reinterpret_cast<Barrier*>(memory + shared_address(&landed));
   barrier.bytes -= sizeof(word);
   barrier.end_phase_if_due();
+}
+
+inline void arrive_in_block(Barrier& barrier, int block) {
+  reinterpret_cast<Barrier*>(emulator::shared_memory_of(block) + shared_address(&barrier))->arrive();
 }
 
 inline void arrive_after_copies(Barrier& barrier) {

@@ -21,12 +21,13 @@ inline char* swizzled(SharedAddress address, int width) {
   return dynamic_shared() + (address ^ (address >> 3 & (width - 16)));
 }
 
-inline void tma_load(SharedAddress to, const TensorMap& map, TileOrigin at, Barrier& landed, bool) {
+inline void load_in_block(int block, SharedAddress to, const TensorMap& map, TileOrigin at, Barrier& landed) {
+  char* shared = emulator::shared_memory_of(block);
   const TiledMatrices source = map.source;
   const int width = source.tile_row_bytes, bytes = source.tile_rows * width;
   if (to % 128 || at.x % 16) __builtin_trap();
-  std::memset(dynamic_shared() + to, 0xFF, bytes);
-  emulator::queue_tile(&landed, [=] {
+  std::memset(shared + to, 0xFF, bytes);
+  emulator::queue_tile(block, shared + shared_address(&landed), [=] {
     for (int i = 0; i < bytes; i += 16) {
       const int64_t row = int64_t{at.y} + i / width, byte = at.x + i % width;
       const bool has_row = row >= 0 && row < source.rows && at.z >= 0 && at.z < source.matrices;
@@ -38,6 +39,14 @@ inline void tma_load(SharedAddress to, const TensorMap& map, TileOrigin at, Barr
     }
     return bytes;
   });
+}
+
+inline void tma_load(SharedAddress to, const TensorMap& map, TileOrigin at, Barrier& landed, bool) {
+  load_in_block(emulator::block_in_cluster(), to, map, at, landed);
+}
+
+inline void tma_multicast(SharedAddress to, const TensorMap& map, TileOrigin at, Barrier& landed) {
+  for (int block = 0; block < 2; ++block) load_in_block(block, to, map, at, landed);
 }
 
 }  // namespace decodeops

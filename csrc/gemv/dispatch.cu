@@ -1,0 +1,123 @@
+// Chooses how a product runs, and runs it. The thresholds are from an H200, and stand nowhere else.
+#include <algorithm>
+
+#include "gemv/launchers.cuh"
+
+namespace decodeops::gemv {
+namespace {
+
+constexpr int kMostFewColumns = 8, kMostFewPairs = 64;
+constexpr int kMostCombinedChoices = 12;
+// More rows go in passes, which bounds the scratch memory, and keeps counts of tiles far from overflow.
+constexpr int kMostPackedColumns = 8192, kMostPlainColumns = 1 << 24;
+
+int terms_log2(const Problem& problem) { return problem.x.dtype == DType::f32 ? 2 : 0; }
+
+// fp16 holds any 8-bit or FP4 x exactly. Only wgmma multiplies e4m3.
+DType operand_for(const Problem& problem, const Weights& weights, DType x, bool has_wgmma) {
+  if (weights.format == WeightFormat::bytes && x == weights.dtype &&
+      (x == DType::i8 || (x == DType::e4m3 && has_wgmma)))
+    return x;
+  // A code less its zero point need not fit a byte, and a bad index in x_perm must give NaN.
+  if (weights.format == WeightFormat::int4 && x == DType::i8 && !weights.zeros.data &&
+      !problem.prologue.x_perm.data && !has_short_groups(weights.group_size, problem.k))
+    return x;
+  return x == DType::bf16 || x == DType::f32 ? DType::bf16 : DType::f16;
+}
+
+// Each pair reads its expert's weights anew, which pays while few experts are chosen twice.
+bool has_few_rows(const Problem& problem, const Weights& weights) {
+  if (!problem.has_experts()) return problem.m <= kMostFewColumns >> terms_log2(problem);
+  return problem.m <= (weights.format == WeightFormat::plain ? 2 : 4) ||
+         problem.pairs() <= std::min(kMostFewPairs, problem.batches / 2);
+}
+
+Route few_rows_route(const Problem& problem, const Weights& weights) {
+  const Prologue& prologue = problem.prologue;
+  const DType x = problem.x.dtype;
+  Route route = {Kernel::few_rows, operand_for(problem, weights, x, false)};
+  route.packs_x = x == DType::f32 || x == DType::e2m1x2 || prologue.x_perm.data ||
+                  prologue.gate != Activation::none ||
+                  (prologue.norm_weight.data && prologue.norm_weight.dtype != x);
+  route.combines = problem.routing.weights.row.data && problem.routing.top_k <= kMostCombinedChoices &&
+                   problem.epilogue.activation == Activation::none;
+  return route;
+}
+
+Route many_rows_route(const Problem& problem, const Weights& weights, const DeviceFacts& device) {
+  const Prologue& prologue = problem.prologue;
+  Route route = {Kernel::many_rows};
+  // x would be packed anyway, and the 8-bit tensor cores need no decoding.
+  route.quantizes_x =
+      prologue.quantization != Quantization::none && (weights.dtype == DType::i8 || device.has_wgmma);
+  route.operand =
+      operand_for(problem, weights, route.quantizes_x ? weights.dtype : problem.x.dtype, device.has_wgmma);
+  route.packs_x = problem.x.dtype != route.operand ||
+                  format_facts(problem, weights, route.operand).order != Order::natural ||
+                  prologue.x_perm.data || prologue.gate != Activation::none || prologue.norm_weight.data;
+  return route;
+}
+
+// Beyond so many rows cuBLAS is faster, even after paying to dequantise the weights.
+int most_own_rows(const Problem& problem, const Weights& weights, DType operand, const DeviceFacts& device) {
+  if (bytes_of(operand) == 1 && weights.format == WeightFormat::bytes) return INT32_MAX;
+  // Its fast kernels need the rows of the result aligned.
+  if (weights.format == WeightFormat::plain) return problem.n % 8 == 0 ? 16 : 384;
+  if (!device.has_wgmma ||
+      (weights.format == WeightFormat::int4 && has_short_groups(weights.group_size, problem.k)))
+    return 384;
+  return weights.format == WeightFormat::int4 && !format_facts(problem, weights, operand).is_rare ? 2048
+                                                                                                  : 768;
+}
+
+void skip_rows(Problem& problem, int rows) {
+  problem.x.data = row_at(problem.x, 0, rows);
+  Epilogue& epilogue = problem.epilogue;
+  epilogue.out.data = row_at(epilogue.out, 0, rows);
+  if (auto& scales = problem.prologue.fp4_scales; scales.data) scales.data += rows * scales.stride[1];
+  if (auto& scales = problem.x_scales; scales.data) scales.data += rows * scales.stride[1];
+  if (Floats& residual = epilogue.residual; residual.data)
+    residual.data = static_cast<const char*>(residual.data) +
+                    rows * epilogue.residual_row_stride * bytes_of(residual.dtype);
+}
+
+}  // namespace
+
+Route choose_route(const Problem& problem, const Weights& weights, bool suits_cublas,
+                   const DeviceFacts& device) {
+  const Route many = many_rows_route(problem, weights, device);
+  if (problem.batch_invariant) return many;  // It alone adds in one order for any M
+  if (has_few_rows(problem, weights)) {
+    Route few = few_rows_route(problem, weights);
+    Problem packed = problem;
+    packed.terms_log2 = terms_log2(problem);
+    few.combines = few.combines && fits_few_rows(packed, weights, few, device);
+    if (few.combines || fits_few_rows(packed, weights, few, device)) return few;
+  }
+  return suits_cublas && problem.m > most_own_rows(problem, weights, many.operand, device)
+             ? Route{Kernel::cublas}
+             : many;
+}
+
+void multiply(const Problem& problem, const Weights& weights, const Route& route, const Gpu& gpu) {
+  Problem pass = problem;
+  pass.terms_log2 = terms_log2(problem), pass.x_length = problem.k;
+  if (!route.quantizes_x && !problem.has_byte_x()) pass.x_scales = {};  // The scale that it might have had
+  const int most_rows = (route.packs_x ? kMostPackedColumns : kMostPlainColumns) >> pass.terms_log2;
+  if (route.quantizes_x) pass.terms_log2 = 0;
+  if (!problem.has_experts()) pass.m = ceil_div<int64_t>(problem.m, ceil_div<int64_t>(problem.m, most_rows));
+
+  const bool sorts = problem.has_experts() && route.kernel == Kernel::many_rows;
+  const int64_t x_bytes = route.packs_x ? packed_bytes(pass, route) : 0;
+  char* scratch = x_bytes || sorts
+                      ? static_cast<char*>(gpu.scratch(x_bytes + (sorts ? sorting_bytes(pass) : 0)))
+                      : nullptr;
+  for (int left = problem.m; left > 0; left -= pass.m, skip_rows(pass, pass.m)) {
+    pass.m = std::min(pass.m, left);
+    const Problem packed = route.packs_x ? pack_x(pass, weights, route, scratch, gpu) : pass;
+    route.kernel == Kernel::few_rows ? few_rows(packed, weights, route, gpu)
+                                     : many_rows(packed, weights, route, scratch + x_bytes, gpu);
+  }
+}
+
+}  // namespace decodeops::gemv

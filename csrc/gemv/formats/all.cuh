@@ -1,0 +1,65 @@
+// Finds the format for a product.
+#pragma once
+
+#include "gemv/formats/bytes.cuh"
+#include "gemv/formats/fp4.cuh"
+#include "gemv/formats/int4.cuh"
+#include "gemv/formats/plain.cuh"
+
+namespace decodeops::gemv {
+
+template <class T>
+struct Tag {
+  using Type = T;
+};
+
+// Calls use(Tag<Format>()). An 8-bit operand must be one that choose_route() allows.
+template <class Use>
+void with_format(const Problem& problem, const Weights& weights, DType operand, Use use) {
+  const auto with_16_bits = [&](auto tag) {
+    using T = typename decltype(tag)::Type;
+    if (weights.format == WeightFormat::plain) return use(Tag<Plain<T>>());
+    if (weights.format == WeightFormat::fp4) return use(Tag<Fp4<T>>());
+    if (weights.format == WeightFormat::int4) {
+      if (has_short_groups(weights.group_size, problem.k))
+        return use(Tag<Int4<T, Int4Layout::short_groups>>());
+      const bool is_usual =
+          weights.group_size == kTileInputs && weights.scales.dtype == operand && !weights.zeros.data;
+      return is_usual ? use(Tag<Int4<T, Int4Layout::usual>>()) : use(Tag<Int4<T, Int4Layout::whole_tiles>>());
+    }
+    if (weights.dtype == DType::i8) return use(Tag<WidenedBytes<T, DType::i8>>());
+    if (weights.dtype == DType::e5m2) return use(Tag<WidenedBytes<T, DType::e5m2>>());
+    use(Tag<WidenedBytes<T, DType::e4m3>>());
+  };
+  if (operand == DType::f16) return with_16_bits(Tag<half>());
+  if (operand == DType::bf16) return with_16_bits(Tag<bfloat16>());
+  if (operand == DType::e4m3) return use(Tag<Bytes<e4m3>>());
+  if (weights.format == WeightFormat::int4) return use(Tag<Int4AsInt8>());
+  problem.block_scales.entries.data || problem.x_scales.stride[2] != 0 ? use(Tag<Bytes<int8_t>>())
+                                                                       : use(Tag<Plain<int8_t>>());
+}
+
+// What planning needs to know of a format.
+struct FormatFacts {
+  int weight_bits, operand_bytes;
+  Order order;
+  Shuffle shuffle;
+  bool is_rare;
+  ScaleKind scales;
+  TileCost cost;
+  float output_scale;
+};
+
+inline FormatFacts format_facts(const Problem& problem, const Weights& weights, DType operand) {
+  FormatFacts facts = {};
+  with_format(problem, weights, operand, [&](auto tag) {
+    using Format = typename decltype(tag)::Type;
+    facts = {Format::kWeightBits, sizeof(typename Format::Operand),
+             Format::kOrder,      Format::kShuffle,
+             Format::kIsRare,     Format::Scales::kKind,
+             Format::kCost,       Format::kOutputScale};
+  });
+  return facts;
+}
+
+}  // namespace decodeops::gemv

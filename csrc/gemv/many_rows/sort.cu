@@ -1,0 +1,114 @@
+// Sorts the pairs by expert, and cuts each expert's into tiles.
+#include <algorithm>
+
+#include "device/launch.cuh"
+#include "gemv/many_rows/plan.cuh"
+
+namespace decodeops::gemv {
+namespace {
+
+constexpr int kThreads = kMaxExperts;
+
+struct SortCall : Problem {
+  int tile_columns = 0;
+  ExpertTiles* tiles = nullptr;
+  int* sorted_pairs = nullptr;
+};
+
+struct SortShared {
+  unsigned places[kMaxExperts];  // First the count of each expert's pairs, and then where its next one goes
+  int2 by_warp[kThreads / kWarpSize];
+};
+
+template <class Visit>
+__device__ inline void for_each_pair(const SortCall& call, Visit visit) {
+  constexpr int kAtOnce = 4;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < call.pairs(); first += kAtOnce * kThreads) {
+    PendingIndex ids[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i * kThreads < call.pairs()) ids[i].fetch(call.routing.ids, first + i * kThreads);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i * kThreads < call.pairs()) visit(first + i * kThreads, local_expert(call, ids[i].get()));
+    }
+  }
+}
+
+// A thread takes an expert. An expert's pairs come in any order: a column's place changes none of its bits.
+__device__ inline void sort(const SortCall& call, SortShared& shared) {
+  const int expert = threadIdx.x, warp = threadIdx.x / kWarpSize;
+  shared.places[expert] = 0;
+  __syncthreads();
+  if (!call.constant_weights) wait_for_prior_kernels();
+  for_each_pair(call, [&](int, int chosen) {
+    if (chosen >= 0) atomicAdd(shared.places + chosen, 1);
+  });
+  __syncthreads();
+
+  const int count = shared.places[expert], tiles = ceil_div(count, call.tile_columns);
+  int2 end = {inclusive_sum(count), inclusive_sum(tiles)};
+  if (lane_id() == kWarpSize - 1) shared.by_warp[warp] = end;
+  __syncthreads();
+  const int2 earlier = lane_id() < warp ? shared.by_warp[lane_id()] : int2{0, 0};
+  end.x += sum_lanes(earlier.x), end.y += sum_lanes(earlier.y);
+  shared.places[expert] = end.x - count;
+  __syncthreads();
+
+  if (call.constant_weights) wait_for_prior_kernels();
+  ExpertTile* tile = call.tiles->tiles + end.y - tiles;
+#pragma unroll 1
+  for (int first = end.x - count; first < end.x; first += call.tile_columns)
+    *tile++ = {first, static_cast<int16_t>(expert),
+               static_cast<uint8_t>(min(call.tile_columns, end.x - first)), tiles == 1};
+  if (expert == kThreads - 1) call.tiles->count = end.y;
+  for_each_pair(call, [&](int pair, int chosen) {
+    if (chosen >= 0) call.sorted_pairs[atomicAdd(shared.places + chosen, 1)] = pair;
+    if (call.routing.kept_pairs) call.routing.kept_pairs[pair] = chosen >= 0 ? pair : -1;
+  });
+}
+
+// No tile will write the outputs of a pair whose expert is not here. A warp takes a pair.
+__device__ inline void write_zeros(const SortCall& call, int block, int blocks) {
+  const Rows<2>& out = call.epilogue.out;
+  wait_for_prior_kernels();
+#pragma unroll 1
+  for (int pair = block * warp_count() + threadIdx.x / kWarpSize; pair < call.pairs();
+       pair += blocks * warp_count()) {
+    if (local_expert(call, load_index(call.routing.ids, pair)) >= 0) continue;
+#pragma unroll 1
+    for (int i = lane_id(); i < out.stride[1]; i += kWarpSize)
+      store_float(out.data, pair * out.stride[1] + i, out.dtype, 0);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) sort_pairs_kernel(const __grid_constant__ SortCall call) {
+  let_next_kernel_start();  // The product reads nothing before its own wait
+  blockIdx.x == 0 ? sort(call, at<SortShared>(dynamic_shared()))
+                  : write_zeros(call, blockIdx.x - 1, gridDim.x - 1);
+}
+
+int64_t tile_list_bytes(const Problem& problem) {
+  return sizeof(ExpertTiles) +
+         (problem.batches + problem.pairs() / (kNarrowColumns / kWidths)) * sizeof(ExpertTile);
+}
+
+}  // namespace
+
+int64_t sorting_bytes(const Problem& problem) {
+  return tile_list_bytes(problem) + problem.pairs() * sizeof(int);
+}
+
+void sort_pairs(TileCall& product, char* scratch, const Gpu& gpu) {
+  const SortCall call = {product, product.scheduler.tile_columns, reinterpret_cast<ExpertTiles*>(scratch),
+                         reinterpret_cast<int*>(scratch + tile_list_bytes(product))};
+  const int zeroing_blocks = call.routing.kept_pairs ? 0
+                                                     : std::min(ceil_div(call.pairs(), kThreads / kWarpSize),
+                                                                gpu.device.multiprocessors - 1);
+  launch<sort_pairs_kernel>(gpu, {dim3(1 + zeroing_blocks), kThreads, sizeof(SortShared)}, call);
+  product.scheduler.experts = call.tiles, product.sorted_pairs = call.sorted_pairs;
+}
+
+}  // namespace decodeops::gemv

@@ -1,0 +1,106 @@
+// What the plans of both mainloops share.
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "gemv/launchers.cuh"
+
+namespace decodeops::gemv {
+namespace {
+
+// The strides count entries.
+SideArray side_array(const Problem& problem, const void* data, const int64_t (&strides)[2], int entry_bytes,
+                     int groups) {
+  if (!data) return {};
+  SideArray array = {static_cast<const char*>(data), nullptr,
+                     strides[0] * entry_bytes,       strides[1] * entry_bytes,
+                     ceil_log2(entry_bytes),         groups * entry_bytes};
+  array.end = array.data + (problem.batches - 1) * array.matrix_stride + (problem.n - 1) * array.row_stride +
+              array.row_bytes;
+  const bool ends_with_piece = reinterpret_cast<uintptr_t>(array.end) % 16 == 0;
+  array.safe_rows = ends_with_piece ? problem.n : array.row_stride > 0 ? problem.n - 32 : 0;
+  return array;
+}
+
+uint32_t features_of(const Problem& problem, const Weights& weights) {
+  const Epilogue& epilogue = problem.epilogue;
+  const bool has_x_groups = problem.x_scales.stride[2] != 0;
+  const bool has_usual_gate = epilogue.activation == (epilogue.gated ? Activation::silu : Activation::none) &&
+                              epilogue.gate_limit == INFINITY;
+  const std::pair<Feature, bool> features[] = {
+      {kExperts, problem.has_experts()},
+      {kConstantWeights, problem.constant_weights},
+      {kZeros, weights.zeros.data},
+      {kFp16Scales, weights.scales.dtype == DType::f16},
+      {kFp32Scales, weights.scales.dtype == DType::f32},
+      {kBlockScales, has_x_groups || problem.block_scales.entries.data},
+      {kXGroupScales, has_x_groups},
+      {kXRowScales, !has_x_groups && problem.x_scales.data},
+      {kAffine, epilogue.alpha.row.data || epilogue.bias.row.data || problem.routing.input_scales.data},
+      {kActivation, epilogue.activation != Activation::none},
+      {kUsualOutputs,
+       has_usual_gate && problem.n % 8 == 0 && epilogue.out.dtype != DType::f32 && problem.terms_log2 == 0},
+      {kResidual, epilogue.residual.data},
+      {kWholeVectors, problem.n % 8 == 0},
+      {kFp16Out, epilogue.out.dtype == DType::f16},
+      {kFp32Out, epilogue.out.dtype == DType::f32},
+      {kNorm, problem.prologue.norm_weight.data},
+      {kByteX, problem.has_byte_x()},
+  };
+  uint32_t word = 0;
+  for (const auto& [feature, is_present] : features) word |= is_present * feature;
+  return word;
+}
+
+}  // namespace
+
+Call make_call(const Problem& problem, const Weights& weights, const FormatFacts& format) {
+  Call call = {};
+  static_cast<Problem&>(call) = problem;
+  call.features = features_of(problem, weights);
+  call.gate_shift = problem.epilogue.gated, call.stack_shift = problem.epilogue.is_stacked;
+  call.stack_rows = problem.n >> call.stack_shift;
+  call.out_row_bytes = (problem.n >> call.gate_shift) * bytes_of(problem.epilogue.out.dtype);
+  call.output_scale = format.output_scale;
+  call.pairs_per_x_row = Divisor(problem.routing.has_x_for_each_pair ? 1 : problem.routing.top_k);
+  if (format.scales != ScaleKind::groups) return call;
+  const int groups = ceil_div(problem.k, weights.group_size);
+  call.scales =
+      side_array(problem, weights.scales.data, weights.scales.stride, bytes_of(weights.scales.dtype), groups);
+  call.zeros = side_array(problem, weights.zeros.data, weights.zeros.stride, 1, groups);
+  call.group = Divisor(groups == 1 ? round_up(problem.k, 2 * kTileInputs) : weights.group_size);
+  return call;
+}
+
+int size_window(Call& call, ScaleKind kind, int rows, int columns, int k_tiles, int first_k_tile_step) {
+  rows = round_up(rows, kWarpRows);
+  if (kind != ScaleKind::groups) {
+    call.line_columns = call.has(kXGroupScales) ? columns : 0;
+    call.line_bytes = call.has(kBlockScales) ? (call.line_columns + rows / 8) * sizeof(float) : 0;
+    return round_up(k_tiles * call.line_bytes, 16);
+  }
+  const int group = call.group.value, step = first_k_tile_step * kTileInputs;
+  const bool starts_with_group = step % group == 0;
+  const int entries = ceil_div(k_tiles * kTileInputs, group) + !starts_with_group;
+  int bytes = 0;
+  for (SideArray* array : {&call.scales, &call.zeros}) {
+    if (!array->data) continue;
+    const int64_t starts = reinterpret_cast<uintptr_t>(array->data) | array->matrix_stride |
+                           array->row_stride | (starts_with_group ? step / group : 1) << array->entry_shift;
+    const int most_offset = 16 - static_cast<int>(std::gcd<int64_t>(starts, 16));
+    array->window_row_bytes = round_up((entries << array->entry_shift) + most_offset, 16);
+    array->piece_bits = std::min(ceil_log2(array->window_row_bytes / 16), 3);
+    array->pitch = array->window_row_bytes | 16;  // Which spreads rows over the banks
+    array->offset = bytes;
+    bytes += rows * array->pitch;
+  }
+  return bytes;
+}
+
+LaunchShape kept_alone(LaunchShape shape, const DeviceFacts& device) {
+  if (shape.blocks() <= device.multiprocessors)
+    shape.shared_bytes = std::max(shape.shared_bytes, device.solitary_shared_bytes());
+  return shape;
+}
+
+}  // namespace decodeops::gemv
