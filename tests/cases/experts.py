@@ -1,12 +1,13 @@
-"""Cases of moe_gemv, chosen to meet every format and the edges of its bands, slabs, windows and schedule."""
+"""Cases of moe_gemv, chosen to meet every format and the edges of its tiles and its schedule."""
 
+import itertools
 import math
 
 import torch
 
-from cases import gemv
+from cases import gemv, scaled
 from cases.case import Case
-from support.tensors import BF16, E4M3, F16, F32, short_name
+from support.tensors import BF16, E4M3, E8M0, F16, F32, short_name
 
 # A name for each decoder, and what selects it.
 FORMATS = {
@@ -25,11 +26,14 @@ def _fp8(random, shape):
     return codes.view(E4M3)
 
 
-def weights(random, kind, experts, n, k, dtype=BF16, **options):
+def weights(random, kind, experts, n, k, dtype=BF16, scale_dtype=None, **options):
     """The arguments that make up the experts' weights."""
     if kind == "fp8":
         blocks = (experts, math.ceil(n / 128), math.ceil(k / 128))
-        return {"weight": _fp8(random, (experts, n, k)), "weight_scales": random.normal(blocks) / 2**12}
+        weight = _fp8(random, (experts, n, k))
+        return {"weight": weight, "weight_scales": (random.normal(blocks) / 2**12).to(scale_dtype or F32)}
+    if kind == "int4":
+        options["scale_dtype"] = scale_dtype
     make = {"plain": gemv.plain, "int4": gemv.int4, "fp4": gemv.fp4}[kind]
     args = make(random, n=experts * n, k=k, dtype=dtype, **options)
     del args["x"]
@@ -59,10 +63,14 @@ def product(
     dtype=BF16,
     x_for_each=False,
     quantized_x=False,
+    x_scaling="group",
+    x_scale_dtype=F32,
     all_experts=None,
     crowded=0,
     alpha=None,
     input_scales=False,
+    bias=None,
+    norm=None,
     routing_weights=None,
     residual=False,
     zeros=None,
@@ -70,15 +78,14 @@ def product(
     scale_dtype=None,
     **options,
 ):
-    """Arguments of `moe_gemv`. `alpha` is a shape, `routing_weights` a dtype, and `zeros` a bound."""
-    int4 = {"zeros": zeros, "group": group or 128, "scale_dtype": scale_dtype} if kind == "int4" else {}
-    args = weights(random, kind, experts, n, k, dtype, **int4)
+    """Arguments of `moe_gemv`. `alpha` is a shape, `zeros` a bound, and other tensors are given as dtypes."""
+    int4 = {"zeros": zeros, "group": group or 128} if kind == "int4" else {}
+    args = weights(random, kind, experts, n, k, dtype, scale_dtype, **int4)
     rows = (batch, top_k) if x_for_each else (batch,)
     if not quantized_x:
         args["x"] = random.normal((*rows, k), dtype)
     elif kind == "fp8":
-        args["x"] = _fp8(random, (*rows, k))
-        args["x_scales"] = random.normal((*rows, math.ceil(k / 128))) / 2**7
+        args |= scaled.scaled_x(random, rows, k, E4M3, x_scaling, x_scale_dtype)
     else:
         packed = gemv.fp4(random, n=1, k=k, batch=rows, dtype=gemv.FP4)
         args["x"], args["x_scales"] = packed["x"], packed["x_scales"]
@@ -87,6 +94,12 @@ def product(
         args["alpha"] = random.uniform(alpha, -0.3, 0.3)
     if input_scales:
         args["input_scales"] = random.uniform((experts,), 0.5, 2)
+    if bias:
+        args["bias"] = random.normal((experts, n), bias)
+    if norm:
+        args |= {"norm_weight": random.uniform((k,), -1, 1, norm), "norm_eps": 1e-3}
+    if options.get("quantize_x") == "tensor":
+        args["x_scales"] = scaled.static_scale(random, E4M3, x_scale_dtype)
     if routing_weights:
         args["routing_weights"] = random.uniform((batch, top_k), -1, 1, routing_weights)
     if residual:
@@ -102,7 +115,7 @@ def _case(name, **parameters):
 def _cases_of_each_format():
     for name, setting in FORMATS.items():
         for dtype in (F16, BF16):
-            # One expert has two bands, and K ends within a unit.
+            # One expert has more than 8 tokens, and K ends within a k-tile.
             shape = {"experts": 3, "n": 32, "k": 416, "batch": 10, "crowded": 9, "gated": dtype == F16}
             yield _case(f"{name}-{short_name(dtype)}", dtype=dtype, sanitize=True, **shape, **setting)
         yield _case(f"{name}-split-k", experts=2, n=32, k=2336, batch=2, top_k=1, gated=True, **setting)
@@ -110,7 +123,7 @@ def _cases_of_each_format():
         yield _case(f"{name}-one-token-combined", n=24, sanitize=True, **one_token, **setting)
         one_token = {"experts": 2, "batch": 1, "dtype": F16, "gated": True, "out_dtype": F32}
         yield _case(f"{name}-one-token-split-k", n=32, k=1184, sanitize=True, **one_token, **setting)
-        # Eight bands, whose x comes in several slabs, and then a second pass.
+        # One expert has more than 64 tokens.
         crowd = {"experts": 2, "n": 16, "k": 800, "batch": 70, "top_k": 1, "crowded": 67}
         yield _case(f"{name}-crowded", batch_invariant=True, sanitize=True, **crowd, **setting)
         # Sorted by expert, with several tiles for one, and some choices that are not here.
@@ -120,6 +133,53 @@ def _cases_of_each_format():
         )
         combined = {"x_for_each": True, "routing_weights": F32, "residual": True, "input_scales": True}
         yield _case(f"{name}-sorted-combined", n=200, dtype=F16, **many, **combined, **setting)
+
+
+# One token, few and many, of which some choose experts that are not here.
+_SIZES = {
+    name: {"experts": 3, "all_experts": 4, "k": 160, "batch": batch, "crowded": batch}
+    for name, batch in {"one": 1, "few": 5, "many": 70}.items()
+}
+
+
+def _cases_of_fusions():
+    for (name, setting), (size, shape) in itertools.product(FORMATS.items(), _SIZES.items()):
+        stacked = {"n": 150, "gated": True, "activation": "gelu_tanh", "bias": BF16, "norm": BF16}
+        yield _case(f"{name}-{size}-norm-bias-stacked", sanitize=True, **stacked, **shape, **setting)
+        combined = {"x_for_each": True, "routing_weights": F32, "residual": True, "bias": F32}
+        yield _case(f"{name}-{size}-bias-combined", dtype=F16, **combined, **shape, **setting)
+    settings = itertools.cycle(list(FORMATS.values())[1:])
+    for (size, shape), (name, options) in itertools.product(_SIZES.items(), gemv.ACTIVATIONS.items()):
+        scales = {"alpha": (3, 48), "input_scales": True, "bias": F16, "out_dtype": F32}
+        yield _case(f"{name}-{size}", n=48, **scales, **options, **shape, **next(settings))
+    for size, shape in _SIZES.items():
+        options = {"x_for_each": True, "norm": F32, "activation": "relu2", "routing_weights": BF16}
+        yield _case(f"{size}-norm-for-each", **options, **shape)
+
+
+def _cases_of_fp8():
+    for size, shape in _SIZES.items():
+        common = shape | {"kind": "fp8", "out_dtype": F32}
+        for dtype in (BF16, E8M0):
+            name, dtypes = short_name(dtype), {"scale_dtype": dtype, "x_scale_dtype": dtype}
+            yield _case(f"fp8-{size}-{name}-scales", n=150, quantized_x=True, **dtypes, **common)
+        for layout in ("interleaved", "stacked"):
+            gate = {"n": 410, "gated": True, "gate_layout": layout}
+            yield _case(f"fp8-{size}-{layout}-blocks", quantized_x=True, sanitize=True, **gate, **common)
+        for scaling, for_each in itertools.product(("tensor", "row", "flat"), (False, True)):
+            name = f"fp8-{size}-x-by-{scaling}" + "-for-each" * for_each
+            yield _case(name, quantized_x=True, x_scaling=scaling, x_for_each=for_each, **common)
+    for scheme in scaled.QUANTIZATIONS:
+        name, common = f"fp8-quantize-{scheme}", {"kind": "fp8", "quantize_x": scheme, "out_dtype": F32}
+        up, down = {"gated": True, "norm": BF16}, {"x_for_each": True, "routing_weights": F32}
+        crowd = {"experts": 2, "all_experts": 3, "k": 144, "batch": 200, "sanitize": True}
+        yield _case(f"{name}-few", **up, **_SIZES["few"], **common)
+        yield _case(f"{name}-one-invariant", batch_invariant=True, **down, **_SIZES["one"], **common)
+        yield _case(f"{name}-many-up", **up, **crowd, **common)
+        yield _case(f"{name}-many-down", input_scales=True, **down, **crowd, **common)
+        layer = {"experts": 8, "n": 1536, "k": 2048, "batch": 1000, "large": True}
+        yield _case(f"{name}-prefill-up", **up, **layer, **common)
+        yield _case(f"{name}-prefill-down", **down, **layer, **common)
 
 
 def _real_layers():
@@ -140,14 +200,17 @@ def _real_layers():
 _SCALED = {"x_for_each": True, "batch": 4, "k": 256, "alpha": (6, 40), "input_scales": True}
 _SHARD = {"experts": 3, "all_experts": 8, "first_expert": 2, "top_k": 4}
 _COMBINED = {"x_for_each": True, "routing_weights": BF16, "residual": True}
+_GPT_OSS = {"n": 5760, "k": 2880, "alpha": (32, 1), "bias": BF16, **gemv.ACTIVATIONS["swiglu_oai"]}
 
 CASES = [
-    _case("typical", kind="int4", zeros=8, **_SCALED),
-    _case("fused-typical", kind="fp4", quantized_x=True, sanitize=True, **_SCALED | _COMBINED),
+    _case("typical", kind="int4", zeros=8, bias=F32, norm=BF16, **_SCALED),
+    _case("fused-typical", kind="fp4", quantized_x=True, bias=BF16, sanitize=True, **_SCALED | _COMBINED),
     _case("empty", batch=0),
     _case("empty-combined", batch=0, **_COMBINED),
     _case("no-outputs", n=0, gated=True),
     *_cases_of_each_format(),
+    *_cases_of_fusions(),
+    *_cases_of_fp8(),
     _case("fp8-x", kind="fp8", quantized_x=True, n=300, k=272, input_scales=True, sanitize=True),
     _case("fp8-x-for-each", kind="fp8", quantized_x=True, x_for_each=True, out_dtype=F16),
     _case("fp8-ups-start-within-a-block", kind="fp8", experts=2, n=288, k=144, gated=True),
@@ -187,6 +250,11 @@ CASES = [
     _case("sorted-300-experts", experts=300, n=2, k=8, batch=130, top_k=20, gated=True),
     _case("sorted-out-of-use", experts=2, first_expert=100, batch=40),
     _case("sorted-odd-sizes", n=37, k=72, batch=40, out_dtype=F32),
+    _case("a-million-choices", experts=4, n=8, k=8, batch=2**19 + 3, top_k=3, large=True),
+    *(
+        _case(f"gpt-oss-t{batch}-up", kind="fp4", experts=32, batch=batch, top_k=4, large=True, **_GPT_OSS)
+        for batch in (1, 16, 300)
+    ),
     _case("prefill", kind="fp8", experts=16, n=1536, k=2048, batch=3000, top_k=4, gated=True, large=True),
     *_real_layers(),
 ]

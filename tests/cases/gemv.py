@@ -19,6 +19,20 @@ PASS_ROWS = 8192
 HALVES = (F16, BF16)
 INT4_VARIANTS = ((128, None), (128, 8), (32, 8))  # A group size and a bound on zeros for each decoder
 FUSIONS = ("norm", "gated", "residual")
+# Every activation, with and without a gate, and each order of the gates with and without a limit.
+ACTIVATIONS = {
+    "gelu-stacked": {"gated": True, "activation": "gelu", "gate_layout": "stacked"},
+    "gelu_tanh-interleaved": {"gated": True, "activation": "gelu_tanh", "gate_layout": "interleaved"},
+    "relu2-gated": {"gated": True, "activation": "relu2", "gate_limit": 9.5},
+    "swiglu_oai": {
+        "gated": True,
+        "activation": "swiglu_oai",
+        "gate_limit": 0.7,
+        "gate_layout": "interleaved",
+    },
+    "silu-stacked-limit": {"gated": True, "gate_limit": 1.3, "gate_layout": "stacked"},
+    **{f"{name}-ungated": {"activation": name} for name in ("silu", "gelu", "gelu_tanh", "relu2")},
+}
 LONG_K = 8480  # 16 rows of this length do not fit in shared memory
 
 
@@ -126,14 +140,15 @@ MAKERS = {"gemv": plain, "gemv_int4": int4, "fp4_gemv": fp4}
 def fused(op, random, fusions=FUSIONS, norm_dtype=None, **parameters):
     """Arguments of any of the ops, with the named fusions."""
     args = MAKERS[op](random, **parameters)
-    x, outputs = args["x"], len(args["weight"])
+    x = args["x"]
     if "norm" in fusions:
         # Rows of different sizes, the least of them small enough for eps to matter.
         x *= random.uniform((*x.shape[:-1], 1), -6, 0).exp2().to(x.dtype)
         args |= {"norm_weight": random.uniform(x.shape[-1:], -1, 1, norm_dtype or x.dtype), "norm_eps": 1e-3}
     if "gated" in fusions:
-        args["gated"], outputs = True, outputs // 2
+        args["gated"] = True
     if "residual" in fusions:
+        outputs = len(args["weight"]) // (2 if args.get("gated") else 1)
         args["residual"] = random.normal((*x.shape[:-1], outputs), args.get("out_dtype", x.dtype))
     return args
 
@@ -315,6 +330,9 @@ def fp4_cases():
         if shape[:1] != (3,):
             yield case(name, batch=2, alpha=shape, bias=F32)
     yield case("stack-bias", matrices=3, batch=2, bias=BF16, bias_shape=(3, 40))
+    for dtype, batch in product((BF16, FP4), (2, 20)):
+        name = f"{x_name(dtype)}-stack-m{batch}-gelu"
+        yield case(name, matrices=2, k=96, batch=batch, dtype=dtype, alpha=(2, 40), activation="gelu")
     yield case("stack-of-many", matrices=70, n=20, k=64)
     yield case("stack-of-none", matrices=0)
     yield case("no-outputs", n=0)
@@ -354,6 +372,16 @@ def fused_cases(op, dtypes, **common):
         )
     for rows in INVARIANT_ROWS:
         yield case(f"tile-m{rows}-split-k", n=20, k=2080, batch=rows, batch_invariant=True)
+    for (name, options), rows in product(ACTIVATIONS.items(), (3, 20)):
+        # Stacked ups start off every alignment.
+        shape = {"n": 150, "k": 160, "batch": rows, "bias": BF16, "sanitize": name == "silu-stacked-limit"}
+        yield case(f"{name}-m{rows}", fusions=["residual"], out_dtype=F32, **shape, **options)
+    for rows in (1, 16, 40):
+        shape = {"n": 6, "k": LONG_K, "batch": rows, "batch_invariant": rows == 16}
+        yield case(f"stacked-long-k-m{rows}", gate_layout="stacked", **shape)
+    for rows in (2, 70):
+        yield case(f"stacked-tall-m{rows}", n=1100, k=32, batch=rows, gate_layout="stacked")
+    yield case("only-activation-many-rows", fusions=[], k=96, batch=CUBLAS_ROWS, activation="gelu")
     if op != "gemv_int4":
         for rows, fusions in product((2, 20), (FUSIONS, ["residual"])):
             yield case(f"{fusions[0]}-m{rows}-to-f32", n=70, batch=rows, fusions=fusions, out_dtype=F32)
@@ -371,6 +399,9 @@ def fused_cases(op, dtypes, **common):
     yield case("typical", batch=4, bias=BF16)
     for (n, k), batch in product([(9728, 896), (4096, 14336), (28672, 4096)], (1, 16, 64)):
         yield case(f"{n}x{k}-m{batch}", n=n, k=k, batch=batch, large=True)
+    for batch in (1, 16, 64, 300):
+        shape = {"n": 5760, "k": 2880, "batch": batch, "bias": BF16, "large": True}
+        yield case(f"stacked-5760x2880-m{batch}", **shape, **ACTIVATIONS["gelu-stacked"])
 
 
 CASES = [
@@ -380,4 +411,10 @@ CASES = [
     *fused_cases("gemv", HALVES),
     *fused_cases("gemv_int4", FLOATS, zeros=8),
     *fused_cases("fp4_gemv", FLOATS, alpha=(1,)),
+    *(
+        Case(
+            "fp4_gemv", f"stacked-alpha-m{rows}", fp4, batch=rows, alpha=(40,), **ACTIVATIONS["gelu-stacked"]
+        )
+        for rows in (2, 20)
+    ),
 ]

@@ -9,13 +9,16 @@ import torch
 from cases import gemv
 from cases.case import Case
 from decodeops.reference.gemv import result_dtype
-from support.tensors import BF16, E4M3, E5M2, F16, F32, FLOATS, short_name
+from support.tensors import BF16, E4M3, E5M2, E8M0, F16, F32, FLOATS, short_name
 
 I8 = torch.int8
 BYTES = (E4M3, E5M2, I8)
 BLOCK = 128
 # What shares a scale in the weight, and in x.
 SCALINGS = {"tensor": ("tensor", "tensor"), "row": ("row", "row"), "block": ("block", "group")}
+SCALE_DTYPES = (F32, BF16, E8M0)
+QUANTIZATIONS = ("tensor", "row", "group", "group_e8m0")
+X_GATES = ("silu", "gelu", "gelu_tanh", "relu2", "swiglu_oai")
 
 
 def name_of(dtype):
@@ -31,12 +34,18 @@ def codes(random, shape, dtype):
     return (raw * finite).view(dtype), 4 / torch.finfo(dtype).max
 
 
-def scales(random, shape, size):
+def scales(random, shape, size, dtype=F32):
+    """E8M0 drops their signs."""
     signs = 2 * random.integers(shape, 0, 2) - 1
-    return signs * size * random.uniform(shape, -2, 0).exp2()
+    return (signs * size * random.uniform(shape, -2, 0).exp2()).to(dtype)
 
 
-def scaled_x(random, outer, k, dtype, scaling):
+def static_scale(random, code, dtype=F32):
+    """For `quantize_x="tensor"`. The largest of normal values saturate under it."""
+    return random.uniform((1,), 4, 8).div(127 if code == I8 else 448).to(dtype)
+
+
+def scaled_x(random, outer, k, dtype, scaling, scale_dtype=F32):
     shape = {
         "tensor": (),
         "one": (1,),
@@ -46,7 +55,7 @@ def scaled_x(random, outer, k, dtype, scaling):
         "group": (*outer, math.ceil(k / BLOCK)),
     }[scaling]
     x, size = codes(random, (*outer, k), dtype)
-    return {"x": x, "x_scales": scales(random, shape, size)}
+    return {"x": x, "x_scales": scales(random, shape, size, scale_dtype)}
 
 
 def scaled(
@@ -58,11 +67,12 @@ def scaled(
     dtype=E4M3,
     x_dtype=None,
     scaling=("row", "row"),
+    scale_dtypes=(F32, F32),
     bias=None,
     bias_shape=None,
     **options,
 ):
-    """Arguments of `scaled_gemv`. `matrices` is L, and `bias` a dtype."""
+    """Arguments of `scaled_gemv`. `matrices` is L, `bias` a dtype, and each pair (weight, x)."""
     stack = () if matrices is None else (matrices,)
     outer = (*stack, *gemv.outer_shape(batch))
     shape = {
@@ -74,11 +84,13 @@ def scaled(
         "block": (*stack, math.ceil(n / BLOCK), math.ceil(k / BLOCK)),
     }[scaling[0]]
     weight, size = codes(random, (*stack, n, k), dtype)
-    args = {"weight": weight, "weight_scales": scales(random, shape, size / 4)}
+    args = {"weight": weight, "weight_scales": scales(random, shape, size / 4, scale_dtypes[0])}
     if x_dtype in FLOATS:
-        args["x"] = random.normal((*outer, k), x_dtype)
+        args["x"] = random.normal((*outer, 2 * k if options.get("x_gate") else k), x_dtype)
+        if options.get("quantize_x") == "tensor":
+            args["x_scales"] = static_scale(random, dtype, scale_dtypes[1])
     else:
-        args |= scaled_x(random, outer, k, x_dtype or dtype, scaling[1])
+        args |= scaled_x(random, outer, k, x_dtype or dtype, scaling[1], scale_dtypes[1])
     if bias:
         args["bias"] = random.normal(bias_shape or (n,), bias)
     return args | options
@@ -90,20 +102,21 @@ def w4a8(random, k=512, batch=1, scaling="row", **parameters):
     return args | scaled_x(random, gemv.outer_shape(batch), k, I8, scaling)
 
 
-def fused(random, make=scaled, **parameters):
-    """With every fusion that x's dtype allows."""
+def fused(random, make=scaled, gated=True, **parameters):
+    """With every fusion that x allows."""
     args = make(random, **parameters)
     x = args["x"]
-    if x.dtype in FLOATS:
+    if x.dtype in FLOATS and not args.get("x_gate"):
         args |= {"norm_weight": random.uniform(x.shape[-1:], -1, 1, x.dtype), "norm_eps": 1e-3}
-    dtype = result_dtype(x, args.get("out_dtype"))
-    return args | {"gated": True, "residual": random.normal((*x.shape[:-1], len(args["weight"]) // 2), dtype)}
+    shape = (*x.shape[:-1], len(args["weight"]) // (2 if gated else 1))
+    return args | {"gated": gated, "residual": random.normal(shape, result_dtype(x, args.get("out_dtype")))}
+
+
+def case(name, make=scaled, **parameters):
+    return Case("scaled_gemv", name, make, **{"out_dtype": F32} | parameters)
 
 
 def scaled_cases():
-    def case(name, make=scaled, **parameters):
-        return Case("scaled_gemv", name, make, **{"out_dtype": F32} | parameters)
-
     block = SCALINGS["block"]
     for (dtype, x_dtype), rows in product([(E4M3, E4M3), (I8, I8), (E4M3, BF16), (I8, F16)], (1, 9, 17, 35)):
         name, types = f"{name_of(dtype)}-{name_of(x_dtype)}-m{rows}", {"dtype": dtype, "x_dtype": x_dtype}
@@ -179,6 +192,55 @@ def scaled_cases():
     yield case("latent-heads", n=512, k=128, matrices=128, batch=16, scaling=SCALINGS["tensor"], large=True)
 
 
+def epilogue_and_scale_cases():
+    block, kinds = SCALINGS["block"], cycle([(E4M3, E4M3), (I8, I8), (E4M3, BF16), (E5M2, F16)])
+    for rows, (name, options) in product((3, 20), gemv.ACTIVATIONS.items()):
+        dtype, x_dtype = next(kinds)
+        shape = {"n": 70, "k": 144, "batch": rows, "dtype": dtype, "x_dtype": x_dtype, "bias": F32}
+        yield case(f"{name}-m{rows}", **shape, **options)
+    # The ups start within the first block of scales, at the start of the second, and within the second.
+    for n, rows, x_dtype in product((150, 256, 410), (2, 20), (E4M3, BF16)):
+        shape = {"n": n, "k": 272, "batch": rows, "x_dtype": x_dtype, "scaling": block, "sanitize": n == 410}
+        yield case(f"stacked-blocks-n{n}-{name_of(x_dtype)}-m{rows}", fused, gate_layout="stacked", **shape)
+    for dtype, rows, (name, scaling) in product((BF16, E8M0), (2, 20), SCALINGS.items()):
+        shape = {"n": 150, "k": 272, "batch": rows, "scaling": scaling, "sanitize": name == "block"}
+        yield case(f"{short_name(dtype)}-scales-{name}-m{rows}", scale_dtypes=(dtype, dtype), **shape)
+    for dtype in (BF16, E8M0):
+        common = {"k": 144, "scaling": block, "out_dtype": None}
+        name, dtypes = f"{short_name(dtype)}-scales", (dtype, F32)
+        yield case(f"{name}-stack", n=132, matrices=2, batch=3, scale_dtypes=dtypes, **common)
+        yield case(f"{name}-many-rows", n=24, batch=769, x_dtype=BF16, scale_dtypes=dtypes, **common)
+        yield case(f"{name}-of-x-cublas", n=24, batch=769, dtype=E5M2, scale_dtypes=dtypes[::-1], **common)
+
+
+def prologue_cases():
+    block, x_dtypes = SCALINGS["block"], cycle(FLOATS)
+    for gate, rows in product(X_GATES, (2, 20)):
+        shape = {"k": 144, "batch": rows, "x_dtype": next(x_dtypes), "sanitize": gate == "silu"}
+        yield case(f"x-gate-{gate}-m{rows}", x_gate=gate, **shape)
+    for scheme, dtype in product(QUANTIZATIONS, (E4M3, I8)):
+        name = f"{name_of(dtype)}-quantize-{scheme}"
+        common = {"k": 272, "dtype": dtype, "quantize_x": scheme, "x_dtype": BF16}
+        common["scaling"] = block if scheme.startswith("group") else SCALINGS["row"]
+        yield case(f"{name}-m2", batch=2, **common)
+        yield case(f"{name}-m2-invariant", batch=2, batch_invariant=True, **common | {"x_dtype": F32})
+        yield case(f"{name}-m130", batch=130, bias=BF16, sanitize=True, **common | {"x_dtype": F16})
+        yield case(f"{name}-m130-norm", fused, batch=130, sanitize=dtype == E4M3, **common)
+        yield case(f"{name}-m130-x-gate", batch=(2, 65), x_gate="silu", sanitize=dtype == I8, **common)
+        for batch in (64, 256, 2500):
+            shape = {"n": 2112, "k": 7168, "batch": batch, "out_dtype": None, "large": True}
+            yield case(f"{name}-2112x7168-m{batch}-norm", fused, **common | shape)
+        yield case(f"{name}-4096x14336-x-gate", x_gate="silu", **common | shape | {"n": 4096, "k": 14336})
+    common = {"x_dtype": BF16, "quantize_x": "row", "scaling": block}
+    yield case("quantize-long-k", fused, n=6, k=4 * gemv.LONG_K + 16, batch=3, batch_invariant=True, **common)
+    yield case("quantize-passes", n=4, k=16, batch=gemv.PASS_ROWS + 5, x_gate="gelu", **common)
+    yield case("quantize-stack", n=20, k=144, matrices=2, batch=130, x_gate="silu", **common)
+    yield case("quantize-vector", batch=(), batch_invariant=True, **common)
+    yield case("quantize-empty", batch=0, x_gate="silu", **common)
+    static = {"quantize_x": "tensor", "scale_dtypes": (F32, BF16), "out_dtype": None}
+    yield case("quantize-bf16-scale-many-rows", n=24, k=144, batch=769, **common | static)
+
+
 def w4a8_cases():
     def case(name, make=w4a8, **parameters):
         return Case("gemv_int4", f"int8-{name}", make, **{"out_dtype": F32} | parameters)
@@ -193,6 +255,8 @@ def w4a8_cases():
         )
         yield case(f"m{rows}-perm", k=288, batch=rows, perm=torch.int64, scaling="flat", out_dtype=None)
         yield Case("gemv_int4", f"int8-m{rows}-fused", partial(fused, make=w4a8), k=288, batch=rows)
+    for rows in (3, 20):
+        yield case(f"m{rows}-stacked", n=70, k=288, batch=rows, zeros=8, **gemv.ACTIVATIONS["gelu-stacked"])
     yield case("long-k", n=20, k=gemv.LONG_K, batch=16, group=256, zeros=8, sanitize=True)
     yield case("vector", batch=(), scaling="tensor")
     yield case("many-rows", k=160, batch=gemv.CUBLAS_ROWS, zeros=8, out_dtype=None)
@@ -204,4 +268,4 @@ def w4a8_cases():
         yield case(f"{n}x{k}-m{batch}", n=n, k=k, batch=batch, zeros=8, scale_dtype=F32, large=True)
 
 
-CASES = [*scaled_cases(), *w4a8_cases()]
+CASES = [*scaled_cases(), *epilogue_and_scale_cases(), *prologue_cases(), *w4a8_cases()]

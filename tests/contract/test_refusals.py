@@ -62,6 +62,7 @@ UNBOUNDED = {"window", "group_size", "full_mask_size"}
 BAD_OPTIONS = {
     "int": [-(2**40), -2, 2**32 + 1],  # The last would be a good one if only its low word were read
     "float": [math.nan, math.inf, -math.inf, 1e300],
+    "str": ["", "nonsense"],
     "ScalarType": [torch.float64, torch.int32],
 }
 

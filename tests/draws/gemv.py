@@ -16,11 +16,31 @@ def common(draw, k_step):
     return sizes_and_options(draw, k_step) | draw.some(outlier=draw.choice((2**8, 2**16)))
 
 
+def activation(draw, gated):
+    if not gated:
+        return {"activation": draw.choice(scaled.X_GATES[:-1])} if draw.random() < 0.25 else {}
+    return draw.some(
+        activation=draw.choice(scaled.X_GATES),
+        gate_limit=draw.choice((0.0, 0.3, 7.0)),
+        gate_layout=draw.choice(("interleaved", "stacked")),
+    )
+
+
+def keep_in_range(parameters, gated, x_dtype):
+    """A gate or ReLU^2 squares a sum, past fp16's range."""
+    squares = gated or parameters.get("activation") == "relu2" or parameters.get("x_gate")
+    if squares and "gate_limit" not in parameters and parameters.get("out_dtype", x_dtype) == gemv.F16:
+        parameters["out_dtype"] = gemv.F32
+
+
 def fused(op, draw, **parameters):
-    fusions = [fusion for fusion in gemv.FUSIONS if draw.random() < 0.25]
-    if fusions:
-        parameters.pop("outlier", None)  # Gating would square it, past fp16's range
-        parameters["n"] += parameters["n"] % 2 * ("gated" in fusions)
+    fusions = [fusion for fusion in gemv.FUSIONS if draw.random() < (0.4 if fusion == "gated" else 0.25)]
+    gated = "gated" in fusions
+    parameters |= activation(draw, gated)
+    keep_in_range(parameters, gated, parameters["dtype"])
+    if fusions or "activation" in parameters:
+        parameters.pop("outlier", None)
+        parameters["n"] += parameters["n"] % 2 * gated
     return gemv.fused(op, draw.tensors, fusions, **parameters)
 
 

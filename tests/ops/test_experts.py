@@ -187,7 +187,6 @@ REFUSALS = {
     "fp8-x-without-scales": ("fp8-x", "x_scales", {"x_scales": None}),
     "scales-for-bf16-x": ("odd-sizes", "x_scales", {"x_scales": ones(3, 1)}),
     "odd-gated": ("odd-sizes", "weight", {"gated": True}),
-    "ups-across-fp8-blocks": ("fp8-x", "weight", {"gated": True}),
     "odd-combined": ("odd-sizes", "weight", {"routing_weights": ones(3, 2)}),
     "residual-alone": ("fused-typical", "residual", {"routing_weights": None}),
     "negative-first-expert": ("typical", "first_expert", {"first_expert": -1}),

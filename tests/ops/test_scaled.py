@@ -170,7 +170,7 @@ REFUSALS = {
     "k-of-8": (FP8, {"weight": torch.zeros(40, 8, dtype=I8)}),
     "transposed-row-scales": (FP8, {"weight_scales": torch.ones(1, 40)}),
     "groups-of-single-rows": (FP8, {"weight_scales": torch.ones(40, 3)}),
-    "bf16-scales": (FP8, {"weight_scales": torch.ones(40, dtype=BF16)}),
+    "f16-scales": (FP8, {"weight_scales": torch.ones(40, dtype=F16)}),
     "no-x-scales": (FP8, {"x_scales": None}),
     "groups-of-64": (FP8, {"x_scales": torch.ones(9, 5)}),
     "scales-of-a-float-x": (FLOAT_X, {"x_scales": ONE}),

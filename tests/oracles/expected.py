@@ -41,3 +41,23 @@ class Expected:
                 f"{places.amin(0).tolist()} to {places.amax(0).tolist()}. The worst, at {list(worst)}, is "
                 f"{actual[worst]:.9g} and should be {value[worst]:.9g} +- {allowed[worst]:.3g}"
             )
+
+
+@dataclass
+class OneOf:
+    """A result that, as a whole, meets any one of several expectations."""
+
+    choices: list[Expected]
+
+    def check(self, result):
+        failures = []
+        for choice in self.choices:
+            try:
+                return choice.check(result)
+            except AssertionError as failure:
+                failures.append(str(failure))
+        raise AssertionError("\nNor is it the alternative. ".join(failures))
+
+
+def one_of(choices):
+    return choices[0] if len(choices) == 1 else OneOf(choices)

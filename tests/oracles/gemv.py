@@ -7,18 +7,17 @@ rounding.
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 
 from decodeops import reference
+from decodeops.reference.fusions import Fused
 from decodeops.reference.gemv import result_dtype, scaled_x
-from oracles import activation, norm
-from oracles.expected import Expected, roundoff
+from oracles.expected import Expected, one_of, roundoff
+from oracles.fusions import activated, possible_inputs, take_fusions
 from support.tensors import E4M3, F16, F32, bits
 
 # Relative to the sum of the terms' magnitudes. One column of 16384 is 32 times as much.
 FP32_ERROR = 32 * roundoff(F32)
 MOST_EXACT_ROWS = 384
-STEEPEST_SILU = 1.1
 
 
 def rounding_of_operands(x, matrix, dtype):
@@ -88,24 +87,20 @@ def _matrix(weight, scales=None, weight_scales=None, **args):
     return weight.double()
 
 
-def with_fusions(product, matrix_of, x, norm_weight=None, norm_eps=1e-6, gated=False, residual=None, **args):
+def with_fusions(product, matrix_of, x_gate=None, quantize_x=None, **args):
     """Carries the product's bound through the fusions, none of which adds a rounding to the result."""
-    doubt = 0
-    if norm_weight is not None:
-        # A normalised value that lies close to a tie may round either way.
-        exact = reference.rmsnorm(x.double(), norm_weight, norm_eps)
-        low, x, high = ((exact * (1 + side * norm.RELATIVE_ERROR)).to(x.dtype) for side in (-1, 0, 1))
-        doubt = (high.double() - low.double()).abs() @ matrix_of(**args).abs().T
-    if gated or residual is not None:
-        args["keeps_weights"] = True  # cuBLAS has neither, so the weights stay exact for many rows
-    (plain,) = product(x=x, **args)
-    out, slack = plain.value, plain.slack + doubt
-    if gated:
-        gate, up, gate_slack, up_slack = (each[..., i::2] for each in (out, slack) for i in (0, 1))
-        out = F.silu(gate) * up
-        slack = STEEPEST_SILU * gate_slack * (up.abs() + up_slack) + F.silu(gate).abs() * up_slack
-        slack += activation.CDF_ERROR * (gate * up).abs()
-    return (Expected("out", out if residual is None else out + residual, plain.dtype, slack),)
+    fused = Fused(**take_fusions(args))
+    if fused.gated or fused.activation or x_gate or fused.residual is not None:
+        args["keeps_weights"] = True  # cuBLAS has none of these, so the weights stay exact for many rows
+
+    def expected(changes, doubt):
+        (plain,) = product(**args | changes)
+        slack = plain.slack if doubt is None else plain.slack + doubt @ matrix_of(**args).abs().mT
+        out, slack = activated(fused, plain.value, slack)
+        return Expected("out", out if fused.residual is None else out + fused.residual, plain.dtype, slack)
+
+    inputs = possible_inputs(fused, x_gate=x_gate, quantize_x=quantize_x, **args)
+    return (one_of([expected(*each) for each in inputs]),)
 
 
 ORACLES = {each.__name__: partial(with_fusions, each, _matrix) for each in (gemv, gemv_int4, fp4_gemv)}
