@@ -153,6 +153,18 @@ def test_faults_in_fusions_are_caught(op, dtype):
         expectations(op, added)[0].check(torch.zeros_like(added["residual"]))
 
 
+@pytest.mark.parametrize("op", gemv.MAKERS)
+def test_faults_in_activations_are_caught(op):
+    def args(name):
+        return gemv.fused(op, Random(), (), k=32, batch=16, bias=F32, out_dtype=F32, **gemv.ACTIVATIONS[name])
+
+    for name in ("gelu-stacked", "gelu-ungated"):
+        assert_caught(op, args(name), {"activation": "gelu_tanh"})
+    assert_caught(op, args("gelu-stacked"), {"gate_layout": None})
+    assert_caught(op, args("swiglu_oai"), {"activation": "silu"})
+    assert_caught(op, args("relu2-gated"), {"gate_limit": 9.51})
+
+
 def test_norms_and_activations_are_torchs():
     x, weight = Random().normal((2, 3, 64)).double(), Random(1).normal((64,)).double()
     gate, up = x.chunk(2, dim=-1)

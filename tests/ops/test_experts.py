@@ -8,11 +8,13 @@ import torch
 import torch.nn.functional as F
 
 import decodeops
-from cases import BY_NAME, experts
+from cases import BY_NAME, experts, gemv
+from cases.scaled import QUANTIZATIONS
 from decodeops import formats, reference
 from decodeops.linear import ExpertWeights, expert_layer
 from decodeops.reference.experts import expert_matrix
-from oracles import assert_right
+from oracles import assert_right, expectations
+from oracles.scaled import has_wgmma
 from support import backends
 from support.graphs import capture
 from support.memory import bytes_allocated
@@ -48,7 +50,10 @@ def test_faults_in_routing_are_caught():
     assert_caught(OP, args, {"expert_ids": args["expert_ids"].flip(1)})
     assert_caught(OP, args, {"routing_weights": args["routing_weights"] * 1.02})
     assert_caught(OP, args, {"input_scales": args["input_scales"].roll(1)})
-    gated = experts.product(Random(), gated=True)
+    assert_caught(OP, args, {"bias": args["bias"].roll(1, dims=0)})
+    gated = experts.product(Random(), gated=True, norm=BF16)
+    assert_caught(OP, gated, {"gate_layout": "interleaved"})
+    assert_caught(OP, gated, {"norm_weight": gated["norm_weight"].roll(1)})
     assert_caught(OP, gated, {"weight": gated["weight"].roll(20, dims=1)})
 
 
@@ -70,10 +75,50 @@ def test_experts_out_of_use_reach_no_result(backend, setting, batch):
     assert_same_bits(backend.moe_gemv(**args), expected)
 
 
+@pytest.mark.parametrize("batch", [1, 3, 70])
+@pytest.mark.parametrize("options", gemv.ACTIVATIONS.values(), ids=gemv.ACTIVATIONS)
+def test_an_absent_expert_has_no_bias(backend, options, batch):
+    args = experts.product(Random(), experts=1, all_experts=2, n=16, k=16, batch=batch, bias=F32, **options)
+    assert backend.moe_gemv(**args)[args["expert_ids"] == 1].eq(0).all()
+
+
+@pytest.mark.parametrize("batch", [1, 3, 70])
+def test_the_steps_of_the_epilogue_come_in_order(backend, batch):
+    """Both sums are 16. Scaled they are 12, with their biases 10 and -3, and clamped 4 and -3."""
+    options = {"alpha": ones(1, 1) * 3, "input_scales": ones(1) / 4, "gate_limit": 4.0, "activation": "relu2"}
+    out = backend.moe_gemv(
+        ones(1, 16, 16, dtype=BF16),
+        ones(batch, 16, dtype=BF16),
+        torch.zeros(batch, 1, dtype=torch.int32),
+        bias=torch.tensor([[-2.0] * 8 + [-15.0] * 8]),
+        gated=True,
+        routing_weights=ones(batch, 1) / 2,
+        residual=ones(batch, 8, dtype=BF16),
+        **options,
+    )
+    assert out.eq(4**2 * -3 / 2 + 1).all()
+
+
+def test_an_fp8_x_is_not_rounded(backend):
+    weight, x, scale = ones(1, 8, 16, dtype=E4M3), ones(2, 16, dtype=E4M3), ones(2) + 2**-12
+    out = backend.moe_gemv(weight, x, torch.zeros(2, 1, dtype=torch.int32), x_scales=scale, out_dtype=F32)
+    assert out.eq(16 + 2**-8).all()
+
+
+@backends.on_kernels
+@pytest.mark.parametrize("scheme", QUANTIZATIONS)
+@pytest.mark.parametrize(("batch", "invariant"), [(1, False), (1, True), (300, False)])
+def test_x_is_quantised_for_many_tokens_and_not_for_one(backend, scheme, batch, invariant):
+    shape = {"experts": 2, "n": 16, "k": 144, "batch": batch, "out_dtype": F32}
+    args = experts.product(Random(), "fp8", quantize_x=scheme, batch_invariant=invariant, **shape)
+    exact, quantized = expectations(OP, args)[0].choices
+    (quantized if (batch > 1 or invariant) and has_wgmma() else exact).check(backend.moe_gemv(**args))
+
+
 @pytest.mark.parametrize("batch", [1, 3])
 @pytest.mark.parametrize("bad_id", [-1, 1, 8, 2**31 - 1, 2**32 + 2, -(2**63)])
 def test_a_choice_that_is_not_here_adds_nothing(backend, batch, bad_id):
-    args = experts.product(Random(), k=64, batch=batch, x_for_each=True, first_expert=2)
+    args = experts.product(Random(), k=64, batch=batch, x_for_each=True, first_expert=2, bias=F32)
     args["expert_ids"] = args["expert_ids"].long() + 2
     expected = backend.moe_gemv(**args)
     args["expert_ids"][0, 1], args["x"][0, 1], expected[0, 1] = bad_id, math.nan, 0
@@ -187,6 +232,14 @@ REFUSALS = {
     "fp8-x-without-scales": ("fp8-x", "x_scales", {"x_scales": None}),
     "scales-for-bf16-x": ("odd-sizes", "x_scales", {"x_scales": ones(3, 1)}),
     "odd-gated": ("odd-sizes", "weight", {"gated": True}),
+    "bias-of-one-expert": ("odd-sizes", "bias", {"bias": ones(37)}),
+    "norm-of-an-fp8-x": ("fp8-x", "norm_weight", {"norm_weight": ones(272)}),
+    "f16-block-scales": ("fp8-x", "weight_scales", {"weight_scales": ones(6, 3, 3, dtype=F16)}),
+    "x-scales-for-each-choice": ("fp8-x", "x_scales", {"x_scales": ones(3, 2)}),
+    "quantize-under-int4": ("typical", "quantize_x", {"quantize_x": "row"}),
+    "quantize-an-fp8-x": ("fp8-x", "quantize_x", {"quantize_x": "group"}),
+    "quantize-without-its-scale": ("fp8-bf16", "x_scales", {"quantize_x": "tensor"}),
+    "limit-without-a-gate": ("typical", "gate_limit", {"gate_limit": 7.0}),
     "odd-combined": ("odd-sizes", "weight", {"routing_weights": ones(3, 2)}),
     "residual-alone": ("fused-typical", "residual", {"routing_weights": None}),
     "negative-first-expert": ("typical", "first_expert", {"first_expert": -1}),
@@ -254,6 +307,61 @@ def test_the_shards_of_a_layer_add_up_to_it(backend, batch):
     assert_is_the_layer(out, **args)
 
 
+def gpt_oss(sums):
+    gate, up = sums[..., ::2].clamp(max=1), sums[..., 1::2].clamp(-1, 1)
+    return (up + 1) * gate * torch.sigmoid(1.702 * gate)
+
+
+MODELS = {
+    "gpt-oss": (gpt_oss, {"activation": "swiglu_oai", "gate_limit": 1.0, "gate_layout": "interleaved"}),
+    "gemma": (
+        lambda sums: F.gelu(sums[..., :32], approximate="tanh") * sums[..., 32:],
+        {"activation": "gelu_tanh"},
+    ),
+    "nemotron": (lambda sums: F.relu(sums) ** 2, {"activation": "relu2", "gated": False}),
+}
+
+
+@backends.on("reference", "cuda")
+@pytest.mark.parametrize(("activation", "options"), MODELS.values(), ids=MODELS)
+@pytest.mark.parametrize("batch", [1, 5, 70])
+def test_the_layers_of_other_models(backend, activation, options, batch):
+    random, intermediate = Random(), 32 if options.get("gated", True) else 64
+    first, second = (
+        ExpertWeights(random.normal((4, n, k), BF16) / 8, bias=random.normal((4, n), BF16))
+        for n, k in [(64, 128), (128, intermediate)]
+    )
+    x, gain = random.normal((batch, 128), BF16), random.uniform((128,), dtype=BF16)
+    weights, ids = random.uniform((batch, 2)), experts.choices(random, batch, 2, 4)
+    out = backend.call(
+        expert_layer, x, first, second, weights, ids, norm_weight=gain, norm_eps=0.5, **options
+    )
+
+    def linear(stack, rows):
+        return (stack.weight[ids].double() @ rows.double()[..., None])[..., 0] + stack.bias[ids]
+
+    hidden = activation(linear(first, reference.rmsnorm(x, gain, 0.5)[:, None]))
+    expected = (weights[..., None] * linear(second, hidden)).sum(dim=1)
+    assert ((out - expected).norm(dim=1) < 0.006 * expected.norm(dim=1)).all()
+
+
+@pytest.mark.cuda
+def test_both_products_of_a_layer_may_quantise():
+    args = Copier("cuda")(layer(Random(), "fp8", 5))
+    x, gate_up, down, weights, ids, residual = args.values()
+    options = {"quantize_x": "group", "batch_invariant": True}
+    hidden = decodeops.moe_gemv(gate_up.weight, x, ids, gate_up.weight_scales, gated=True, **options)
+    expected = decodeops.moe_gemv(
+        down.weight, hidden, ids, down.weight_scales, routing_weights=weights, residual=residual, **options
+    )
+    assert_same_bits(expert_layer(**args, **options), expected)
+
+
+def test_a_layer_has_no_given_scales():
+    with pytest.raises(ValueError, match="quantize_x cannot be 'tensor'"):
+        expert_layer(**layer(Random(), "fp8", 3), quantize_x="tensor")
+
+
 @backends.on("reference", "cuda")
 def test_the_layer_compiles_once_for_any_batch(backend):
     compiled = torch.compile(expert_layer, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -308,10 +416,11 @@ def test_a_layer_of_bare_tensors_is_refused():
 def test_a_packed_matrix_is_viewed_as_experts(quantize):
     random, ids = Random(), torch.tensor([[2, 0]])
     packed, x = quantize(random.normal((3 * 16, 128))), random.normal((1, 128), BF16)
-    experts = ExpertWeights.from_packed(packed, 3)._asdict()
+    bias = random.normal((3, 16))
+    experts = ExpertWeights.from_packed(packed, 3, bias)._asdict()
     out = decodeops.moe_gemv(x=x, expert_ids=ids, out_dtype=torch.float32, **experts)
     torch.testing.assert_close(
-        out, dequantize(packed).view(3, 16, 128)[ids] @ x[0].float(), rtol=1e-4, atol=1e-4
+        out, dequantize(packed).view(3, 16, 128)[ids] @ x[0].float() + bias[ids], rtol=1e-4, atol=1e-4
     )
     with pytest.raises(ValueError, match=r"5 \* N rows"):
         ExpertWeights.from_packed(packed, 5)

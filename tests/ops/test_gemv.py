@@ -5,6 +5,7 @@ from itertools import product
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import decodeops
 from cases import gemv
@@ -181,3 +182,47 @@ def test_fusions_are_batch_invariant(backend, op):
     for rows in (slice(69, 70), slice(3, 9), slice(30, 63)):
         part = args | {name: args[name][rows] for name in ("x", "residual")}
         assert_same_bits(getattr(backend, op)(**part), whole[rows])
+
+
+ACTIVATIONS = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "relu2": lambda x: F.relu(x) ** 2,
+    "swiglu_oai": lambda x: x * torch.sigmoid(1.702 * x),
+}
+SUMS = torch.tensor([0, 1e-3, 0.5, 1, 2.5, 6, 8, 30, 200, 1e6]).repeat(2) * torch.tensor([1] * 10 + [-1] * 10)
+each_kernel = pytest.mark.parametrize("rows", [1, 20])
+
+
+def through_the_epilogue(backend, sums, rows, **options):
+    """The weights are zeros, so the bias is the sum."""
+    weight, x = torch.zeros(len(sums), 8, dtype=BF16), torch.ones(rows, 8, dtype=BF16)
+    return backend.gemv(weight, x, sums, out_dtype=F32, **options)[-1].double()
+
+
+@each_kernel
+@pytest.mark.parametrize("name", [name for name in ACTIVATIONS if name != "swiglu_oai"])
+def test_activations_without_a_gate(backend, name, rows):
+    sums = torch.cat([SUMS, torch.tensor([math.nan])])
+    out = through_the_epilogue(backend, sums, rows, activation=name)
+    torch.testing.assert_close(out, ACTIVATIONS[name](sums.double()), rtol=1e-6, atol=2e-6, equal_nan=True)
+
+
+@each_kernel
+@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize(("layout", "limit"), [(None, 7.0), ("stacked", 7.0), ("interleaved", None)])
+def test_gates(backend, name, layout, limit, rows):
+    """The limit holds a gate from above alone, and lets NaN through."""
+    pairs = torch.cartesian_prod(*(F.pad(each, (0, 1), value=math.nan) for each in (SUMS, SUMS[2::4])))
+    sums = (pairs.T if layout == "stacked" else pairs).flatten()
+    options = {"gated": True, "activation": name, "gate_layout": layout, "gate_limit": limit}
+    out = through_the_epilogue(backend, sums, rows, **options)
+
+    gate, up = pairs.double().T
+    if limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    up = up + (name == "swiglu_oai")
+    expected = ACTIVATIONS[name](gate) * up
+    assert torch.equal(out.isnan(), expected.isnan())
+    assert not ((out - expected).abs() > 1e-6 * expected.abs() + 2e-6 * up.abs()).any()

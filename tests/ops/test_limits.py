@@ -81,6 +81,11 @@ REFUSALS = {
     "residual-of-the-ungated-shape": ("gemv_int4-fused-typical", "residual", {"residual": zeros(4, 40)}),
     "bf16-residual-of-an-f32-result": ("gemv-fused-typical", "residual", {"out_dtype": F32}),
     "negative-norm-eps": ("gemv-fused-typical", "norm_eps", {"norm_eps": -1.0}),
+    "unknown-activation": (PLAIN, "activation", {"activation": "relu"}),
+    "swiglu-oai-without-a-gate": (PLAIN, "gated", {"activation": "swiglu_oai"}),
+    "limit-without-a-gate": (PLAIN, "gate_limit", {"gate_limit": 7.0}),
+    "layout-without-a-gate": (PLAIN, "gate_layout", {"gate_layout": "interleaved"}),
+    "negative-gate-limit": ("gemv-fused-typical", "gate_limit", {"gate_limit": -1.0}),
     "gated-stack": ("fp4_gemv-stack-bias", "gated", {"gated": True}),
     "residual-of-a-stack": (
         "fp4_gemv-stack-bias",

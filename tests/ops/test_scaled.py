@@ -1,21 +1,24 @@
 """Products of 8-bit operands: every code, where each scale applies, refusals, and QServe's weights."""
 
 import math
+from itertools import product
 
 import pytest
 import torch
 
 import decodeops
 from cases import BY_NAME, scaled
-from cases.scaled import BYTES, I8, SCALINGS, name_of
-from decodeops import formats
+from cases.scaled import BYTES, I8, QUANTIZATIONS, SCALINGS, name_of
+from decodeops import formats, reference
 from oracles import assert_right, expectations
+from oracles.fusions import QUANTIZERS, SCHEMES
+from oracles.scaled import has_wgmma
 from support import backends, qserve
 from support.memory import bytes_allocated
 from support.planted import assert_caught
 from support.refusals import assert_refused
 from support.registry import run
-from support.tensors import BF16, E4M3, F16, F32, Copier, Random, assert_same_bits, bits, embedded
+from support.tensors import BF16, E4M3, E8M0, F16, F32, Copier, Random, assert_same_bits, bits, embedded
 
 BLOCK = SCALINGS["block"]
 ONE = torch.tensor(1.0)
@@ -66,6 +69,123 @@ def test_a_nan_reaches_its_outputs_alone(backend, name, rows):
     assert out.isnan().sum() == {"weight": rows, "weight_scales": 12 * rows}.get(name, 140)
 
 
+@each_kernel
+@pytest.mark.parametrize("shared_by", ["block", "row", "row of x"])
+def test_every_e8m0_scale(backend, shared_by, rows):
+    """Code 0 is 2^-127, where a shift into an fp32 exponent would give 0, and 255 is NaN."""
+    codes = torch.arange(256, dtype=torch.uint8)
+    values = (codes.double() - 127).exp2().where(codes < 255, math.nan)
+    weight, x = (torch.eye(1, 144).expand(count, -1).to(E4M3) for count in (256, rows))
+    if shared_by == "row":
+        out = backend.scaled_gemv(weight, codes.view(E8M0), x, ONE, out_dtype=F32)[-1]
+    elif shared_by == "row of x":
+        out = backend.scaled_gemv(x, ONE, weight, codes.view(E8M0), out_dtype=F32)[:, -1]
+    else:
+        codes, values = (each[[0, 1, 126, 127, 128, 254, 255]] for each in (codes, values))
+        weight, scales = (
+            weight[:1].expand(len(codes), 1, -1),
+            codes.view(E8M0)[:, None, None].expand(-1, 1, 2),
+        )
+        out = backend.scaled_gemv(weight, scales, x.expand(len(codes), -1, -1), ONE, out_dtype=F32)[:, -1, 0]
+    torch.testing.assert_close(out.double(), values, rtol=0, atol=0, equal_nan=True)
+
+
+@each_kernel
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_a_float_x_is_exact_over_its_whole_range(backend, dtype, rows):
+    """The huge value meets a zero weight."""
+    info, weight = torch.finfo(dtype), torch.eye(1, 16).to(E4M3)
+    x = torch.zeros(rows, 16, dtype=dtype)
+    x[:, 0], x[:, 1] = max(info.tiny, 2.0**-60), min(info.max, 2.0**60)
+    assert torch.equal(backend.scaled_gemv(weight, ONE, x), x[:, :1])
+
+
+@each_kernel
+def test_a_gated_x_is_rounded_to_its_dtype(backend, rows):
+    """3 * 3 * 29 is 261, which bf16 rounds to 260."""
+    x = torch.tensor([3.0, 29.0], dtype=BF16).repeat_interleave(16).expand(rows, -1)
+    out = backend.scaled_gemv(torch.ones(1, 16).to(E4M3), ONE, x, x_gate="relu2", out_dtype=F32)
+    assert out.eq(16 * 260).all()
+
+
+def quantizing(scheme, dtype, make=scaled.scaled, **options):
+    common = {"n": 16, "k": 272, "x_dtype": BF16, "out_dtype": F32, "scaling": BLOCK}
+    return make(Random(), dtype=dtype, quantize_x=scheme, **common | options)
+
+
+each_quantizer = pytest.mark.parametrize(
+    ("scheme", "dtype"), list(product(QUANTIZATIONS, (E4M3, I8))), ids=lambda value: str(value).split(".")[-1]
+)
+
+
+@backends.on_kernels
+@each_quantizer
+@pytest.mark.parametrize(("rows", "invariant"), [(1, False), (1, True), (256, False)])
+def test_x_is_quantised_for_many_rows_and_not_for_one(backend, scheme, dtype, rows, invariant):
+    args = quantizing(scheme, dtype, batch=rows, batch_invariant=invariant)
+    exact, quantized = expectations("scaled_gemv", args)[0].choices
+    is_quantized = (rows > 1 or invariant) and (dtype == I8 or has_wgmma())
+    (quantized if is_quantized else exact).check(backend.scaled_gemv(**args))
+
+
+@backends.on_kernels
+@each_quantizer
+def test_x_gets_the_codes_of_the_quantisers(backend, scheme, dtype):
+    """An identity shows each code times its scale. Some rows are zero, tiny, huge, or not finite."""
+    if dtype == E4M3 and not has_wgmma():
+        pytest.skip("needs the FP8 tensor cores")
+    args = quantizing(scheme, dtype, k=144, batch=6, batch_invariant=True)
+    x = args["x"].mul_(torch.tensor([1, 0, 2.0**-40, 2.0**40, 1, 1])[:, None])
+    x[4, 3], x[5, 130] = math.nan, math.inf
+    args |= {"weight": torch.eye(144).to(dtype), "weight_scales": ONE}
+    codes, scales = QUANTIZERS[dtype](x, args.get("x_scales"), **SCHEMES.get(scheme, {}))
+    expected = reference.scaled_gemv(args["weight"], ONE, codes, scales, out_dtype=F32)
+    torch.testing.assert_close(backend.scaled_gemv(**args), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("scheme", ["row", "group"])
+def test_a_quantised_row_does_not_feel_the_other_rows(backend, scheme):
+    args = quantizing(scheme, E4M3, scaled.fused, batch=140, batch_invariant=True)
+    whole = backend.scaled_gemv(**args)
+    for rows in (slice(139, 140), slice(3, 9), slice(30, 97)):
+        part = args | {name: args[name][rows] for name in ("x", "residual")}
+        assert_same_bits(backend.scaled_gemv(**part), whole[rows])
+
+
+@each_quantizer
+def test_a_wrong_quantiser_is_caught(scheme, dtype):
+    args = quantizing(scheme, dtype, scaled.fused, batch=32)
+    (expected,) = expectations("scaled_gemv", args)
+
+    def result(x, scheme):
+        scale = args.get("x_scales", ONE / 30) if scheme == "tensor" else None
+        codes, scales = QUANTIZERS[dtype](x, scale, **SCHEMES.get(scheme, {}))
+        changes = {"x": codes, "x_scales": scales, "quantize_x": None, "norm_weight": None}
+        return decodeops.scaled_gemv(**args | changes)
+
+    x, unrounded = (decodeops.rmsnorm(args["x"].to(to), args["norm_weight"], 1e-3) for to in (BF16, F32))
+    exact, quantized = decodeops.scaled_gemv(**args), result(x, scheme)
+    expected.check(exact)
+    expected.check(quantized)
+    others = [result(x, other) for other in QUANTIZATIONS if other != scheme]
+    for faulty in (torch.cat([exact[:16], quantized[16:]]), result(unrounded, scheme), *others):
+        with pytest.raises(AssertionError, match="elements are wrong"):
+            expected.check(faulty)
+
+
+def test_a_tie_may_move_a_scale_in_its_own_row_alone():
+    """The first row's largest value is normalised to 1 + 2^-8, which is a tie in bf16."""
+    args = quantizing("row", I8, k=16, batch=2, norm_eps=0.0)
+    args["x"][0], args["norm_weight"] = 1, Random().uniform((16,)).index_fill(0, torch.tensor(0), 1 + 2**-8)
+    quantized = expectations("scaled_gemv", args)[0].choices[1]
+    x = decodeops.rmsnorm(args["x"], args["norm_weight"], 0.0)
+    for largest in (1, 1 + 2**-7):
+        x[0, 0] = largest
+        weights = args["weight"], args["weight_scales"]
+        quantized.check(decodeops.scaled_gemv(*weights, *decodeops.quantize_int8(x), out_dtype=F32))
+    assert quantized.slack[1].max() < quantized.slack[0].min() / 100
+
+
 @pytest.mark.parametrize("rows", [1, 65])
 def test_int8_sums_may_pass_32_bits(backend, rows):
     if backend.name == "emulator" and rows > 1:
@@ -99,6 +219,10 @@ def test_a_bad_permutation_of_an_int8_x_gives_nan(backend, rows):
         "scaled_gemv-e4m3-many-rows-row",
         "scaled_gemv-int8-many-rows-row",
         "scaled_gemv-e4m3-many-rows-block",
+        "scaled_gemv-e8m0-scales-block-m2",
+        "scaled_gemv-bf16-scales-block-m20",
+        "scaled_gemv-x-gate-gelu-m2",
+        "scaled_gemv-int8-quantize-group-m130-x-gate",
         "gemv_int4-int8-m17-g128",
     ],
 )
@@ -164,6 +288,7 @@ def test_a_dropped_column_is_caught_among_many_rows(name):
 
 
 FP8, FLOAT_X, W4A8 = "scaled_gemv-e4m3-e4m3-m9-row", "scaled_gemv-e4m3-bf16-m9-row", "gemv_int4-int8-m9-g128"
+STATIC, X_GATE = "scaled_gemv-e4m3-quantize-tensor-m2", "scaled_gemv-x-gate-silu-m2"
 REFUSALS = {
     "raw-bytes": (FP8, {"weight": torch.zeros(40, 272, dtype=torch.uint8)}),
     "column-major-weight": (FP8, {"weight": torch.zeros(272, 40, dtype=I8).T}),
@@ -175,6 +300,14 @@ REFUSALS = {
     "groups-of-64": (FP8, {"x_scales": torch.ones(9, 5)}),
     "scales-of-a-float-x": (FLOAT_X, {"x_scales": ONE}),
     "norm-of-an-fp8-x": (FP8, {"norm_weight": torch.ones(272)}),
+    "quantize-an-fp8-x": (FP8, {"quantize_x": "row"}),
+    "quantize-to-e5m2": ("scaled_gemv-e5m2-bf16-m2", {"quantize_x": "row"}),
+    "quantize-without-its-scale": (STATIC, {"x_scales": None}),
+    "quantize-under-two-scales": (STATIC, {"x_scales": torch.ones(2)}),
+    "a-scale-that-would-be-found": ("scaled_gemv-e4m3-quantize-row-m2", {"x_scales": ONE}),
+    "gate-of-an-fp8-x": (X_GATE, {"x": torch.zeros(2, 288).to(E4M3)}),
+    "gate-of-k-columns": (X_GATE, {"x": torch.zeros(2, 144)}),
+    "gate-and-norm": (X_GATE, {"norm_weight": torch.ones(144)}),
     "fp8-result": (FP8, {"out_dtype": E4M3}),
     "gated-stack": ("scaled_gemv-typical", {"gated": True}),
     "fp8-x-under-int4": (W4A8, {"x": torch.zeros(9, 640).to(E4M3)}),

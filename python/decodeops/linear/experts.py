@@ -1,11 +1,13 @@
 """The feed-forward layer of a mixture of experts."""
 
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 from decodeops.formats import Int4Weight, Nvfp4Weight
 from decodeops.ops.experts import moe_gemv
+from decodeops.reference.activation import Activation
+from decodeops.reference.fusions import GateLayout
 
 
 class ExpertWeights(NamedTuple):
@@ -16,10 +18,16 @@ class ExpertWeights(NamedTuple):
     zeros: Tensor | None = None
     alpha: Tensor | None = None
     group_size: int | None = None
+    bias: Tensor | None = None
 
     @classmethod
-    def from_packed(cls, packed: Int4Weight | Nvfp4Weight, experts: int) -> "ExpertWeights":
-        """Views a 4-bit matrix of E * N rows, one expert's after another's, as [E, N, ...]."""
+    def from_packed(
+        cls, packed: Int4Weight | Nvfp4Weight, experts: int, bias: Tensor | None = None
+    ) -> "ExpertWeights":
+        """Views a 4-bit matrix of E * N rows, one expert's after another's, as [E, N, ...].
+
+        `bias` is [E, N] already.
+        """
         if experts < 1 or packed.weight.dim() != 2 or len(packed.weight) % experts:
             shape = list(packed.weight.shape)
             raise ValueError(f"from_packed: the weight must be a matrix of {experts} * N rows, got {shape}")
@@ -29,11 +37,11 @@ class ExpertWeights(NamedTuple):
 
         if isinstance(packed, Nvfp4Weight):
             alpha = by_expert(packed.alpha.expand(len(packed.weight)))
-            return cls(by_expert(packed.weight), by_expert(packed.weight_scales), alpha=alpha)
+            return cls(by_expert(packed.weight), by_expert(packed.weight_scales), alpha=alpha, bias=bias)
         if packed.x_perm is not None:
             raise ValueError("from_packed: experts cannot be in activation order, got an x_perm")
         zeros = None if packed.zeros is None else by_expert(packed.zeros)
-        return cls(by_expert(packed.weight), by_expert(packed.scales), zeros, group_size=packed.group_size)
+        return cls(by_expert(packed.weight), by_expert(packed.scales), zeros, None, packed.group_size, bias)
 
 
 def expert_layer(
@@ -46,20 +54,34 @@ def expert_layer(
     first_expert: int = 0,
     residual: Tensor | None = None,
     batch_invariant: bool = False,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    gated: bool = True,
+    activation: Activation = "silu",
+    gate_limit: float | None = None,
+    gate_layout: GateLayout | None = None,
+    quantize_x: Literal["row", "group", "group_e8m0"] | None = None,
 ) -> Tensor:
-    """`residual` plus the weighted sum, over each token's experts, of down(silu(gate(x)) * up(x)).
+    """`residual` plus the weighted sum, over each token's experts, of down(activation(gate(x)) * up(x)).
 
     It can be captured in a CUDA graph.
 
     Args:
         x: fp16 or bf16 [T, hidden].
-        gate_up: [E, 2 * intermediate, hidden]: all of an expert's gate rows, and then its up rows.
+        gate_up: [E, 2 * intermediate, hidden], or [E, intermediate, hidden] without a gate.
         down: [E, hidden, intermediate].
         routing_weights: [T, top_k], of any float dtype.
         expert_ids: [T, top_k].
         first_expert: The id of the first expert here. Choices of any other, -1 too, add nothing.
         residual: [T, hidden], in x's dtype.
         batch_invariant: Gives a token the same bits whatever the other tokens, and however many they are.
+        norm_weight: [hidden]. x is first replaced by `rmsnorm(x, norm_weight, norm_eps)`.
+        norm_eps: Finite and not negative.
+        gated: Without a gate, an expert is down(activation(up(x))).
+        activation: As in `moe_gemv`.
+        gate_limit: The most that a gate, or the magnitude of an up, can be.
+        gate_layout: "stacked" by default: all of an expert's gate rows, and then its up rows.
+        quantize_x: For FP8 experts, permits both products to round their inputs to FP8, as in `moe_gemv`.
 
     Returns:
         [T, hidden] in x's dtype.
@@ -69,29 +91,39 @@ def expert_layer(
             raise TypeError(f"expert_layer: {name} must be an ExpertWeights, got {type(experts).__name__}")
     if (found := list(down.weight.shape[:2])) != (expected := [len(gate_up.weight), x.shape[-1]]):
         raise ValueError(f"expert_layer: down must begin with [E, hidden] = {expected}, got {found}")
-    activations = moe_gemv(
-        gate_up.weight,
+    if quantize_x == "tensor":  # type: ignore[comparison-overlap]
+        raise ValueError(
+            "expert_layer: quantize_x cannot be 'tensor', whose given scales only moe_gemv takes"
+        )
+    shared: dict[str, Any] = {
+        "expert_ids": expert_ids,
+        "first_expert": first_expert,
+        "quantize_x": quantize_x,
+        "batch_invariant": batch_invariant,
+    }
+    activations = _product(
+        gate_up,
         x,
-        expert_ids,
-        gate_up.weight_scales,
-        gate_up.zeros,
-        gate_up.alpha,
-        group_size=gate_up.group_size,
-        first_expert=first_expert,
-        gated=True,
-        batch_invariant=batch_invariant,
+        norm_weight=norm_weight,
+        norm_eps=norm_eps,
+        gated=gated,
+        activation=activation,
+        gate_limit=gate_limit,
+        gate_layout=gate_layout,
+        **shared,
     )
-    return moe_gemv(
-        down.weight,
+    return _product(
+        down,
         activations,
-        expert_ids,
-        down.weight_scales,
-        down.zeros,
-        down.alpha,
-        group_size=down.group_size,
-        first_expert=first_expert,
         routing_weights=routing_weights,
         residual=residual,
         constant_experts=True,  # The first product has waited for whatever wrote them
-        batch_invariant=batch_invariant,
+        **shared,
+    )
+
+
+def _product(experts: ExpertWeights, x: Tensor, expert_ids: Tensor, **options: Any) -> Tensor:
+    weight, weight_scales, zeros, alpha, group_size, bias = experts
+    return moe_gemv(
+        weight, x, expert_ids, weight_scales, zeros, alpha, bias, group_size=group_size, **options
     )

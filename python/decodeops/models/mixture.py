@@ -20,7 +20,7 @@ class _Stack(nn.Module):
     def __init__(self, stacked: ExpertWeights) -> None:
         super().__init__()
         self.group_size = stacked.group_size
-        for name in ("weight", "weight_scales", "zeros", "alpha"):
+        for name in ("weight", "weight_scales", "zeros", "alpha", "bias"):
             self.register_buffer(name, getattr(stacked, name))
 
     def weights(self) -> ExpertWeights:
