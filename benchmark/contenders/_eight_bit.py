@@ -1,4 +1,4 @@
-"""What the peers' adapters for 8-bit products share."""
+"""What the adapters for 8-bit products share."""
 
 from collections.abc import Callable
 

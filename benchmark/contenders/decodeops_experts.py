@@ -6,7 +6,7 @@ from torch import Tensor
 
 import decodeops
 from benchmark.cases.experts import ExpertInputs, ExpertLayer, GroupedProduct
-from benchmark.contenders import Call
+from benchmark.contenders import FP8_MATH_TOLERANCE, TOLERANCE, Call
 from benchmark.contenders._experts import routed_call
 from decodeops.linear import ExpertWeights, expert_layer
 
@@ -22,9 +22,13 @@ def default(case: ExpertLayer, inputs: ExpertInputs) -> Iterator[Call]:
             ExpertWeights(w1, w1_scales, alpha=gate_up.alpha),
             ExpertWeights(w2, w2_scales, alpha=down.alpha),
         )
-        return expert_layer(x, *experts, inputs.routing_weights, ids)
+        return expert_layer(
+            x, *experts, inputs.routing_weights, ids, quantize_x="group" if case.is_eight_bit else None
+        )
 
     if isinstance(case, GroupedProduct):
         yield routed_call(case, inputs, product, gate_up.weight, gate_up.scales)
     else:
-        yield routed_call(case, inputs, layer, gate_up.weight, gate_up.scales, down.weight, down.scales)
+        stacks = gate_up.weight, gate_up.scales, down.weight, down.scales
+        tolerance = FP8_MATH_TOLERANCE if case.is_eight_bit else TOLERANCE
+        yield routed_call(case, inputs, layer, *stacks, tolerance=tolerance)

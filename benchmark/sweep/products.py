@@ -42,6 +42,11 @@ def _fp8_product(rows: int, n: int = N, k: int = K) -> Problem:
     return Problem(_fp8_rows(n, k) | x, 2 * rows * n * k, eight_bit=True)
 
 
+def _quantizing_product(rows: int, n: int = N, k: int = K) -> Problem:
+    arguments = _fp8_blocks(n, k) | {"x": normal(rows, k), "quantize_x": "group"}
+    return Problem(arguments, 2 * rows * n * k, eight_bit=True)
+
+
 def _experts(weights: Weights, tokens: int, experts: int = 32, n: int = 1536, k: int = 2048) -> Problem:
     """The tokens take the experts in turn, so the load is even."""
     top_k = 4
@@ -63,10 +68,17 @@ def _activations(rows: int, k: int = K) -> Problem:
     return Problem({"x": normal(rows, k)})
 
 
-_FUSIONS: dict[str, Option] = {
+_ACTIVATIONS: dict[str, Option] = {
+    "gated": given(gated=True),
+    "interleaved, clamped gates": given(
+        gated=True, gate_layout="interleaved", activation="swiglu_oai", gate_limit=7.0
+    ),
+    "stacked GELU gates": given(gated=True, gate_layout="stacked", activation="gelu"),
+    "ReLU^2, no gate": given(activation="relu2"),
+}
+_FUSIONS: dict[str, Option] = _ACTIVATIONS | {
     "bias": lambda _: {"bias": normal(N)},
     "fp32 result": given(out_dtype=torch.float32),
-    "gated": given(gated=True),
     "residual": lambda plain: {"residual": normal(len(plain["x"]), N)},
     "batch_invariant": given(batch_invariant=True),
 }
@@ -86,8 +98,16 @@ _FP4_X: dict[str, Option] = {
 _FP8_X: dict[str, Option] = {
     "FP8 x": lambda plain: {"x": plain["x"].to(FP8), "x_scales": scales(len(plain["x"]), K // 128)}
 }
-_EXPERTS: dict[str, Option] = {
-    "gated": given(gated=True),
+_FP8_WEIGHTS: dict[str, Option] = {
+    "bf16 scales": cast(torch.bfloat16, "weight_scales"),
+    "E8M0 scales": cast(torch.float8_e8m0fnu, "weight_scales"),
+    **{f"quantize_x by {scheme}": given(quantize_x=scheme) for scheme in ("row", "group", "group_e8m0")},
+    "quantize_x by tensor": lambda _: {"quantize_x": "tensor", "x_scales": filled(0.1)},
+}
+_X_GATE: dict[str, Option] = {"x_gate": lambda plain: {"x": plain["x"].repeat(1, 2), "x_gate": "silu"}}
+_EXPERTS: dict[str, Option] = _ACTIVATIONS | {
+    "bias": lambda plain: {"bias": normal(*plain["weight"].shape[:2])},
+    "norm_weight": lambda plain: {"norm_weight": normal(plain["x"].shape[-1])},
     "routing_weights": lambda plain: {"routing_weights": scales(*plain["expert_ids"].shape)},
     "batch_invariant": given(batch_invariant=True),
 }
@@ -105,9 +125,9 @@ def _linear(
     return Sweep(op, make, axes, (1, 64), options, variant)
 
 
-def _routed(variant: str, weights: Weights, k_step: int) -> Sweep:
+def _routed(variant: str, weights: Weights, k_step: int, options: Mapping[str, Option]) -> Sweep:
     axes = {"tokens": counts(512), "experts": counts(68, 32), "n": near(1536), "k": near(2048, step=k_step)}
-    return Sweep("moe_gemv", partial(_experts, weights), axes, (16,), _EXPERTS, variant)
+    return Sweep("moe_gemv", partial(_experts, weights), axes, (16,), options, variant)
 
 
 def _dequantizer(op: str, weights: Weights, options: Mapping[str, Option]) -> Sweep:
@@ -123,10 +143,17 @@ SWEEPS = [
     _linear("gemv", partial(_product, _bf16), 8, _FLOAT_X),
     _linear("gemv_int4", partial(_product, _int4), 32, _FLOAT_X | _INT4 | _FP16 | _INT8_X),
     _linear("fp4_gemv", partial(_product, _nvfp4), 32, _FLOAT_X | _FP16 | _FP4_X),
-    _linear("scaled_gemv", partial(_product, _fp8_blocks), 16, _FLOAT_X | _FP8_X, "block scales, bf16 x"),
+    _linear(
+        "scaled_gemv",
+        partial(_product, _fp8_blocks),
+        16,
+        _FLOAT_X | _FP8_X | _FP8_WEIGHTS | _X_GATE,
+        "block scales, bf16 x",
+    ),
     _linear("scaled_gemv", _fp8_product, 16, _FUSIONS, "scales by row, FP8 x"),
-    _routed("FP8", _fp8_blocks, 16),
-    _routed("INT4", _int4, 32),
+    _linear("scaled_gemv", _quantizing_product, 16, _FLOAT_X | _X_GATE, "block scales, quantize_x"),
+    _routed("FP8", _fp8_blocks, 16, _EXPERTS | _FP8_WEIGHTS),
+    _routed("INT4", _int4, 32, _EXPERTS),
     _dequantizer("dequantize_int4", _int4, _INT4),
     _dequantizer("dequantize_fp4", _nvfp4, {"alpha": lambda _: {"alpha": scales(N)}}),
     _quantizer("quantize_fp4", 32, {"global_scale": lambda _: {"global_scale": filled(500.0)}}),
