@@ -20,7 +20,7 @@ from support.registry import OPS, schema
 README, DOCS = ROOT / "README.md", ROOT / "docs"
 PAGES = [README, *sorted(DOCS.rglob("*.md"))]
 # What a signature means by <fusions>.
-FUSIONS = {"norm_weight", "norm_eps", "gated", "residual"}
+FUSIONS = {"norm_weight", "norm_eps", "gated", "residual", "activation", "gate_limit", "gate_layout"}
 ELISION = re.compile(r", (<[^>]*>|\.\.\.)")
 
 

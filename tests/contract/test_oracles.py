@@ -162,7 +162,7 @@ def test_faults_in_activations_are_caught(op):
         assert_caught(op, args(name), {"activation": "gelu_tanh"})
     assert_caught(op, args("gelu-stacked"), {"gate_layout": None})
     assert_caught(op, args("swiglu_oai"), {"activation": "silu"})
-    assert_caught(op, args("relu2-gated"), {"gate_limit": 9.51})
+    assert_caught(op, args("swiglu_oai"), {"gate_limit": 0.701})
 
 
 def test_norms_and_activations_are_torchs():
