@@ -8,7 +8,7 @@ from benchmark.cases.gemv import LinearInputs
 from benchmark.cases.scaled import Scaled
 from benchmark.contenders import FP8_X_TOLERANCE, Call
 from benchmark.contenders._eight_bit import static_scale
-from decodeops.ops.scaled import Quantization
+from decodeops.reference.codes import Quantization
 
 # How checkpoints with each kind of weight scale quantise x.
 X_SCHEMES: dict[str, Quantization] = {"tensor": "tensor", "row": "row", "block": "group"}

@@ -35,6 +35,10 @@ class Setting(NamedTuple):
     environment: dict | None = None
     has_stock: bool = False
 
+    @property
+    def is_deterministic(self):
+        return bool(self.environment) or "deterministic" in self.flags
+
 
 SETTINGS = {
     "vllm-fp8": Setting("vllm", has_stock=True),
@@ -70,7 +74,7 @@ def servers(setting, tmp_path_factory):
 
 
 def test_log_probabilities_are_transformers(setting, servers, tmp_path, record_property):
-    """No batch is larger than ours take, so no activation is rounded to FP8."""
+    """The batches are small and all ours, so only a deterministic mode rounds activations to FP8."""
     from transformers import DeepseekV3ForCausalLM
 
     prompts = random_prompts("short", [1, 2, 3, 4, 5])
@@ -78,7 +82,8 @@ def test_log_probabilities_are_transformers(setting, servers, tmp_path, record_p
     folder = deepseek.write_model(tmp_path, setting.weights, dequantized=True)
     model = DeepseekV3ForCausalLM.from_pretrained(folder, dtype=F32, experts_implementation="eager")
     errors = errors_from(in_transformers(model.cuda()), prompts, answers, record_property)
-    assert errors.mean() < (FP8_NOISE if "--kv-cache-dtype fp8" in setting.flags else BF16_NOISE)
+    rounds_to_fp8 = setting.is_deterministic or "--kv-cache-dtype fp8" in setting.flags
+    assert errors.mean() < (FP8_NOISE if rounds_to_fp8 else BF16_NOISE)
 
 
 def test_our_kernels_run(setting, servers, record_property):
@@ -111,7 +116,7 @@ def test_log_probabilities_are_the_stock_servers(setting, servers, record_proper
 
 
 def test_a_deterministic_answer_ignores_the_batch(setting, servers):
-    if not (setting.environment or "deterministic" in setting.flags):
+    if not setting.is_deterministic:
         pytest.skip("not a deterministic mode")
     ours, prompts = servers[0], random_prompts("batched", range(10, 370, 30))
     together = ours.generate(prompts, 32, logprobs=True)

@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch import nn
 
+import decodeops
+from decodeops.integrations import _shared_weights
 from decodeops.integrations import vllm as vllm_plugin
 from decodeops.integrations._quantized import Engine, Takeover
 from decodeops.integrations._shared_weights import share_fp8_linear
@@ -182,6 +184,39 @@ def test_one_trace_of_an_fp8_layer_leaves_large_batches_to_the_engine(determinis
     assert len(graphs) == 1
 
 
+def compressed_fp8(**inputs):
+    """The layer's group has these activations, if any, and another group has dynamic ones."""
+    config = engines.FP8_CONFIGS["fp8-rows"]
+    other = config["config_groups"]["group_0"]
+    own = {"targets": ["re:.*gate_proj"], "input_activations": inputs and other["input_activations"] | inputs}
+    return config | {"config_groups": {"other": other, "own": own}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "scheme"),
+    [
+        *((kind, engines.FP8_CONFIGS[kind], scheme) for kind, scheme in engines.X_SCHEMES.items()),
+        ("fp8-blocks", engines.FP8_CONFIGS["fp8-blocks"] | {"scale_fmt": "ue8m0"}, "group_e8m0"),
+        ("fp8-blocks", compressed_fp8(strategy="group", group_size=128), "group"),
+        ("fp8-static", compressed_fp8(strategy="tensor", dynamic=False), "tensor"),
+        ("fp8-rows", compressed_fp8(), None),
+        ("fp8-rows", compressed_fp8(strategy="group", group_size=32), None),
+        ("fp8-rows", compressed_fp8(type="int"), None),
+        ("fp8-tensor", engines.FP8_CONFIGS["fp8-static"], None),  # The engine has dropped the scale
+    ],
+)
+def test_x_may_be_quantised_as_the_checkpoint_says(monkeypatch, kind, config, scheme):
+    layer, calls = Linear(engines.store(kind, Random().normal((16, 128), BF16))[0]), []
+    assert finish_loading(config, layer)
+    monkeypatch.setattr(
+        _shared_weights, "scaled_gemv", lambda *args, **options: calls.append((args, options))
+    )
+    layer.quant_method.apply(layer, torch.ones(2, 128))
+    ((args, options),) = calls
+    assert options["quantize_x"] == scheme
+    assert args[3] is (layer.input_scale if scheme == "tensor" else None)
+
+
 def test_an_input_that_the_model_has_quantised_stays_the_engines(fallbacks):
     layer, _ = fp8_layer()
     assert not layer.quant_method.apply(layer, (torch.ones(2, 128).to(E4M3), torch.ones(2, 1))).any()
@@ -218,4 +253,4 @@ def test_an_fp8_layer_that_the_engine_has_changed_stays_its_own(method, reason):
     layer = Linear(engines.store("fp8-blocks", Random().normal((16, 128), BF16))[0])
     layer.quant_method = method(None)
     with pytest.raises(ValueError, match=reason):
-        share_fp8_linear(layer, layer.weight.clone(), False)
+        share_fp8_linear(layer, layer.weight.clone(), None, False)

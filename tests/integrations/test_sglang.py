@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from support import engines
 from support.tensors import BF16, E4M3
@@ -112,7 +113,7 @@ def test_offloaded_layers_stay_sglangs(make_layer, fallbacks):
 def test_fp8_shards_decode_on_the_gemv(make_layer, fallbacks, kind, name, rank):
     layer = make_layer(kind, name, rank)
     layer.quant_method.cutlass_fp8_supported = True
-    engines.assert_shares_fp8(layer, *engines.load_shard(layer, kind, name, rank))
+    engines.assert_shares_fp8(layer, kind, *engines.load_shard(layer, kind, name, rank))
     assert fallbacks() == []
 
 
@@ -132,7 +133,7 @@ def make_experts(tmp_path, monkeypatch, configure):
         layer.stock_tokens = []
         runner = (getattr(layer, "scheme", None) or layer.quant_method).runner
         runner.fused_func = lambda tokens, *_: layer.stock_tokens.append(len(tokens.hidden_states))
-        matrices = engines.load_experts(layer, kind)
+        matrices = engines.load_experts(layer, kind, options.get("is_gated", True))
         layer.quant_method.process_weights_after_loading(layer)
         return layer, matrices
 
@@ -156,6 +157,25 @@ def test_the_ranks_experts_sum_to_the_layer(make_experts, fallbacks, kind, is_ex
     assert fallbacks() == []
 
 
+@pytest.mark.parametrize(
+    ("name", "is_gated", "activation"), [("gelu", True, F.gelu), ("relu2", False, lambda x: F.relu(x) ** 2)]
+)
+def test_experts_with_other_activations(make_experts, fallbacks, name, is_gated, activation):
+    tokens, outputs = engines.routed_tokens(9), []
+    for rank in range(engines.RANKS):
+        layer, matrices = make_experts(None, rank, activation=name, is_gated=is_gated)
+        outputs.append(run_experts(layer, *tokens).hidden_states)
+    engines.assert_ranks_sum_to_the_experts(outputs, matrices, *tokens, activation)
+    assert fallbacks() == []
+
+
+def test_experts_with_biases(make_experts, fallbacks):
+    layer, _ = make_experts(None, with_bias=True)
+    biases = layer.w13_weight_bias, layer.w2_weight_bias
+    engines.assert_adds_biases(layer, lambda *tokens: run_experts(layer, *tokens).hidden_states, biases)
+    assert fallbacks() == []
+
+
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_large_batch_has_sglangs_experts_unless_it_is_deterministic(
     make_experts, monkeypatch, deterministic
@@ -163,11 +183,15 @@ def test_a_large_batch_has_sglangs_experts_unless_it_is_deterministic(
     layer, _ = make_experts("fp8-blocks", arguments={"enable_deterministic_inference": deterministic})
     calls = []
     monkeypatch.setattr(
-        experts, "expert_layer", lambda *_, **options: calls.append(options["batch_invariant"])
+        experts,
+        "expert_layer",
+        lambda *_, **options: calls.append((options["batch_invariant"], options["quantize_x"])),
     )
     for tokens in (64, 65):
         run_experts(layer, *engines.routed_tokens(tokens))
-    assert (calls, layer.stock_tokens) == (([True, True], []) if deterministic else ([False], [65]))
+    assert (calls, layer.stock_tokens) == (
+        ([(True, "group")] * 2, []) if deterministic else ([(False, "group")], [65])
+    )
 
 
 def test_tokens_that_the_model_has_quantised_have_sglangs_experts(make_experts, fallbacks):
@@ -184,9 +208,8 @@ def test_tokens_that_the_model_has_quantised_have_sglangs_experts(make_experts, 
     [
         ("fp8-blocks", {"flag": None}, None),
         ("fp8-rows", {}, "scales of"),
-        (None, {"activation": "gelu"}, "gelu"),
+        (None, {"activation": "situ"}, "situ"),
         (None, {"swiglu_limit": 10.0}, "swiglu_limit"),
-        (None, {"with_bias": True}, "b13"),
         (None, {"apply_router_weight_on_input": True}, "apply_router_weight_on_input"),
         (None, {"arguments": {"enable_lora": True}}, "LoRA"),
     ],

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from support import engines
 from support.tensors import BF16, E4M3, Random, assert_same_bits
@@ -165,7 +166,7 @@ def fp8_gpu(vllm_config, monkeypatch):
 def test_fp8_shards_decode_on_the_gemv(fp8_gpu, vllm_config, make_layer, fallbacks, kind, name, rank):
     vllm_config.kernel_config.linear_backend = "triton" if kind == "fp8-blocks" else "cutlass"
     layer = make_layer(engines.FP8_CONFIGS[kind], name, rank)
-    engines.assert_shares_fp8(layer, *engines.load_shard(layer, kind, name, rank))
+    engines.assert_shares_fp8(layer, kind, *engines.load_shard(layer, kind, name, rank))
     assert fallbacks() == []
 
 
@@ -179,7 +180,7 @@ def make_experts(fp8_gpu, vllm_config, quant_config):
             engines.EXPERTS, engines.TOP_K, engines.INPUTS, engines.EXPERT_SIZE, params_dtype=BF16,
             quant_config=config, dp_size=1, pcp_size=1, prefix="model.layers.0.mlp.experts", **options,
         ).routed_experts  # fmt: skip
-        matrices = engines.load_experts(layer, kind)
+        matrices = engines.load_experts(layer, kind, layer.activation.is_gated)
         layer.quant_method.process_weights_after_loading(layer)
         return layer, matrices
 
@@ -197,17 +198,42 @@ def test_the_ranks_experts_sum_to_the_layer(vllm_config, make_experts, fallbacks
     assert fallbacks() == []
 
 
+@pytest.mark.parametrize(
+    ("name", "activation"),
+    [
+        ("gelu", F.gelu),
+        ("gelu_tanh", lambda x: F.gelu(x, approximate="tanh")),
+        ("relu2_no_mul", lambda x: F.relu(x) ** 2),
+    ],
+)
+def test_experts_with_other_activations(make_experts, fallbacks, name, activation):
+    ranks = (make_experts(None, rank, activation=name) for rank in range(engines.RANKS))
+    layers, (matrices, _) = zip(*ranks, strict=True)
+    tokens = engines.routed_tokens(9)
+    outputs = [layer.forward_modular(*tokens) for layer in layers]
+    engines.assert_ranks_sum_to_the_experts(outputs, matrices, *tokens, activation)
+    assert fallbacks() == []
+
+
+def test_experts_with_biases(make_experts, fallbacks):
+    layer, _ = make_experts(None, has_bias=True)
+    engines.assert_adds_biases(layer, layer.forward_modular, (layer.w13_bias, layer.w2_bias))
+    assert fallbacks() == []
+
+
 @pytest.mark.parametrize("invariant", [False, True])
 def test_a_large_batch_has_vllms_experts_unless_it_is_invariant(make_experts, monkeypatch, invariant):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(invariant)))
     (layer, _), calls = make_experts("fp8-blocks"), []
     layer.quant_method.moe_kernel.impl.apply = lambda **_: calls.append("vLLM")
     monkeypatch.setattr(
-        experts, "expert_layer", lambda *_, **options: calls.append(options["batch_invariant"])
+        experts,
+        "expert_layer",
+        lambda *_, **options: calls.append((options["batch_invariant"], options["quantize_x"])),
     )
     for tokens in (64, 65):
         layer.forward_modular(*engines.routed_tokens(tokens))
-    assert calls == ([True, True] if invariant else [False, "vLLM"])
+    assert calls == ([(True, "group")] * 2 if invariant else [(False, "group"), "vLLM"])
 
 
 def test_experts_that_the_model_hooks_after_loading_stay_vllms(make_experts, fallbacks):
@@ -224,9 +250,8 @@ def test_experts_that_the_model_hooks_after_loading_stay_vllms(make_experts, fal
     [
         ("fp8-blocks", {"flag": None}, None),
         ("fp8-rows", {}, "scales of"),
-        (None, {"activation": "gelu"}, "gelu"),
+        (None, {"activation": "swiglustep"}, "swiglustep"),
         (None, {"swiglu_limit": 10.0}, "clamp"),
-        (None, {"has_bias": True}, "bias"),
         (None, {"apply_router_weight_on_input": True}, "on the input"),
     ],
 )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from decodeops import formats
 from decodeops.linear import PackedLinear
@@ -53,7 +54,9 @@ FP8_CONFIGS = {
     "fp8-blocks": _FP8 | {"weight_block_size": [128, 128]},
     "fp8-tensor": _FP8,
     "fp8-rows": _FP8_ROWS,
+    "fp8-static": _FP8 | {"activation_scheme": "static"},
 }
+X_SCHEMES = {"fp8-blocks": "group", "fp8-tensor": "row", "fp8-rows": "row", "fp8-static": "tensor"}
 
 
 def require_plugin(engine):
@@ -75,7 +78,7 @@ def _words(nibbles):
 def _store_fp8(kind, weight):
     """Scales are powers of two, so the values are bf16 ones."""
     block = {"fp8-blocks": (128, 128), "fp8-rows": (1, weight.shape[1]), "fp8-tensor": weight.shape}[kind]
-    largest = torch.nn.functional.max_pool2d(weight.float().abs()[None], block, ceil_mode=True)[0]
+    largest = F.max_pool2d(weight.float().abs()[None], block, ceil_mode=True)[0]
     scales = (largest / torch.finfo(E4M3).max).log2().ceil().exp2()
     spread = scales.kron(torch.ones(block))[: weight.shape[0], : weight.shape[1]]
     codes = (weight / spread).to(E4M3)
@@ -89,6 +92,9 @@ def store(kind, weight):
     """A matrix's tensors as a checkpoint of this kind has them, and the fp32 matrix that they stand for."""
     if kind is None:
         return {"weight": weight}, weight.float()
+    if kind == "fp8-static":
+        tensors, values = _store_fp8("fp8-tensor", weight)
+        return tensors | {"input_scale": torch.tensor([1 / 16])}, values
     if kind in FP8_CONFIGS:
         return _store_fp8(kind, weight)
     if kind in ("compressed-nvfp4", "modelopt"):
@@ -196,7 +202,7 @@ def assert_takes_over(layer, weight, bias):
     torch.testing.assert_close(out.to(F32), x.to(F32) @ weight.T + bias, rtol=2**-8, atol=1e-3)
 
 
-def assert_shares_fp8(layer, weight, bias):
+def assert_shares_fp8(layer, kind, weight, bias):
     stock_rows = []
     layer.quant_method.apply = lambda layer, x, bias: stock_rows.append(len(x))
     layer.quant_method.process_weights_after_loading(layer)
@@ -205,15 +211,16 @@ def assert_shares_fp8(layer, weight, bias):
         torch.testing.assert_close(layer(x)[0].to(F32), x.to(F32) @ weight.T + bias, rtol=2**-8, atol=1e-3)
     layer(x.new_zeros(17, weight.shape[1]))
     assert stock_rows == [17]
+    assert layer.quant_method.apply.quantize_x == X_SCHEMES[kind]
 
 
 EXPERTS, TOP_K, EXPERT_SIZE = 4, 2, 256
 
 
-def load_experts(layer, kind):
-    """Loads every expert as the engines' models do. Returns gate, up and down in fp32, unsharded."""
+def load_experts(layer, kind, gated=True):
+    """Loads every expert as the engines' models do. Returns any gate, up and down in fp32, unsharded."""
     matrices = []
-    for shard_id, stack in [("w1", "w13"), ("w3", "w13"), ("w2", "w2")]:
+    for shard_id, stack in [("w1", "w13"), *[("w3", "w13")] * gated, ("w2", "w2")]:
         shape = (INPUTS, EXPERT_SIZE) if stack == "w2" else (EXPERT_SIZE, INPUTS)
         for expert in range(EXPERTS):
             tensors, weight = store(kind, Random((shard_id, expert)).normal(shape, BF16) / 16)
@@ -231,10 +238,21 @@ def routed_tokens(tokens):
     return random.normal((tokens, INPUTS), BF16), weights, ids.int()
 
 
-def assert_ranks_sum_to_the_experts(outputs, matrices, x, weights, ids):
-    gate, up, down = (matrix[ids] for matrix in matrices)
-    x = x.to(F32)[:, None, :, None]
-    hidden = torch.nn.functional.silu(gate @ x) * (up @ x)
+def assert_adds_biases(layer, run, biases):
+    """With weights of zeros in the first projection, a rank's result comes from its two biases."""
+    layer.w13_weight.data.zero_()
+    first, second = (bias.data.copy_(Random(bias.shape).normal(bias.shape)).float() for bias in biases)
+    x, weights, ids = routed_tokens(3)
+    gate, up = first[ids].chunk(2, dim=-1)
+    products = (layer.w2_weight[ids].float() @ (F.silu(gate) * up)[..., None])[..., 0] + second[ids]
+    expected = (weights[..., None] * products).sum(dim=1)
+    assert ((run(x, weights, ids) - expected).norm(dim=1) < 2**-7 * expected.norm(dim=1)).all()
+
+
+def assert_ranks_sum_to_the_experts(outputs, matrices, x, weights, ids, activation=F.silu):
+    *firsts, down = (matrix[ids] for matrix in matrices)
+    gate, *up = (matrix @ x.to(F32)[:, None, :, None] for matrix in firsts)
+    hidden = activation(gate) * (up[0] if up else 1)
     expected = (weights[..., None] * (down @ hidden)[..., 0]).sum(dim=1)
     error = sum(out.to(F32) for out in outputs) - expected
     assert (error.norm(dim=1) < 2**-7 * expected.norm(dim=1)).all()

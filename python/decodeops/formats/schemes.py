@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from decodeops.formats._checks import K_MULTIPLE
-from decodeops.reference.codes import NVFP4_BLOCK
+from decodeops.reference.codes import NVFP4_BLOCK, SCALE_BLOCK, Quantization
 
 Config = Mapping[str, Any]
 
@@ -50,6 +50,31 @@ def refuse_unsupported(config: Config | None, layer: str = "") -> None:
         raise
     except ValueError:
         pass  # A config that lists its layers may leave this one out. Each is judged again as it is read
+
+
+def read_fp8_activations(config: Config, layer: str) -> Quantization | None:
+    """How an FP8 checkpoint quantises a layer's input, as `quantize_x`. None unless it is known to."""
+    if config.get("quant_method") == "fp8":
+        scheme = config.get("activation_scheme")
+        if scheme != "dynamic":
+            return "tensor" if scheme == "static" else None
+        if not config.get("weight_block_size"):
+            return "row"
+        return "group_e8m0" if config.get("scale_fmt") == "ue8m0" else "group"
+    try:
+        inputs = _config_group(config, layer).get("input_activations") or {}
+    except ValueError:
+        return None
+    if (inputs.get("num_bits"), _plain(inputs.get("type"))) != (8, "float"):
+        return None
+    schemes: dict[tuple[Any, ...], Quantization] = {
+        ("tensor", False, None): "tensor",
+        ("token", True, None): "row",
+        ("group", True, SCALE_BLOCK): "group",
+    }
+    return schemes.get(
+        (_plain(inputs.get("strategy")), inputs.get("dynamic", False), inputs.get("group_size"))
+    )
 
 
 def _read(config: Config, layer: str) -> Scheme:

@@ -16,10 +16,11 @@ from torch import Tensor
 
 from decodeops.formats import Int4Weight, Nvfp4Weight, UnsupportedScheme, fuse, read_scheme
 from decodeops.formats.checkpoints import read_layer
-from decodeops.formats.schemes import Config, Scheme
+from decodeops.formats.schemes import Config, Scheme, read_fp8_activations
 from decodeops.integrations._fallback import log_fallback
 from decodeops.integrations._shared_weights import FP8, share_fp8_linear
 from decodeops.linear.modules import layer_for
+from decodeops.reference.codes import Quantization
 
 NAME = "decodeops"
 NVFP4 = "modelopt_fp4"
@@ -71,7 +72,8 @@ class Engine(NamedTuple):
 
     linear_class: type
     experts_class: type
-    share_experts: Callable[[Any, bool], None]  # Takes a layer and batch_invariant, or raises ValueError
+    # Takes a layer, quantize_x and batch_invariant, or raises ValueError
+    share_experts: Callable[[Any, Quantization | None, bool], None]
     is_deterministic: Callable[[], bool]
     is_offloading: Callable[[], bool]
 
@@ -104,22 +106,26 @@ class Takeover:
     def _finish_loading(self, prefix: str, process: Callable[[Any], None], layer: Any) -> None:
         if isinstance(layer, self.engine.experts_class):
             share = partial(self.engine.share_experts, layer)
+            name = f"{prefix}.0.down_proj"
         elif hasattr(layer, "weight") and layer.weight.dtype == FP8:
             share = partial(share_fp8_linear, layer, layer.weight.data)
+            name = self._names(prefix)[0]
         else:
             return self._convert(prefix, process, layer)
         process(layer)
         try:
-            share(self.engine.is_deterministic())
+            share(read_fp8_activations(self.config, name), self.engine.is_deterministic())
         except ValueError as reason:
             log_fallback(prefix, reason)
 
-    def _convert(self, prefix: str, repack: Callable[[Any], None], layer: Any) -> None:
-        # A config knows a fused layer only by its parts.
+    def _names(self, prefix: str) -> list[str]:
+        """A config knows a fused layer only by its parts."""
         parent, dot, name = prefix.rpartition(".")
-        parts = (self.stock.packed_modules_mapping or {}).get(name, [name])
+        return [parent + dot + part for part in (self.stock.packed_modules_mapping or {}).get(name, [name])]
+
+    def _convert(self, prefix: str, repack: Callable[[Any], None], layer: Any) -> None:
         try:
-            weight = read_shard(self.config, layer, [parent + dot + part for part in parts])
+            weight = read_shard(self.config, layer, self._names(prefix))
         except ValueError as reason:
             log_fallback(prefix, reason)
             repack(layer)

@@ -16,7 +16,7 @@ from decodeops.formats import UnsupportedScheme
 from decodeops.formats._checks import K_MULTIPLE
 from decodeops.integrations._fallback import log_fallback
 from decodeops.linear import ExpertWeights
-from decodeops.reference.codes import SCALE_BLOCK
+from decodeops.reference.codes import SCALE_BLOCK, Quantization
 from decodeops.reference.moe import MAX_EXPERTS
 
 # The largest batches that are ours. Beyond them the engines' GEMMs are faster.
@@ -45,17 +45,24 @@ def _check(weight: Tensor, scales: Tensor | None, are_known: bool) -> None:
         raise UnsupportedScheme(f"{weight.shape[-1]} inputs are no multiple of {K_MULTIPLE}")
 
 
-def read_experts(weight: Tensor, scales: Tensor | None) -> ExpertWeights:
+def read_experts(weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> ExpertWeights:
     """One projection of a rank's experts, as the engines' Triton kernels take it, or UnsupportedScheme."""
     if weight.dtype not in ((torch.float16, torch.bfloat16) if scales is None else (FP8,)):
         raise UnsupportedScheme(f"{weight.dtype} experts are not supported")
     if len(weight) > MAX_EXPERTS:
         raise UnsupportedScheme(f"more than {MAX_EXPERTS} experts are not supported")
     _check(weight, scales, scales is not None and _are_block_scales(scales, weight))
-    return ExpertWeights(weight, scales)
+    return ExpertWeights(weight, scales, bias=bias)
 
 
-def share_fp8_linear(layer: Any, loaded: Tensor, batch_invariant: bool) -> None:
+def quantization_of_experts(weight: Tensor, quantize_x: Quantization | None) -> Quantization | None:
+    """An FP8 checkpoint may leave experts in 16 bits, and `expert_layer` takes no static scales."""
+    return quantize_x if weight.dtype == FP8 and quantize_x != "tensor" else None
+
+
+def share_fp8_linear(
+    layer: Any, loaded: Tensor, quantize_x: Quantization | None, batch_invariant: bool
+) -> None:
     """Follows the engine's processing of the weight `loaded`, or raises UnsupportedScheme."""
     method = layer.quant_method
     if type(method).__name__ not in _PLAIN_METHODS:
@@ -68,8 +75,11 @@ def share_fp8_linear(layer: Any, loaded: Tensor, batch_invariant: bool) -> None:
     weight, scales = _read_fp8_linear(layer)
     _check(weight, scales, _are_block_scales(scales, weight) or scales.shape in ((1,), weight.shape[:1]))
 
+    input_scale = getattr(layer, "input_scale", None)
+    if quantize_x == "tensor" and (input_scale is None or input_scale.numel() != 1):
+        quantize_x = None  # The engine's kernel leaves activations in 16 bits
     if not isinstance(method.apply, Fp8Apply):  # It is, when weights are loaded again
-        method.apply = Fp8Apply(method.apply, len(weight), batch_invariant)
+        method.apply = Fp8Apply(method.apply, len(weight), quantize_x, batch_invariant)
     layer.requires_unquantized_input = True  # Or vLLM may quantise it in the kernel before
     _layers[weight.data_ptr()] = layer
 
@@ -88,6 +98,7 @@ class Fp8Apply:
 
     stock: Callable[..., Tensor]
     outputs: int
+    quantize_x: Quantization | None
     batch_invariant: bool
 
     def __call__(self, layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
@@ -103,7 +114,17 @@ class Fp8Apply:
     def run(self, layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
         if not is_ours(x.shape[:-1].numel(), LINEAR_TOKENS, self.batch_invariant):
             return self.stock(layer, x, bias)
-        return scaled_gemv(*_read_fp8_linear(layer), x, bias=bias, batch_invariant=self.batch_invariant)
+        weight, scales = _read_fp8_linear(layer)
+        x_scales = layer.input_scale if self.quantize_x == "tensor" else None
+        return scaled_gemv(
+            weight,
+            scales,
+            x,
+            x_scales,
+            bias,
+            quantize_x=self.quantize_x,
+            batch_invariant=self.batch_invariant,
+        )
 
 
 @torch.library.custom_op("decodeops_plugins::fp8_linear", mutates_args=())

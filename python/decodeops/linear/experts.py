@@ -1,12 +1,13 @@
 """The feed-forward layer of a mixture of experts."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from decodeops.formats import Int4Weight, Nvfp4Weight
 from decodeops.ops.experts import moe_gemv
 from decodeops.reference.activation import Activation
+from decodeops.reference.codes import Quantization
 from decodeops.reference.fusions import GateLayout
 
 
@@ -60,7 +61,7 @@ def expert_layer(
     activation: Activation = "silu",
     gate_limit: float | None = None,
     gate_layout: GateLayout | None = None,
-    quantize_x: Literal["row", "group", "group_e8m0"] | None = None,
+    quantize_x: Quantization | None = None,
 ) -> Tensor:
     """`residual` plus the weighted sum, over each token's experts, of down(activation(gate(x)) * up(x)).
 
@@ -82,6 +83,7 @@ def expert_layer(
         gate_limit: The most that a gate, or the magnitude of an up, can be.
         gate_layout: "stacked" by default: all of an expert's gate rows, and then its up rows.
         quantize_x: For FP8 experts, permits both products to round their inputs to FP8, as in `moe_gemv`.
+            It cannot be "tensor".
 
     Returns:
         [T, hidden] in x's dtype.
@@ -91,7 +93,7 @@ def expert_layer(
             raise TypeError(f"expert_layer: {name} must be an ExpertWeights, got {type(experts).__name__}")
     if (found := list(down.weight.shape[:2])) != (expected := [len(gate_up.weight), x.shape[-1]]):
         raise ValueError(f"expert_layer: down must begin with [E, hidden] = {expected}, got {found}")
-    if quantize_x == "tensor":  # type: ignore[comparison-overlap]
+    if quantize_x == "tensor":
         raise ValueError(
             "expert_layer: quantize_x cannot be 'tensor', whose given scales only moe_gemv takes"
         )

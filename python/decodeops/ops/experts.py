@@ -10,7 +10,7 @@ from torch import Tensor
 from decodeops import reference
 from decodeops.ops._register import register
 from decodeops.ops.gemv import Fusions
-from decodeops.ops.scaled import Quantization
+from decodeops.reference.codes import Quantization
 from decodeops.reference.gemv import result_dtype
 
 if TYPE_CHECKING:

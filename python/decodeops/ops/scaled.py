@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,12 +11,11 @@ from decodeops import reference
 from decodeops.ops._register import register
 from decodeops.ops.gemv import Fusions, fake_result
 from decodeops.reference.activation import Activation
+from decodeops.reference.codes import Quantization
 from decodeops.reference.gemv import result_dtype
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-Quantization = Literal["tensor", "row", "group", "group_e8m0"]
 
 
 def scaled_gemv(

@@ -1,5 +1,7 @@
 """What the bits of 4-bit codes mean."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ E2M1_MAX = E2M1_MAGNITUDES[-1]
 E4M3_MAX = torch.finfo(torch.float8_e4m3fn).max
 NVFP4_BLOCK = 16  # Inputs that share one scale
 SCALE_BLOCK = 128  # The inputs, and the weight rows, that share a block scale of 8-bit values
+Quantization = Literal["tensor", "row", "group", "group_e8m0"]  # What shares a scale in a quantised x
 
 
 def split_nibbles(packed: Tensor) -> Tensor:

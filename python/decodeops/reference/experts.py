@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from decodeops.reference.codes import Quantization
 from decodeops.reference.fusions import Fused, GateLayout
 from decodeops.reference.gemv import product, result_dtype, scaled_x
 from decodeops.reference.moe import moe_combine
@@ -48,7 +49,7 @@ def moe_gemv(
     group_size: int | None = None,
     x_scales: Tensor | None = None,
     input_scales: Tensor | None = None,
-    quantize_x: str | None = None,
+    quantize_x: Quantization | None = None,
     first_expert: int = 0,
     routing_weights: Tensor | None = None,
     out_dtype: torch.dtype | None = None,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from decodeops.reference.activation import Activation, gate_halves
-from decodeops.reference.codes import SCALE_BLOCK
+from decodeops.reference.codes import SCALE_BLOCK, Quantization
 from decodeops.reference.fusions import Fused
 from decodeops.reference.gemv import product, result_dtype, scaled_x
 
@@ -32,7 +32,7 @@ def scaled_gemv(
     bias: Tensor | None = None,
     *,
     out_dtype: torch.dtype | None = None,
-    quantize_x: str | None = None,
+    quantize_x: Quantization | None = None,
     x_gate: Activation | None = None,
     constant_weights: bool = False,
     batch_invariant: bool = False,
