@@ -20,6 +20,6 @@ def default(case: Scaled, inputs: LinearInputs) -> Iterator[Call]:
     if not case.has_float_x:
         yield Call(run, (weights.weight, weights.scales, x, x_scales))
         return
-    x_scales = static_scale(weights.scales) if case.scaling == "tensor" else None
+    x_scales = static_scale(weights.scales).view(1) if case.scaling == "tensor" else None
     run = partial(run, x_scales=x_scales, quantize_x=X_SCHEMES[case.scaling])
     yield Call(run, (weights.weight, weights.scales, x), tolerance=FP8_X_TOLERANCE)
