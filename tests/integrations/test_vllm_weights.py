@@ -207,7 +207,8 @@ def test_the_ranks_experts_sum_to_the_layer(vllm_config, make_experts, fallbacks
     ],
 )
 def test_experts_with_other_activations(make_experts, fallbacks, name, activation):
-    ranks = (make_experts(None, rank, activation=name) for rank in range(engines.RANKS))
+    names = {"ckpt_names": ("up_proj", "down_proj", None)} if name.endswith("_no_mul") else {}
+    ranks = (make_experts(None, rank, activation=name, **names) for rank in range(engines.RANKS))
     layers, (matrices, _) = zip(*ranks, strict=True)
     tokens = engines.routed_tokens(9)
     outputs = [layer.forward_modular(*tokens) for layer in layers]
