@@ -96,8 +96,8 @@ def test_our_kernels_run(setting, servers, record_property):
         return any(part in name for part in parts for name in own)
 
     assert ran("decode_kernel"), kernels
-    assert ran("experts_kernel", "lone_token_kernel"), kernels
-    assert ran("gemv::Bytes", "gemv::WidenedTile") == bool(setting.weights), kernels
+    assert ran("few_rows_kernel", "many_rows_kernel"), kernels
+    assert ran("gemv::Bytes", "gemv::WidenedBytes") == bool(setting.weights), kernels
     assert "fused_moe_kernel" not in kernels
     assert "decodeops leaves" not in ours.log.read_text()
 

@@ -210,6 +210,14 @@ def test_weights_and_scales_are_not_copied(backend):
     assert bytes_allocated(backend.device, lambda: backend.moe_gemv(**args)) < args["zeros"].nbytes
 
 
+@backends.on_kernels
+@pytest.mark.parametrize("norm", [None, BF16], ids=str)
+def test_x_is_not_copied_for_each_choice(backend, norm):
+    args = experts.product(Random(device=backend.device), n=8, k=512, batch=64, top_k=4, norm=norm)
+    result, copy = 64 * 4 * 8 * BF16.itemsize, args["x"].nbytes * bool(norm)
+    assert bytes_allocated(backend.device, lambda: backend.moe_gemv(**args)) < result + copy + 64 * 4 * 32
+
+
 def ones(*shape, dtype=F32):
     return torch.ones(shape).to(dtype)
 

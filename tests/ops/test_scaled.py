@@ -245,6 +245,16 @@ def test_few_rows_copy_nothing(backend):
     assert bytes_allocated(backend.device, lambda: backend.scaled_gemv(**args)) == 4 * 256 * BF16.itemsize
 
 
+@backends.on_kernels
+@pytest.mark.parametrize("options", [{}, {"x_gate": "silu"}, {"quantize_x": "group"}], ids=str)
+def test_scratch_is_at_most_a_copy_of_x(backend, options):
+    args = scaled.scaled(Random(device=backend.device), n=16, k=1024, batch=128, x_dtype=BF16, **options)
+    result, copy = (128 * columns * BF16.itemsize for columns in (16, 1024))
+    assert bytes_allocated(backend.device, lambda: backend.scaled_gemv(**args)) <= result + copy * len(
+        options
+    )
+
+
 @pytest.mark.parametrize("make", [scaled.scaled, scaled.w4a8], ids=["block", "w4a8"])
 def test_a_row_does_not_feel_the_other_rows(backend, make):
     op, options = ("scaled_gemv", {"scaling": BLOCK}) if make is scaled.scaled else ("gemv_int4", {})
