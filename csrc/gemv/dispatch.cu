@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kMostFewColumns = 8, kMostFewPairs = 64;
 constexpr int kMostCombinedChoices = 12;
-// More rows go in passes, which bounds the scratch memory, and keeps counts of tiles far from overflow.
+// Without experts, more rows go in passes. That bounds the scratch memory, and the counts of tiles.
 constexpr int kMostPackedColumns = 8192, kMostPlainColumns = 1 << 24;
 
 int terms_log2(const Problem& problem) { return problem.x.dtype == DType::f32 ? 2 : 0; }

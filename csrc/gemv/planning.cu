@@ -68,7 +68,9 @@ Call make_call(const Problem& problem, const Weights& weights, const FormatFacts
   call.scales =
       side_array(problem, weights.scales.data, weights.scales.stride, bytes_of(weights.scales.dtype), groups);
   call.zeros = side_array(problem, weights.zeros.data, weights.zeros.stride, 1, groups);
-  call.group = Divisor(groups == 1 ? round_up(problem.k, 2 * kTileInputs) : weights.group_size);
+  // A lone group also covers the padding after K. But the usual INT4 layout counts groups of a k-tile itself.
+  const bool is_stretched = groups == 1 && weights.group_size != kTileInputs;
+  call.group = Divisor(is_stretched ? round_up(problem.k, 2 * kTileInputs) : weights.group_size);
   return call;
 }
 

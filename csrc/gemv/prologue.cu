@@ -22,8 +22,8 @@ struct PackCall : Prologue {
   bool only_arranges = false;
   bool stages_row = false;  // x_perm reads shared memory
   const float* given_scale = nullptr;
-  Rows<2> packed;
-  Strided<float, 3> scales;
+  Rows<2> packed = {};
+  Strided<float, 3> scales = {};
 };
 
 struct PackShared {

@@ -104,6 +104,15 @@ def test_a_nan_scale_reaches_its_outputs_alone(backend, op, make, name, dtype):
     assert (out[2] if name == "x_scales" else out[:, 2]).isnan().all()
 
 
+@pytest.mark.parametrize("k", [32, 96, 128, 384])
+@pytest.mark.parametrize("batch", [1, 9])
+def test_the_padding_after_k_takes_no_scale_of_another_row(backend, batch, k):
+    args = gemv.int4(Random(), n=16, k=k, batch=batch)
+    args["scales"][8, 0] = math.nan
+    (out,) = assert_right(backend, "gemv_int4", args)
+    assert out.isnan().any(0).nonzero().flatten().tolist() == [8]
+
+
 @pytest.mark.parametrize("batch", [1, 16, 20])
 def test_a_nan_weight_reaches_its_output_alone(backend, batch):
     """K ends inside a chunk, whose remainder lies over the start of the next row."""

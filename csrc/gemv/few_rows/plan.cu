@@ -6,6 +6,10 @@ namespace decodeops::gemv {
 namespace {
 
 constexpr int kMostStreamingWarps = 24, kMostMemberBits = 4;
+constexpr int kUsualWarps = 16;  // That stream, if the tile's rows leave the choice
+// An expert layer's two products share the multiprocessors, so that memory stays busy from one into the
+// other.
+constexpr int kMostExpertTeams = 12;
 
 void form_teams(FewRowsCall& call, int warps) {
   call.teams = Divisor(ceil_div(call.tile_rows, kWarpRows));
@@ -44,15 +48,8 @@ int64_t place_groups(FewRowsCall& call, const FormatFacts& format) {
 
 }  // namespace
 
-FewRowsShape choose_few_rows_shape(const Problem& problem, const FormatFacts&, const Route&) {
-  // An expert layer's two products share the multiprocessors, so that memory stays busy from one into the
-  // other.
-  if (problem.has_experts()) return {16, 2, 12 * kWarpRows};
-  return {16, 1, kMostStreamingWarps * kWarpRows};
-}
-
 LaunchShape lay_out(FewRowsCall& call, const FormatFacts& format, const Route& route,
-                    const FewRowsShape& shape, const DeviceFacts& device) {
+                    const DeviceFacts& device) {
   const LaunchShape none = {dim3(0), 0};
   call.row_bytes = call.k / 8 * format.weight_bits, call.row_slabs = ceil_div(call.row_bytes, kSlabRowBytes);
   call.columns = (call.has_experts() ? 1 : call.m) << call.terms_log2, call.x_columns = Divisor(call.columns);
@@ -66,28 +63,31 @@ LaunchShape lay_out(FewRowsCall& call, const FormatFacts& format, const Route& r
   const int64_t stride = call.weight.stride[1], lower = (call.stack_shift ? call.stack_rows : 8) * stride;
   call.row_offsets[0] = 4 * stride, call.row_offsets[1] = lower, call.row_offsets[2] = lower + 4 * stride;
   call.third_row = call.stack_shift ? 0 : 8;
-  call.ring_bytes = ring_stages(format.weight_bits) * kSlabBytes,
-  call.prefetched_slabs = shape.prefetched_slabs;
+  call.ring_bytes = ring_stages(format.weight_bits) * kSlabBytes;
+  call.prefetched_slabs = call.has_experts() ? 2 : 1;
   if (call.has(kXGroupScales)) call.features &= ~kConstantWeights;  // They come with the weights' scales
 
   // As few whole waves of blocks as shared memory allows. Block scales need each half of a warp's rows in one
   // block.
   const int matrices = call.has_experts() ? call.pairs() / call.groups : call.batches;
   const int row_multiple = call.has(kBlockScales) ? 8 << call.stack_shift : 4;
-  const int most_teams = std::max(1, (route.combines ? 16 : shape.most_rows / kWarpRows) / call.groups);
+  const int most_teams = std::max(1, (route.combines       ? kUsualWarps
+                                      : call.has_experts() ? kMostExpertTeams
+                                                           : kMostStreamingWarps) /
+                                         call.groups);
   for (int teams = most_teams; teams > 0; teams = call.teams.value - 1) {
     const int64_t waves =
         ceil_div<int64_t>(int64_t{ceil_div(call.n, teams * kWarpRows)} * matrices, device.multiprocessors);
     const int64_t rows = ceil_div<int64_t>(call.n, waves * device.multiprocessors / matrices);
     call.tile_rows = std::max(kWarpRows, round_up(static_cast<int>(rows), row_multiple));
-    form_teams(call, shape.warps);
-    if (place_groups(call, format) > device.max_shared_bytes) form_teams(call, shape.warps / 2);
+    form_teams(call, kUsualWarps);
+    if (place_groups(call, format) > device.max_shared_bytes) form_teams(call, kUsualWarps / 2);
     const int64_t bytes = place_groups(call, format);
     if (bytes > device.max_shared_bytes) continue;
     const LaunchShape launch = {dim3(ceil_div(call.n, call.tile_rows), matrices),
                                 (call.streaming_warps + place_epilogue_warps(call)) * kWarpSize,
                                 static_cast<int>(bytes)};
-    // An expert layer's second product must fit beside the first, which is kept alone for both.
+    // A product that starts before its wait, as an expert layer's second does, must fit beside the one ahead.
     return call.has_experts() && call.constant_weights ? launch : kept_alone(launch, device);
   }
   return none;
@@ -97,7 +97,7 @@ bool fits_few_rows(const Problem& problem, const Weights& weights, const Route& 
                    const DeviceFacts& device) {
   const FormatFacts format = format_facts(problem, weights, route.operand);
   FewRowsCall call = {make_call(problem, weights, format)};
-  return lay_out(call, format, route, choose_few_rows_shape(problem, format, route), device).threads > 0;
+  return lay_out(call, format, route, device).threads > 0;
 }
 
 }  // namespace decodeops::gemv

@@ -24,7 +24,7 @@ struct FewRowsCall : Call {
   int ring_bytes = 0, prefetched_slabs = 0;
 
   int streaming_warps = 0, groups = 1;
-  Divisor teams;
+  Divisor teams = {};
   int member_bits = 0, members = 1;
   int turn_bytes = 0;  // From one of a warp's slabs to the next
 
@@ -34,14 +34,14 @@ struct FewRowsCall : Call {
   int64_t row_offsets[3] = {};
   int third_row = 0;
 
-  Divisor x_columns;  // A group's warps take turns at the columns of x
-  int x_sharers = 0;  // The warps that share one
+  Divisor x_columns = {};  // A group's warps take turns at the columns of x
+  int x_sharers = 0;       // The warps that share one
   int x_bytes = 0, x_live_bytes = 0, x_pitch = 0;
-  Strided<char, 2> x_in_bytes;
+  Strided<char, 2> x_in_bytes = {};
 
   // An epilogue thread takes four rows of one group, for every so many rows of x.
   int group_bits = 0, out_row_step = 0;
-  Divisor tile_quads;
+  Divisor tile_quads = {};
 
   // Shared memory starts with each warp's ring, whose place its sums take at the end. Each group then has a
   // GroupShared, x with the norm's weight as one more column, and a window of scales.
@@ -52,16 +52,8 @@ struct alignas(128) GroupShared {
   float squares[kMostFewRowsWarps];
 };
 
-struct FewRowsShape {
-  int warps;  // That stream, if the tile's rows leave the choice
-  int prefetched_slabs;
-  int most_rows;
-};
-
-FewRowsShape choose_few_rows_shape(const Problem& problem, const FormatFacts& format, const Route& route);
-
 // Completes the call. A problem that does not fit gets no threads.
 LaunchShape lay_out(FewRowsCall& call, const FormatFacts& format, const Route& route,
-                    const FewRowsShape& shape, const DeviceFacts& device);
+                    const DeviceFacts& device);
 
 }  // namespace decodeops::gemv

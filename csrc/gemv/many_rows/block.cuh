@@ -10,7 +10,7 @@ namespace decodeops::gemv {
 constexpr int kScaleThreads = 2 * kWarpSize;
 
 struct MainloopCall : TileCall {
-  TensorMap weight_tiles, x_tiles;
+  TensorMap weight_tiles = {}, x_tiles = {};
 };
 
 struct alignas(1024) MainloopShared {

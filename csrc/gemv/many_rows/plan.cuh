@@ -41,7 +41,7 @@ struct alignas(kStagedColumnBytes) ConsumerShared {
 constexpr int kHeaderBytes = 2048;
 
 struct TileCall : Call {
-  Scheduler scheduler;
+  Scheduler scheduler = {};
   int stages = 0, stage_bytes = 0, x_tile_bytes = 0;
   // Scales have a pipeline of their own, whose stages, the windows, each serve several k-tiles.
   int windows = 0, window_k_tiles = 0, window_bytes = 0;
