@@ -144,7 +144,13 @@ _SIZES = {
 
 def _cases_of_fusions():
     for (name, setting), (size, shape) in itertools.product(FORMATS.items(), _SIZES.items()):
-        stacked = {"n": 150, "gated": True, "activation": "gelu_tanh", "bias": BF16, "norm": BF16}
+        stacked = {
+            "n": 144 if name == "fp8" else 150,
+            "gated": True,
+            "activation": "gelu_tanh",
+            "bias": BF16,
+            "norm": BF16,
+        }
         yield _case(f"{name}-{size}-norm-bias-stacked", sanitize=True, **stacked, **shape, **setting)
         combined = {"x_for_each": True, "routing_weights": F32, "residual": True, "bias": F32}
         yield _case(f"{name}-{size}-bias-combined", dtype=F16, **combined, **shape, **setting)
@@ -163,8 +169,8 @@ def _cases_of_fp8():
         for dtype in (BF16, E8M0):
             name, dtypes = short_name(dtype), {"scale_dtype": dtype, "x_scale_dtype": dtype}
             yield _case(f"fp8-{size}-{name}-scales", n=150, quantized_x=True, **dtypes, **common)
-        for layout in ("interleaved", "stacked"):
-            gate = {"n": 410, "gated": True, "gate_layout": layout}
+        for layout, n in (("interleaved", 410), ("stacked", 400)):
+            gate = {"n": n, "gated": True, "gate_layout": layout}
             yield _case(f"fp8-{size}-{layout}-blocks", quantized_x=True, sanitize=True, **gate, **common)
         for scaling, for_each in itertools.product(("tensor", "row", "flat"), (False, True)):
             name = f"fp8-{size}-x-by-{scaling}" + "-for-each" * for_each

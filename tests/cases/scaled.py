@@ -198,9 +198,9 @@ def epilogue_and_scale_cases():
         dtype, x_dtype = next(kinds)
         shape = {"n": 70, "k": 144, "batch": rows, "dtype": dtype, "x_dtype": x_dtype, "bias": F32}
         yield case(f"{name}-m{rows}", **shape, **options)
-    # The ups start within the first block of scales, at the start of the second, and within the second.
-    for n, rows, x_dtype in product((150, 256, 410), (2, 20), (E4M3, BF16)):
-        shape = {"n": n, "k": 272, "batch": rows, "x_dtype": x_dtype, "scaling": block, "sanitize": n == 410}
+    # The ups start within the only block of scales, within the first, at the second, and within the second.
+    for n, rows, x_dtype in product((126, 144, 256, 400), (2, 20), (E4M3, BF16)):
+        shape = {"n": n, "k": 272, "batch": rows, "x_dtype": x_dtype, "scaling": block, "sanitize": n == 400}
         yield case(f"stacked-blocks-n{n}-{name_of(x_dtype)}-m{rows}", fused, gate_layout="stacked", **shape)
     for dtype, rows, (name, scaling) in product((BF16, E8M0), (2, 20), SCALINGS.items()):
         shape = {"n": 150, "k": 272, "batch": rows, "scaling": scaling, "sanitize": name == "block"}

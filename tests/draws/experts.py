@@ -2,7 +2,7 @@
 
 from cases import experts, gemv, scaled
 from draws.gemv import activation, keep_in_range
-from draws.scaled import SCALINGS, scale_dtype
+from draws.scaled import SCALINGS, scale_dtype, stackable
 
 K_STEPS = {"plain": 8, "fp8": 16, "int4": 32, "fp4": 32}
 
@@ -34,6 +34,8 @@ def product(draw):
     keep_in_range(options, gated, dtype)
     step = 8 if "routing_weights" in options else 1
     n = draw.size(48 * draw.wide, step) * (1 + gated)
+    if kind == "fp8" and gated and options.get("gate_layout", "stacked") == "stacked":
+        n = stackable(n)
     count = draw.size(3 * draw.wide)
     others = draw.choice((0, 0, 5))  # Experts of other ranks
     batch = draw.choice((1, draw.rows(8), draw.rows(20 * draw.wide), draw.randint(20, 80 * draw.wide)))

@@ -11,6 +11,11 @@ def scale_dtype(draw):
     return draw.choice((F32, draw.choice(scaled.SCALE_DTYPES)))
 
 
+def stackable(n):
+    """The nearest N at which gates may be stacked under block scales."""
+    return n if n <= 128 else n - n % 16
+
+
 def prologue(draw, dtype):
     """For a float x. Half of the calls that may quantise it have enough rows to."""
     options = {"x_gate": draw.choice(scaled.X_GATES)} if draw.random() < 0.3 else {}
@@ -34,6 +39,8 @@ def scaled_gemv(draw):
     keep_in_range(parameters, gated, x_dtype)
     if kind == "fused":
         parameters["n"] += parameters["n"] % 2 * gated
+        if scaling[0] == "block" and parameters.get("gate_layout") == "stacked":
+            parameters["n"] = stackable(parameters["n"])
         return scaled.fused(draw.tensors, gated=gated, **parameters)
     if kind == "stack":
         parameters["matrices"] = draw.size(3)

@@ -250,9 +250,13 @@ def test_few_rows_copy_nothing(backend):
 def test_scratch_is_at_most_a_copy_of_x(backend, options):
     args = scaled.scaled(Random(device=backend.device), n=16, k=1024, batch=128, x_dtype=BF16, **options)
     result, copy = (128 * columns * BF16.itemsize for columns in (16, 1024))
-    assert bytes_allocated(backend.device, lambda: backend.scaled_gemv(**args)) <= result + copy * len(
-        options
-    )
+    assert bytes_allocated(backend.device, lambda: backend.scaled_gemv(**args)) <= result + copy
+
+
+def test_stacked_gates_that_would_straddle_blocks_are_refused(backend):
+    args = scaled.fused(Random(), n=150, scaling=BLOCK, gate_layout="stacked")
+    with pytest.raises(RuntimeError, match="multiple of 16 rows when gates are stacked"):
+        run(backend, "scaled_gemv", args)
 
 
 @pytest.mark.parametrize("make", [scaled.scaled, scaled.w4a8], ids=["block", "w4a8"])

@@ -47,7 +47,7 @@ def scaled_gemv(
             [..., 1]), one for each 128 inputs ([..., ceil(K / 128)]), or with L matrices [L, 1, 1].
         bias: [N], or [L, N] with L matrices, of any float dtype.
         out_dtype: x's dtype by default, or bf16 for an 8-bit x.
-        quantize_x: Permits a float x to be rounded to the weight's dtype, e4m3 or int8, where that is faster.
+        quantize_x: Permits a float x to be rounded to the weight's dtype, e4m3 or int8, beyond a few rows.
             It names what shares a scale: a "row", a "group" of 128 inputs, such a group under a power of two
             ("group_e8m0"), or the "tensor", whose one scale is given as `x_scales`.
         x_gate: A float x is [..., 2K], and is first replaced by activation(first half) * second half, rounded
