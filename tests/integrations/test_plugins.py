@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch import nn
 
-import decodeops
 from decodeops.integrations import _shared_weights
 from decodeops.integrations import vllm as vllm_plugin
 from decodeops.integrations._quantized import Engine, Takeover
