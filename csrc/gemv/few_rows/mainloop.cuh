@@ -13,6 +13,10 @@
 
 namespace decodeops::gemv {
 
+// The streaming warps come here once their sums are in shared memory, and the epilogue warps to wait for
+// that.
+__device__ inline void hand_sums_over() { __syncwarp(), sync_group(2, blockDim.x); }
+
 // A block's share of the product, and its shared memory.
 struct FewRowsBlock {
   const FewRowsCall& call;
@@ -197,16 +201,21 @@ __device__ inline void run_epilogue_thread(const FewRowsBlock& block, int thread
   for (int i = 0; i < 4; ++i)
     affines[i] = {pending[i].get(call).scale * factor, pending[i].get(call).bias * factor};
 
+  const auto out_row = [&](int m) { return call.has(kExperts) ? block.slice : m; };
+  float x_scale = 1;
+  typename Outputs<4, kKind>::Residual residual = {};
+  const auto fetch = [&](int m) {
+    if (!exists || m >= out_rows) return;
+    if (call.has(kXRowScales)) x_scale = element_at(call.x_scales, item.x_matrix, item.first_column + m, 0);
+    if (group == 0) residual = outputs.fetch_residual(call, out_row(m));
+  };
+  fetch(first_m);
+  hand_sums_over();
+
 #pragma unroll 1
   for (int first = 0; first < out_rows; first += call.out_row_step) {
-    const int m = first + first_m, out_row = call.has(kExperts) ? block.slice : m;
+    const int m = first + first_m;
     const bool is_live = exists && m < out_rows;
-    const float x_scale = call.has(kXRowScales) && is_live
-                              ? element_at(call.x_scales, item.x_matrix, item.first_column + m, 0)
-                              : 1;
-    const auto residual = is_live && group == 0 ? outputs.fetch_residual(call, out_row)
-                                                : typename Outputs<4, kKind>::Residual();
-    if (first == 0) sync_warps();  // The streaming warps have handed their sums over
     float values[4] = {};
     if (has_sums && is_live) {
       constexpr int kAtOnce = 4;
@@ -230,7 +239,8 @@ __device__ inline void run_epilogue_thread(const FewRowsBlock& block, int thread
     for (int bit = 1; bit < call.groups; bit *= 2) {
       for (float& value : values) value += __shfl_xor_sync(kAllLanes, value, bit);
     }
-    if (is_live && group == 0) outputs.write(call, out_row, values, residual);
+    if (is_live && group == 0) outputs.write(call, out_row(m), values, residual);
+    fetch(m + call.out_row_step);
   }
 }
 
@@ -241,7 +251,7 @@ __global__ void __launch_bounds__(kMostFewRowsWarps* kWarpSize)
   const int warp = warp_id();
   if (warp < call.streaming_warps) {
     StreamingWarp<Format>(block, warp).run();
-    sync_warps();
+    hand_sums_over();
   } else {
     with_output_kind(call, [&](auto kind) {
       run_epilogue_thread<decltype(kind)::value>(block, threadIdx.x - call.streaming_warps * kWarpSize);

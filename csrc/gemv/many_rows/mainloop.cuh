@@ -76,7 +76,11 @@ class Consumer : TileOutputs {
     }
     wait_for_prior_kernels();
     let_next_kernel_start();
-    if constexpr (kHasGroups) wait_for_copies<0>(), __syncwarp();
+    if constexpr (kHasGroups) {
+      wait_for_copies<0>();
+      // A warp beyond the tile's rows reads the first one's.
+      scheduler_.tile_rows % kWarpgroupRows ? sync_consumers() : __syncwarp();
+    }
   }
 
   // By the narrowest MMAs that cover the tile.

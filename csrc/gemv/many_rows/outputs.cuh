@@ -10,6 +10,8 @@ class TileOutputs : protected ManyRowsBlock {
   using ManyRowsBlock::ManyRowsBlock;
 
  protected:
+  __device__ static void sync_consumers() { sync_group(kAllConsumers, blockDim.x - kWarpgroupThreads); }
+
   // What the epilogue needs to know of the consumer's rows, and of the tile's columns.
   __device__ void fill_tables(const Tile& tile, int consumer) const {
     auto& own = at<ConsumerShared>(shared_pointer(consumer_shared(consumer)));
@@ -63,7 +65,7 @@ class TileOutputs : protected ManyRowsBlock {
     const int end = first_row < tile.rows && column < step ? tile.columns : 0;
 
     if constexpr (kIsSplit) {
-      sync_group(kAllConsumers, blockDim.x - kWarpgroupThreads);
+      sync_consumers();
 #pragma unroll
       for (int first = 0; first < kMostColumns; first += kStagedColumns) {
         if (first < tile.columns) stage(first, first);
