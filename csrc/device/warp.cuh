@@ -23,11 +23,6 @@ __device__ inline int warp_id() { return from_lane<int>(threadIdx.x / kWarpSize,
 __device__ inline int quad_id() { return lane_id() / 4; }
 __device__ inline int quad_lane() { return lane_id() % 4; }
 
-template <class T>
-__device__ inline T from_quad_lane(T value, int lane) {
-  return __shfl_sync(kAllLanes, value, lane, 4);
-}
-
 // Combines the lanes that differ only in the lane-id bits from kFirstBit up to, but without, kEndBit.
 template <int kFirstBit = 1, int kEndBit = kWarpSize, class T, class Combine>
 __device__ inline T reduce_lanes(T value, Combine combine) {
