@@ -4,7 +4,6 @@
 #include <array>
 #include <map>
 #include <numeric>
-#include <vector>
 
 namespace decodeops::gemv {
 namespace {
@@ -232,7 +231,9 @@ TileShape choose_tiles(const TileCall& call, const FormatFacts& format, const De
                           device.max_shared_bytes,
                           int{device.has_wgmma},
                           int{device.has_tma}};
-  const auto full_key = std::pair(key, std::vector(std::begin(device.clusters), std::end(device.clusters)));
+  std::array<int, kMaxClusterSize + 1> clusters;
+  std::copy(std::begin(device.clusters), std::end(device.clusters), clusters.begin());
+  const auto full_key = std::pair(key, clusters);
   thread_local std::map<std::remove_const_t<decltype(full_key)>, TileShape> known;
   if (known.size() >= kMostKnownShapes) known.clear();
   const auto [entry, is_new] = known.try_emplace(full_key);
