@@ -1,6 +1,8 @@
 """What the benchmarks of servers and whole steps measure, store and publish."""
 
+import json
 import os
+import pkgutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -45,7 +47,8 @@ def test_a_step_holds_no_prefill_and_a_prefill_is_never_cached(monkeypatch):
     assert measure.in_turn(measure.prefill_times, {"a": server}, SHAPE, prefill, 2) == {"a": [453, 453]}
 
 
-def test_a_run_is_stored_with_its_flags_environment_and_versions(tmp_path, monkeypatch):
+@pytest.fixture
+def run_fake_vllm(tmp_path, monkeypatch):
     fake = Path(__file__).parent / "support" / "fake_vllm.py"
     (tmp_path / "vllm").write_text(f'#!/bin/sh\nexec "{sys.executable}" "{fake}" "$@"\n')
     (tmp_path / "vllm").chmod(0o755)
@@ -59,9 +62,28 @@ def test_a_run_is_stored_with_its_flags_environment_and_versions(tmp_path, monke
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "GPU")
     monkeypatch.setattr(provenance, "driver_version", lambda: "580")
     folders = ["--out", str(tmp_path), "--logs", str(tmp_path / "logs")]
-    monkeypatch.setattr(sys, "argv", ["", "vllm", "--weights", "int4", "--rounds", "1", *folders])
-    serving_command.main()
 
+    def run(*flags):
+        monkeypatch.setattr(sys, "argv", ["", "vllm", "--weights", "int4", "--rounds", "1", *folders, *flags])
+        serving_command.main()
+
+    return run
+
+
+def test_a_speculating_run_is_stored_apart_with_graphs_for_its_drafts(tmp_path, run_fake_vllm):
+    run_fake_vllm("--drafts", "3")
+    (run,) = saved_runs(tmp_path)
+    assert (tmp_path / "serving" / f"vllm-{SHAPE}-int4-3-drafts.json").exists() and not run.prefills
+    assert "INT4, 3 drafts" in (page := serving_report.section(tmp_path)) and "PYTHONPATH" not in page
+    for command in run.commands.values():
+        assert "--cudagraph-capture-sizes 4 32 128 512" in " ".join(command)
+        config = SimpleNamespace(**json.loads(command[command.index("--speculative-config") + 1]))
+        proposer = pkgutil.resolve_name(config.model)(SimpleNamespace(speculative_config=config))
+        assert list(map(len, proposer.propose([[7], [], [8]], None, None, slot_mappings=None))) == [3, 0, 3]
+
+
+def test_a_run_is_stored_with_its_flags_environment_and_versions(tmp_path, run_fake_vllm):
+    run_fake_vllm()
     (run,) = saved_runs(tmp_path)
     assert list(run.steps) == ["batch 1", "batch 8", "batch 32", "batch 128"]
     assert run.conditions.command.startswith("python -m benchmark.serving vllm --weights int4 --rounds 1")

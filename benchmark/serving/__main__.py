@@ -6,6 +6,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,42 +22,60 @@ PROGRAM = "python -m benchmark.serving"
 SPARE_TOKENS = 32  # For each request: a part-filled page, and what a scheduler holds back
 
 
+def _model_folder(folder: Path, config: dict[str, Any]) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder.resolve()
+
+
 @contextmanager
-def _servers(engine: str, shape: str, weights: str, logs: Path) -> Iterator[dict[str, Server]]:
+def _servers(engine: str, shape: str, weights: str, drafts: int, logs: Path) -> Iterator[dict[str, Server]]:
     """One for each setting. Their caches hold the largest load and no more, so that all fit one GPU."""
-    model = logs.resolve() / f"{engine}-{weights}"
-    model.mkdir(parents=True, exist_ok=True)
-    (model / "config.json").write_text(json.dumps(workload.model_config(shape, weights)))
-    kind, growth = SERVERS[engine], UNTIMED_TOKENS + TIMED_STEPS + SPARE_TOKENS
+    model = _model_folder(logs / f"{engine}-{weights}", workload.model_config(shape, weights))
+    kind, growth = SERVERS[engine], UNTIMED_TOKENS + TIMED_STEPS + SPARE_TOKENS + 2 * drafts
     tokens = max(
         sum(length + growth for length in load.lengths) for load in STEPS[weights] + PREFILLS[weights]
     )
     limits = kind.limits(**LIMITS, cache_tokens=tokens, token_bytes=workload.token_bytes(shape))
-    graphs = kind.graphs(sorted({len(load.lengths) for load in STEPS[weights]}))
+    graphs = kind.graphs(sorted({len(load.lengths) for load in STEPS[weights]}), drafts)
     common = f"--load-format dummy --skip-tokenizer-init {limits} {graphs}"
+    environment: dict[str, str] = {}
+    if drafts:
+        draft_model = _model_folder(logs / f"{engine}-draft", workload.draft_config(shape))
+        speculation, environment = kind.speculation(drafts, draft_model)
+        common += f" {speculation}"
     settings = {OURS: "", "default": ""} | workload.MORE_STOCK_SETTINGS.get((engine, weights), {})
     with side_by_side(
-        kind(model, logs / f"{engine}-{weights}-{name}", f"{common} {flags}", plugin=name == OURS)
+        kind(
+            model,
+            logs / f"{engine}-{weights}-{name}",
+            f"{common} {flags}",
+            plugin=name == OURS,
+            environment=environment,
+        )
         for name, flags in settings.items()
     ) as started:
         yield dict(zip(settings, started, strict=True))
 
 
 def _measure(options: argparse.Namespace, weights: str) -> ServingRun:
-    engine, shape = options.engine, options.shape
-    with _servers(engine, shape, weights, options.logs) as servers:
+    engine, shape, drafts = options.engine, options.shape, options.drafts
+    prefills = [] if drafts else PREFILLS[weights]
+    with _servers(engine, shape, weights, drafts, options.logs) as servers:
         for server in servers.values():
-            measure.warm_up(server, shape, STEPS[weights], PREFILLS[weights])
+            measure.warm_up(server, shape, STEPS[weights], prefills)
         if "decodeops leaves" in servers[OURS].log.read_text():
             raise RuntimeError(f"the plugin must run every layer, but see {servers[OURS].log}")
         conditions = Conditions.current(PROGRAM)
         conditions.environment.update(servers[OURS].environment)
-        run = ServingRun(engine, shape, weights, conditions, {name: s.command for name, s in servers.items()})
+        conditions.environment.pop("PYTHONPATH", None)
+        commands = {name: server.command for name, server in servers.items()}
+        run = ServingRun(engine, shape, weights, conditions, commands, drafts=drafts)
         if options.pause:
             pause()
         for load in STEPS[weights]:
             run.steps[load.name] = measure.in_turn(measure.step_times, servers, shape, load, options.rounds)
-        for load in PREFILLS[weights]:
+        for load in prefills:
             run.prefills[load.name] = measure.in_turn(
                 measure.prefill_times, servers, shape, load, options.rounds
             )
@@ -70,6 +89,7 @@ def main() -> None:
     option("engine", choices=SERVERS)
     option("--shape", choices=SHAPES, default="Llama-3.1-8B", help="default: %(default)s")
     option("--weights", nargs="+", choices=STEPS, default=list(STEPS), help="default: both")
+    option("--drafts", type=int, default=0, help="speculate, with so many drafts in each step")
     option("--rounds", type=int, default=5, help="default: %(default)s")
     option("--pause", action="store_true", help="wait for Enter between loading and timing")
     option("--out", type=Path, default=RESULTS_FOLDER, help="results go to its folder 'serving'")
@@ -77,6 +97,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error(f"--rounds must be at least 1, got {options.rounds}")
+    if options.drafts < 0:
+        parser.error(f"--drafts must be at least 0, got {options.drafts}")
     if not (is_installed(options.engine) and torch.cuda.is_available()):
         parser.error(f"this needs {options.engine} and a CUDA GPU")
     print(report.page([_measure(options, weights) for weights in options.weights]))

@@ -14,11 +14,11 @@ from benchmark.tables import ratio, table
 
 WEIGHT_NAMES = {"int4": "INT4", "bf16": "bf16"}
 # These name a port or a folder. They are stored, but left out of the page.
-_LOCAL_FLAGS = "--port", "--model-path", "--profiler-config"
+_LOCAL_FLAGS = "--port", "--model-path", "--speculative-draft-model-path", "--profiler-config"
 
 
 def _model(run: ServingRun) -> str:
-    return f"{run.shape}, {WEIGHT_NAMES[run.weights]}"
+    return f"{run.shape}, {WEIGHT_NAMES[run.weights]}" + (f", {run.drafts} drafts" if run.drafts else "")
 
 
 def _row(run: ServingRun, kind: str, load: str) -> dict[str, str]:

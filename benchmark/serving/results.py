@@ -24,13 +24,15 @@ class ServingRun:
     commands: dict[str, list[str]]  # What started each setting's server
     steps: Times = field(default_factory=dict)
     prefills: Times = field(default_factory=dict)
+    drafts: int = 0  # That each step verifies
 
     @property
     def title(self) -> str:
         return f"{ENGINE_NAMES[self.engine]} {self.conditions.versions[self.engine]}"
 
     def save(self, folder: Path) -> None:
-        path = folder / SUBFOLDER / f"{self.engine}-{self.shape}-{self.weights}.json"
+        speculation = f"-{self.drafts}-drafts" if self.drafts else ""
+        path = folder / SUBFOLDER / f"{self.engine}-{self.shape}-{self.weights}{speculation}.json"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(asdict(self) | {"conditions": self.conditions._asdict()}, indent=1) + "\n")
 

@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 HOST = "127.0.0.1"
-DOCS = Path(__file__).parents[2] / "docs"
+ROOT = Path(__file__).parents[2]
+DOCS = ROOT / "docs"
 # The engines then neither report usage nor look for an outside address of this machine.
 ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
@@ -126,8 +127,13 @@ class Server(ABC):
 
     @staticmethod
     @abstractmethod
-    def graphs(batches: Sequence[int]) -> str:
+    def graphs(batches: Sequence[int], drafts: int = 0) -> str:
         """Flags that capture decode graphs for these batch sizes alone."""
+
+    @staticmethod
+    @abstractmethod
+    def speculation(drafts: int, draft_model: Path) -> tuple[str, dict[str, str]]:
+        """Flags and variables with which every step verifies so many drafts, and accepts none."""
 
     @abstractmethod
     def generate(
@@ -138,6 +144,21 @@ class Server(ABC):
     @abstractmethod
     def score(self, prompt: list[int], tokens: list[int]) -> list[float]:
         """The log-probabilities of given tokens after a prompt, from a prefill."""
+
+
+class FixedDrafts:
+    """A proposer for vLLM that always drafts the same token, which random weights all but never choose."""
+
+    TOKEN = 1234
+
+    def __init__(self, vllm_config: Any) -> None:
+        self._drafts = vllm_config.speculative_config.num_speculative_tokens
+
+    def propose(self, sampled_token_ids: list[list[int]], *_: object, **__: object) -> list[list[int]]:
+        return [[self.TOKEN] * self._drafts if sampled else [] for sampled in sampled_token_ids]
+
+    def load_model(self, *_: object, **__: object) -> None:
+        """There is none."""
 
 
 class Vllm(Server):
@@ -151,8 +172,18 @@ class Vllm(Server):
         )
 
     @staticmethod
-    def graphs(batches: Sequence[int]) -> str:
-        return "--cudagraph-capture-sizes " + " ".join(map(str, batches))
+    def graphs(batches: Sequence[int], drafts: int = 0) -> str:
+        return "--cudagraph-capture-sizes " + " ".join(str(batch * (1 + drafts)) for batch in batches)
+
+    @staticmethod
+    def speculation(drafts: int, draft_model: Path) -> tuple[str, dict[str, str]]:
+        config = {
+            "method": "custom_class",
+            "model": f"{FixedDrafts.__module__}.{FixedDrafts.__name__}",
+            "num_speculative_tokens": drafts,
+        }
+        paths = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(ROOT))))
+        return f"--speculative-config {shlex.quote(json.dumps(config))}", {"PYTHONPATH": paths}
 
     def _own_flags(self) -> str:
         profiler = {"profiler": "torch", "torch_profiler_dir": str(self.traces), "ignore_frontend": True}
@@ -192,8 +223,18 @@ class Sglang(Server):
         )
 
     @staticmethod
-    def graphs(batches: Sequence[int]) -> str:
+    def graphs(batches: Sequence[int], drafts: int = 0) -> str:
         return "--cuda-graph-bs-decode " + " ".join(map(str, batches))
+
+    @staticmethod
+    def speculation(drafts: int, draft_model: Path) -> tuple[str, dict[str, str]]:
+        flags = (
+            "--speculative-algorithm STANDALONE "
+            f"--speculative-draft-model-path {shlex.quote(str(draft_model))} "
+            f"--speculative-num-steps {drafts} --speculative-num-draft-tokens {drafts + 1} "
+            "--speculative-eagle-topk 1 --speculative-attention-mode decode"
+        )
+        return flags, {"SGLANG_SIMULATE_ACC_LEN": "1"}
 
     def _profile_options(self) -> dict[str, Any]:
         return {"output_dir": str(self.traces), "with_stack": False}

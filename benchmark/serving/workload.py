@@ -38,6 +38,12 @@ def model_config(shape: str, weights: str) -> dict[str, Any]:
     return config | ({"quantization_config": INT4} if weights == "int4" else {})
 
 
+def draft_config(shape: str) -> dict[str, Any]:
+    """For an engine that cannot speculate without a draft model: one that takes next to no time."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
+    return model_config(shape, "bf16") | sizes | {"num_hidden_layers": 1}
+
+
 def token_bytes(shape: str) -> int:
     """K and V in bf16, for every layer."""
     config = SHAPES[shape]

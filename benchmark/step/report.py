@@ -17,7 +17,9 @@ def _stock_server(run: StepRun, step: Step, serving: Sequence[ServingRun]) -> tu
     times = [
         (each.time(load, each.best_stock(load)), each.title)
         for each in serving
-        if (each.shape, each.weights, each.conditions.device) == wanted and load in each.steps
+        if (each.shape, each.weights, each.conditions.device) == wanted
+        and not each.drafts
+        and load in each.steps
     ]
     return min(times, default=None)
 
