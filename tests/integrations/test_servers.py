@@ -76,10 +76,7 @@ SETTINGS = {
     ),
     "sglang-compressed": Setting("sglang", "", "compressed-asymmetric", True),
     "sglang-gptq": Setting("sglang", "", "gptq", True),  # Its Marlin needs K to be a multiple of 128
-    # At head size 64, SGLang's own prefill rounds differently when all but a token of the prompt is cached.
-    "sglang-deterministic": Setting(
-        "sglang", "--enable-deterministic-inference --disable-radix-cache", "gptq", True
-    ),
+    "sglang-deterministic": Setting("sglang", "--enable-deterministic-inference", "gptq", True),
 }
 
 

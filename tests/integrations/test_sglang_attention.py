@@ -19,7 +19,7 @@ from support.tensors import BF16, E4M3, Random
 VERSION = engines.require_plugin("sglang")
 
 from sglang.kernels.ops.attention.decode_attention import decode_attention_fwd
-from sglang.kernels.ops.attention.extend_attention import extend_attention_fwd
+from sglang.kernels.ops.attention.extend_attention import extend_attention_fwd, extend_attention_fwd_unified
 from sglang.srt import server_args
 from sglang.srt.arg_groups import overrides
 from sglang.srt.configs.model_config import AttentionArch, ModelConfig
@@ -27,7 +27,7 @@ from sglang.srt.layers.attention import attention_registry
 from sglang.srt.layers.attention.flashinfer_backend import FlashInferAttnBackend
 from sglang.srt.layers.attention.hybrid_attn_backend import HybridAttnBackend
 from sglang.srt.layers.attention.triton_backend import ForwardMetadata
-from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_context
@@ -105,6 +105,30 @@ def test_the_draft_kernel_takes_sglangs_arguments_and_their_defaults(fallbacks):
     tensors = ones, ones, ones, out, ones, ones, starts, starts, starts
     drafts.DraftKernel(None, False)(*tensors, None, True, None, 1, 1.0, 1.0, 1.0, **defaults)
     assert out.equal(ones) and fallbacks() == []
+
+
+@pytest.mark.parametrize("earlier_keys", [-1, 2])
+def test_the_prefill_kernel_takes_sglangs_arguments_and_their_defaults(fallbacks, earlier_keys):
+    theirs = list(inspect.signature(extend_attention_fwd_unified).parameters.values())
+    _, *ours, _ = inspect.signature(triton.PrefillKernel.__call__).parameters
+    assert ours == [each.name for each in theirs[: len(ours)]]
+    options = {each.name: each.default for each in theirs[len(ours) :]} | {
+        "sliding_window_size": earlier_keys
+    }
+    q, k, v = Random().normal((3, 9, 2, 8))
+    out, slots, starts = torch.empty(5, 2, 8), Random().permutation(9), torch.tensor([0, 4, 5])
+    tensors = q[:5], out, k, v, 2.0, 3.0, starts, torch.tensor([0, 6, 9, 0]), slots, torch.tensor([2, 2]), 4
+    stock = mock.Mock()
+    triton.PrefillKernel(stock, False)(*tensors, **options)
+    for token, (first, end) in enumerate([(0, 3), (0, 4), (0, 5), (0, 6), (6, 9)]):
+        seen = slots[first:end][-3 if earlier_keys > 0 else 0 :]
+        weights = torch.einsum("hd,shd->hs", q[token], 2 * k[seen] / 8**0.5).softmax(dim=1)
+        torch.testing.assert_close(out[token], torch.einsum("hs,shd->hd", weights, 3 * v[seen]))
+    assert fallbacks() == [] and not stock.called
+
+    triton.PrefillKernel(stock, False)(*tensors, **options | {"is_causal": False})
+    stock.assert_called_once_with(*tensors, **options | {"is_causal": False})
+    assert ["not causal" in line for line in fallbacks()] == [True]
 
 
 def make_runner(folder, arguments, pool=None, window=None):
@@ -191,7 +215,7 @@ def test_drafts_are_taken_or_named(make_backend, configure, fallbacks, mode, det
         speculative_attention_mode=mode,
         enable_deterministic_inference=deterministic,
     )
-    assert ("forward_extend" in vars(make_backend("triton"))) == (reason is None)
+    assert ("forward_extend" in vars(make_backend("triton"))) == (reason is None or deterministic)
     assert [reason in line for line in fallbacks()] == [True] * (reason is not None)
 
 
@@ -236,7 +260,7 @@ LENGTHS, DRAFTS = torch.tensor([21, 3]), 3
 TREE = torch.tensor([[1, 0, 0], [1, 1, 0], [1, 0, 1]], dtype=torch.bool)
 
 
-def make_batch(backend, mode=ForwardMode.DECODE):
+def make_batch(backend, mode=ForwardMode.DECODE, **more):
     """With random keys in the cache. The lengths count a decoded token, but not drafts."""
     pool = backend.token_to_kv_pool
     for index, buffer in enumerate(pool.get_kv_buffer(0)):
@@ -248,11 +272,12 @@ def make_batch(backend, mode=ForwardMode.DECODE):
         seq_lens=LENGTHS,
         seq_lens_cpu=LENGTHS,
         req_pool_indices=torch.arange(2),
-        spec_info=None if mode.is_decode() else SimpleNamespace(custom_mask=torch.cat(masks)),
+        spec_info=SimpleNamespace(custom_mask=torch.cat(masks)) if mode.is_target_verify() else None,
         out_cache_loc=backend.req_to_token[range(2), LENGTHS - 1].long(),
         encoder_lens=None,
         attn_cp_metadata=None,
         attn_attend_prefix_cache=None,
+        **more,
     )
     backend.init_forward_metadata(batch)
     return batch
@@ -354,6 +379,22 @@ def test_fa3_verifies_drafts(flash_attention, make_backend, configure, fallbacks
 
 
 @builds_a_backend
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_fa3_prefills_in_deterministic_mode(flash_attention, make_backend, configure, fallbacks, is_causal):
+    configure(enable_deterministic_inference=True)
+    backend, counts = make_backend("fa3"), torch.tensor([5, 3])
+    kind = AttentionType.DECODER if is_causal else AttentionType.ENCODER_ONLY
+    layer = RadixAttention(HEADS, HEAD_SIZE, 0.3, KV_HEADS, 0, attn_type=kind)
+    lengths = {"extend_seq_lens_cpu": counts.tolist(), "extend_prefix_lens_cpu": (LENGTHS - counts).tolist()}
+    batch = make_batch(backend, ForwardMode.EXTEND, extend_seq_lens=counts, **lengths)
+    q = Random().normal((8, HEADS, HEAD_SIZE), BF16)
+    options = {"q_indptr": torch.tensor([0, 5, 8]), "max_q_len": 5, "batch_invariant": True}
+    expected = decodeops.flash_decode(q, *cached(backend), LENGTHS, 0.3, **options)[0] if is_causal else q
+    assert backend.forward(q, None, None, layer, batch).equal(expected.flatten(1))
+    assert ["not causal" in line for line in fallbacks()] == [True] * (not is_causal)
+
+
+@builds_a_backend
 @pytest.mark.parametrize(
     ("options", "reason"), [({"aux_tensors": [1]}, "the option aux_tensors"), ({}, "torch.float32 query")]
 )
@@ -374,14 +415,18 @@ def test_fa3_gets_the_real_query_of_a_declined_call(
 
 
 @builds_a_backend
-@pytest.mark.parametrize("mode", [ForwardMode.DECODE, ForwardMode.TARGET_VERIFY])
+@pytest.mark.parametrize("mode", [ForwardMode.DECODE, ForwardMode.TARGET_VERIFY, ForwardMode.EXTEND])
 def test_flashinfer_reads_its_wrappers_plan(tmp_path, configure, fallbacks, mode):
     """Building that back end needs a GPU, so this one has only what its forward methods read."""
-    configure(speculative_num_draft_tokens=DRAFTS, speculative_attention_mode="decode")
+    if mode == ForwardMode.EXTEND:
+        configure(enable_deterministic_inference=True)
+    else:
+        configure(speculative_num_draft_tokens=DRAFTS, speculative_attention_mode="decode")
     pool = MHATokenToKVPool(SLOTS, 1, BF16, KV_HEADS, HEAD_SIZE, 1, "cpu", False, enable_alt_stream=False)
     runner, tokens = make_runner(tmp_path, get_context().server_args, pool), 1 if mode.is_decode() else DRAFTS
     runner.server_args._decodeops_attention = True
     slots, lengths, starts = runner.req_to_token_pool.req_to_token, LENGTHS + tokens, torch.arange(3) * tokens
+    starts[-1] -= int(mode == ForwardMode.EXTEND)  # Prompts differ in length
     wrapper = SimpleNamespace(
         forward=None,
         _paged_kv_indptr_buf=torch.tensor([0, *lengths.cumsum(0)]),
@@ -405,7 +450,7 @@ def test_flashinfer_reads_its_wrappers_plan(tmp_path, configure, fallbacks, mode
     )
     attention_registry.attn_backend_wrapper(runner, backend)
     layer, batch = RadixAttention(HEADS, HEAD_SIZE, 0.3, KV_HEADS, 0), make_batch(backend, mode)
-    q = Random().normal((2 * tokens, 2 * HEADS, HEAD_SIZE), BF16)[:, :HEADS]
+    q = Random().normal((int(starts[-1]), 2 * HEADS, HEAD_SIZE), BF16)[:, :HEADS]
     expected, _ = decodeops.flash_decode(q, *cached(backend), lengths, 0.3, q_indptr=starts, max_q_len=tokens)
     assert backend.forward(q.flatten(1), None, None, layer, batch).equal(expected.flatten(1))
     assert fallbacks() == [] and wrapper.forward is None

@@ -5,14 +5,15 @@ of its kernel, whose arguments say all that is to be computed. So what a layer's
 back end's business, and a call with any argument that we do not know stays with its kernel.
 """
 
-from collections.abc import Callable
 from typing import Any
 
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
 
 from decodeops.integrations._fallback import first_used, log_fallback
 from decodeops.integrations.sglang import flash_attention, flashinfer, triton
 from decodeops.integrations.sglang.cache import CACHE_DTYPES
+from decodeops.integrations.sglang.substitute import Forward
 
 # By exact class, since a subclass may give the same tensors another meaning.
 _BACKENDS = {
@@ -37,6 +38,8 @@ def take_over(runner: Any, backend: Any) -> None:
         return
     batch_invariant = get_exec().deterministic.enable_deterministic_inference
     backend.forward_decode = _BACKENDS[kind].decode(backend, batch_invariant)
+    if batch_invariant:  # A token then has the same bits whether it is decoded or is part of a prompt
+        _extend_with(backend, _BACKENDS[kind].prefill(backend), ForwardMode.EXTEND, ForwardMode.MIXED)
     if not get_spec().speculative_num_draft_tokens:
         return
 
@@ -48,14 +51,16 @@ def take_over(runner: Any, backend: Any) -> None:
     if reason := first_used(reasons):
         log_fallback("the verification of drafts", reason)
     else:
-        backend.forward_extend = _only_for_drafts(_BACKENDS[kind].verify(backend), backend.forward_extend)
+        _extend_with(backend, _BACKENDS[kind].verify(backend), ForwardMode.TARGET_VERIFY)
 
 
-def _only_for_drafts(verify: Callable[..., Any], prefill: Callable[..., Any]) -> Callable[..., Any]:
+def _extend_with(backend: Any, ours: Forward, *modes: ForwardMode) -> None:
+    stock = backend.forward_extend
+
     def forward_extend(
         q: Any, k: Any, v: Any, layer: Any, forward_batch: Any, *rest: Any, **options: Any
     ) -> Any:
-        forward = verify if forward_batch.forward_mode.is_target_verify() else prefill
+        forward = ours if forward_batch.forward_mode in modes else stock
         return forward(q, k, v, layer, forward_batch, *rest, **options)
 
-    return forward_extend
+    backend.forward_extend = forward_extend

@@ -29,14 +29,18 @@ def verify(backend: Any) -> Forward:
     return _substitute(backend, backend.forward_extend, False)
 
 
-def _substitute(backend: Any, stock: Forward, batch_invariant: bool) -> Forward:
+def prefill(backend: Any) -> Forward:
+    return _substitute(backend, backend.forward_extend, True, is_prefill=True)
+
+
+def _substitute(backend: Any, stock: Forward, batch_invariant: bool, is_prefill: bool = False) -> Forward:
     # SGLang 1.0 calls a method, and 0.5 a function of the back end's module.
     owner = backend if hasattr(type(backend), _KERNEL) else sys.modules[type(backend).__module__]
     true = torch.ones((), dtype=torch.bool, device=backend.device)
     return with_kernel(
         stock,
         backend.kv_cache_dtype,
-        lambda _, query: replaced(owner, _KERNEL, Kernel(query, true, batch_invariant)),
+        lambda _, query: replaced(owner, _KERNEL, Kernel(query, true, batch_invariant, is_prefill)),
     )
 
 
@@ -47,6 +51,7 @@ class Kernel:
     query: Query
     true: Tensor  # Expands to a mask that hides nothing
     batch_invariant: bool
+    is_prefill: bool
 
     def __call__(
         self,
@@ -78,6 +83,7 @@ class Kernel:
         features = {
             f"FlashAttention-{ver}": ver != 3,
             f"the option {unknown}": unknown,
+            "a prompt that is not causal": self.is_prefill and not causal,
             f"a tree of more than {MAX_TREE_TOKENS} drafts": sees_later_tokens
             and max_seqlen_q > MAX_TREE_TOKENS,
             "a window that is not causal": sees_later_tokens and has_window,
