@@ -109,7 +109,7 @@ void plan_splits(DecodeCall& call, int blocks_per_worker, const Gpu& gpu) {
   call.partial_softmax = reinterpret_cast<Softmax*>(call.partial_values + rows * call.head_size);
 }
 
-void decode(const DecodeParams& params, const Gpu& gpu) {
+DecodeCall make_call(const DecodeParams& params) {
   DecodeCall call;
   static_cast<DecodeParams&>(call) = params;
   call.max_q_len = std::min(params.max_q_len, params.tokens);
@@ -124,7 +124,11 @@ void decode(const DecodeParams& params, const Gpu& gpu) {
   call.max_length =
       static_cast<int>(std::min<int64_t>(kMaxLength, kMaxLengthTimesRequests / std::max(1, params.requests)));
   call.cache_is_aligned = is_aligned(params.k) && is_aligned(params.v) && params.head_size % 16 == 0;
+  return call;
+}
 
+void decode(const DecodeParams& params, const Gpu& gpu) {
+  DecodeCall call = make_call(params);
   launch_mainloop(call, gpu);
   merge_splits(call, gpu);
 }

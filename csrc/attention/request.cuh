@@ -56,6 +56,9 @@ struct DecodeCall : DecodeParams {
   __device__ int partial_row(int place, int head) const { return place * q_heads + head; }
 };
 
+// All but what depends on the mainloop.
+DecodeCall make_call(const DecodeParams& params);
+
 // A request, or a piece of one. A causal piece is its request as it stood after the piece's last token.
 struct Request {
   int first_key, length;  // Keys before the first are outside every query's window

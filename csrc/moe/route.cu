@@ -1,16 +1,12 @@
 // moe_route. A warp takes a token and keeps its experts in registers, as integer keys, so that finding the
 // best that is left takes two of the hardware's warp reductions.
 #include "device/launch.cuh"
-#include "device/memory.cuh"
-#include "device/order.cuh"
-#include "device/warp.cuh"
-#include "moe/kernels.h"
+#include "moe/top_k.cuh"
 
 namespace decodeops::moe {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr uint32_t kOut = 0;  // The key of an expert that is absent, barred or already chosen
 
 // Each group of experts has lanes of its own.
 struct Call : RouteParams {
@@ -18,11 +14,6 @@ struct Call : RouteParams {
   int lane_bits = 0;  // A group has 2^lane_bits lanes
 
   __device__ int group() const { return lane_id() >> lane_bits; }
-};
-
-// The neighbouring experts in a lane's slots. The slots from `count` on are empty.
-struct Run {
-  int first, count;
 };
 
 __device__ inline Run run_of_lane(const Call& call, int slots) {
@@ -57,37 +48,6 @@ class PendingRun {
   uint32_t wide_[kSlots] = {}, narrow_[kSlots] = {};
 };
 
-template <int kSlots>
-__device__ inline uint32_t largest_of(const uint32_t (&keys)[kSlots]) {
-  uint32_t largest = kOut;
-#pragma unroll
-  for (const uint32_t key : keys) largest = max(largest, key);
-  return largest;
-}
-
-// Turns a token's logits into scores.
-struct Scorer {
-  bool is_sigmoid;
-  float largest = 0, inverse_sum = 1;
-
-  __device__ float operator()(float logit) const {
-    const float power = fast_exp2((logit - largest) * (is_sigmoid ? -kLog2E : kLog2E));
-    return is_sigmoid ? __fdividef(1, 1 + power) : power * inverse_sum;
-  }
-};
-
-template <int kSlots>
-__device__ inline Scorer softmax_of(const Call& call, Run run, const float (&logits)[kSlots],
-                                    const uint32_t (&keys)[kSlots]) {
-  Scorer score = {false, value_of_key(__reduce_max_sync(kAllLanes, largest_of(keys)))};
-  if (call.renormalize && !call.bias.data) return score;  // The sum would cancel
-  float sum = 0;
-#pragma unroll
-  for (int slot = 0; slot < kSlots; ++slot) sum += slot < run.count ? score(logits[slot]) : 0;
-  score.inverse_sum = __fdividef(1, sum_lanes(sum));
-  return score;
-}
-
 // The key of this lane's group: that of its best expert, or with a bias of the sum of its best two.
 template <int kSlots>
 __device__ inline uint32_t group_key(const Call& call, const uint32_t (&keys)[kSlots]) {
@@ -115,20 +75,6 @@ __device__ inline void bar_lesser_groups(const Call& call, uint32_t (&keys)[kSlo
   }
 #pragma unroll
   for (uint32_t& key : keys) key = ahead < call.top_groups ? key : kOut;
-}
-
-// Takes the best expert out of the keys, the lowest among equals.
-template <int kSlots>
-__device__ inline int take_best(Run run, uint32_t (&keys)[kSlots]) {
-  const uint32_t lane_best = largest_of(keys), best = __reduce_max_sync(kAllLanes, lane_best);
-  int best_slot = 0;
-#pragma unroll
-  for (int slot = kSlots - 1; slot >= 0; --slot) best_slot = keys[slot] == lane_best ? slot : best_slot;
-  const uint32_t candidate = run.first + best_slot;
-  const int winner = ~__reduce_max_sync(kAllLanes, lane_best == best ? ~candidate : 0);
-#pragma unroll
-  for (int slot = 0; slot < kSlots; ++slot) keys[slot] = run.first + slot == winner ? kOut : keys[slot];
-  return winner;
 }
 
 template <int kSlots>
@@ -166,17 +112,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) route_kernel(const __grid_c
   }
   if (call.top_groups < call.groups) bar_lesser_groups(call, keys);
 
-  // Lane j ends with choice j, and the lanes after the last with the shared experts.
-  int id = call.experts + lane_id() - call.top_k;
-#pragma unroll 1
-  for (int choice = 0; choice < call.top_k; ++choice) {
-    const int best = take_best(run, keys);
-    if (lane_id() == choice) id = best;
-  }
-
+  // The lanes after the last choice take the shared experts.
+  const int id = choose(call, run, keys, call.experts + lane_id() - call.top_k);
   const bool is_routed = lane_id() < call.top_k;
-  const float chosen = is_routed ? score(load_float(row, id, dtype)) : 0;
-  const float share = call.renormalize ? __fdividef(chosen, sum_lanes(chosen) + 1e-20f) : chosen;
+  const float share = share_of(call, is_routed ? score(load_float(row, id, dtype)) : 0);
   const int choices = call.top_k + call.shared_experts;
   if (lane_id() >= choices) return;
   call.ids[token * choices + lane_id()] = id;

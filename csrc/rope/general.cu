@@ -54,21 +54,6 @@ __device__ inline void turn_elements(Values& x, int first, const Rotation& rotat
   }
 }
 
-__device__ inline void normalize(Values& x, const PendingOctet (&weights)[2], DType dtype, const Call& call) {
-  float squares = 0;
-#pragma unroll
-  for (int i = 0; i < kVectorWidth; ++i) squares = fmaf(x[i / 8][i % 8], x[i / 8][i % 8], squares);
-#pragma unroll 1
-  for (int bit = 0; bit < call.lane_bits; ++bit) squares += __shfl_xor_sync(kAllLanes, squares, 1 << bit);
-  const float scale = rsqrtf(__fdividef(squares, call.head_size) + call.eps);
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const Octet weight = weights[i].get(dtype);
-#pragma unroll
-    for (int j = 0; j < 8; ++j) x[i][j] = x[i][j] * scale * weight[j];
-  }
-}
-
 // Threads beyond the heads, or beyond a head's end, load and store nothing but stay for the shuffles.
 // Asking for four blocks keeps the turn by elements from spilling.
 template <DType kDType, bool kAppends, bool kByVectors>
@@ -120,7 +105,7 @@ __global__ void __launch_bounds__(kThreads, kByVectors ? 0 : 4)
 
   if (is_cached) row = cache_row(call.write, cache, slot, head);
   Values x = {pending[0].get(kDType), pending[1].get(kDType)};
-  if (normalizes) normalize(x, weights, part.norm.dtype, call);
+  if (normalizes) normalize(x, weights, part.norm.dtype, call.head_size, call.lane_bits, call.eps);
   if (turns_octets && has_angles) {
     turn_octets(x, cos.get(rotation.cos_sin.dtype), sin.get(rotation.cos_sin.dtype), rotation.interleaved);
   } else if (turns_octets) {

@@ -16,7 +16,7 @@ namespace emulator {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-constexpr int kMaxBlocks = 8;  // In a cluster
+constexpr int kMaxBlocks = 12;  // In a cluster, or in a grid whose blocks wait for each other
 constexpr int kStackBytes = 128 * 1024;
 constexpr int kSharedCapacity = 256 * 1024;
 constexpr int kGuardBytes = 1024;

@@ -10,22 +10,48 @@ __device__ inline Turns own_tiles(const DecodeCall& call, const Segment& segment
   return {segment.first_tile + ((warp - segment.first_warp) & (call.step_tiles - 1)), segment.end_tile};
 }
 
+// A whole warp copies 16 rows of the cache to a swizzled tile.
+template <int kRowBytes>
+class RowCopier {
+  using Tile = Swizzled<kRowBytes>;
+  static constexpr int kLanesPerRow = Tile::kChunks < 8 ? Tile::kChunks : 8;  // A 128-byte line per request
+
+ public:
+  __device__ RowCopier()
+      : first_row_(pinned(lane_id() / kLanesPerRow)),
+        first_byte_(pinned(lane_id() % kLanesPerRow * 16)),
+        target_(pinned(Tile::offset(lane_id() / kLanesPerRow, lane_id() % kLanesPerRow))) {}
+
+  // The lanes from `first_lane` on hold the rows' addresses. What lies past `live_bytes` becomes zeros.
+  template <int kPieceBytes = 16>
+  __device__ void copy(SharedAddress tile, uint64_t address, int first_lane, int live_bytes) const {
+#pragma unroll
+    for (int row = 0; row < kTileKeys; row += kWarpSize / kLanesPerRow) {
+      const char* from =
+          reinterpret_cast<const char*>(from_lane(address, first_row_ + first_lane + row) + first_byte_);
+      const SharedAddress to = Tile::skip_rows(tile + target_, row);
+#pragma unroll
+      for (int i = 0; i < Tile::kChunks / kLanesPerRow * (16 / kPieceBytes); ++i) {
+        const int byte = i * kPieceBytes / 16 * 128 + i * kPieceBytes % 16;
+        (kPieceBytes == 16 ? stream_async : copy_async<8>)(to + byte, from + byte,
+                                                           int(first_byte_) < live_bytes - byte);
+      }
+    }
+  }
+
+ private:
+  const uint32_t first_row_, first_byte_, target_;
+};
+
 // Goes through the same tiles as the arithmetic does, but earlier, so the stream of copies runs on across
 // the ends of requests.
 template <class Cache, int kHeadSize>
 class Feeder {
-  using Tile = Swizzled<kHeadSize * sizeof(Cache)>;
-  static constexpr int kLanesPerRow = Tile::kChunks < 8 ? Tile::kChunks : 8;  // A 128-byte line per request
-
  public:
   __device__ Feeder(const DecodeCall& call, const Agenda& agenda, int warp, int kv_head)
       : call_(call),
         cache_(lane_id() < kTileKeys ? call.k : call.v, kv_head, sizeof(Cache)),
-        finder_(call, agenda, warp, lane_id() % kTileKeys) {
-    first_row_ = pinned(lane_id() / kLanesPerRow);
-    first_byte_ = pinned(lane_id() % kLanesPerRow * 16);
-    target_ = pinned(Tile::offset(lane_id() / kLanesPerRow, lane_id() % kLanesPerRow));
-  }
+        finder_(call, agenda, warp, lane_id() % kTileKeys) {}
 
   __device__ void fetch_page() { finder_.fetch_page(); }
 
@@ -48,32 +74,15 @@ class Feeder {
  private:
   __device__ void copy_rows(SharedAddress tile, int first_lane) const {
     // FP8 rows need only be aligned to 8 bytes.
-    sizeof(Cache) > 1 || call_.cache_is_aligned ? copy_rows<16>(tile, first_lane)
-                                                : copy_rows<8>(tile, first_lane);
-  }
-
-  // The head's padding becomes zeros.
-  template <int kPieceBytes>
-  __device__ void copy_rows(SharedAddress tile, int first_lane) const {
-#pragma unroll
-    for (int row = 0; row < kTileKeys; row += kWarpSize / kLanesPerRow) {
-      const char* from =
-          reinterpret_cast<const char*>(from_lane(row_, first_row_ + first_lane + row) + first_byte_);
-      const SharedAddress to = Tile::skip_rows(tile + target_, row);
-#pragma unroll
-      for (int i = 0; i < Tile::kChunks / kLanesPerRow * (16 / kPieceBytes); ++i) {
-        const int byte = i * kPieceBytes / 16 * 128 + i * kPieceBytes % 16;
-        (kPieceBytes == 16 ? stream_async
-                           : copy_async<8>)(to + byte, from + byte,
-                                            int(first_byte_) < call_.head_size * int{sizeof(Cache)} - byte);
-      }
-    }
+    const int bytes = call_.head_size * int{sizeof(Cache)};
+    sizeof(Cache) > 1 || call_.cache_is_aligned ? copier_.template copy<16>(tile, row_, first_lane, bytes)
+                                                : copier_.template copy<8>(tile, row_, first_lane, bytes);
   }
 
   const DecodeCall& call_;
   const HeadCache cache_;  // Lanes 0 to 15 find the rows of K, and the others those of V
   RowFinder<own_tiles> finder_;
-  uint32_t first_row_, first_byte_, target_;
+  const RowCopier<kHeadSize * sizeof(Cache)> copier_;
 
   bool has_tile_ = false;
   uint64_t row_ = 0;

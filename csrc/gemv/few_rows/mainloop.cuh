@@ -37,9 +37,6 @@ template <class Format>
 class StreamingWarp {
   using Scales = typename Format::Scales;
   static constexpr int kStages = WeightStream<Format>::kStages;
-  static constexpr int kSlabInputs = kSlabRowBytes * 8 / Format::kWeightBits,
-                       kSlabRounds = 2 * Format::kPieceRounds;
-  static constexpr int kSpanRounds = Format::kSpanRounds < kSlabRounds ? Format::kSpanRounds : kSlabRounds;
 
  public:
   __device__ StreamingWarp(const FewRowsBlock& block, int warp)
@@ -94,7 +91,9 @@ class StreamingWarp {
       stream.take(pieces, refills);
       // The next kernel's first loads keep memory busy once this one has no more.
       if (!refills) let_next_kernel_start();
-      multiply_slab(sums, pieces, scales, x_start + slab * kSlabRounds * 64, slab * kSlabInputs);
+      const SharedAddress x_of_slab = x_start + slab * kSlabRounds<Format> * 64;
+      multiply_slab<Format>(sums, call_, pieces, scales, slab,
+                            [&](int round) { return ResidentX<Format>::load_round(x_of_slab, round); });
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i)
@@ -130,25 +129,6 @@ class StreamingWarp {
       x.for_each_scale(item_.end_k_tile, [&](int k_tile, int column) {
         BlockScales::request_column(call_, window(), k_tile, column, item_.first_column + column);
       });
-    }
-  }
-
-  __device__ void multiply_slab(float (&sums)[1][4], const Piece (&pieces)[2], const Scales& scales,
-                                SharedAddress x, int first_input) const {
-#pragma unroll
-    for (int first = 0; first < kSlabRounds; first += kSpanRounds) {
-      Format format(call_, scales, first_input + first * (kSlabInputs / kSlabRounds));
-      format.end_span();
-      typename Format::Accumulator span[1][4] = {};
-#pragma unroll
-      for (int round = first; round < first + kSpanRounds; ++round) {
-        uint32_t a[2][4];
-        decode_round(a[0], a[1], format, pieces[round / Format::kPieceRounds], round);
-        const uint4 b = ResidentX<Format>::load_round(x, round);
-        mma<typename Format::Operand>(span[0], a[0], b.x, b.y);
-        mma<typename Format::Operand>(span[0], a[1], b.z, b.w);
-      }
-      format.promote(sums, span);
     }
   }
 

@@ -1,14 +1,13 @@
 // How the few-rows mainloop shares out a product, and lays out shared memory for it.
 #pragma once
 
+#include "gemv/few_rows/slab.cuh"
 #include "gemv/launchers.cuh"
 
 namespace decodeops::gemv {
 
 constexpr int kMostFewRowsWarps = 32;
 
-// A warp copies and multiplies 16 weight rows by 128 bytes at a time.
-constexpr int kSlabRowBytes = 128, kSlabBytes = kWarpRows * kSlabRowBytes;
 // Decoding 4 bits keeps more warps busy, which then have enough in flight with shorter rings.
 constexpr int ring_stages(int weight_bits) { return weight_bits == 4 ? 2 : 3; }
 constexpr int kPartColumnBytes = (kWarpRows + 4) * sizeof(float);  // Padded against bank conflicts
