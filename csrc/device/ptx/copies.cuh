@@ -23,10 +23,15 @@ __device__ inline void stream_async(SharedAddress to, const void* from, bool is_
 
 // For a kernel that learns only at run time whether its bytes are read once.
 __device__ inline uint64_t eviction_policy(bool is_read_once) {
-  uint64_t evict_first, evict_normal;
+  uint64_t evict_first, usual;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(evict_first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(evict_normal));
-  return is_read_once ? evict_first : evict_normal;
+#if __CUDA_ARCH__ == 900
+  // What an access without a hint has. Under evict_normal, neighbours' requests for one line are not merged.
+  usual = uint64_t{1} << 60;
+#else
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(usual));
+#endif
+  return is_read_once ? evict_first : usual;
 }
 
 // stream_async() under such a policy, with the same caveat.
