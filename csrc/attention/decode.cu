@@ -8,15 +8,11 @@
 namespace decodeops::attention {
 namespace {
 
-int64_t longest_request(const DecodeCall& call) {
-  return std::min<int64_t>(call.table.width * call.table.page_size, call.max_length);
-}
-
 // With many heads, one wave of blocks can leave nearly half of the multiprocessors idle.
 int most_workers(int blocks_per_worker, int multiprocessors) {
   for (int waves = 1;; ++waves) {
     const int workers = waves * multiprocessors / blocks_per_worker;
-    if (5 * workers * blocks_per_worker >= 4 * waves * multiprocessors) return workers;
+    if (5 * workers * blocks_per_worker >= 4 * waves * multiprocessors) return std::min(workers, kMaxWorkers);
   }
 }
 
@@ -31,30 +27,25 @@ int count_workers(const DecodeCall& call, int most) {
 bool suits_many_rows(const DecodeParams& params) { return params.is_latent || params.head_size <= 256; }
 
 bool takes_many_rows(const DecodeCall& call, const DeviceFacts& device) {
-  if (call.q.dtype == DType::f32 || !suits_many_rows(call)) return false;
+  if (!suits_many_rows(call)) return false;
   // The mainloops round differently, so under batch_invariant the rows must not choose.
-  if (call.batch_invariant) return true;
-  const int64_t rows = int64_t{call.group.value} * call.max_q_len;
-  if (!call.is_latent)
-    return is_fp8(call.q.dtype) || rows > (device.has_wgmma && !is_fp8(call.k.dtype) ? 8 : 16);
-  // A latent's partial results are large. A small batch has fewer of them if its blocks take fewer rows.
-  return call.head_size != 512 || rows > 256 || (rows > 32 && int64_t{call.tokens} * call.q_heads >= 2048);
+  if (call.batch_invariant || call.is_latent || is_fp8(call.q.dtype)) return true;
+  const bool needs_widener = is_fp8(call.k.dtype) && (call.head_size <= 64 || call.head_size > 128);
+  return int64_t{call.group.value} * call.max_q_len > (device.has_wgmma && !needs_widener ? 8 : 16);
+}
+
+template <class Cache>
+void launch_mainloop(DecodeCall& call, const Gpu& gpu) {
+  takes_many_rows(call, gpu.device) ? launch_many_rows<Cache>(call, gpu) : launch_few_rows<Cache>(call, gpu);
 }
 
 void launch_mainloop(DecodeCall& call, const Gpu& gpu) {
-  const DType cache = call.k.dtype;
-  if (takes_many_rows(call, gpu.device)) {
-    if (is_fp8(call.q.dtype)) return launch_many_rows<half, uint8_t, true>(call, gpu);
-    if (is_fp8(cache)) return launch_many_rows<half, uint8_t>(call, gpu);
-    return cache == DType::f16 ? launch_many_rows<half, half>(call, gpu)
-                               : launch_many_rows<bfloat16, bfloat16>(call, gpu);
-  }
-  if (call.is_latent) return launch_few_latent_rows(call, gpu);
-  switch (cache) {
-    case DType::f16: return launch_few_rows<half>(call, gpu);
-    case DType::bf16: return launch_few_rows<bfloat16>(call, gpu);
-    case DType::e4m3: return launch_few_rows<e4m3>(call, gpu);
-    case DType::e5m2: return launch_few_rows<e5m2>(call, gpu);
+  if (is_fp8(call.q.dtype)) return launch_many_rows<e4m3, true>(call, gpu);
+  switch (call.k.dtype) {
+    case DType::f16: return launch_mainloop<half>(call, gpu);
+    case DType::bf16: return launch_mainloop<bfloat16>(call, gpu);
+    case DType::e4m3: return launch_mainloop<e4m3>(call, gpu);
+    case DType::e5m2: return launch_mainloop<e5m2>(call, gpu);
     default: return launch_few_rows<float>(call, gpu);
   }
 }
@@ -79,16 +70,15 @@ int plan_pieces(DecodeCall& call, int block_rows) {
 
 void plan_whole_steps(DecodeCall& call, int blocks_per_worker, const DeviceFacts& device) {
   call.grain_log2 = ceil_log2(call.step_tiles);
-  // Where every request is split, a cost between requests would only make their parts unequal.
+  // Where every request is split, a higher cost between requests would make their parts unequal.
   const bool splits_all =
       !call.has_pieces() && int64_t{call.requests} * blocks_per_worker <= device.multiprocessors;
-  const bool waits_for_memory = !call.has_pieces() && !call.is_latent && !is_fp8(call.k.dtype);
-  call.segment_cost = splits_all ? 0 : waits_for_memory ? 1 : 2;
+  call.segment_cost = splits_all || call.block_rows <= 32 ? 1 : 2;
 }
 
 void plan_splits(DecodeCall& call, int blocks_per_worker, const Gpu& gpu) {
   call.workers = Divisor(count_workers(call, most_workers(blocks_per_worker, gpu.device.multiprocessors)));
-  const int64_t tiles = ceil_div<int64_t>(longest_request(call), kTileKeys);
+  const int64_t tiles = ceil_div<int64_t>(call.longest_request(), kTileKeys);
   if (call.has_pieces()) {  // The line's length must fit an int
     const int64_t pieces = call.requests + call.tokens / call.piece_tokens.value;
     while (pieces * (tiles >> call.grain_log2) > 1 << 30) ++call.grain_log2;
@@ -104,9 +94,16 @@ void plan_splits(DecodeCall& call, int blocks_per_worker, const Gpu& gpu) {
   if (rows > INT32_MAX)
     fail("decodeops: this batch has too many partial results for batch_invariant attention");
   if (rows == 0) return;
-  call.partial_values =
-      static_cast<float*>(gpu.scratch(rows * (call.head_size * sizeof(float) + sizeof(Softmax))));
+  // Blocks take more rows over a wider table. Room for the most keeps the scratch from growing with it.
+  const int64_t block_rows =
+      std::min<int64_t>(int64_t{call.group.value} * call.max_q_len, call.is_latent ? 64 : 128);
+  const int64_t room =
+      call.batch_invariant ? rows : std::max(rows, 2 * gpu.device.multiprocessors * block_rows);
+  const int64_t slots = call.batch_invariant ? 0 : 2 * gpu.device.multiprocessors;
+  call.partial_values = static_cast<float*>(
+      gpu.scratch(room * (call.head_size * sizeof(float) + sizeof(Softmax)) + slots * sizeof(SplitRequest)));
   call.partial_softmax = reinterpret_cast<Softmax*>(call.partial_values + rows * call.head_size);
+  if (slots > 0) call.split_requests = reinterpret_cast<SplitRequest*>(call.partial_softmax + rows);
 }
 
 DecodeCall make_call(const DecodeParams& params) {

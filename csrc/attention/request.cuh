@@ -1,6 +1,8 @@
 // What the decode kernels know of a call, of each request in it, and of each query row.
 #pragma once
 
+#include <algorithm>
+
 #include "attention/softmax.cuh"
 
 namespace decodeops::attention {
@@ -24,6 +26,13 @@ struct Column {
     const int* words = pinned(reinterpret_cast<const int*>(data + uint64_t{i} * uint32_t(step)));
     return {step ? __ldcg(words) : if_absent, step == 8 ? __ldcg(words + 1) : 0};
   }
+};
+
+// What a worker tells merge_splits about a request of which it has only a part.
+struct alignas(16) SplitRequest {
+  int q_begin, q_len;
+  int start, grains, line_length;  // Its place in the schedule. No grains if the worker has no such part
+  int unused[3];
 };
 
 // The caller's parameters, and what the launcher derives from them.
@@ -51,7 +60,9 @@ struct DecodeCall : DecodeParams {
   // Unnormalised results over part of a request's keys. A slot is the first of its tokens' places.
   float* partial_values = nullptr;  // [places, q_heads, head_size]
   Softmax* partial_softmax = nullptr;
+  SplitRequest* split_requests = nullptr;  // One for each slot, but none under batch_invariant
 
+  int64_t longest_request() const { return std::min<int64_t>(table.width * table.page_size, max_length); }
   __host__ __device__ bool has_pieces() const { return max_q_len > piece_tokens.value; }
   __device__ int partial_row(int place, int head) const { return place * q_heads + head; }
 };
@@ -151,7 +162,7 @@ __device__ inline HeadTerms load_head_terms(const DecodeCall& call, int kv_head,
 template <int kInFlight>
 __device__ void place_row(RowRules& row, const DecodeCall& call, const Request& request, int q_token,
                           int end_key) {
-  if (!call.tree_mask.data) {
+  if (!rarely(call.tree_mask.data)) {
     row.position = request.prefix + q_token;
     return row.see(max(0, row.position + 1 - call.window), min(row.position + 1, end_key));
   }

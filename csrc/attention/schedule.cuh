@@ -14,6 +14,7 @@ namespace decodeops::attention {
 // whole splits. The batch then decides only which block computes a split, and never what it adds up.
 constexpr int kChunkTiles = 32;
 constexpr int kMaxFixedSplits = 32;
+constexpr int kMaxWorkers = 256;  // As many parts as a warp of merge_splits loads at once
 
 struct Extent {
   int grains;  // At least 1, so that somebody writes an empty request's result
@@ -26,7 +27,7 @@ struct Extent {
 __device__ inline Extent extent_of(const DecodeCall& call, const Request& request) {
   const int first = request.first_tile(), last = max(first, request.end_tile() - 1);
   const int grains = ((last - first) >> call.grain_log2) + 1;
-  if (!call.batch_invariant) return {grains, 1, grains + call.segment_cost};
+  if (!rarely(call.batch_invariant)) return {grains, 1, grains + call.segment_cost};
   const int parts = min(call.fixed_splits, last / kChunkTiles - first / kChunkTiles + 1);
   return {grains, parts, ceil_div(grains, parts) + call.segment_cost};
 }
@@ -44,8 +45,14 @@ struct Placed {
 // A warp's way along the line, 32 pieces at a time.
 struct Line {
   int request = 0, position = 0;  // The next request, and where its next piece starts
-  int share = 0;                  // Known after the first place()
+  int length = 0;                 // Known after the first place()
   int piece = 0;
+
+  // Rounding down keeps equal requests in equal parts, if the cost between them is 1.
+  __device__ int share_start(const DecodeCall& call, int worker) const {
+    const int each = call.workers.divide(length);
+    return worker * each + call.workers.divide(worker * (length - each * call.workers.value));
+  }
 
   // Starts at, or a little before, a worker's share.
   __device__ static Line near_share(const DecodeCall& call, int worker) {
@@ -53,12 +60,14 @@ struct Line {
     const int per_lane = ceil_div<unsigned>(call.requests, kWarpSize);
     const int team_log2 = max(0, __clz(call.requests - 1) - 27);  // Lanes that share a request's pieces
     const int first = (lane_id() >> team_log2) * per_lane, end_request = min(call.requests, first + per_lane);
-    const int cost = call.has_pieces() ? cost_of_pieces(call, first, end_request, 1 << team_log2)
-                                       : cost_of_requests(call, first, end_request);
-    const int end = inclusive_sum(cost), share = share_of(call, end);
-    const int team = __popc(__ballot_sync(kAllLanes, end <= worker * share)) >> team_log2;
-    const int request = team << team_log2 < kWarpSize ? team * per_lane : call.requests;
-    return {request, from_lane(end - cost, team << team_log2), share};
+    const int cost = rarely(call.has_pieces()) ? cost_of_pieces(call, first, end_request, 1 << team_log2)
+                                               : cost_of_requests(call, first, end_request);
+    const int end = inclusive_sum(cost);
+    Line line = {0, 0, length_of(call, end)};
+    const int team = __popc(__ballot_sync(kAllLanes, end <= line.share_start(call, worker))) >> team_log2;
+    line.request = team << team_log2 < kWarpSize ? team * per_lane : call.requests;
+    line.position = from_lane(end - cost, team << team_log2);
+    return line;
   }
 
   // There must be a request.
@@ -66,12 +75,13 @@ struct Line {
     Placed mine;
     mine.request = load_request(call, min(request + lane_id(), call.requests - 1));
     mine.next_request = request + lane_id() + 1;
-    const bool exists = call.has_pieces() ? take_piece(call, mine) : mine.next_request <= call.requests;
+    const bool exists =
+        rarely(call.has_pieces()) ? take_piece(call, mine) : mine.next_request <= call.requests;
     mine.extent = extent_of(call, mine.request);
     if (!exists) mine.extent = {0, 0, 1};
     const int end = position + inclusive_sum(mine.extent.cost());
     mine.start = end - mine.extent.cost();
-    if (share == 0) share = share_of(call, end);
+    if (length == 0) length = length_of(call, end);
     return mine;
   }
 
@@ -129,10 +139,10 @@ struct Line {
     return request + owner < call.requests;
   }
 
-  __device__ static int share_of(const DecodeCall& call, int end) {
-    // Nothing follows the last request, so its cost of finishing need not be shared out.
-    const int total = max(0, from_lane(end, kWarpSize - 1) - (call.batch_invariant ? 0 : call.segment_cost));
-    return max(call.workers.divide(total + call.workers.value - 1), call.min_share);
+  __device__ static int length_of(const DecodeCall& call, int end) {
+    // Nothing follows the last request, so no more than 1 of its cost of finishing is shared out.
+    const int total = from_lane(end, kWarpSize - 1) - (call.batch_invariant ? 0 : call.segment_cost - 1);
+    return max(total, call.min_share * call.workers.value);
   }
 };
 
@@ -164,6 +174,11 @@ __device__ inline int tile_after(const DecodeCall& call, int tile) {
   return (tile & (kChunkTiles - 1)) < call.step_tiles ? tile + (call.fixed_splits - 1) * kChunkTiles : tile;
 }
 
+// A block's place in the grid.
+struct Place {
+  int kv_head, first_row, worker;
+};
+
 // A block's next segments, in shared memory. A load from global memory would queue behind every copy in
 // flight, so the other warps learn all that they need from here.
 struct Agenda {
@@ -184,33 +199,43 @@ struct Agenda {
     return !__any_sync(kAllLanes, !same);
   }
 
-  // By one warp, a lane to a piece.
-  __device__ void fill(const DecodeCall& call, Line& line, int worker, int first_row) {
-    if (call.requests == 0) {
+  // By one warp, a lane to a piece. Unless it is a guess, a worker's first block also notes the split
+  // requests.
+  __device__ void fill(const DecodeCall& call, Line& line, Place place, bool is_true) {
+    const auto [kv_head, first_row, worker] = place;
+    if (rarely(call.requests == 0)) {
       if (lane_id() == 0) count = 0, is_last = true;
       return;
     }
+    SplitRequest* const splits = is_true && kv_head == 0 && first_row == 0 && call.split_requests
+                                     ? call.split_requests + 2 * worker
+                                     : nullptr;
+    if (splits && lane_id() < 2 && line.position <= line.share_start(call, worker)) splits[lane_id()] = {};
+    __syncwarp();
     Placed mine;
-    int share_end;
-    for (;; line.pass(mine, kWarpSize)) {
+    int share_start, share_end;
+    for (int earlier;; line.pass(mine, earlier)) {
       mine = line.place(call);
-      share_end = (worker + 1) * line.share;
-      const bool is_near = mine.end() > share_end - line.share || mine.next_request >= call.requests;
-      if (__any_sync(kAllLanes, is_near)) break;
+      share_start = line.share_start(call, worker), share_end = line.share_start(call, worker + 1);
+      earlier = __popc(__ballot_sync(kAllLanes, mine.end() <= share_start));
+      if (earlier == 0 ||
+          __any_sync(kAllLanes, mine.end() >= share_end || mine.next_request >= call.requests))
+        break;
     }
     const Request& request = mine.request;
     const Extent& extent = mine.extent;
-    const int begin = max(0, share_end - line.share - mine.start), end = share_end - mine.start;
+    const int begin = max(0, share_start - mine.start), end = share_end - mine.start;
     const bool takes_part =
         (end > 0) & (begin < extent.cost()) & (first_row < request.q_len * call.group.value);
 
     int listed, pieces = kWarpSize;
-    if (call.batch_invariant) {
+    if (rarely(call.batch_invariant)) {
       // A split belongs to the share that it starts in.
       const int first = ceil_div(begin, extent.part_cost);
       const int parts = takes_part ? min(extent.parts, ceil_div(end, extent.part_cost)) - first : 0;
       listed = inclusive_sum(parts);
       pieces = __popc(__ballot_sync(kAllLanes, listed <= kCapacity));
+#pragma unroll 1
       for (int i = 0; i < parts && listed <= kCapacity; ++i) {
         const int slot = extent.parts == 1 ? Segment::kWhole : fixed_slot(call, first + i, request.q_begin);
         const int chunk = request.first_tile() / kChunkTiles + first + i;
@@ -228,6 +253,8 @@ struct Agenda {
             mine.start + begin - call.segment_cost * request.index,
             is_whole ? Segment::kWhole : worker_slot(call, worker, begin == 0), request};
       }
+      if (splits && has_segment && !is_whole)
+        splits[begin == 0] = {request.q_begin, request.q_len, mine.start, extent.grains, line.length};
     }
     line.pass(mine, pieces);
     if (lane_id() == pieces - 1) {

@@ -17,12 +17,10 @@ void plan_splits(DecodeCall& call, int blocks_per_worker, const Gpu& gpu);
 // Launches the second kernel, if any request can have been split.
 void merge_splits(const DecodeCall& call, const Gpu& gpu);
 
-void launch_few_latent_rows(DecodeCall& call, const Gpu& gpu);
-
 // Each is instantiated in a file for each dtype, so that they compile in parallel.
 template <class Cache>
 void launch_few_rows(DecodeCall& call, const Gpu& gpu);
-template <class Operand, class Cache, bool kFp8Scores = false>
+template <class Cache, bool kFp8Scores = false>
 void launch_many_rows(DecodeCall& call, const Gpu& gpu);
 
 }  // namespace decodeops::attention

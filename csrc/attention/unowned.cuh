@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/result.cuh"
+#include "attention/schedule.cuh"
 
 namespace decodeops::attention {
 
@@ -33,8 +34,9 @@ __device__ inline Owner search_owner(const DecodeCall& call, int token) {
 
 // Tokens outside every request are empty, and those of a request with a bad token range are NaN. By one
 // warp of each worker, for the query heads of one KV head.
-__device__ inline void write_unowned_tokens(const DecodeCall& call, int worker, int kv_head) {
-  if (!call.q_indptr.data) return;
+__device__ inline void write_unowned_tokens(const DecodeCall& call, Place place) {
+  const auto [kv_head, first_row, worker] = place;
+  if (!call.q_indptr.data || first_row > 0) return;
   const PendingIndex first = fetch_index(call.q_indptr, 0), end = fetch_index(call.q_indptr, call.requests);
   const bool is_in_order = all_ranges_are_valid(call);
 #pragma unroll 1

@@ -118,6 +118,34 @@ __device__ inline void issue_transposed_product(float (&d)[kParts][kN8][4], uint
   }
 }
 
+// A warp's 16 rows of an a that lies transposed, as a slab with a row for each k.
+template <int kSteps>
+__device__ inline void load_transposed_steps(uint32_t (&a)[kSteps][4], SharedAddress slab) {
+  slab = Slab::skip_chunks(slab + Slab::transposed_operand_offset(), threadIdx.x / kWarpSize % 4 * 2);
+#pragma unroll
+  for (int i = 0; i < kSteps; ++i) load_matrices_transposed(a[i], slab + i * 16 * 128);
+}
+
+// issue_transposed_product() of one part, for such an a.
+template <class T, int kSteps, int kN8>
+__device__ inline void issue_shared_transposed_product(float (&d)[1][kN8][4], SharedAddress a,
+                                                       SharedAddress b) {
+  constexpr int kStepBytes = 16 * 128;
+  if (has_wgmma()) {
+    const uint64_t a_origin = slab_descriptor(a), b_origin = slab_descriptor(b);
+    fence_registers(d[0]);
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i)
+      shared_wgmma<T, true, true>(d[0], a_origin + i * kStepBytes / 16, b_origin + i * kStepBytes / 16);
+    wgmma_commit();
+  } else {
+    uint32_t steps[kSteps][4];
+    load_transposed_steps(steps, a);
+    issue_transposed_product<T>(d, steps, b);
+  }
+}
+
 // Until this returns, d holds nothing and b must stay as it is.
 template <class Accumulator, int kN8>
 __device__ inline void finish_product(Accumulator (&d)[kN8][4]) {

@@ -32,6 +32,8 @@ TRACES = {
     ],
 }
 LLAMA = {"heads": (32, 8), "head_size": 128}
+# Blocks take many rows only in a call of many tokens over a wide table, whatever the lengths are.
+LOOKS_LARGE = {"spare_tokens": 200, "width": 512}
 RAGGED = [37, 0, 300, 1, 16]
 
 
@@ -66,6 +68,26 @@ def kernel_cases():
             sanitize=is_new_kernel and (dtype, cache) not in [(F16, E4M3), (BF16, E5M2)],
             **rows[count],
         )
+
+
+def block_cases():
+    """Every size of block at head size 128, with every option and without."""
+    options = {"mask": "tree", "sinks": True, "alibi": True, "window": 300, "soft_cap": 8.0, "head_size": 104}
+    blocks = {
+        "rows12": (3, False),
+        "rows28": (7, False),
+        "rows60-invariant": (15, True),
+        "rows92": (23, False),
+    }
+    for (dtype, cache), (block, (tokens, invariant)) in product([*DTYPES, FP8_QUERIES], blocks.items()):
+        if cache == F32:
+            continue
+        name = f"{dtypes_name(dtype, cache)}-block-{block}"
+        common = {"dtype": dtype, "cache": cache, "heads": (4, 1), "q_lens": [tokens, 2, 0], **LOOKS_LARGE}
+        common |= {"scales": "head" if cache.itemsize == 1 else None, "batch_invariant": invariant}
+        is_distinct = (dtype, cache) not in [(F16, E4M3), (BF16, E5M2)]
+        yield decode_case(name, [700, 5, 17], head_size=128, sanitize=is_distinct, **common)
+        yield decode_case(f"{name}-everything", [530, 140, 17], **common | options)
 
 
 def shape_cases():
@@ -195,8 +217,11 @@ def chunk_cases():
     for name, parameters in options.items():
         yield decode_case(f"chunk-{name}", **mixed | parameters)
     for dtype in (F16, BF16):  # Their drafts take shorter tiles
-        shape = {"q_lens": [20], "heads": (7, 1), "head_size": 128}
+        shape = {"q_lens": [20], "heads": (7, 1), "head_size": 128, **LOOKS_LARGE}
         yield decode_case(f"chunk-{short_name(dtype)}-d128", [300], dtype=dtype, sanitize=True, **shape)
+    yield decode_case(
+        "chunk-transposed", **mixed | {"head_size": 128, "cache": E4M3, "batch_invariant": True}
+    )
     yield decode_case("chunk-even", [100, 90], q_lens=[70, 70], heads=(3, 1))
     yield decode_case("chunk-group-of-130", [50, 9], q_lens=[7, 1], heads=(130, 1))
     q_lens = [70 if request % 17 == 5 else request % 3 for request in range(40)]
@@ -302,6 +327,7 @@ def contract_cases():
 
 CASES = [
     *kernel_cases(),
+    *block_cases(),
     *shape_cases(),
     *length_cases(),
     *addressing_cases(),

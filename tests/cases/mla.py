@@ -5,7 +5,7 @@ from itertools import cycle, product
 import torch
 
 from cases import attention, attention_inputs
-from cases.attention import TRACES, dtypes_name
+from cases.attention import LOOKS_LARGE, TRACES, dtypes_name
 from cases.attention_inputs import with_out
 from cases.case import Case
 from decodeops.reference.mla import ROPE_SIZE, split_latent
@@ -51,14 +51,14 @@ def kernel_cases():
         name = f"{dtypes_name(dtype, cache)}-l{size}-heads{heads}"
         common = {"dtype": dtype, "cache": cache, "size": size, "heads": heads}
         common["scale"] = F32 if cache.itemsize == 1 else None
-        # Only a batch of many tokens takes the many-rows mainloop. Those that no request owns cost nothing.
-        spare = {"spare_tokens": 31} if heads == 64 else {}
+        large = LOOKS_LARGE | {"spare_tokens": 31} if heads > 16 else {}
+        table = "block" if large else next(tables)
         is_distinct = (dtype, cache) not in [(F16, E4M3), (BF16, E5M2)]
         if is_distinct or heads in (16, 64):
-            batch = spare and spare | {"q_lens": [1]}
-            yield case(name, [70], table=next(tables), sanitize=is_distinct, **common | batch)
-        batch = spare and spare | {"q_lens": [1] * 4}
-        yield case(f"{name}-long", [50000, 0, 333, 9000], table=next(tables), large=True, **common | batch)
+            batch = large and large | {"q_lens": [1]}
+            yield case(name, [70], table=table, sanitize=is_distinct, **common | batch)
+        batch = large and large | {"q_lens": [1] * 4}
+        yield case(f"{name}-long", [50000, 0, 333, 9000], table=table, large=True, **common | batch)
     for heads in (1, 5, 20, 72):
         yield case(f"heads{heads}", [20], heads=heads)
 

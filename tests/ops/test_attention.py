@@ -1,7 +1,8 @@
 """Inputs of the kinds that have broken other attention libraries, and the conventions of contract point 8."""
 
 import math
-from itertools import pairwise
+from functools import partial
+from itertools import pairwise, product
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 import decodeops
 from cases import attention_inputs
 from cases.attention import DTYPES, dtypes_name
+from cases.mla import latent
 from decodeops import reference
 from oracles import assert_matches, assert_right, expectations
 from support.marks import either_mode
@@ -118,18 +120,22 @@ def test_tiny_and_huge_logits(backend, dtype, cache, size, group):
 
 @pytest.mark.parametrize("cache", [BF16, E4M3, E5M2], ids=short_name)
 @pytest.mark.parametrize("power", [-40, 40])
+@pytest.mark.parametrize("head_size", [64, 128])
 @each_mainloop
-def test_bf16_queries_outside_the_range_of_fp16(backend, cache, power, group):
-    args = attention_inputs.decode(Random(), [100], cache=cache, heads=(group, 1), sm_scale=2.0**-power / 8)
+def test_bf16_queries_outside_the_range_of_fp16(backend, cache, power, head_size, group):
+    shape = {"heads": (group, 1), "head_size": head_size}
+    args = attention_inputs.decode(Random(), [100], cache=cache, sm_scale=2.0**-power / 8, **shape)
     assert_right(backend, "gqa_paged_decode", args | {"q": args["q"] * 2.0**power})
 
 
 @each_cache
 @pytest.mark.parametrize("rising", [True, False], ids=["rising", "falling"])
+@pytest.mark.parametrize("head_size", [64, 128])
 @either_mode
-def test_a_maximum_that_keeps_moving(backend, dtype, cache, rising, batch_invariant):
+def test_a_maximum_that_keeps_moving(backend, dtype, cache, rising, head_size, batch_invariant):
+    shape = {"heads": (2, 1), "head_size": head_size}
     args = attention_inputs.decode(
-        Random(), [600], dtype=dtype, cache=cache, heads=(2, 1), batch_invariant=batch_invariant
+        Random(), [600], dtype=dtype, cache=cache, batch_invariant=batch_invariant, **shape
     )
     args["alibi_slopes"] = torch.tensor([0.01, 2.0]) * (1 if rising else -1)
     assert_right(backend, "gqa_paged_decode", args)
@@ -217,6 +223,21 @@ def test_shared_prefix_attention_is_plain_attention(backend, dtype, cuts):
     out, lse = expectations("flash_decode", {"q": q, "k": k, "v": v, "seq_lens": lengths})
     out.slack *= 1.5  # The parts are rounded to q's dtype before they are merged
     assert_matches(merged, (out, lse))
+
+
+@pytest.mark.parametrize(("dtype", "cache"), [(BF16, BF16), (F16, F16), (BF16, E4M3), (E4M3, E4M3)], ids=str)
+@pytest.mark.parametrize("is_latent", [False, True], ids=["heads", "latent"])
+def test_the_size_of_a_block_changes_no_bit(backend, dtype, cache, is_latent):
+    """A wider table and more tokens give a block more rows."""
+    make = latent if is_latent else partial(attention_inputs.decode, head_size=128)
+    attend = backend.mla_paged_decode if is_latent else backend.gqa_paged_decode
+    shape = {"heads": 7 if is_latent else (7, 1), "q_lens": [9, 3], "spare_tokens": 200, "width": 512}
+    args = make(Random(), [530, 70], dtype=dtype, cache=cache, sm_scale=0.4, batch_invariant=True, **shape)
+    results = []
+    for tokens, pages in product((12, 212) if backend.name == "cuda" else (12,), (34, 128, 512)):
+        cut = {name: args[name][:tokens] for name in ("q", "q_rope") if name in args}
+        results.append([x[:12] for x in attend(**args | cut | {"kv_indices": args["kv_indices"][:, :pages]})])
+        assert_same_bits(results[-1], results[0])
 
 
 @pytest.mark.parametrize("q_lens", [None, [5]], ids=["decode", "chunk"])

@@ -30,7 +30,7 @@ class DecodeBlock {
   // Shared memory holds this, the rings, and the math warps' results. Segments are numbered from the block's
   // start, and each is one phase of `results_full` and `results_free`.
   struct alignas(128) Control {
-    Plan plan;
+    Plan<true> plan;
     Staged queries[2];
     Barrier queries_full[2], results_full, results_free;
   };
@@ -56,7 +56,7 @@ class DecodeBlock {
         first_row_(blockIdx.y * kRows) {}
 
   __device__ void run() const {
-    const int warp = warp_id(), worker = blockIdx.z;
+    const int warp = warp_id();
     if (threadIdx.x == kWarpSize) {
       control_.queries_full[0].init(kWarpSize);
       control_.queries_full[1].init(kWarpSize);
@@ -64,28 +64,26 @@ class DecodeBlock {
       control_.results_full.init(call_.step_tiles * kWarpSize);
       control_.results_free.init(kStewardThreads);
     }
-    warp < kStewardWarps ? run_steward(warp, worker) : run_math(warp - kStewardWarps);
+    warp < kStewardWarps ? run_steward(warp) : run_math(warp - kStewardWarps);
   }
 
  private:
   __device__ void run_math(int warp) const {
-    warm_parameters(call_);
-    sync_warps();
-    control_.plan.for_each_agenda([&](const Agenda& agenda, int first) { attend(agenda, first, warp); },
-                                  [] {});
+    warm_parameters(call_), warm_address(&kZeroRow);
+    control_.plan.draw_up(call_, place(), false);
+    control_.plan.for_each_agenda(call_, place(), false,
+                                  [&](const Agenda& agenda, int first) { attend(agenda, first, warp); });
   }
 
-  __device__ void run_steward(int warp, int worker) const {
+  __device__ void run_steward(int warp) const {
     const bool plans = warp == kStewardWarps - 1;
-    Plan& plan = control_.plan;
-    Line line = plan.draw_up(call_, worker, first_row_, plans, warp >= kLoaderWarps);
-    if (warp == kLoaderWarps && first_row_ == 0) write_unowned_tokens(call_, worker, kv_head_);
-    if (plans) plan.check_guess();
-    plan.for_each_agenda([&](const Agenda& agenda, int first) { serve(agenda, first, warp); },
-                         [&] {
-                           if (plans) plan.agenda.fill(call_, line, worker, first_row_);
-                         });
+    control_.plan.draw_up(call_, place(), plans);
+    if (warp == kLoaderWarps) wait_for_prior_kernels(), write_unowned_tokens(call_, place());
+    control_.plan.for_each_agenda(call_, place(), plans,
+                                  [&](const Agenda& agenda, int first) { serve(agenda, first, warp); });
   }
+
+  __device__ Place place() const { return {kv_head_, first_row_, static_cast<int>(blockIdx.z)}; }
 
   __device__ int ring_bytes() const { return call_.stages * 2 * kTileBytes; }
 
@@ -101,7 +99,7 @@ class DecodeBlock {
     Feeder<Cache, kHeadSize> feeder(call_, agenda, warp, kv_head_);
     const uint32_t key_offset = pinned(Math::key_offset()),
                    value_offset = pinned(Math::value_offset() + kTileBytes);
-    if (control_.plan.is_guess(agenda)) wait_for_inputs();
+    if (first == 0) wait_for_prior_kernels();
     feeder.fetch_page();
 #pragma unroll 1
     for (SharedAddress stage = ring; stage < ring + ring_bytes(); stage += 2 * kTileBytes) {
@@ -159,7 +157,7 @@ class DecodeBlock {
 
   __device__ void serve(const Agenda& agenda, int first, int warp) const {
     Loader loader(call_, kv_head_, first_row_);
-    if (control_.plan.is_guess(agenda) && warp < kLoaderWarps) wait_for_inputs();
+    if (first == 0) wait_for_prior_kernels();
     for (int i = -2; i < agenda.count; ++i) {
       const int number = first + i;
       const bool loads_ahead = warp == (number & 1) && i + 2 < agenda.count;

@@ -2,6 +2,6 @@
 
 namespace decodeops::attention {
 
-template void launch_many_rows<bfloat16, bfloat16>(DecodeCall&, const Gpu&);
+template void launch_many_rows<bfloat16>(DecodeCall&, const Gpu&);
 
 }  // namespace decodeops::attention

@@ -11,29 +11,41 @@ namespace decodeops::attention {
 constexpr int kWarpgroupThreads = 4 * kWarpSize;
 constexpr int kWarpgroupRows = 64, kWarpRows = 16;
 
-// A Cache of bytes is FP8, and is widened to fp16, except that FP8 queries meet its keys as they are.
-template <class OperandType, class Cache, int kSize, bool kLatent = false, bool kFp8Queries = false,
-          int kTileKeys = (kSize <= 128 ? 128 : 64)>
+// With kTransposedRows, the products are those of transposed.cuh, for so many query rows. FP8 is widened to
+// fp16, except that FP8 queries meet the keys as they are.
+template <class CacheType, int kSize, int kTileKeys, bool kFp8Queries = false, int kTransposedRows = 0,
+          bool kLatent = false>
 struct TileShape {
-  using Operand = OperandType;
+  using Cache = CacheType;
   static constexpr int kHeadSize = kSize, kKeys = kTileKeys, kCacheBytes = sizeof(Cache);
-  static constexpr bool kIsLatent = kLatent, kFp8Scores = kFp8Queries;
+  using Operand = std::conditional_t<kCacheBytes == 1, half, Cache>;
+  using ScoreOperand = std::conditional_t<kFp8Queries, e4m3, Operand>;
+  static constexpr bool kIsTransposed = kTransposedRows > 0, kIsLatent = kLatent, kFp8Scores = kFp8Queries;
+  static constexpr bool kWidensKeys = kCacheBytes == 1 && !kFp8Scores;
+  static constexpr bool kHasWidener = kCacheBytes == 1 && !kIsTransposed;
 
-  // A stage holds a tile of K or of V. A latent tile is both, and ends with a slab of rotary parts.
-  static constexpr int kScoreBytes = (kHeadSize + kIsLatent * kRopeSize) * (kFp8Scores ? 1 : 2);  // Of a row
+  // A stage holds a tile of K or of V. For the transposed products it holds V and then K, where a latent is
+  // its own V and has its rotary part for K.
+  static constexpr int kKeySize = kIsLatent ? kRopeSize : kHeadSize, kSlabBytes = kKeys * 128;
+  static constexpr int kValueBytes = kHeadSize * (kHasWidener ? 2 : kCacheBytes) / 128 * kSlabBytes;
+  static constexpr int kStageBytes =
+      kValueBytes + kIsTransposed * ceil_div(kKeySize * kCacheBytes, 128) * kSlabBytes;
+  static constexpr int kMinStages = kIsTransposed ? 1 : 2, kMaxStages = kIsTransposed ? 4 : 12;
+
+  // The tensor cores truncate what they add up, and the FP8 ones to few bits. So a long score is the sum of
+  // several spans of a query's slabs.
+  static constexpr int kScoreBytes = (kHeadSize + kIsLatent * kRopeSize) * sizeof(ScoreOperand);
   static constexpr int kScoreSlabs = ceil_div(kScoreBytes, 128);
-  static constexpr int kSlabBytes = kKeys * 128, kValueBytes = kHeadSize / 64 * kSlabBytes;
-  static constexpr int kStageBytes = kIsLatent ? kScoreSlabs * kSlabBytes : kValueBytes;
-  static constexpr bool kWidens = kCacheBytes == 1;
-  static constexpr bool kWidensAside = kIsLatent && kFp8Scores;
-  static constexpr bool kWidensInPlace = kWidens && !kWidensAside;
+  static constexpr int kSpanSlabs = kFp8Scores ? 1 : kScoreSlabs == 9 ? 3 : kScoreSlabs;
+  static constexpr int kSpans = kScoreSlabs / kSpanSlabs;
+  // Two 16-bit latent tiles fill shared memory, so scoring starts on a span as soon as that has landed.
+  static constexpr bool kLandsBySpans = kCacheBytes == 2 && kSpans == 3;
 
-  // Two consumers have 64 rows each, or for a latent the same rows and half of the columns each. The widest
-  // heads leave registers for only one beside the widener.
-  static constexpr int kMaxRows =
-      kIsLatent || (kWidens && kHeadSize > 128) ? kWarpgroupRows : 2 * kWarpgroupRows;
-  static constexpr int kColumns = kIsLatent ? kHeadSize / 2 : kHeadSize;
-  static constexpr int kMinStages = kIsLatent ? 1 : 2, kMaxStages = kIsLatent ? 4 : 12;
+  // The widest heads leave registers for only one consumer beside the widener.
+  static constexpr int kMaxRows = kIsTransposed                    ? kTransposedRows
+                                  : kHasWidener && kHeadSize > 128 ? kWarpgroupRows
+                                                                   : 2 * kWarpgroupRows;
+  static constexpr int kPvConsumers = kIsLatent ? 2 : kIsTransposed;
 };
 
 // The launcher's choices.
@@ -44,13 +56,12 @@ struct MainloopLayout {
 
   template <class Shape>
   __host__ __device__ int query_bytes() const {
-    return Shape::kScoreSlabs * rows * 128;
+    return Shape::kScoreSlabs * (Shape::kIsTransposed ? Shape::kMaxRows : rows) * 128;
   }
 
   template <class Shape>
   int tile_bytes() const {
-    return query_stages * query_bytes<Shape>() + stages * Shape::kStageBytes +
-           Shape::kWidensAside * Shape::kValueBytes;
+    return query_stages * query_bytes<Shape>() + stages * Shape::kStageBytes;
   }
 };
 
@@ -62,58 +73,128 @@ __device__ void release_by_lanes(Pipeline<kMaxStages>& ring, PipelineBarriers<kM
   ring.advance();
 }
 
+// Lanes that differ in `bit` trade: the lower one ends with both `low`s, and the other with both `high`s.
+template <class T>
+__device__ void swap_with_lane(T& low, T& high, int bit) {
+  const bool is_upper = lane_id() & bit;
+  const T other = __shfl_xor_sync(kAllLanes, is_upper ? low : high, bit);
+  low = is_upper ? other : low, high = is_upper ? high : other;
+}
+
+// Where a row's accumulators go, if anywhere, and the factor on them.
+struct alignas(16) Target {
+  char* row;
+  float factor;
+};
+
 template <class Shape>
 struct MainloopShared {
-  static constexpr int kStages = Shape::kMaxStages;
+  static constexpr int kStages = Shape::kMaxStages, kRows = Shape::kIsTransposed ? Shape::kMaxRows : 1;
 
   RowRules rules[Shape::kMaxRows];
-  float score_factors[2][Shape::kMaxRows];  // What fitting the queries to fp16 has left to do
-  Softmax handed_on[kStages][Shape::kIsLatent ? kWarpgroupRows : 1];  // With a stage's weights
+  float score_factors[Shape::kMaxRows];  // What fitting the queries to fp16 has left to do
   PipelineBarriers<kStages> tiles;
   PipelineBarriers<2> queries;
-  PipelineBarriers<1> values;  // If they are widened aside
-  Barrier widened[kStages], weighed[kStages], met[2], turns[2];
+  Barrier prepared[kStages];  // A stage has been widened, or has its weights
+  Barrier turns[2];
 
-  // By the three warps that are numbered from 0, each of which sets up one barrier at a time.
+  // Only for the transposed products.
+  PipelineBarriers<1> results;
+  Barrier early_spans[kStages][2];
+  Target targets[kRows];
+  float4 by_warp[kRows];
+  alignas(8) float references[kRows], factors[kStages][kRows];
+  alignas(4) bool raises[kStages][4];  // Whether each warp has asked for new references
+
+  // By the four warps that are numbered from 0, each of which sets up one barrier at a time.
   __device__ void init(const MainloopLayout& layout, int warp) {
-    const int consumer_warps = 4 * layout.consumers;
-    const auto init_all = [](Barrier* barriers, int count, int arrivals) {
-#pragma unroll 1
-      for (int i = 0; i < count; ++i) barriers[i].init_unfenced(arrivals);
-    };
+    constexpr int kPvThreads = Shape::kPvConsumers * kWarpgroupThreads;
+    const int query_warps = 4 * (layout.consumers - Shape::kPvConsumers);
     if (lane_id() != 0) return;
-    if (warp == 0) {
-      init_all(tiles.full, layout.stages, kWarpgroupThreads);
-      init_all(queries.full, layout.query_stages, kWarpgroupThreads);
-      init_all(values.full, Shape::kWidensAside, kWarpgroupThreads);
-    } else if (warp == 1) {
-      init_all(tiles.empty, layout.stages,
-               (consumer_warps + 4 * Shape::kWidensAside) * (Shape::kIsLatent ? kWarpSize : 1));
-      init_all(queries.empty, layout.query_stages, Shape::kIsLatent ? 4 : consumer_warps);
-      init_all(values.empty, Shape::kWidensAside, consumer_warps);
-    } else if (warp == 2) {
-      init_all(widened, Shape::kWidensInPlace * layout.stages, kWarpgroupThreads);
-      init_all(weighed, Shape::kIsLatent * layout.stages, kWarpgroupThreads);
-      init_all(met, 2 * (Shape::kIsLatent || Shape::kWidens), kWarpgroupThreads);
-      init_all(turns, 2 * (!Shape::kIsLatent && layout.consumers > 1), 4);
+#pragma unroll 1
+    for (int stage = warp; stage < layout.stages; stage += 4) {
+      tiles.init_stage(stage, kWarpgroupThreads, Shape::kIsTransposed ? kPvThreads : query_warps);
+      if (Shape::kIsTransposed || Shape::kHasWidener) prepared[stage].init_unfenced(kWarpgroupThreads);
+      for (int i = 0; i < 2 * Shape::kLandsBySpans; ++i)
+        early_spans[stage][i].init_unfenced(kWarpgroupThreads);
     }
+    if (warp < 2) queries.init_stage(warp, kWarpgroupThreads, query_warps);
+    if (warp >= 2 && !Shape::kIsTransposed) turns[warp - 2].init_unfenced(4);
+    if (warp == 3 && Shape::kIsTransposed) results.init_stage(0, kWarpgroupThreads, kPvThreads);
   }
 };
 
-// All that the mainloop uses of its block. `tiles` lies on a 1024-byte boundary, and has the layout's
-// tile_bytes().
+// All that the mainloop uses of its block, beside named barriers 1 and 2. `tiles` lies on a 1024-byte
+// boundary, and has the layout's tile_bytes().
 template <class Shape>
 struct MainloopContext {
   const MainloopLayout& layout;
   MainloopShared<Shape>& shared;
   SharedAddress tiles;
-  DType cache_dtype;
 
   __device__ SharedAddress queries(int stage) const { return tiles + stage * layout.query_bytes<Shape>(); }
   __device__ SharedAddress stage(int stage) const {
     return queries(layout.query_stages) + stage * Shape::kStageBytes;
   }
-  __device__ SharedAddress values_aside() const { return stage(layout.stages); }
+};
+
+// What the warpgroups that compute scores have in common. Each warp looks after the rules of 16 rows.
+template <class Shape>
+class QueryUser {
+ public:
+  // `warp` counts the warps of all such warpgroups.
+  __device__ QueryUser(const MainloopContext<Shape>& context, int warp)
+      : context_(context),
+        shared_(context.shared),
+        queries_(shared_.queries, context.layout.query_stages),
+        warp_(warp) {}
+
+  __device__ int own_row() const { return (warp_ * kWarpRows + threadIdx.x % kWarpRows) % Shape::kMaxRows; }
+  __device__ bool owns_row() const { return lane_id() < kWarpRows && warp_ < Shape::kMaxRows / kWarpRows; }
+
+  // Readies 16-bit queries for FP8 keys, up to the block's row `rows`. Returns the factor on own_row()'s
+  // scores.
+  __device__ float fit_queries(int rows, bool is_bf16) {
+    if (!is_bf16 && !Shape::kIsTransposed) return 1;
+    queries_.wait_until_full();
+    const int slab_bytes = context_.layout.template query_bytes<Shape>() / Shape::kScoreSlabs;
+    const int first = warp_ / 4 * kWarpgroupRows;
+#pragma unroll 1
+    for (int four = first + warp_ % 4 * 4; four < min(rows, first + kWarpgroupRows); four += kWarpRows) {
+      const int row = four + lane_id() / 8;
+      const SharedAddress chunk = context_.queries(queries_.stage()) + Slab::offset(row, lane_id() % 8);
+      uint4 pairs[Shape::kScoreSlabs];
+      Fp16Fit<8> fit;
+#pragma unroll
+      for (int i = 0; i < Shape::kScoreSlabs; ++i) fit.show(pairs[i] = load_shared(chunk + i * slab_bytes));
+      fit.agree();
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < Shape::kScoreSlabs; ++i) {
+        const uint4 q = is_bf16 ? fit.convert(pairs[i]) : pairs[i];
+        if constexpr (Shape::kIsTransposed) {  // In the order of Products::store_query
+          const SharedAddress to = (chunk ^ lane_id() % 2 * 24) + i * slab_bytes;
+          store_shared<uint2>(to, {q.x, q.z}), store_shared<uint2>(to ^ 16, {q.y, q.w});
+        } else {
+          store_shared(chunk + i * slab_bytes, q);
+        }
+      }
+      if (lane_id() % 8 == 0) shared_.score_factors[row] = is_bf16 ? fit.factor_on_scores() : 1;
+    }
+    fence_async_proxy();
+    meet();
+    const float factor = own_row() < rows ? shared_.score_factors[own_row()] : 0;
+    if (!Shape::kIsTransposed) meet();  // Before a quick warp writes the next factors
+    return factor;
+  }
+
+ protected:
+  __device__ void meet() const { sync_group(Shape::kIsTransposed ? 1 : 1 + warp_ / 4, kWarpgroupThreads); }
+
+  const MainloopContext<Shape> context_;
+  MainloopShared<Shape>& shared_;
+  Pipeline<2> queries_;
+  const int warp_;
 };
 
 }  // namespace decodeops::attention

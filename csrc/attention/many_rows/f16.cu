@@ -2,6 +2,6 @@
 
 namespace decodeops::attention {
 
-template void launch_many_rows<half, half>(DecodeCall&, const Gpu&);
+template void launch_many_rows<half>(DecodeCall&, const Gpu&);
 
 }  // namespace decodeops::attention

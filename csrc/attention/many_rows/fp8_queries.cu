@@ -2,6 +2,6 @@
 
 namespace decodeops::attention {
 
-template void launch_many_rows<half, uint8_t, true>(DecodeCall&, const Gpu&);
+template void launch_many_rows<e4m3, true>(DecodeCall&, const Gpu&);
 
 }  // namespace decodeops::attention

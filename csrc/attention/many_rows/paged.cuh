@@ -5,6 +5,7 @@
 
 #include "attention/many_rows/consumer.cuh"
 #include "attention/many_rows/producer.cuh"
+#include "attention/many_rows/transposed.cuh"
 #include "attention/plan.cuh"
 #include "attention/row_finder.cuh"
 #include "attention/splits.cuh"
@@ -30,43 +31,31 @@ class PagedBlock {
   // The mainloop's tiles follow it.
   struct alignas(1024) Shared {
     MainloopShared<Shape> mainloop;
-    Agenda agendas[2];
-    PipelineBarriers<2> listed;
-    Line line;  // Where the next agenda starts
+    Plan<Shape::kIsTransposed> plan;  // Only a PV consumer has time to check a guess
   };
 
-  __device__ PagedBlock(const ManyRowsCall& call, Shared& shared, int kv_head, int row_group, int worker)
+  __device__ PagedBlock(const ManyRowsCall& call, Shared& shared, Place place)
       : call_(call),
         shared_(shared),
-        context_{call.layout, shared.mainloop, shared_address(&shared + 1), call.k.dtype},
-        kv_head_(kv_head),
-        first_row_(row_group * call.layout.rows),
-        worker_(worker) {}
+        context_{call.layout, shared.mainloop, shared_address(&shared + 1)},
+        place_(place) {}
 
-  // The last warp also plans, while the others set up the mainloop.
   __device__ void produce(int warp) const {
     Producer<Shape> producer(context_, warp, call_.head_size, call_.cache_is_aligned, call_.reads_once);
     shared_.mainloop.init(call_.layout, warp);
-    wait_for_inputs();
-    bool has_begun = false;
-    const auto list = [&](int stage, Barrier& full) {
-      if (warp == 3) {
-        Line line = has_begun ? shared_.line : Line::near_share(call_, worker_);
-        shared_.agendas[stage].fill(call_, line, worker_, first_row_);
-        if (lane_id() == 0) shared_.line = line;
-      }
-      full.arrive();
-    };
-    for_each_agenda([&](const Agenda& agenda) { load(producer, agenda, has_begun, warp), has_begun = true; },
-                    [&](Pipeline<2> listed) { listed.produce(list); });
-    if (warp == 0 && first_row_ == 0) write_unowned_tokens(call_, worker_, kv_head_);
+    if (threadIdx.x == 2 * kWarpSize) shared_.plan.init();
+    if (warp == 1) warm_parameters(call_);
+    shared_.plan.draw_up(call_, place_, false);
+    shared_.plan.for_each_agenda(
+        call_, place_, false, [&](const Agenda& agenda, int first) { load(producer, agenda, first, warp); });
+    if (warp == 0) write_unowned_tokens(call_, place_);
     producer.finish();
   }
 
   __device__ void widen(int warp) const {
     Widener<Shape> widener(context_, warp);
-    wait_for_inputs();
-    for_each_segment([&](const Segment& segment) {
+    shared_.plan.draw_up(call_, place_, false);
+    for_each_segment(false, [&](const Segment& segment, const Agenda&) {
       Steps steps = {call_, segment};
       for (bool is_first = true, is_last = false; !is_last; is_first = false, steps.next()) {
         is_last = steps.is_last();
@@ -75,42 +64,52 @@ class PagedBlock {
     });
   }
 
-  template <bool kFollows>
   __device__ void consume(int warp) const {
-    Consumer<Shape, kFollows> consumer(context_, warp);
-    warm_parameters(call_);
-    wait_for_inputs();
-    float scale = 0;
-    if constexpr (!kFollows) {
-      const int row = consumer.first_row() + lane_id() % kWarpRows;
-      const HeadTerms terms =
-          load_head_terms(call_, kv_head_, QueryRow(call_, kv_head_, first_row_ + row).head);
-      if (lane_id() < kWarpRows) static_cast<HeadTerms&>(shared_.mainloop.rules[row]) = terms;
-      scale = terms.scale;
-    }
-    for_each_segment([&](const Segment& segment) { attend(consumer, segment, scale); });
+    Consumer<Shape> consumer(context_, warp);
+    score_segments(consumer, warp == 0, [&](const Segment& segment, const Agenda&, Tiles& tiles) {
+      typename Consumer<Shape>::Result result;
+      consumer.attend(tiles, result);
+      if (consumer.first_row() >= uniform(rows_of(segment.request))) return;
+      Target targets[2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        targets[i] = close_row(segment, consumer.row(i), result.softmax[i], quad_lane() == 0);
+      with_result_type(segment, [&](auto element) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) result.template store<decltype(element)>(i, targets[i], call_.head_size);
+      });
+    });
+  }
+
+  __device__ void consume_keys(int warp) const {
+    QkConsumer<Shape> consumer(context_, warp);
+    score_segments(consumer, false, [&](const Segment& segment, const Agenda& agenda, Tiles& tiles) {
+      consumer.attend(tiles, [&](Softmax softmax) {
+        if (!uniform(shared_.plan.holds(agenda))) return Target();
+        return close_row(segment, consumer.own_row(), softmax, consumer.owns_row());
+      });
+    });
+  }
+
+  __device__ void consume_values(int warp) const {
+    PvConsumer<Shape> consumer(context_, warp);
+    shared_.plan.draw_up(call_, place_, warp == 0);
+    wait_for_prior_kernels();
+    for_each_segment(warp == 0, [&](const Segment& segment, const Agenda&) {
+      consumer.attend(Steps{call_, segment}, [&](const auto& sums, const Target* targets) {
+        with_result_type(
+            segment, [&](auto element) { sums.template store<decltype(element)>(targets, call_.head_size); });
+      });
+    });
   }
 
  private:
-  template <class Work, class List>
-  __device__ void for_each_agenda(Work work, List list) const {
-#pragma unroll 1
-    for (Pipeline<2> listed(shared_.listed, 2);; listed.release()) {
-      list(listed);
-      listed.wait_until_full();
-      const Agenda& agenda = shared_.agendas[listed.stage()];
-      work(agenda);
-      if (uniform(agenda.is_last)) return;
-    }
-  }
-
   template <class Work>
-  __device__ void for_each_segment(Work work) const {
-    const auto work_through = [&](const Agenda& agenda) {
+  __device__ void for_each_segment(bool plans, Work work) const {
+    shared_.plan.for_each_agenda(call_, place_, plans, [&](const Agenda& agenda, int) {
 #pragma unroll 1
-      for (int i = 0, count = uniform(agenda.count); i < count; ++i) work(agenda.segments[i]);
-    };
-    for_each_agenda(work_through, [](Pipeline<2>) {});
+      for (int i = 0, count = uniform(agenda.count); i < count; ++i) work(agenda.segments[i], agenda);
+    });
   }
 
   // A segment's steps, each a tile of the mainloop.
@@ -127,24 +126,24 @@ class PagedBlock {
   struct Tiles : Steps {
     RequestLogits<!Shape::kIsLatent> logits;
 
-    template <class Scores>
-    __device__ void to_logits(Scores& scores, const RowRules* rules) const {
-      const int first = this->tile * kTileKeys;
-      logits(
-          scores, first, first + Shape::kKeys, [&](int i) -> const RowRules& { return rules[i % 4 / 2 * 8]; },
-          2 * quad_lane(), [](int i) { return i / 4 * 8 + i % 2; });
+    template <class Scores, class RowOf, class OffsetOf>
+    __device__ void to_logits(Scores& scores, RowOf row_of, int lane_key, OffsetOf offset_of) const {
+      logits(scores, this->tile * kTileKeys, this->tile * kTileKeys + Shape::kKeys, row_of, lane_key,
+             offset_of);
     }
   };
 
-  __device__ void load(Producer<Shape>& producer, const Agenda& agenda, bool has_begun, int warp) const {
+  __device__ void load(Producer<Shape>& producer, const Agenda& agenda, int earlier_segments,
+                       int warp) const {
     RowFinder<every_step> finder(call_, agenda, warp, producer.lane_key(warp));
+    if (earlier_segments == 0) wait_for_prior_kernels();
     finder.fetch_page();
-    const HeadCache keys(call_.k, kv_head_, Shape::kCacheBytes),
-        values(call_.v, kv_head_, Shape::kCacheBytes);
+    const HeadCache keys(call_.k, place_.kv_head, Shape::kCacheBytes),
+        values(call_.v, place_.kv_head, Shape::kCacheBytes);
 #pragma unroll 1
     for (int i = 0, count = uniform(agenda.count); i < count; ++i) {
       // Where queries must wait for those of the segment before, the first keys go ahead of them.
-      const int queries_turn = (has_begun || i > 0) && call_.layout.query_stages == 1;
+      const int queries_turn = earlier_segments + i > 0 && call_.layout.query_stages == 1;
       Steps steps = {call_, agenda.segments[i]};
       bool is_done = false;
 #pragma unroll 1
@@ -165,7 +164,7 @@ class PagedBlock {
   }
 
   __device__ RowPair query_rows(const Request& request, int row) const {
-    const QueryRow query(call_, kv_head_, first_row_ + row);
+    const QueryRow query(call_, place_.kv_head, place_.first_row + row);
     const auto address = [&](const Rows<2>& rows) {
       constexpr DType kDType = Shape::kFp8Scores ? DType::e4m3 : DType::f16;  // Of the right size
       return reinterpret_cast<uintptr_t>(
@@ -174,92 +173,85 @@ class PagedBlock {
     return {address(call_.q_rope), address(call_.q) & -uint64_t{query.q_token < request.q_len}};
   }
 
-  template <bool kFollows>
-  __device__ void attend(Consumer<Shape, kFollows>& consumer, const Segment& segment, float scale) const {
-    if constexpr (!kFollows) {
-      const Request& request = segment.request;
-      const int row = consumer.first_row() + lane_id() % kWarpRows;
-      RowRules& rules = shared_.mainloop.rules[row];
-      __syncwarp();
-      if (lane_id() < kWarpRows)
-        place_row<32>(rules, call_, request, call_.group.divide(first_row_ + row), segment.end_key());
-      if constexpr (Shape::kCacheBytes == 1 && !Shape::kFp8Scores) {
-        if (call_.q.dtype == DType::bf16)
-          scale *=
-              consumer.fit_queries(min(call_.layout.rows, request.q_len * call_.group.value - first_row_));
-        if (lane_id() < kWarpRows) rules.scale = scale;
-      }
-      __syncwarp();
-    }
-    typename Consumer<Shape, kFollows>::Result result;
-    Tiles tiles = {{call_, segment}, {call_, segment.request, segment.end_key()}};
-    consumer.attend(tiles, result);
-    write(consumer, segment, result);
+  __device__ int rows_of(const Request& request) const {
+    return min(call_.layout.rows, request.q_len * call_.group.value - place_.first_row);
   }
 
-  template <bool kFollows, class Result>
-  __device__ void write(const Consumer<Shape, kFollows>& consumer, const Segment& segment,
-                        Result& result) const {
-    const Request& request = segment.request;
-    const int slot = uniform(segment.slot);
-    if (first_row_ + consumer.first_row() >= uniform(request.q_len) * call_.group.value) return;
-    QueryRow queries[2];
-    bool exists[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      queries[i] = QueryRow(call_, kv_head_, first_row_ + consumer.row(i));
-      exists[i] = (consumer.row(i) < call_.layout.rows) & (queries[i].q_token < request.q_len);
-      if (request.is_broken) result.softmax[i].sum = NAN;
-    }
-    const bool writes_softmax = !kFollows && quad_lane() == 0;
-    if (slot != Segment::kWhole) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const uint64_t partial = uint32_t(call_.partial_row(slot + queries[i].q_token, queries[i].head));
-        if (writes_softmax && exists[i]) call_.partial_softmax[partial] = result.softmax[i];
-        consumer.store(result, i, 1, call_.partial_values + partial * uint32_t(call_.head_size),
-                       exists[i] ? call_.head_size : 0);
+  // Sets the rows' rules for each segment, and calls attend(segment, agenda, tiles).
+  template <class Attend>
+  __device__ void score_segments(QueryUser<Shape>& consumer, bool plans, Attend attend) const {
+    shared_.plan.draw_up(call_, place_, plans);
+    wait_for_prior_kernels();
+    const QueryRow query(call_, place_.kv_head, place_.first_row + consumer.own_row());
+    const HeadTerms terms = load_head_terms(call_, place_.kv_head, query.head);
+    if (consumer.owns_row()) static_cast<HeadTerms&>(shared_.mainloop.rules[consumer.own_row()]) = terms;
+    for_each_segment(plans, [&](const Segment& segment, const Agenda& agenda) {
+      RowRules& rules = shared_.mainloop.rules[consumer.own_row()];
+      __syncwarp();
+      if (consumer.owns_row()) {
+        place_row<32>(rules, call_, segment.request,
+                      call_.group.divide(place_.first_row + consumer.own_row()), segment.end_key());
       }
-      return;
+      if constexpr (Shape::kWidensKeys) {
+        const float factor = consumer.fit_queries(rows_of(segment.request), call_.q.dtype == DType::bf16);
+        if (consumer.owns_row()) rules.scale = terms.scale * factor;
+      }
+      __syncwarp();
+      Tiles tiles = {{call_, segment}, {call_, segment.request, segment.end_key()}};
+      attend(segment, agenda, tiles);
+    });
+  }
+
+  // The thread that `reports` also writes the row's LSE, or its softmax if it is a partial result.
+  __device__ Target close_row(const Segment& segment, int row, Softmax softmax, bool reports) const {
+    constexpr float kUnscale = 1 / kWeightScale<typename Shape::Operand>;
+    const Request& request = segment.request;
+    const QueryRow query(call_, place_.kv_head, place_.first_row + row);
+    const bool exists = row < rows_of(request);
+    if (request.is_broken) softmax.sum = NAN;
+    if (uniform(segment.slot) != Segment::kWhole) {
+      const uint64_t partial = uint32_t(call_.partial_row(segment.slot + query.q_token, query.head));
+      if (reports && exists) call_.partial_softmax[partial] = softmax;
+      return {exists ? reinterpret_cast<char*>(call_.partial_values + partial * uint32_t(call_.head_size))
+                     : nullptr,
+              kUnscale};
     }
-    float factors[2];
-    char* rows[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const HeadTerms& terms = shared_.mainloop.rules[consumer.row(i)];
-      const ResultRow to(call_, request.q_begin + queries[i].q_token, queries[i].head);
-      factors[i] = result.softmax[i].close(terms.v_scale, terms.sink), rows[i] = to.values;
-      const float log_sum = result.softmax[i].log_sum(call_.lse_base2);
-      if (writes_softmax && exists[i] && call_.lse.data) *to.lse = log_sum;
-    }
-    const auto store = [&](auto element) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i)
-        consumer.store(result, i, factors[i], reinterpret_cast<decltype(element)*>(rows[i]),
-                       exists[i] ? call_.head_size : 0);
-    };
-    if (Shape::kWidens && call_.out.dtype == DType::bf16) return store(bfloat16());
+    const HeadTerms& terms = shared_.mainloop.rules[row];
+    const ResultRow to(call_, request.q_begin + query.q_token, query.head);
+    const float factor = softmax.close(terms.v_scale, terms.sink), log_sum = softmax.log_sum(call_.lse_base2);
+    if (reports && exists && call_.lse.data) *to.lse = log_sum;
+    return {exists ? to.values : nullptr, factor * kUnscale};
+  }
+
+  template <class Store>
+  __device__ void with_result_type(const Segment& segment, Store store) const {
+    if (uniform(segment.slot) != Segment::kWhole) return store(float());
+    if (Shape::kCacheBytes == 1 && call_.out.dtype == DType::bf16) return store(bfloat16());
     store(typename Shape::Operand());
   }
 
   const ManyRowsCall& call_;
   Shared& shared_;
   const MainloopContext<Shape> context_;
-  const int kv_head_, first_row_, worker_;
+  const Place place_;
 };
 
-// For each thread: at launch, and then in the producer, the widener, and a latent's two consumers.
+// For each thread: at launch, and then in the producer, the first consumers, and the widener or PV consumers.
+// What a block leaves is for merge_splits to wait in.
 struct RegisterBudget {
-  int at_launch, producer, widener, first, second;
+  int at_launch, producer, first, second;
 };
 
 template <class Shape>
 constexpr RegisterBudget register_budget() {
-  if (!kIsHopper) return {Shape::kIsLatent ? 168 : 255, 0, 0, 0, 0};
-  if (Shape::kIsLatent)
-    return Shape::kWidens ? RegisterBudget{128, 56, 40, 240, 176} : RegisterBudget{168, 56, 0, 248, 200};
-  if (!Shape::kWidens) return {168, 56, 0, 224, 224};
-  return {128, 56, 40, Shape::kMaxRows == kWarpgroupRows ? 248 : 208, 0};
+  if (!kIsHopper) return {Shape::kIsLatent ? 128 : Shape::kIsTransposed ? 168 : 255, 0, 0, 0};
+  if (Shape::kIsLatent && Shape::kMaxRows == 16) return {104, 56, 136, 112};
+  if (Shape::kIsLatent && Shape::kMaxRows == 32) return {112, 56, 136, 128};
+  if (Shape::kIsLatent) return {128, 40, 120, 176};
+  if (Shape::kIsTransposed)
+    return Shape::kMaxRows < 64 ? RegisterBudget{112, 56, 168, 112} : RegisterBudget{136, 56, 200, 152};
+  if (!Shape::kHasWidener) return {168, 56, 224, 0};
+  return {128, 56, Shape::kMaxRows == kWarpgroupRows ? 248 : 208, 40};
 }
 
 template <class Shape>
@@ -270,50 +262,47 @@ __global__ void __maxnreg__(register_budget<Shape>().at_launch)
   // Through a shuffle, or the compiler would read the address from a special register for every tile.
   auto& shared =
       at<typename PagedBlock<Shape>::Shared>(shared_pointer(uniform(shared_address(dynamic_shared()))));
-  const int warp = warp_id(), consumer_warp = warp - 4,
-            widener_warp = consumer_warp - 4 * call.layout.consumers;
-  shared.listed.init(2, kWarpgroupThreads, warp_count(), warp);
-  __syncthreads();
-  const PagedBlock<Shape> block(call, shared, blockIdx.x, blockIdx.y, blockIdx.z);
+  const int warp = warp_id(), second_warp = warp - 4 - 4 * (Shape::kIsTransposed ? 1 : call.layout.consumers);
+  const PagedBlock<Shape> block(call, shared,
+                                {int(blockIdx.x), int(blockIdx.y) * call.layout.rows, int(blockIdx.z)});
   if (warp < 4) {
     change_registers<kBudget.at_launch, kBudget.producer>();
     block.produce(warp);
-  } else if (Shape::kWidens && has_wgmma() && widener_warp >= 0) {
-    if constexpr (Shape::kWidens) change_registers<kBudget.at_launch, kBudget.widener>();
-    block.widen(widener_warp);
-  } else if (consumer_warp < 4 || !Shape::kIsLatent) {
+  } else if ((Shape::kIsTransposed || (Shape::kHasWidener && has_wgmma())) && second_warp >= 0) {
+    if constexpr (kBudget.second > 0) change_registers<kBudget.at_launch, kBudget.second>();
+    if constexpr (Shape::kIsTransposed) block.consume_values(second_warp);
+    if constexpr (Shape::kHasWidener) block.widen(second_warp);
+  } else {
     change_registers<kBudget.at_launch, kBudget.first>();
-    block.template consume<false>(consumer_warp);
-  } else if constexpr (Shape::kIsLatent) {
-    change_registers<kBudget.at_launch, kBudget.second>();
-    block.template consume<true>(consumer_warp);
+    if constexpr (Shape::kIsTransposed) block.consume_keys(warp - 4);
+    if constexpr (!Shape::kIsTransposed) block.consume(warp - 4);
   }
+}
+
+template <class Shape>
+int spare_bytes(const MainloopLayout& layout, const DeviceFacts& device) {
+  return device.max_shared_bytes - int{sizeof(typename PagedBlock<Shape>::Shared)} -
+         layout.tile_bytes<Shape>();
 }
 
 // Takes as many rows as shared memory allows, and then spends it on stages. Returns the number of row groups.
 template <class Shape>
 int choose_layout(ManyRowsCall& call, const DeviceFacts& device) {
   MainloopLayout& layout = call.layout;
-  const auto spare_bytes = [&] {
-    return device.max_shared_bytes - int{sizeof(typename PagedBlock<Shape>::Shared)} -
-           layout.tile_bytes<Shape>();
-  };
-  // With one or two KV heads in the whole batch, blocks of fewer rows leave fewer partial results to merge.
-  const bool is_lone = int64_t{call.requests} * call.kv_heads <= 2 && !call.is_latent &&
-                       call.max_q_len * int64_t{call.group.value} <= Shape::kMaxRows;
-  layout = {device.has_wgmma && !is_lone ? Shape::kMaxRows : kWarpgroupRows, 0, 1, Shape::kMinStages};
-  while (spare_bytes() < 0 && layout.rows > kWarpRows) layout.rows /= 2;
+  layout = {device.has_wgmma || Shape::kIsTransposed ? Shape::kMaxRows : kWarpgroupRows, 0, 1,
+            Shape::kMinStages};
+  while (spare_bytes<Shape>(layout, device) < 0 && layout.rows > kWarpRows) layout.rows /= 2;
   const int row_groups = plan_pieces(call, layout.rows);
   layout.rows = round_up(ceil_div(call.piece_tokens.value * call.group.value, row_groups), kWarpRows);
-  layout.consumers = Shape::kIsLatent ? 2 : ceil_div(layout.rows, kWarpgroupRows);
+  layout.consumers = Shape::kPvConsumers + ceil_div(layout.rows, kWarpgroupRows);
 
   const auto add_stages = [&](int most) {
-    layout.stages = std::min(most, layout.stages + spare_bytes() / Shape::kStageBytes);
+    layout.stages = std::min(most, layout.stages + spare_bytes<Shape>(layout, device) / Shape::kStageBytes);
   };
   add_stages(2 * Shape::kMinStages);
-  if (spare_bytes() >= layout.query_bytes<Shape>()) layout.query_stages = 2;
+  if (spare_bytes<Shape>(layout, device) >= layout.query_bytes<Shape>()) layout.query_stages = 2;
   // More bytes in flight only lengthen memory's queues. FP8 stages are half empty until they are widened.
-  constexpr int kUsefulBytes = (Shape::kWidens ? 192 : 96) * 1024;
+  constexpr int kUsefulBytes = (Shape::kHasWidener ? 192 : 96) * 1024;
   add_stages(std::clamp(kUsefulBytes / Shape::kStageBytes, 4, Shape::kMaxStages));
   return row_groups;
 }
@@ -323,39 +312,58 @@ void launch_shape(DecodeCall& decode, const Gpu& gpu) {
   ManyRowsCall call = {decode, {}};
   const int row_groups = choose_layout<Shape>(call, gpu.device),
             blocks_per_worker = call.kv_heads * row_groups;
-  call.reads_once = row_groups == 1 && !call.has_pieces();
-  call.step_tiles = Shape::kKeys / kTileKeys;
+  call.reads_once = row_groups <= 2 && !call.has_pieces();
+  call.block_rows = call.layout.rows, call.step_tiles = Shape::kKeys / kTileKeys;
   plan_whole_steps(call, blocks_per_worker, gpu.device);
   plan_splits(call, blocks_per_worker, gpu);
   decode = call;
 
   // Blocks that run together read the same or neighbouring bytes of the cache.
   const dim3 grid(call.kv_heads, row_groups, call.workers.value);
-  const int warpgroups = 1 + call.layout.consumers + (Shape::kWidens && gpu.device.has_wgmma);
+  const int warpgroups = 1 + call.layout.consumers + (Shape::kHasWidener && gpu.device.has_wgmma);
   const int shared_bytes = sizeof(typename PagedBlock<Shape>::Shared) + call.layout.tile_bytes<Shape>();
   launch<many_rows_decode_kernel<Shape>>(
       gpu, {grid, warpgroups * kWarpgroupThreads, std::max(shared_bytes, gpu.device.solitary_shared_bytes())},
       call);
 }
 
-// Drafts wait for a 16-bit cache, and then short tiles let them start and finish sooner.
-template <class Operand, class Cache, bool kFp8Scores, int kHeadSize>
-void launch_heads(DecodeCall& call, const Gpu& gpu) {
-  if constexpr (sizeof(Cache) > 1 && kHeadSize == 128) {
-    if (!call.batch_invariant && int64_t{call.group.value} * call.max_q_len <= 2 * kWarpgroupRows)
-      return launch_shape<TileShape<Operand, Cache, kHeadSize, false, false, 64>>(call, gpu);
-  }
-  launch_shape<TileShape<Operand, Cache, kHeadSize, false, kFp8Scores>>(call, gpu);
+// How many rows a block should take. With fewer, more blocks read each key, but there are fewer workers to
+// leave partial results. That pays in a small call. The host knows no lengths, and takes those of a wide
+// table to be 8192.
+inline int64_t wanted_rows(const DecodeCall& call, const DeviceFacts& device) {
+  const int64_t scores =
+      int64_t{call.tokens} * call.q_heads * std::min<int64_t>(call.longest_request(), 8192);
+  const int64_t weight = (call.is_latent ? 6 : 12) / bytes_of(call.k.dtype) * device.multiprocessors;
+  const int64_t rows = int64_t{call.group.value} * call.max_q_len;
+  return scores <= weight * 32 * 32 ? 16 : scores <= weight * 64 * 64 ? std::min<int64_t>(rows, 32) : rows;
 }
 
-template <class Operand, class Cache, bool kFp8Scores>
+template <class Cache, int kHeadSize, int kKeys, bool kFp8Scores, bool kLatent>
+void launch_transposed(DecodeCall& call, int64_t rows, const Gpu& gpu) {
+  using Large = TileShape<Cache, kHeadSize, kKeys, kFp8Scores, 64, kLatent>;
+  using Medium = TileShape<Cache, kHeadSize, kKeys, kFp8Scores, 32, kLatent>;
+  if (rows > 32 && gpu.device.has_wgmma) return launch_shape<Large>(call, gpu);
+  if (rows > 16 && spare_bytes<Medium>({32, 0, 1, 1}, gpu.device) >= 0)
+    return launch_shape<Medium>(call, gpu);
+  launch_shape<TileShape<Cache, kHeadSize, kKeys, kFp8Scores, 16, kLatent>>(call, gpu);
+}
+
+template <class Cache, bool kFp8Scores>
 void launch_many_rows(DecodeCall& call, const Gpu& gpu) {
+  const int64_t rows = wanted_rows(call, gpu.device);
   if (call.is_latent && call.head_size == 512)
-    return launch_shape<TileShape<Operand, Cache, 512, true, kFp8Scores>>(call, gpu);
-  if (call.is_latent) return launch_shape<TileShape<Operand, Cache, 256, true, kFp8Scores>>(call, gpu);
-  if (call.head_size <= 64) return launch_heads<Operand, Cache, kFp8Scores, 64>(call, gpu);
-  if (call.head_size > 128) return launch_heads<Operand, Cache, kFp8Scores, 256>(call, gpu);
-  launch_heads<Operand, Cache, kFp8Scores, 128>(call, gpu);
+    return launch_transposed<Cache, 512, 64, kFp8Scores, true>(call, rows, gpu);
+  if (call.is_latent) return launch_shape<TileShape<Cache, 256, 64, kFp8Scores, 32, true>>(call, gpu);
+  if (call.head_size <= 64) return launch_shape<TileShape<Cache, 64, 128, kFp8Scores>>(call, gpu);
+  if (call.head_size > 128) return launch_shape<TileShape<Cache, 256, 64, kFp8Scores>>(call, gpu);
+  // The transposed products give a row the same bits however many they take.
+  if (rows <= 32 || call.batch_invariant)
+    return launch_transposed<Cache, 128, 128 / sizeof(Cache), kFp8Scores, false>(call, rows, gpu);
+  // Drafts wait for a 16-bit cache, and then short tiles let them start and finish sooner.
+  if constexpr (sizeof(Cache) > 1) {
+    if (rows <= 128) return launch_shape<TileShape<Cache, 128, 64>>(call, gpu);
+  }
+  launch_shape<TileShape<Cache, 128, 128, kFp8Scores>>(call, gpu);
 }
 
 }  // namespace decodeops::attention

@@ -12,41 +12,11 @@ struct RowPair {
   uint64_t k, v;
 };
 
-// A warp widens its quarter of a tile's keys, from FP8 slabs `from_pitch` apart to twice as many of fp16.
-// Each may lie where the first of its two will.
-template <class Shape, int kColumns, class Fp8>
-__device__ void widen_slabs(SharedAddress from, int from_pitch, SharedAddress to, int warp) {
-  constexpr int kLanesPerRow = kColumns == 64 ? 8 : 16, kPassRows = kWarpSize / kLanesPerRow;
-  constexpr int kWarpKeys = Shape::kKeys / 4, kBatchRows = 4 * kPassRows;
-  const int row = warp * kWarpKeys + lane_id() / kLanesPerRow, octet = lane_id() % kLanesPerRow;
-  from += Slab::offset(row, octet / 2) + octet % 2 * 8;
-  to += Slab::offset(row, octet % 8) + octet / 8 * Shape::kSlabBytes;
-#pragma unroll 1
-  for (int slab = 0; slab < ceil_div(kColumns, 128);
-       ++slab, from += from_pitch, to += 2 * Shape::kSlabBytes) {
-#pragma unroll
-    for (int first = 0; first < kWarpKeys; first += kBatchRows) {
-      uint2 codes[kBatchRows / kPassRows];
-#pragma unroll
-      for (int i = 0; i < kBatchRows; i += kPassRows)
-        codes[i / kPassRows] = load_shared<uint2>(Slab::skip_rows(from, first + i));
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < kBatchRows; i += kPassRows) {
-        const auto [low, high] = codes[i / kPassRows];
-        store_shared<uint4>(Slab::skip_rows(to, first + i),
-                            {fp8_to_halves<Fp8, 0, 1>(low), fp8_to_halves<Fp8, 2, 3>(low),
-                             fp8_to_halves<Fp8, 0, 1>(high), fp8_to_halves<Fp8, 2, 3>(high)});
-      }
-    }
-  }
-}
-
 // Calls visit(turn) for the stages that a tile fills: 0 is its keys, 1 the values of the tile before, and 2
 // its own. That is the order in which the consumers release them.
 template <class Shape, class Visit>
 __device__ void for_each_stage(bool is_first, bool is_last, Visit visit) {
-  const int turns = Shape::kIsLatent ? 1 : 2 + is_last;
+  const int turns = Shape::kIsTransposed ? 1 : 2 + is_last;
 #pragma unroll 1
   for (int turn = 0; turn < turns; turn += 1 + (is_first && turn == 0)) visit(turn);
 }
@@ -55,44 +25,47 @@ template <class Shape>
 class Widener {
  public:
   __device__ Widener(const MainloopContext<Shape>& context, int warp)
-      : context_(context),
-        landed_(context.shared.tiles, context.layout.stages),
-        values_(context.shared.values, 1),
-        warp_(warp) {}
+      : context_(context), landed_(context.shared.tiles, context.layout.stages), warp_(warp) {}
 
   __device__ void widen_stage(int turn) {
     landed_.wait_until_full();
-    const SharedAddress stage = context_.stage(landed_.stage());
-    if constexpr (Shape::kWidensAside) {
-      values_.produce([&](int, Barrier& full) {
-        widen_slabs<Shape, Shape::kHeadSize, e4m3>(stage, Shape::kSlabBytes, context_.values_aside(), warp_);
-        fence_async_proxy();
-        full.arrive();
-      });
-      release_by_lanes(landed_, context_.shared.tiles);
-    } else {
-      if (!Shape::kFp8Scores && context_.cache_dtype == DType::e5m2) {
-        widen<e5m2>(stage);
-      } else if (!Shape::kFp8Scores || turn > 0) {
-        widen<e4m3>(stage);
-      }
-      fence_async_proxy();
-      context_.shared.widened[landed_.stage()].arrive();
-      landed_.advance();
-    }
+    if (Shape::kWidensKeys || turn > 0) widen(context_.stage(landed_.stage()));
+    fence_async_proxy();
+    context_.shared.prepared[landed_.stage()].arrive();
+    landed_.advance();
   }
 
  private:
-  template <class Fp8>
+  // A warp has a quarter of the keys. Each FP8 slab lies where the first of its two of fp16 will.
   __device__ void widen(SharedAddress stage) const {
-    const SharedAddress ropes = stage + Shape::kValueBytes;
-    widen_slabs<Shape, Shape::kHeadSize, Fp8>(stage, 2 * Shape::kSlabBytes, stage, warp_);
-    if constexpr (Shape::kIsLatent) widen_slabs<Shape, kRopeSize, Fp8>(ropes, 0, ropes, warp_);
+    using Fp8 = typename Shape::Cache;
+    constexpr int kLanesPerRow = Shape::kHeadSize == 64 ? 8 : 16, kPassRows = kWarpSize / kLanesPerRow;
+    constexpr int kWarpKeys = Shape::kKeys / 4, kBatchRows = 4 * kPassRows;
+    const int row = warp_ * kWarpKeys + lane_id() / kLanesPerRow, octet = lane_id() % kLanesPerRow;
+#pragma unroll 1
+    for (int slab = 0; slab < ceil_div(Shape::kHeadSize, 128); ++slab, stage += 2 * Shape::kSlabBytes) {
+      const SharedAddress from = stage + Slab::offset(row, octet / 2) + octet % 2 * 8;
+      const SharedAddress to = stage + Slab::offset(row, octet % 8) + octet / 8 * Shape::kSlabBytes;
+#pragma unroll
+      for (int first = 0; first < kWarpKeys; first += kBatchRows) {
+        uint2 codes[kBatchRows / kPassRows];
+#pragma unroll
+        for (int i = 0; i < kBatchRows; i += kPassRows)
+          codes[i / kPassRows] = load_shared<uint2>(Slab::skip_rows(from, first + i));
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < kBatchRows; i += kPassRows) {
+          const auto [low, high] = codes[i / kPassRows];
+          store_shared<uint4>(Slab::skip_rows(to, first + i),
+                              {fp8_to_halves<Fp8, 0, 1>(low), fp8_to_halves<Fp8, 2, 3>(low),
+                               fp8_to_halves<Fp8, 0, 1>(high), fp8_to_halves<Fp8, 2, 3>(high)});
+        }
+      }
+    }
   }
 
   const MainloopContext<Shape> context_;
   Pipeline<Shape::kMaxStages> landed_;
-  Pipeline<1> values_;
   const int warp_;
 };
 
@@ -124,7 +97,8 @@ class Producer {
   __device__ void load_queries(RowsOf rows_of) {
     constexpr int kBytes = Shape::kFp8Scores ? 1 : 2;
     fill(queries_, [&](int stage) {
-      const int lane = pinned(threadIdx.x) % kWarpSize, chunk = lane % 8, rows = context_.layout.rows;
+      const int lane = pinned(threadIdx.x) % kWarpSize, chunk = lane % 8,
+                rows = Shape::kIsTransposed ? Shape::kMaxRows : context_.layout.rows;
 #pragma unroll 1
       for (int row = 4 * warp_ + lane / 8; row < rows; row += kWarpRows) {
         const RowPair from = rows_of(row);
@@ -145,14 +119,28 @@ class Producer {
     for_each_stage<Shape>(is_first, is_last, [&](int turn) {
       fill(tiles_, [&](int stage) {
         const SharedAddress to = hidden(first_target_ + stage * Shape::kStageBytes);
-        const bool will_widen = Shape::kWidensInPlace && (!Shape::kFp8Scores || turn > 0);
-        const uint64_t row = Shape::kIsLatent || turn == 2 ? rows.v : turn == 1 ? earlier_values_ : rows.k;
-        copy_rows<Shape::kHeadSize>(to, will_widen, row, head_size_);
-        if constexpr (Shape::kIsLatent)
-          copy_rows<kRopeSize>(to + Shape::kStageBytes - Shape::kSlabBytes, false, rows.k, kRopeSize);
+        if constexpr (Shape::kIsTransposed) {
+          constexpr int kEarly = Shape::kLandsBySpans ? 192 : 0;  // Columns in each of the two early spans
+#pragma unroll
+          for (int span = 0; span < 2 * Shape::kLandsBySpans; ++span) {
+            copy_rows<kEarly>(to, false, rows.v, head_size_, span * kEarly);
+            arrive_after_copies(context_.shared.early_spans[stage][span]);
+          }
+          copy_rows<Shape::kHeadSize - 2 * kEarly>(to, false, rows.v, head_size_, 2 * kEarly);
+          copy_rows<Shape::kKeySize>(to + Shape::kValueBytes, false, rows.k,
+                                     Shape::kIsLatent ? kRopeSize : head_size_);
+        } else {
+          copy_rows<Shape::kHeadSize>(to, Shape::kHasWidener && (Shape::kWidensKeys || turn > 0),
+                                      turn == 2   ? rows.v
+                                      : turn == 1 ? earlier_values_
+                                                  : rows.k,
+                                      head_size_);
+        }
       });
       // Other GPUs cannot spare the registers for a warpgroup that only widens.
-      if (Shape::kWidens && !has_wgmma()) widener_.widen_stage(turn);
+      if constexpr (Shape::kHasWidener) {
+        if (!has_wgmma()) widener_.widen_stage(turn);
+      }
     });
     earlier_values_ = rows.v;
   }
@@ -171,20 +159,22 @@ class Producer {
 
   // Rows that will be widened leave a slab free after each of theirs.
   template <int kColumns>
-  __device__ void copy_rows(SharedAddress to, bool leaves_room, uint64_t row_of_lane, int columns) const {
+  __device__ void copy_rows(SharedAddress to, bool leaves_room, uint64_t row_of_lane, int columns,
+                            int first_column = 0) const {
     const int step = Shape::kSlabBytes << leaves_room,
-              pitch = Shape::kFp8Scores && !Shape::kIsLatent ? hidden(to + step) - to : step;
+              pitch = Shape::kFp8Scores && Shape::kHasWidener ? hidden(to + step) - to : step;
     const int first_byte = pinned(threadIdx.x) % 8 * 16;
     const int live_bytes = columns * Shape::kCacheBytes - first_byte;
     const auto copy_pass = [&](int row, auto copy) {
       const uint64_t from = __shfl_sync(kAllLanes, row_of_lane, row / 4, 8);
 #pragma unroll
-      for (int byte = 0; byte < kColumns * Shape::kCacheBytes; byte += 128) {
+      for (int byte = first_column * Shape::kCacheBytes;
+           byte < (first_column + kColumns) * Shape::kCacheBytes; byte += 128) {
         copy(Slab::skip_rows(to, row) + byte / 128 * pitch,
              reinterpret_cast<const char*>(from) + first_byte + byte, from ? live_bytes - byte : 0);
       }
     };
-    if (is_aligned_) {
+    if (!rarely(!is_aligned_)) {
 #pragma unroll
       for (int row = 0; row < kWarpKeys; row += 4)
         copy_pass(row, [&](SharedAddress to, const char* from, int bytes) {

@@ -29,12 +29,14 @@ struct alignas(1024) Shared {
 
 template <class Shape>
 class SparseBlock {
+  using Operand = typename Shape::Operand;
+
  public:
   // Late groups have the most keys, so they go first.
   __device__ SparseBlock(const SparseCall& call, Shared<Shape>& shared)
       : call_(call),
         shared_(shared),
-        context_{call.layout, shared.mainloop, shared_address(&shared + 1), call.k.dtype},
+        context_{call.layout, shared.mainloop, shared_address(&shared + 1)},
         listed_(shared.listed, kKeyStages),
         group_(call.groups - 1 - blockIdx.x),
         head_(blockIdx.y),
@@ -71,10 +73,10 @@ class SparseBlock {
     Consumer<Shape> consumer(context_, warp);
     const PendingFloat slope(call_.alibi_slopes, head_, request_ * call_.alibi_request_stride);
     tiles_left_ = key_tiles(0).count();
-    if (lane_id() < kWarpRows) {
-      RowRules& rules = shared_.mainloop.rules[consumer.first_row() + lane_id()];
+    if (consumer.owns_row()) {
+      RowRules& rules = shared_.mainloop.rules[consumer.own_row()];
       rules.scale = call_.sm_scale * kLog2E, rules.slope = slope.get(call_.alibi_slopes, 0) * kLog2E;
-      rules.position = first_position() + consumer.first_row() + lane_id();
+      rules.position = first_position() + consumer.own_row();
       rules.see(0, call_.causal ? rules.position + 1 : kMaxLength);
     }
     __syncwarp();
@@ -91,8 +93,8 @@ class SparseBlock {
       const float factor = softmax.close(1, -INFINITY);
       if (exists && call_.lse.data && quad_lane() == 0)
         element_at(call_.lse, request_, token, head_) = softmax.log_sum(call_.lse_base2);
-      auto* row = reinterpret_cast<typename Shape::Operand*>(row_at(call_.out, request_, token, head_));
-      consumer.store(result, i, factor, row, exists ? call_.head_size : 0);
+      char* const row = exists ? row_at(call_.out, request_, token, head_) : nullptr;
+      result.template store<Operand>(i, {row, factor / kWeightScale<Operand>}, call_.head_size);
     }
   }
 
@@ -100,16 +102,15 @@ class SparseBlock {
   __device__ bool is_last() const { return tiles_left_ == 1; }
   __device__ void next() { --tiles_left_; }
 
-  template <class Scores>
-  __device__ void to_logits(Scores& scores, const RowRules* rules) {
+  template <class Scores, class RowOf, class OffsetOf>
+  __device__ void to_logits(Scores& scores, RowOf row_of, int lane_key, OffsetOf offset_of) {
     listed_.wait_until_full();
     const int* keys = shared_.keys[listed_.stage()];
     const uint2 pair = at<uint2>(keys + 2 * lane_id());
     const bool is_plain = !__any_sync(kAllLanes, max(pair.x, pair.y) >= seen_by_all_);
     if (!is_plain) is_broken_ |= __any_sync(kAllLanes, int(pair.x) == kBadToken || int(pair.y) == kBadToken);
     Logits{call_.soft_cap * kLog2E, call_.alibi_slopes.data != nullptr}(
-        scores, is_plain, [&](int i) -> const RowRules& { return rules[i % 4 / 2 * 8]; }, 0,
-        [&](int i) { return keys[i / 4 * 8 + 2 * quad_lane() + i % 2]; });
+        scores, is_plain, row_of, 0, [&](int i) { return keys[lane_key + offset_of(i)]; });
     release_by_lanes(listed_, shared_.listed);
   }
 
@@ -139,7 +140,7 @@ template <class Shape>
 __global__ void __maxnreg__(kRegistersAtLaunch) attention_kernel(const __grid_constant__ SparseCall call) {
   auto& shared = at<Shared<Shape>>(shared_pointer(from_lane(shared_address(dynamic_shared()), 0)));
   const int warp = warp_id();
-  shared.mainloop.init(call.layout, warp);
+  if (warp < 4) shared.mainloop.init(call.layout, warp);
   shared.listed.init(kKeyStages, kBlockKeys, kWarpgroupThreads, warp);
   __syncthreads();
   wait_for_prior_kernels();
@@ -183,7 +184,7 @@ __global__ void __launch_bounds__(kThreads) unowned_kernel(const __grid_constant
 
 template <class T, int kHeadSize>
 void launch_attention(const AttentionParams& params, const Gpu& gpu) {
-  using Shape = TileShape<T, T, kHeadSize, false, false, kBlockKeys>;
+  using Shape = TileShape<T, kHeadSize, kBlockKeys>;
   SparseCall call = {params, {kGroupQueries, 1, 1}};
   const int room =
       (gpu.device.max_shared_bytes - 1024) / (gpu.device.has_wgmma ? 2 : 1) - int{sizeof(Shared<Shape>)};

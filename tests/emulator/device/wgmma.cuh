@@ -71,16 +71,20 @@ void wgmma(Accumulator (&d)[kN8][4], const uint32_t (&a)[4], uint64_t b) {
 }
 
 // Unlike the hardware, it reads `a` at once.
-template <class T, bool kAccumulate, int kN8>
+template <class T, bool kAccumulate, bool kTransposed = false, int kN8>
 void shared_wgmma(float (&d)[kN8][4], uint64_t a, uint64_t b) {
   const SharedAddress start = (a & 0x3FFF) * 16, stride = (a >> 32 & 0x3FFF) * 16;
-  uint32_t words[4];
-  for (int i = 0; i < 4; ++i) {
-    const int row_group = threadIdx.x / 32 % 4 * 2 + i % 2, lane = emulator::lane();
-    const SharedAddress offset = row_group * stride + lane / 4 * 128 + i / 2 * 16 + lane % 4 * 4;
-    words[i] = *reinterpret_cast<const uint32_t*>(swizzled(start + offset, 128));
+  uint16_t halves[8];
+  for (int i = 0; i < 8; ++i) {
+    const int m = threadIdx.x / 32 % 4 * 16 + i / 2 % 2 * 8 + emulator::lane() / 4;
+    const int k = i / 4 * 8 + emulator::lane() % 4 * 2 + i % 2;
+    const SharedAddress offset =
+        kTransposed ? k / 8 * stride + k % 8 * 128 + m * 2 : m / 8 * stride + m % 8 * 128 + k * 2;
+    halves[i] = *reinterpret_cast<const uint16_t*>(swizzled(start + offset, 128));
   }
-  wgmma<T, kAccumulate>(d, words, b);
+  uint32_t words[4];
+  std::memcpy(words, halves, sizeof(words));
+  wgmma<T, kAccumulate, kTransposed>(d, words, b);
 }
 
 }  // namespace decodeops

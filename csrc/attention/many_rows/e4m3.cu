@@ -2,6 +2,6 @@
 
 namespace decodeops::attention {
 
-template void launch_many_rows<half, uint8_t>(DecodeCall&, const Gpu&);
+template void launch_many_rows<e4m3>(DecodeCall&, const Gpu&);
 
 }  // namespace decodeops::attention

@@ -1,0 +1,349 @@
+// The many-rows mainloop's transposed products, for up to 64 query rows: scores^T = K q^T and
+// out^T = V^T weights^T. The query rows are wgmma's free dimension, so 16 are not padded to 64, and the cache
+// is its A operand, so FP8 is widened in registers. One warpgroup weighs a tile's keys, while one or two
+// others add up the values of the tile before. docs/attention-kernel.md has a drawing.
+//
+// Element [band][2 * i + j] of a product belongs to query row lane_row(2 * band + j).
+#pragma once
+
+#include <algorithm>
+
+#include "attention/few_rows/products.cuh"
+#include "attention/many_rows/consumer.cuh"
+
+namespace decodeops::attention {
+
+__device__ inline int lane_row(int i) { return i / 2 * kBandRows + 2 * quad_lane() + i % 2; }
+
+// Widens a warp's operands from a slab of FP8.
+template <class Shape>
+using SlabOperands = Products<typename Shape::Cache, 128, 1>;
+
+// Each warp scores 16 of every 64 keys, and all four keep the same reference for a row.
+template <class Shape>
+class QkConsumer : public QueryUser<Shape> {
+  static constexpr int kRows = Shape::kMaxRows, kBands = kRows / kBandRows, kLaneRows = 2 * kBands;
+  static constexpr int kBlocks = Shape::kKeys / 64, kSpans = Shape::kSpans;
+  using Base = QueryUser<Shape>;
+  using Base::context_, Base::shared_, Base::queries_, Base::warp_, Base::meet;
+  using BlockScores = float[kBands][4];
+  using Scores = float[kBlocks * kBands][4];
+
+ public:
+  using Base::own_row, Base::owns_row;
+
+  __device__ QkConsumer(const MainloopContext<Shape>& context, int warp)
+      : Base(context, warp), tiles_(shared_.tiles, context.layout.stages), results_(shared_.results, 1) {}
+
+  // One work item, with `tiles` as for Consumer::attend. close(softmax) gives own_row()'s Target.
+  template <class Tiles, class Close>
+  __device__ void attend(Tiles& tiles, Close close) {
+    Softmax own;
+    float sums[kLaneRows] = {};  // Over the lane's own keys
+    if (owns_row()) shared_.references[own_row()] = own.reference;
+    queries_.wait_until_full();
+    fence_async_proxy();
+    meet();
+#pragma unroll 1
+    for (bool is_last = false; !is_last; tiles.next(), tiles_.advance()) {
+      const SharedAddress stage = context_.stage(tiles_.stage());
+      Scores logits;
+      score(logits, stage + !Shape::kIsLatent * Shape::kValueBytes);
+      if ((is_last = tiles.is_last())) queries_.release();
+      tiles.to_logits(
+          logits,
+          [&](int i) -> const RowRules& { return shared_.rules[lane_row(i / 4 % kBands * 2 + i % 2)]; },
+          warp_ * 16 + quad_id(), [](int i) { return i / 4 / kBands * 64 + i % 4 / 2 * 8; });
+      if (any_passes(logits)) raise_references(logits, own, sums);
+      store_weights(logits, sums, stage + Shape::kValueBytes);
+      shared_.prepared[tiles_.stage()].arrive();
+    }
+    const float4 by_warp = gather([&](int i) { return sum_lanes<4>(sums[i]); });
+    own.sum = (by_warp.x + by_warp.y) + (by_warp.z + by_warp.w);
+    results_.produce([&](int, Barrier& full) {
+      const Target target = close(own);
+      if (owns_row()) shared_.targets[own_row()] = target;
+      full.arrive();
+    });
+  }
+
+ private:
+  // A score's spans are added in the same order however many run at once.
+  __device__ void score(Scores& scores, SharedAddress keys) const {
+    constexpr int kAtOnce = std::clamp(64 / kRows, 1, std::max(kSpans - 1, 1));
+    auto& blocks = reinterpret_cast<BlockScores(&)[kBlocks]>(scores);
+    wait_for_span(0);
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) issue_span(blocks[block], keys + block * 64 * 128, 0);
+    if (kSpans == 1) finish_product(scores);
+    static_assert(kSpans == 1 || (kBlocks == 1 && (kSpans - 1) % kAtOnce == 0));
+#pragma unroll
+    for (int first = 1; first < kSpans; first += kAtOnce) {
+      BlockScores spans[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (Shape::kLandsBySpans) wait_for_span(first + i);
+        issue_span(spans[i], keys, (first + i) * Shape::kSpanSlabs);
+      }
+      finish_product(scores);
+#pragma unroll
+      for (BlockScores& span : spans) {
+        fence_registers(span);
+#pragma unroll
+        for (int i = 0; i < 4 * kBands; ++i) scores[i / 4][i % 4] += span[i / 4][i % 4];
+      }
+    }
+  }
+
+  __device__ void wait_for_span(int span) const {
+    (Shape::kLandsBySpans && span < 2 ? shared_.early_spans[tiles_.stage()][span] : tiles_.full())
+        .wait(tiles_.phase());
+    if (!Shape::kWidensKeys) fence_async_proxy();
+  }
+
+  // From the queries' slab `first` on.
+  __device__ void issue_span(BlockScores& scores, SharedAddress keys, int first) const {
+    const SharedAddress queries = context_.queries(queries_.stage()) + first * kRows * 128;
+    if constexpr (!Shape::kWidensKeys) {
+      issue_shared_product<typename Shape::ScoreOperand, Shape::kSpanSlabs * kStepsPerSlab>(
+          scores, keys + first * Shape::kSlabBytes, Shape::kSlabBytes, queries);
+    } else {
+      const SharedAddress own_keys = keys + warp_ * 16 * 128 + Slab::operand_offset();
+#pragma unroll
+      for (int i = 0; i < Shape::kSpanSlabs; ++i) {  // A slab of FP8 keys meets two of queries
+        const SharedAddress slab = own_keys + (first + i) / 2 * Shape::kSlabBytes;
+        uint32_t steps[kStepsPerSlab][4];
+#pragma unroll
+        for (int j = 0; j < kStepsPerSlab; j += 2)
+          SlabOperands<Shape>::load_keys(steps[j], steps[j + 1], slab, (first + i) % 2 * kStepsPerSlab + j);
+        i == 0 ? issue_product<half>(scores, steps, queries, 0)
+               : issue_product<half, true>(scores, steps, queries, i * kStepsPerSlab);
+        wgmma_wait<Shape::kIsLatent && kRows == 64 ? 0 : 1>();  // Where there are registers for two slabs
+      }
+    }
+  }
+
+  // Of the lane's i-th row.
+  __device__ static float largest(const Scores& logits, int i) {
+    float largest = logits[i / 2][i % 2];
+#pragma unroll
+    for (int k = 1; k < 2 * kBlocks; ++k)
+      largest = fmaxf(largest, logits[k / 2 * kBands + i / 2][k % 2 * 2 + i % 2]);
+    return largest;
+  }
+
+  // After this, no warp reads the stage's K.
+  __device__ bool any_passes(const Scores& logits) const {
+    bool passes = false;
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i)
+      passes |= Softmax{shared_.references[lane_row(i)]}.is_passed_by(largest(logits, i));
+    passes = __any_sync(kAllLanes, passes);
+    if (lane_id() == 0) shared_.raises[tiles_.stage()][warp_] = passes;
+    meet();
+    return uniform(at<int>(shared_.raises[tiles_.stage()]));
+  }
+
+  __device__ void raise_references(const Scores& logits, Softmax& own, float (&sums)[kLaneRows]) const {
+    float* const factors = shared_.factors[tiles_.stage()];
+    const float4 by_warp = gather([&](int i) { return max_lanes<4>(largest(logits, i)); });
+    if (owns_row()) {
+      factors[own_row()] = own.raise(fmaxf(fmaxf(by_warp.x, by_warp.y), fmaxf(by_warp.z, by_warp.w)));
+      shared_.references[own_row()] = own.reference;
+    }
+    meet();
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) sums[i] = __fmul_rn(sums[i], factors[lane_row(i)]);
+  }
+
+  // Hands each warp's value of each row to the row's owner.
+  template <class ValueOf>
+  __device__ float4 gather(ValueOf value_of) const {
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) {
+      const float value = value_of(i);
+      if (quad_id() == 0) (&shared_.by_warp[lane_row(i)].x)[warp_] = value;
+    }
+    meet();
+    return shared_.by_warp[own_row()];
+  }
+
+  // In the place of K's first slab, with a row for each key.
+  __device__ void store_weights(const Scores& logits, float (&sums)[kLaneRows], SharedAddress slab) const {
+    using Operand = typename Shape::Operand;
+    slab += Slab::offset(warp_ * 16 + quad_id(), 0) + 4 * quad_lane();
+    Softmax rows[kLaneRows];  // Loaded ahead of the stores, which they could not pass
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) rows[i] = {shared_.references[lane_row(i)], sums[i]};
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks * kBands; ++i) {
+      const int block = i / 2 / kBands, band = i / 2 % kBands;
+      const auto weigh = [&](int j) {
+        return rows[2 * band + j].weigh(logits[i / 2][i % 2 * 2 + j]) * kWeightScale<Operand>;
+      };
+      store_shared(Slab::skip_chunks(slab, band) + (block * 64 + i % 2 * 8) * 128,
+                   pack<Operand>(weigh(0), weigh(1)));
+    }
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) sums[i] = rows[i].sum;
+    fence_async_proxy();
+  }
+
+  Pipeline<Shape::kMaxStages> tiles_;
+  Pipeline<1> results_;
+};
+
+// A PV warp's accumulators. It has blocks of 16 columns: neighbouring ones of FP8, or else one in each slab.
+template <class Shape>
+class TransposedSums {
+  static constexpr int kBands = Shape::kMaxRows / kBandRows;
+  static constexpr int kColumns = Shape::kHeadSize / Shape::kPvConsumers / 4, kBlocks = kColumns / 16;
+  static constexpr bool kWidens = Shape::kCacheBytes == 1;
+
+ public:
+  __device__ explicit TransposedSums(int warp)
+      : first_column_(kWidens ? warp * kColumns : warp / 4 * 4 * kColumns + warp % 4 * 16) {}
+
+  __device__ void rescale(const float* factors) {
+#pragma unroll
+    for (int i = 0; i < 2 * kBands; ++i) {
+      const float factor = factors[lane_row(i)];
+#pragma unroll
+      for (int k = 0; k < 2 * kBlocks; ++k) out_[k / 2][0][i / 2][k % 2 * 2 + i % 2] *= factor;
+    }
+  }
+
+  __device__ void add(SharedAddress values, SharedAddress weights) {
+    const int byte = first_column_ * Shape::kCacheBytes;
+    values += byte / 128 * Shape::kSlabBytes;
+    if constexpr (kWidens) {
+      add_fp8(values + (Slab::transposed_operand_offset() ^ byte % 128), weights);
+    } else {
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block)
+        issue_shared_transposed_product<typename Shape::Operand, Shape::kKeys / 16>(
+            out_[block], values + block * Shape::kSlabBytes, weights);
+    }
+#pragma unroll
+    for (auto& block : out_) finish_product(block[0]);
+  }
+
+  template <class T>
+  __device__ void store(const Target* targets, int columns) const {
+    // A lane has two neighbouring columns of FP8 values. Others are 8 apart, until lanes swap one.
+    const int first = first_column_ + (kWidens ? 2 * quad_id() : quad_id() + quad_id() % 2 * 7);
+#pragma unroll
+    for (int i = 0; i < 2 * kBands; ++i) {
+      const Target target = targets[lane_row(i)];
+      T* const to = pinned(reinterpret_cast<T*>(target.row)) + first;
+#pragma unroll
+      for (int block = 0, column = 0; block < kBlocks; ++block, column += kWidens ? 16 : 64) {
+        float low = out_[block][0][i / 2][i % 2], high = out_[block][0][i / 2][2 + i % 2];
+        if (!kWidens) swap_with_lane(low, high, 4);
+        low = __fmul_rn(low, target.factor), high = __fmul_rn(high, target.factor);
+        if (!target.row || (!Shape::kIsLatent && first + column >= columns)) continue;
+        if constexpr (sizeof(T) == 4) {
+          at<float2>(to + column) = {low, high};
+        } else {
+          at<uint32_t>(to + column) = pack<T>(low, high);
+        }
+      }
+    }
+  }
+
+ private:
+  // Where there are registers, a batch of operands is widened while the one before is multiplied.
+  __device__ void add_fp8(SharedAddress values, SharedAddress weights) {
+    constexpr int kBatch = 2, kStepBytes = 16 * 128;
+#pragma unroll
+    for (int first = 0; first < Shape::kKeys / 16; first += kBatch) {
+#pragma unroll
+      for (int block = 0; block < kBlocks; block += 2) {
+        uint32_t even[kBatch][4], odd[kBatch][4];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i)
+          SlabOperands<Shape>::load_values(even[i], odd[i], values + (first + i) * kStepBytes, block);
+        issue_transposed_product<half>(out_[block], even, weights + first * kStepBytes);
+        issue_transposed_product<half>(out_[block + 1], odd, weights + first * kStepBytes);
+        wgmma_wait < kBlocks* kBands<32 ? 2 : 0>();
+      }
+    }
+  }
+
+  const int first_column_;
+  float out_[kBlocks][1][kBands][4] = {};
+};
+
+// The same sums for 64 rows of a 16-bit latent. Shared memory sets the pace there, and this way round reads
+// less of it.
+template <class Shape>
+class UntransposedSums {
+  static constexpr int kColumns = Shape::kHeadSize / Shape::kPvConsumers;
+
+ public:
+  __device__ explicit UntransposedSums(int warp) : warp_(warp % 4), first_column_(warp / 4 * kColumns) {}
+
+  __device__ void rescale(const float* factors) { sums_.rescale({factors[row(0)], factors[row(1)]}); }
+
+  __device__ void add(SharedAddress values, SharedAddress weights) {
+    uint32_t steps[Shape::kKeys / 16][4];
+    load_transposed_steps(steps, weights);
+    sums_.issue(steps, values + first_column_ / 64 * Shape::kSlabBytes);
+    sums_.finish();
+  }
+
+  template <class T>
+  __device__ void store(const Target* targets, int) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const auto [to, factor] = targets[row(i)];
+      sums_.template store<T>(i, {to ? pinned(to) + first_column_ * sizeof(T) : nullptr, factor}, kColumns);
+    }
+  }
+
+ private:
+  __device__ int row(int i) const { return warp_ * kWarpRows + quad_id() + 8 * i; }
+
+  const int warp_, first_column_;
+  RowAccumulators<typename Shape::Operand, kColumns> sums_;
+};
+
+template <class Shape>
+class PvConsumer {
+  using Sums = std::conditional_t<Shape::kLandsBySpans && Shape::kMaxRows == 64, UntransposedSums<Shape>,
+                                  TransposedSums<Shape>>;
+
+ public:
+  // `warp` counts the warps of all PV consumers.
+  __device__ PvConsumer(const MainloopContext<Shape>& context, int warp)
+      : context_(context),
+        tiles_(context.shared.tiles, context.layout.stages),
+        results_(context.shared.results, 1),
+        warp_(warp) {}
+
+  // One work item, which ends with write(sums, the rows' targets).
+  template <class Tiles, class Write>
+  __device__ void attend(Tiles tiles, Write write) {
+    MainloopShared<Shape>& shared = context_.shared;
+    Sums sums(warp_);
+#pragma unroll 1
+    for (bool is_last = false; !is_last; is_last = tiles.is_last(), tiles.next()) {
+      const SharedAddress stage = context_.stage(tiles_.stage());
+      shared.prepared[tiles_.stage()].wait(tiles_.phase());
+      if (uniform(at<int>(shared.raises[tiles_.stage()]))) sums.rescale(shared.factors[tiles_.stage()]);
+      sums.add(stage, stage + Shape::kValueBytes);
+      release_by_lanes(tiles_, shared.tiles);
+    }
+    results_.wait_until_full();
+    write(sums, shared.targets);
+    release_by_lanes(results_, shared.results);
+  }
+
+ private:
+  const MainloopContext<Shape> context_;
+  Pipeline<Shape::kMaxStages> tiles_;
+  Pipeline<1> results_;
+  const int warp_;
+};
+
+}  // namespace decodeops::attention
