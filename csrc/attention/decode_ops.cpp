@@ -40,26 +40,6 @@ void check_requests(Call& call, const Tensor& q, DecodeParams& params) {
 }
 
 // Against the requests, and a cache whose first dimensions are [pages, page_size].
-void check_page_table(Call& call, const Tensor& cache, DecodeParams& params) {
-  const Tensor& kv_indptr = call.tensor("kv_indptr");
-  const Tensor& kv_indices = call.tensor("kv_indices");
-  params.table.page_count = expect_count(cache, "pages", cache.size(0), 0, kMaxInt);
-  params.table.page_size = expect_count(cache, "tokens per page", cache.size(1), 1, kMaxLength);
-  expect_indices(kv_indptr);
-  expect_shape(kv_indptr, {params.requests + 1}, "[requests + 1]");
-  expect_indices(kv_indices);
-  if (kv_indptr) {
-    expect_rank(kv_indices, 1, "[entries] when kv_indptr is given");
-  } else {
-    expect_rank(kv_indices, 2, "[requests, max_pages] when kv_indptr is None");
-    expect_shape(kv_indices, {params.requests, kv_indices.size(1)}, "[requests, max_pages]");
-  }
-  expect_count(kv_indices, "entries in a row", kv_indices.size(-1), 0, kMaxInt);
-  if (!call.tensor("seq_lens") && !(kv_indptr && params.table.page_size == 1)) {
-    call.label("seq_lens").must_be("given unless there is a kv_indptr and the page size is 1, got None");
-  }
-}
-
 // What all three ops end their checks with.
 void check_softmax(const Call& call, const Tensor& q, DecodeParams& params) {
   params.sm_scale = expect_sm_scale(call, params.head_size);
@@ -95,15 +75,6 @@ bool bind_rows(Call& call, Tensor& q, DecodeParams& params) {
   params.q_indptr = indices(call.tensor("q_indptr"));
   params.tree_mask = strided<const uint8_t, 2>(call.tensor("tree_mask"));
   return true;
-}
-
-void bind_page_table(Call& call, DecodeParams& params) {
-  Tensor& kv_indptr = call.tensor("kv_indptr");
-  Tensor& kv_indices = call.tensor("kv_indices");
-  params.table.indptr = indices(kv_indptr);
-  params.table.pages = indices(kv_indices);
-  params.table.width = kv_indices.size(-1);
-  params.table.row_stride = kv_indptr ? 0 : kv_indices.stride(0);
 }
 
 Rows<3> cache_rows(const Tensor& cache) {
@@ -167,6 +138,35 @@ void check_latent_caches(const Tensor& latents, const Tensor& ropes, const Tenso
 }
 
 }  // namespace
+
+void check_page_table(Call& call, const Tensor& cache, DecodeParams& params) {
+  const Tensor& kv_indptr = call.tensor("kv_indptr");
+  const Tensor& kv_indices = call.tensor("kv_indices");
+  params.table.page_count = expect_count(cache, "pages", cache.size(0), 0, kMaxInt);
+  params.table.page_size = expect_count(cache, "tokens per page", cache.size(1), 1, kMaxLength);
+  expect_indices(kv_indptr);
+  expect_shape(kv_indptr, {params.requests + 1}, "[requests + 1]");
+  expect_indices(kv_indices);
+  if (kv_indptr) {
+    expect_rank(kv_indices, 1, "[entries] when kv_indptr is given");
+  } else {
+    expect_rank(kv_indices, 2, "[requests, max_pages] when kv_indptr is None");
+    expect_shape(kv_indices, {params.requests, kv_indices.size(1)}, "[requests, max_pages]");
+  }
+  expect_count(kv_indices, "entries in a row", kv_indices.size(-1), 0, kMaxInt);
+  if (!call.tensor("seq_lens") && !(kv_indptr && params.table.page_size == 1)) {
+    call.label("seq_lens").must_be("given unless there is a kv_indptr and the page size is 1, got None");
+  }
+}
+
+void bind_page_table(Call& call, DecodeParams& params) {
+  Tensor& kv_indptr = call.tensor("kv_indptr");
+  Tensor& kv_indices = call.tensor("kv_indices");
+  params.table.indptr = indices(kv_indptr);
+  params.table.pages = indices(kv_indices);
+  params.table.width = kv_indices.size(-1);
+  params.table.row_stride = kv_indptr ? 0 : kv_indices.stride(0);
+}
 
 void flash_decode_op(Call& call) {
   Tensor& q = call.tensor("q");

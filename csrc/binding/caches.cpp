@@ -6,7 +6,6 @@
 namespace decodeops::binding {
 
 constexpr int kMaxPageSize = 1 << 30;
-constexpr int kMaxHeadSize = 512;
 
 int check_head_size(const Tensor& rows, int most) {
   const int64_t head_size = rows.size(-1);
@@ -24,7 +23,7 @@ int check_token_rows(const Tensor& rows, bool takes_fp8) {
   return check_head_size(rows, kMaxHeadSize);
 }
 
-void check_caches(const Tensor& k, const Tensor& v, const Tensor& rows) {
+void check_cache_pair(const Tensor& k, const Tensor& v, const Tensor& rows) {
   const bool takes_fp8 = rows.element_bytes() == 2;
   const bool holds_fp8 = k.type() == Type::e4m3 || k.type() == Type::e5m2;
   if (k.type() != rows.type() && !(takes_fp8 && holds_fp8)) {
@@ -32,14 +31,18 @@ void check_caches(const Tensor& k, const Tensor& v, const Tensor& rows) {
                       " is ", rows.type(), ", got ", k.type(),
                       k.type() == Type::u8 ? "; .view() raw bytes as the FP8 dtype that they hold" : "");
   }
-  if (k.size(-1) != rows.size(-1)) {
-    k.label().must_be("of head size ", rows.size(-1), " as ", rows.label(), " is, got ", k.shape());
-  }
   expect_type_of(v, k);
   expect_shape_of(v, k);
   const int alignment = holds_fp8 ? kVectorBytes / 2 : kVectorBytes;
   expect_aligned_rows(k, alignment);
   expect_aligned_rows(v, alignment);
+}
+
+void check_caches(const Tensor& k, const Tensor& v, const Tensor& rows) {
+  if (k.size(-1) != rows.size(-1)) {
+    k.label().must_be("of head size ", rows.size(-1), " as ", rows.label(), " is, got ", k.shape());
+  }
+  check_cache_pair(k, v, rows);
 }
 
 void check_cache_scale(const Tensor& scale, int kv_heads) {

@@ -7,6 +7,7 @@
 namespace decodeops::binding {
 
 constexpr int kMaxHeads = 65535;  // A grid's outer dimensions
+constexpr int kMaxHeadSize = 512;
 
 // Returns the size of the last dimension.
 int check_head_size(const Tensor& rows, int most);
@@ -16,6 +17,7 @@ int check_token_rows(const Tensor& rows, bool takes_fp8 = false);
 
 // Checks that two caches, whose rank is already known to be right, suit each other and these token rows.
 void check_caches(const Tensor& k, const Tensor& v, const Tensor& rows);
+void check_cache_pair(const Tensor& k, const Tensor& v, const Tensor& rows);  // All but their head size
 
 void check_cache_scale(const Tensor& scale, int kv_heads);
 

@@ -32,10 +32,14 @@ Call::Call(const Schema& schema, StableIValue* stack) : schema_(schema) {
         parameter.is_optional ? ivalue::to<std::optional<StableIValue>>(stack[i]) : stack[i];
     if (parameter.is_list) {
       Label element = label(parameter.name);
-      for (const AtenTensorHandle handle : ivalue::to<std::vector<AtenTensorHandle>>(*word)) {
-        ++element.position;
-        arguments_[i].list.emplace_back(handle, element);
-      }
+      const auto append = [&](const auto& handles) {
+        for (const std::optional<AtenTensorHandle> handle : handles) {
+          ++element.position;
+          arguments_[i].list.push_back(handle ? Tensor(*handle, element) : Tensor());
+        }
+      };
+      parameter.may_hold_none ? append(ivalue::to<std::vector<std::optional<AtenTensorHandle>>>(*word))
+                              : append(ivalue::to<std::vector<AtenTensorHandle>>(*word));
     } else if (word && parameter.is_tensor) {
       arguments_[i].tensor = Tensor(ivalue::to<AtenTensorHandle>(*word), label(parameter.name));
     } else if (word && parameter.is_text) {
@@ -73,7 +77,9 @@ void Call::check_written() {
   all.reserve(parameters.size());
   for (size_t i = 0; i < parameters.size(); ++i) {
     if (arguments_[i].tensor) all.emplace_back(i, arguments_[i].tensor);
-    for (const Tensor& tensor : arguments_[i].list) all.emplace_back(i, tensor);
+    for (const Tensor& tensor : arguments_[i].list) {
+      if (tensor) all.emplace_back(i, tensor);
+    }
   }
 
   for (auto first = all.begin(); first != all.end() && parameters[first->first].is_written; ++first) {

@@ -22,7 +22,8 @@ Parameter parse_parameter(std::string_view text) {
           type.rfind("str", 0) == 0,
           type.back() == '?',
           type.back() == ']',
-          type.find('!') != type.npos};
+          type.find('!') != type.npos,
+          type.find("?[") != type.npos};
 }
 
 }  // namespace

@@ -19,6 +19,7 @@ struct Parameter {
   bool is_optional = false;
   bool is_list = false;  // Of tensors
   bool is_written = false;
+  bool may_hold_none = false;                // As a list
   std::bitset<kMaxParameters> aliases = {};  // By position: the parameters that may be the same view
 };
 

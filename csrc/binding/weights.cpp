@@ -28,8 +28,7 @@ WeightShape check_sizes(const Tensor& weight, int per_element, const char* layou
   return shape;
 }
 
-int check_groups(Call& call, const Tensor& scales, const WeightShape& shape) {
-  const Tensor& weight = call.tensor("weight");
+int check_groups(Call& call, const Tensor& weight, const Tensor& scales, const WeightShape& shape) {
   const bool is_stack = weight.rank() == 3;
   if (const std::optional<int64_t> given = call.integer("group_size")) {
     if (*given < 1 || *given % kGroupStep != 0) {
@@ -87,7 +86,7 @@ WeightShape check_int4_weight(Call& call) {
   expect_rank(weight, 2, "[N, K / 8]");
   WeightShape shape = check_sizes(weight, kInt4PerWord, "[N, K / 8]");
   expect_float(scales);
-  shape.group_size = check_groups(call, scales, shape);
+  shape.group_size = check_groups(call, weight, scales, shape);
   expect_type(zeros, {Type::i8});
   expect_shape(zeros, scales.shape(), "[N, groups]");
   expect_indices(x_perm);

@@ -27,7 +27,8 @@ WeightShape check_fp4_weight(Call& call);     // weight, weight_scales, alpha
 
 // Parts of those, for a weight of either rank.
 WeightShape check_sizes(const Tensor& weight, int per_element, const char* layout);
-int check_groups(Call& call, const Tensor& scales, const WeightShape& shape);  // Returns the group size
+// Returns the group size.
+int check_groups(Call& call, const Tensor& weight, const Tensor& scales, const WeightShape& shape);
 void check_alpha(const Tensor& alpha, const WeightShape& shape);
 
 // For a weight of [N, ...] or [L, N, ...], or the scales of an FP4 one. Strides count bytes.

@@ -41,7 +41,7 @@ int check_scales(Call& call, WeightFormat format, const WeightShape& shape) {
                &zeros = call.tensor("zeros");
   if (format == WeightFormat::int4) {
     expect_float(expect_given(call, "weight_scales", weight));
-    const int group_size = check_groups(call, scales, shape);
+    const int group_size = check_groups(call, weight, scales, shape);
     expect_type(zeros, {Type::i8});
     expect_shape(zeros, scales.shape(), "[E, N, groups]");
     return group_size;

@@ -3,6 +3,7 @@
 #include "binding/checks.h"
 #include "binding/in_place.h"
 #include "binding/registry.h"
+#include "binding/rotary.h"
 #include "binding/to_views.h"
 #include "rope/kernels.h"
 
@@ -14,21 +15,9 @@ using namespace binding;
 // Checks q, cos_sin and positions.
 void check_rotation(Call& call) {
   const Tensor& q = call.tensor("q");
-  const Tensor& cos_sin = call.tensor("cos_sin");
-  const Tensor& positions = call.tensor("positions");
-
   const int head_size = check_token_rows(q);
   expect_count(q, "tokens", q.size(0), 0, kMaxInt);
-  expect_float(cos_sin);
-  expect_rank(cos_sin, 2, "[max_positions, R]");
-  expect_count(cos_sin, "positions", cos_sin.size(0), 0, kMaxInt);
-  const int64_t width = cos_sin.size(1);
-  if (width == 0 || width % 2 != 0 || width > head_size) {
-    cos_sin.label().must_be("of shape [max_positions, R] with R even, from 2 to the head size of ", head_size,
-                            ", got ", cos_sin.shape());
-  }
-  expect_indices(positions);
-  expect_shape(positions, {q.size(0)}, "[tokens]");
+  check_angles(call, q.size(0), head_size);
 }
 
 void check_keys(const Tensor& k, const Tensor& q) {
@@ -38,11 +27,7 @@ void check_keys(const Tensor& k, const Tensor& q) {
 }
 
 Rotation rotation(Call& call) {
-  Tensor& cos_sin = call.tensor("cos_sin");
-  const int width = static_cast<int>(cos_sin.size(1));
-  align_rows(cos_sin, width % kVectorWidth == 0 ? kVectorBytes : 1);
-  return {rows<1>(cos_sin), indices(call.tensor("positions")), static_cast<int>(cos_sin.size(0)), width,
-          call.flag("interleaved")};
+  return binding::rotation<Rotation>(call, kVectorWidth, call.flag("interleaved"));
 }
 
 Heads heads(Tensor& tensor) {
