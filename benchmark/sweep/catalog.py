@@ -14,5 +14,6 @@ _OUT_FORMS = (
 )
 NOT_SWEPT = {
     "all_reduce": "It needs a GPU for each rank, and benchmark.all_reduce times its sizes",
+    "decoder_layers": "benchmark.step times it within whole models, and beside the separate kernels",
     **{f"{op}_out": f"It launches the kernels of {op}" for op in _OUT_FORMS},
 }

@@ -18,6 +18,7 @@ from decodeops.ops.attention import (
 )
 from decodeops.ops.experts import moe_gemv
 from decodeops.ops.gemv import fp4_gemv, gemv, gemv_int4
+from decodeops.ops.layers import decoder_layers
 from decodeops.ops.lightning import lightning_attention_decode
 from decodeops.ops.mla import mla_paged_decode, mla_paged_decode_out
 from decodeops.ops.moe import moe_align, moe_combine, moe_permute, moe_route
@@ -47,6 +48,7 @@ __all__ = [
     "argmax",
     "build_tree",
     "build_tree_out",
+    "decoder_layers",
     "dequantize_fp4",
     "dequantize_int4",
     "find_candidate_draft",

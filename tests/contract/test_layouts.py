@@ -106,8 +106,10 @@ def test_either_index_width(backend, case):
 @each_case
 def test_broadcast_inputs(backend, case):
     args = case.args()
+    kept = [*written(case.op), "q_indptr", "kv_indptr", "slots", "dst_slots", "seq_lens"]
+    kept += ["kv_indices"] if "slots" in args else []  # They must agree
     for name in tensor_names(args):
-        if name not in (*written(case.op), "q_indptr", "kv_indptr", "slots", "dst_slots", "seq_lens"):
+        if name not in kept:
             first = args[name][:1]
             if first.is_floating_point():
                 first = first.float().nan_to_num(nan=1).to(first.dtype)

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import decodeops
 from cases import BY_NAME, TYPICAL
@@ -33,7 +34,7 @@ def placed(args, first, second, shared_bytes):
     def moved(name, tensor, offset):
         view = buffer[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
         bits(view).copy_(bits(tensor))
-        return view if isinstance(args[name], torch.Tensor) else [view, *args[name][1:]]
+        return tree_map_only(torch.Tensor, lambda each: view if each is tensor else each, args[name])
 
     return args | {first: moved(first, a, start), second: moved(second, b, start + a.nbytes - shared_bytes)}
 

@@ -13,6 +13,9 @@ def is_resident(op, name):
     return name in (
         "k_cache",
         "v_cache",
+        "k_caches",
+        "v_caches",
+        "weights",
         "latent_cache",
         "rope_cache",
         "dst",

@@ -9,6 +9,7 @@ from decodeops.reference.all_reduce import all_reduce
 from decodeops.reference.attention import append_kv, flash_decode, gqa_paged_decode, merge_state, merge_states
 from decodeops.reference.experts import moe_gemv
 from decodeops.reference.gemv import fp4_gemv, gemv, gemv_int4
+from decodeops.reference.layers import decoder_layers
 from decodeops.reference.lightning import lightning_attention_decode
 from decodeops.reference.mla import mla_paged_decode
 from decodeops.reference.moe import moe_align, moe_combine, moe_permute, moe_route
@@ -29,6 +30,7 @@ __all__ = [
     "apply_token_bitmask",
     "argmax",
     "build_tree",
+    "decoder_layers",
     "dequantize_fp4",
     "dequantize_int4",
     "find_candidate_draft",

@@ -1,0 +1,174 @@
+// Decides whether the persistent kernel takes a call, and lays it out.
+#include "layers/plan.cuh"
+
+#include <algorithm>
+
+#include "attention/few_rows/warp_state.cuh"
+
+namespace decodeops::layers {
+namespace {
+
+constexpr int kLeastStages = 6;
+
+// From an H200. Merging splits takes one more exchange, in which time a block could attend to about so many
+// bytes of keys.
+constexpr int kWholeKeyBytes = 64 * 1024, kLeastSpan = 64;
+
+bool suits_attention(const Params& params) {
+  const attention::DecodeParams& call = params.attention;
+  return call.tokens <= kMostTokens && call.requests <= kWarpSize && call.head_size <= kMostHeadSize &&
+         call.head_size % 16 == 0 && params.rotation.width % rope::kVectorWidth == 0 &&
+         call.k.dtype != DType::e5m2 && is_aligned(call.k) && is_aligned(call.v);
+}
+
+// Offsets within 16 bytes are worked out for the first layer, and must hold for all.
+bool has_aligned_layers(const Params& params) {
+  uintptr_t bits = 0;
+  const auto add = [&](const void* data) { bits |= reinterpret_cast<uintptr_t>(data); };
+  for (const Layer& layer : params.layers) {
+    add(layer.caches[0]), add(layer.caches[1]);
+    for (int name = 0; name < kProducts; ++name) {
+      if (params.projections[name].weights.group_size)
+        add(layer.matrices[name].scales), add(layer.matrices[name].zeros);
+    }
+  }
+  return bits % 16 == 0;
+}
+
+int format_index(const Projection& projection, DType dtype) {
+  int found = -1;
+  gemv::with_format(projection.problem, projection.weights, dtype, [&](auto wanted) {
+    const auto note = [&](int index, auto tag) {
+      if (std::is_same_v<decltype(tag), decltype(wanted)>) found = index;
+      return found >= 0;
+    };
+    visit_formats<half>(note) || visit_formats<bfloat16>(note);
+  });
+  return found;
+}
+
+class Planner {
+ public:
+  Planner(Step& step, const Params& params, const DeviceFacts& device)
+      : step_(step), params_(params), device_(device) {}
+
+  bool lay_out() {
+    step_.tokens = params_.tokens(), step_.hidden = params_.hidden(), step_.norm_eps = params_.norm_eps;
+    step_.rotation = params_.rotation, step_.slots = params_.slots;
+    step_.routing = params_.routing, step_.top_k = Divisor(std::max(1, params_.routing.top_k));
+    for (int name = 0; name < kProducts; ++name) {
+      if ((name != kRouter || step_.has_experts()) && !plan_product(name)) return false;
+    }
+    return params_.routing.experts <= kMostExperts && plan_attention() && plan_exchanges() &&
+           plan_shared_memory();
+  }
+
+ private:
+  int reserve(int64_t chunks) {
+    const int64_t first = chunks_;
+    chunks_ += round_up<int64_t>(chunks, 8);  // Whole lines
+    return static_cast<int>(first);
+  }
+
+  Vector reserve_vector(int length, int columns) {
+    return {reserve(int64_t{round_up(length, gemv::kTileInputs)} / 8 * columns), columns};
+  }
+
+  bool plan_product(int name) {
+    const auto& [problem, weights] = params_.projections[name];
+    Product& product = step_.products[name];
+    const gemv::FormatFacts format = gemv::format_facts(problem, weights, params_.x.dtype);
+    product.format = format_index(params_.projections[name], params_.x.dtype);
+    product.row_bytes = problem.k / 8 * format.weight_bits;
+    // What a stage holds past a row's end meets zeros, so it must not be able to read as NaN.
+    const bool has_safe_end = format.weight_bits == 4 || product.row_bytes % gemv::kSlabRowBytes == 0;
+    if (product.format < 0 || problem.n % kTileRows != 0 || !has_safe_end) return false;
+
+    product.call = gemv::make_call(problem, weights, format), product.scale_kind = format.scales;
+    product.tile_stride = kTileRows >> product.call.stack_shift;
+    product.lower_rows = product.call.stack_shift ? product.call.stack_rows : kTileRows / 2;
+    product.segments = ceil_div(product.row_bytes, kSegmentBytes);
+    const int k_tiles = product.segment_k_tiles = kSegmentBytes * 8 / format.weight_bits / gemv::kTileInputs;
+    window_bytes_ = std::max(window_bytes_,
+                             gemv::size_window(product.call, format.scales, kTileRows, 0, k_tiles, k_tiles));
+
+    product.is_routed = step_.has_experts() && name >= kGateUp;
+    const int pairs = product.is_routed ? step_.tokens * step_.top_k.value : 1;
+    product.tiles = Divisor(problem.n / kTileRows), product.all_tiles = pairs * product.tiles.value;
+    product.block_tiles = ceil_div(product.all_tiles, device_.multiprocessors);
+    // In a small model, the blocks that have just added to the residual stream are then not needed again at
+    // once.
+    const bool is_reversed = name == kQkv || name == kRouter;
+    product.first_tile = is_reversed ? (device_.multiprocessors - 1) * product.block_tiles : 0;
+    product.block_step = is_reversed ? -product.block_tiles : product.block_tiles;
+    product.columns = product.is_routed ? 1 : step_.tokens;
+    if (name == kGateUp) product.pairs_per_column = step_.top_k;
+    product.x = reserve_vector(problem.k, product.is_routed && name == kDown ? pairs : step_.tokens);
+    product.x.order = format.order, product.x.is_shuffled = format.shuffle == gemv::Shuffle::pairs;
+    if (product.segments > 2)
+      totals_ =
+          std::max(totals_, std::min(product.block_tiles, product.tiles.value) * product.columns * kTileRows);
+    return true;
+  }
+
+  bool plan_attention() {
+    const attention::DecodeCall& call = step_.attention = attention::make_call(params_.attention);
+    step_.padded_head_size = call.head_size <= 64 ? 64 : kMostHeadSize;
+    step_.bands = ceil_div(call.group.value, kItemRows);
+    // At least half of the places are left for splitting long contexts.
+    step_.waves = ceil_div(2 * step_.tokens * call.kv_heads * step_.bands, device_.multiprocessors);
+    step_.whole_keys = kWholeKeyBytes / (2 * step_.padded_head_size), step_.least_span = kLeastSpan;
+    return step_.waves <= kMostItems;
+  }
+
+  bool plan_exchanges() {
+    const attention::DecodeCall& call = step_.attention;
+    step_.logits_offset = reserve(step_.tokens * step_.routing.experts / 4);
+    for (int& offset : step_.squares_offsets)
+      offset = reserve(ceil_div(step_.tokens, 4) * step_.hidden / kTileRows);
+    step_.qkv = reserve_vector(params_.projections[kQkv].problem.n, step_.tokens);
+    step_.splits_offset = reserve(int64_t{step_.waves} * device_.multiprocessors *
+                                  std::min(kItemRows, call.group.value) * (1 + call.head_size / 4));
+    step_.experts_offset = reserve(int64_t{step_.tokens} * step_.routing.top_k * step_.hidden / 4);
+    step_.set_chunks = static_cast<int>(chunks_);
+    step_.clearing_threads =
+        ceil_div(step_.products[kOut].all_tiles, step_.products[kOut].block_tiles) * kWarpSize;
+    return chunks_ < 1 << 26;
+  }
+
+  bool plan_shared_memory() {
+    step_.totals_offset = sizeof(Shared) + step_.products[kOut].block_tiles * kWarpSize * sizeof(uint2);
+    step_.ring_offset = round_up<int>(step_.totals_offset + totals_ * sizeof(float), 128);
+    const int result_bytes = kAttendingWarps * kItemRows * sizeof(attention::WarpResult<kMostHeadSize>);
+    step_.stage_bytes = round_up(std::max(kScalesOffset + window_bytes_, result_bytes), 128);
+    step_.stages = std::min(
+        kMostStages, (device_.max_shared_bytes - step_.ring_offset) / step_.stage_bytes / kTeams * kTeams);
+    return step_.stages >= kLeastStages;
+  }
+
+  Step& step_;
+  const Params& params_;
+  const DeviceFacts& device_;
+  int64_t chunks_ = 0;
+  int window_bytes_ = 0, totals_ = 0;
+};
+
+}  // namespace
+
+int run_persistent(const Params& params, int first, const Gpu& gpu) {
+  if (!gpu.device.has_tma || !suits_attention(params) || !has_aligned_layers(params)) return first;
+  Step step = {};
+  if (!Planner(step, params, gpu.device).lay_out()) return first;
+  step.layer_count = std::min(kMostLayers, static_cast<int>(params.layers.size()) - first);
+  std::copy_n(params.layers.begin() + first, step.layer_count, step.layers);
+  step.x = params.x;
+  const size_t chunks = size_t{3} * step.set_chunks;
+  step.exchanges = static_cast<uint4*>(gpu.scratch(chunks * sizeof(uint4) + 2 * kMostLayers * sizeof(float)));
+  step.norm_guards = reinterpret_cast<float*>(step.exchanges + chunks);
+  prepare(step, gpu);
+  const bool has_run =
+      params.x.dtype == DType::f16 ? launch_step<half>(step, gpu) : launch_step<bfloat16>(step, gpu);
+  return has_run ? first + step.layer_count : first;
+}
+
+}  // namespace decodeops::layers
