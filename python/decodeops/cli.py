@@ -63,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     option("prompt")
     option("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)")
     option("--max-new-tokens", type=int, default=256, metavar="N", help="default: %(default)s")
-    option("--quantize", choices=QUANTIZERS, help="round the blocks' matrices to 4 bits while loading")
+    option("--quantize", choices=QUANTIZERS, help="round the blocks' matrices to 4 or 8 bits while loading")
     option("--speculate", action="store_true", help="draft tokens by looking them up in the text so far")
     option("--batch-invariant", action="store_true", help="keep --speculate from changing any token")
     option("--dtype", choices=["bfloat16", "float16"], help="default: the checkpoint's")

@@ -8,19 +8,22 @@ from functools import partial
 import pytest
 import torch
 
+import decodeops
 from decodeops import formats, models
 from decodeops.linear import Fp4Linear, Int4Linear, PackedLinear
-from decodeops.models import layout, mixture
+from decodeops.models import fp8, layout, mixture
 from decodeops.models.projections import QUANTIZERS, SideBySide
 from support import backends
 from support.compression import compress, preset
 from support.models import (
     FAMILIES,
     MIXTURES,
+    SIZES,
     YARN,
     edit_config,
     random_model,
     random_tokens,
+    randomised,
     real_checkpoint,
     save,
     transformers_logits,
@@ -191,6 +194,7 @@ def assert_mixture_computes(monkeypatch):
 
     def check(model, twin, dtype=BF16):
         monkeypatch.setattr(mixture, "moe_route", recorded)
+        model.fuses_layers = False  # That op keeps its choices to itself
         ours = in_passes(model, TOKENS)
         routers = [module for name, module in twin.named_modules() if name.endswith(layout.ROUTER)]
         for index, router in enumerate(routers):
@@ -262,6 +266,110 @@ def test_experts_that_cannot_be_stacked_are_named(backend, tmp_path, order, mess
     write_gptq_mixture(tmp_path, "1.mlp.experts.5.up_proj", order)
     with pytest.raises(models.UnsupportedModel, match=f"model.layers.1.mlp.experts.5.up_proj {message}"):
         models.load(tmp_path, device=backend.device)
+
+
+def in_steps(model, monkeypatch):
+    """After a prefill every pass is small enough for `decoder_layers`, and must take it."""
+    calls = []
+
+    def counted(*args, op=decodeops.decoder_layers, **options):
+        calls.append(len(options["k_caches"]))
+        op(*args, **options)
+
+    monkeypatch.setattr(decodeops, "decoder_layers", counted)
+    passes = [50, *[1] * 16, *[2] * 4]
+    logits = in_passes(model, TOKENS, passes)[:, passes[0] :]
+    assert sum(calls) == len(model.blocks) * (len(passes) - 1)
+    return logits
+
+
+def assert_steps_compute(model, twin, dtype, monkeypatch):
+    """A swap of two experts spoils a token, in either model. So it is the median token that counts."""
+    ours = in_steps(model, monkeypatch)
+    exact = twin(TOKENS).logits[:, -ours.shape[1] :]
+    theirs = twin.to(dtype)(TOKENS).logits[:, -ours.shape[1] :].float()
+    if not model.config.mixture:
+        return assert_as_close(ours, theirs, exact)
+    assert (ours - exact).norm(dim=-1).median() <= 1.1 * (theirs - exact).norm(dim=-1).median()
+
+
+WIDE_MIXTURE = {
+    "num_experts": 16,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 128,
+    "norm_topk_prob": True,
+}
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *MIXTURES])
+def test_steps_of_a_few_tokens_run_as_one_op(backend, family, tmp_path, monkeypatch):
+    model = models.load(save(family, tmp_path, F16), 2, 80, device=backend.device)
+    assert_steps_compute(model, random_model(family, F16), F16, monkeypatch)
+
+
+def fp8_tensors(weight, scales_of):
+    """It rounds `weight` too."""
+    name, block = {
+        "blocks": ("weight_scale_inv", (128, 128)),
+        "rows": ("weight_scale", (1, weight.shape[1])),
+        "tensor": ("weight_scale", weight.shape),
+    }[scales_of]
+    scales = torch.nn.functional.max_pool2d(weight.abs()[None], block, ceil_mode=True)[0] / 448
+    spread = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[
+        : len(weight), : weight.shape[1]
+    ]
+    codes = (weight / spread).to(fp8.DTYPE)
+    weight.copy_(codes.float() * spread)
+    return {"weight": codes, name: scales} | (
+        {"input_scale": torch.ones(())} if scales_of == "tensor" else {}
+    )
+
+
+FP8_CONFIGS = {
+    "blocks": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    "rows": {"quant_method": "compressed-tensors", "format": "float-quantized"},
+    "tensor": {"quant_method": "modelopt", "quant_algo": "FP8"},
+}
+
+
+def write_fp8(folder, model_type, scales_of):
+    sizes = SIZES | {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64}
+    twin = randomised(model_type, F16, **sizes, **WIDE_MIXTURE if model_type == "qwen3_moe" else {})
+    tensors = {name: tensor.half() for name, tensor in layout.unstack_experts(twin.state_dict()).items()}
+    for name, weight in matrices_of(twin).items():
+        tensors |= {f"{name}.{key}": tensor for key, tensor in fp8_tensors(weight, scales_of).items()}
+    write_checkpoint(folder, twin, tensors)
+    edit_config(folder, quantization_config=FP8_CONFIGS[scales_of])
+    return twin, tensors
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("scales_of", FP8_CONFIGS)
+def test_an_fp8_checkpoint(backend, model_type, scales_of, tmp_path, monkeypatch):
+    twin, _ = write_fp8(tmp_path, model_type, scales_of)
+    model = models.load(tmp_path, 2, 80, device=backend.device)
+    assert model.blocks[1].qkv.weight.dtype == fp8.DTYPE
+    assert_steps_compute(model, twin, F16, monkeypatch)
+
+
+def test_fp8_scales_of_another_shape_are_named(backend, tmp_path):
+    twin, tensors = write_fp8(tmp_path, "qwen3", "blocks")
+    name = "model.layers.1.mlp.up_proj.weight_scale_inv"
+    write_checkpoint(tmp_path, twin, tensors | {name: tensors[name].T})
+    edit_config(tmp_path, quantization_config=FP8_CONFIGS["blocks"])
+    with pytest.raises(ValueError, match=rf"{name} must be one value, \[384, 1\] or \[3, 2\], got \[2, 3\]"):
+        models.load(tmp_path, device=backend.device)
+
+
+def test_rounding_to_fp8_at_load(backend, tmp_path):
+    model = models.load(save("qwen2", tmp_path), 2, 80, device=backend.device, quantize="fp8")
+    twin = random_model("qwen2")
+    for weight in matrices_of(twin).values():
+        codes, scales = fp8.quantize(weight.to(backend.device, BF16))
+        rounded = (codes.float() * scales[:, None]).cpu()
+        assert ((rounded - weight).abs() <= weight.abs() / 16 + 1e-5).all()
+        weight.copy_(rounded)
+    assert_computes(model, twin)
 
 
 def new_block(device, max_length=80):

@@ -113,6 +113,17 @@ def test_each_row_stops_at_its_own_end_token(backend, speculation):
 
 
 @on_both
+def test_a_text_that_never_repeats_itself_takes_no_step_with_drafts(backend, monkeypatch):
+    model, sampling = small_model(backend.device), models.Sampling(temperature=1e30)
+    generation = models.Generation(
+        model, [[1, 2, 3]], 40, sampling=sampling, speculation=models.Speculation()
+    )
+    monkeypatch.setitem(generation._steps, True, lambda: pytest.fail("a step drafted"))
+    list(generation)
+    assert generation.tokens == models.generate(model, [[1, 2, 3]], 40, sampling=sampling)
+
+
+@on_both
 def test_smollm2_repeats_a_text_in_few_steps(backend):
     checkpoint = real_checkpoint()
     tokenizer, text = (

@@ -73,7 +73,7 @@ def edit_weights(folder, changes):
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         ({"head_dim": 20}, "head_dim=20"),
         ({"head_dim": 1024}, "head_dim=1024"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quant_method='fp8'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method='hqq'"),
         ({"quantization_config": GPTQ | {"bits": 8}}, "bits=8"),
         ({"num_key_value_heads": 3}, "num_key_value_heads must divide"),
         ({"hidden_size": None}, "hidden_size must be a positive integer, got None"),
@@ -97,7 +97,7 @@ def edit_weights(folder, changes):
         (MOE | {"moe_intermediate_size": 60}, "moe_intermediate_size=60"),
         (MOE | {"mlp_only_layers": ["0"]}, "mlp_only_layers must be a list of integers"),
         (MOE | {"decoder_sparse_step": 0}, "decoder_sparse_step must be a positive integer"),
-        (MOE | {"quantization_config": {"quant_method": "fp8"}}, "quant_method='fp8'"),
+        (MOE | {"quantization_config": {"quant_method": "hqq"}}, "quant_method='hqq'"),
         (MOE | {"quantization_config": GPTQ | {"desc_act": True}}, "desc_act.* not supported for experts"),
     ],
 )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from decodeops.formats.schemes import refuse_unsupported
-from decodeops.models import files, layout
+from decodeops.models import files, fp8, layout
 from decodeops.models.config import ModelConfig, Settings, UnsupportedModel, read_end_tokens
 from decodeops.models.decoder import DTYPES, Decoder, check_cache_size
 from decodeops.models.projections import Quantizer, choose_quantizer
@@ -71,7 +71,7 @@ class Checkpoint:
         settings = files.read_json(files.fetch(self.name, "config.json"))
         self.config = ModelConfig.from_json(settings)
         self._named_weights = str(settings.get("transformers_weights"))
-        if self.config.quantization is not None:
+        if self.config.quantization is not None and not fp8.is_described_by(self.config.quantization):
             _refuse_unsupported(self.config.quantization, self.config)
         if path := self._find("generation_config.json"):
             settings = files.read_json(path)
@@ -169,7 +169,7 @@ def load(
         max_length: Tokens that each row can hold. 4096 by default, or the model's limit if that is lower.
         device: The GPU by default, if there is one.
         dtype: bf16 or fp16. By default the checkpoint's, which must then be one of them.
-        quantize: "int4", "nvfp4" or a function, for the blocks' matrices. By default they stay as stored.
+        quantize: "int4", "nvfp4", "fp8" or a function, to round the blocks' matrices.
         batch_invariant: Makes a row's tokens independent of the rest of the batch, and of speculation.
         progress: Shows a progress bar on stderr.
     """
@@ -184,7 +184,9 @@ def load(
         raise UnsupportedModel(f"dtype must be torch.bfloat16 or torch.float16, got {dtype!r}")
 
     tensors = checkpoint.tensors()
-    if config.quantization is None and any(not each.is_floating_point() for each in tensors.values()):
+    if config.quantization is None and any(
+        not each.is_floating_point() or each.dtype == fp8.DTYPE for each in tensors.values()
+    ):
         config = dataclasses.replace(config, quantization=checkpoint.separate_quantization())
     layout.check_model(config, tensors)
     dtype = dtype or tensors[layout.EMBEDDING].dtype

@@ -79,7 +79,7 @@ class ModelConfig:
     qk_norm: bool = False
     tied_embeddings: bool = False
     end_tokens: tuple[int, ...] = ()
-    quantization: Settings | None = None  # A 4-bit checkpoint's `quantization_config`
+    quantization: Settings | None = None  # A quantised checkpoint's `quantization_config`
     mixture: Mixture | None = None
     window: Window | None = None
 

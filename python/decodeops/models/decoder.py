@@ -12,6 +12,7 @@ from decodeops.models import layout
 from decodeops.models.cache import Placement, attend
 from decodeops.models.config import ModelConfig, UnsupportedModel
 from decodeops.models.mixture import MixtureMlp
+from decodeops.models.persistent import run_blocks
 from decodeops.models.projections import FloatLinear, Loader, Quantizer, choose_quantizer, project
 
 DTYPES = (torch.bfloat16, torch.float16)
@@ -35,6 +36,7 @@ class DecoderBlock(nn.Module):
     """
 
     cos_sin: Tensor
+    pages: Tensor
 
     def __init__(
         self,
@@ -62,6 +64,7 @@ class DecoderBlock(nn.Module):
         if cos_sin is None:
             cos_sin = config.rotary.table(max_length, config.head_size).to(device)
         self.register_buffer("cos_sin", cos_sin, persistent=False)
+        self.register_buffer("pages", torch.arange(batch_size, device=device)[:, None], persistent=False)
 
     def load_weights(
         self, tensors: layout.Tensors, prefix: str = "", *, quantize: str | Quantizer | None = None
@@ -70,10 +73,10 @@ class DecoderBlock(nn.Module):
 
         Args:
             tensors: By their Hugging Face names, such as "<prefix>self_attn.q_proj.weight". They are floats,
-                or 4-bit as `config.quantization` describes.
+                or FP8 or 4-bit as `config.quantization` describes.
             prefix: Such as "model.layers.0.".
-            quantize: "int4", "nvfp4", or a function such as `formats.quantize_int4`, for float weights.
-                It leaves a router as it is.
+            quantize: "int4", "nvfp4", "fp8", or a function such as `formats.quantize_int4`, for float
+                weights. It leaves a router as it is.
         """
         config, device, dtype = self.config, self.k_cache.device, self.k_cache.dtype
         quantizer = choose_quantizer(quantize, config.quantization)
@@ -163,7 +166,11 @@ class DecoderBlock(nn.Module):
 
 
 class Decoder(nn.Module):
-    """The embedding, the blocks and the output head. Its arguments are `DecoderBlock`'s."""
+    """The embedding, the blocks and the output head. Its arguments are `DecoderBlock`'s.
+
+    Attributes:
+        fuses_layers: On by default. A pass of a few tokens then runs its blocks as one `decoder_layers`.
+    """
 
     def __init__(
         self,
@@ -184,7 +191,7 @@ class Decoder(nn.Module):
             for index in range(1, config.layers)
         ]
         self.layers = nn.ModuleList(self.blocks)  # Registers them. The plain list keeps their type
-        self.is_loaded = False
+        self.is_loaded, self.fuses_layers = False, True
         self.cache_epoch = 0  # Lets a generation notice that something else has used the cache
 
     @property
@@ -224,8 +231,11 @@ class Decoder(nn.Module):
     def step(self, tokens: Tensor, at: Placement) -> Tensor:
         """From token ids [T] to what the head takes, [T, hidden]. A CUDA graph can hold it."""
         x = F.embedding(tokens, self.embedding)
-        for block in self.blocks:
-            x = block.step(x, at)
+        if self.fuses_layers:
+            x = run_blocks(self.blocks, x, at)
+        else:
+            for block in self.blocks:
+                x = block.step(x, at)
         return decodeops.rmsnorm(x, self.norm, self.config.norm_eps)
 
     def forward(self, tokens: Tensor) -> Tensor:

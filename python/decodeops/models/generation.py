@@ -16,6 +16,7 @@ from decodeops.models.decoder import Decoder
 
 PREFILL_CHUNK = 1024  # Bounds the activations of a long prompt
 STEPS_PER_READ = 16  # On a GPU. More would hide the host better, but run further past an end token
+FIRST_STEPS_PER_READ = 4  # With speculation, after drafting has been turned on or off
 
 Prompts = Sequence[Sequence[int]]
 
@@ -101,8 +102,8 @@ class _Batch:
         positions = prompt_lengths + torch.arange(self.width, device=device)
         # One tensor, so that one addition moves them all. Each is [rows, width].
         self.cursor = torch.stack([positions, rows[:-1, None] * model.max_length + positions, positions + 1])
-        self.positions, self.slots, self.ends = self.cursor
-        self.lengths, self.limits = self.ends[:, :1], prompt_lengths + max_new_tokens
+        self.positions, _, ends = self.cursor
+        self.lengths, self.limits = ends[:, :1], prompt_lengths + max_new_tokens
         self.q_indptr = rows * self.width if speculation else None
         # Each step's counts lie in the column of its first token, so steps past the end can be left out.
         self.drafted, self.accepted = torch.zeros((2, *self.history.shape), dtype=torch.int64, device=device)
@@ -125,13 +126,21 @@ class _Batch:
         return self.sampler(logits, rows, positions) if self.sampler else decodeops.argmax(logits)
 
     def step(self) -> None:
-        last = self.history.gather(1, self.positions[:, :1])
-        if self.speculation is None:
-            self._predict(last)
-            self.cursor += 1
-            return
+        self._predict(self.history.gather(1, self.positions[:, :1]))
+        self.cursor += 1 if self.speculation is None else self.lengths < self.limits
 
-        drafts = decodeops.find_candidate_draft(self.history, self.lengths[:, 0], *self.speculation)
+    def is_repeating(self) -> bool:
+        """Whether a draft could have foretold some row's last token. It waits for the device."""
+        if self.speculation is None:
+            return False
+        drafts = decodeops.find_candidate_draft(
+            self.history, self.lengths[:, 0], self.speculation.ngram + 1, 1
+        )
+        return bool(drafts.max() >= 0)
+
+    def step_with_drafts(self, speculation: Speculation) -> None:
+        last = self.history.gather(1, self.positions[:, :1])
+        drafts = decodeops.find_candidate_draft(self.history, self.lengths[:, 0], *speculation)
         predicted = self._predict(torch.cat([last, drafts.clamp(min=0)], dim=1))
         accepted = (drafts == predicted[:, :-1]).cumprod(dim=1).sum(dim=1, keepdim=True)
         self.drafted.scatter_(1, self.lengths, (drafts >= 0).sum(dim=1, keepdim=True))
@@ -141,16 +150,14 @@ class _Batch:
 
     def _predict(self, tokens: Tensor) -> Tensor:
         """Runs tokens [rows, width] at the cursor, and writes the successor of each into the history."""
-        rows, seq_lens = slice(len(tokens)), self.ends[:, -1].contiguous()
-        at = Placement(
-            rows, self.width, self.positions.view(-1), self.slots.view(-1), seq_lens, self.q_indptr
-        )
+        rows, width = slice(len(tokens)), tokens.shape[1]
+        positions, slots, ends = self.cursor[:, :, :width].contiguous()
+        q_indptr = self.q_indptr if width > 1 else None
+        at = Placement(rows, width, positions.view(-1), slots.view(-1), ends[:, -1].contiguous(), q_indptr)
         logits = self.model.head(self.model.step(tokens.view(-1), at))
-        predicted = self._choose(logits, rows, self.ends).view_as(tokens)
-        self.history.scatter_(1, self.ends, predicted)
-        self.chosen_logits.scatter_(
-            1, self.ends, logits.gather(1, predicted.view(-1, 1)).view_as(tokens).float()
-        )
+        predicted = self._choose(logits, rows, ends).view_as(tokens)
+        self.history.scatter_(1, ends, predicted)
+        self.chosen_logits.scatter_(1, ends, logits.gather(1, predicted.view(-1, 1)).view_as(tokens).float())
         return predicted
 
 
@@ -165,12 +172,13 @@ class Generation:
         prompts: Token ids. Their lengths may differ.
         max_new_tokens: The most that a row gets.
         end_tokens: A row stops after one of these. They are the model's by default.
-        speculation: Verifies a draft in each step. With a batch-invariant model, the tokens are the same.
+        speculation: Verifies a draft in each step, while the text repeats itself.
+            With a batch-invariant model, the tokens are the same.
         sampling: Draws the tokens at random. They are the likeliest by default.
 
     Attributes:
         tokens: Each row's new tokens so far.
-        steps: The steps that were timed: all but the first, which loads the kernels.
+        steps: The steps that were timed: all but the first one or two, which load the kernels.
         seconds: The time that they took.
     """
 
@@ -204,11 +212,15 @@ class Generation:
         self.steps, self.seconds, self._timed_tokens = 0, 0.0, 0
         self._failed_at: str | None = None
 
-        self._step: Callable[[], None] = self._batch.step
-        if max_new_tokens > 1:
-            self._step()  # Kernels must be loaded before a capture
-        if max_new_tokens > 2 and model.device.type == "cuda":
-            self._step = _captured(self._batch.step, model.device)
+        # By whether it drafts. Kernels must be loaded before a capture, so the first of each kind is eager.
+        self._steps: dict[bool, Callable[[], None]] = {False: self._batch.step}
+        if speculation:
+            self._steps[True] = functools.partial(self._batch.step_with_drafts, speculation)
+        for step in list(self._steps.values())[: max_new_tokens - 1]:
+            step()
+        if max_new_tokens > 1 + len(self._steps) and model.device.type == "cuda":
+            self._steps = {drafts: _captured(step, model.device) for drafts, step in self._steps.items()}
+        self._drafts, self._steps_per_read = False, FIRST_STEPS_PER_READ if speculation else STEPS_PER_READ
         self._unread = self._read()
 
     def __iter__(self) -> Iterator[list[list[int]]]:
@@ -245,10 +257,14 @@ class Generation:
     def _run(self) -> None:
         if self._model.cache_epoch != self._epoch:
             raise RuntimeError("this generation cannot go on: something else has used the model's KV cache")
-        most = STEPS_PER_READ if self._model.device.type == "cuda" else 1
-        steps, started = min(most, math.ceil(self._tokens_left() / self._batch.width)), time.perf_counter()
+        started = time.perf_counter()
+        if self._batch.is_repeating() != self._drafts:
+            self._drafts, self._steps_per_read = not self._drafts, FIRST_STEPS_PER_READ
+        most = self._steps_per_read if self._model.device.type == "cuda" else 1
+        steps = min(most, math.ceil(self._tokens_left() / (self._batch.width if self._drafts else 1)))
         for _ in range(steps):
-            self._step()
+            self._steps[self._drafts]()
+        self._steps_per_read = min(2 * self._steps_per_read, STEPS_PER_READ)
         self._unread = self._read()
         self.steps += steps
         self.seconds += time.perf_counter() - started

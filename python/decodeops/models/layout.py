@@ -11,6 +11,7 @@ from decodeops.formats import read_scheme
 from decodeops.formats.checkpoints import WEIGHT_NAMES
 from decodeops.formats.schemes import Scheme
 from decodeops.formats.spare import is_spare
+from decodeops.models import fp8
 from decodeops.models.config import ModelConfig, Settings, UnsupportedModel
 from decodeops.reference.codes import NVFP4_BLOCK
 
@@ -151,6 +152,10 @@ def _check_packed(
     tensors: Tensors, layer: str, shape: tuple[int, ...], quantization: Settings | None
 ) -> set[str]:
     """Returns the names that the layer's reader accounts for."""
+    if fp8.is_described_by(quantization):
+        _check_shape(tensors, f"{layer}.weight", shape)
+        fp8.find_scales(tensors, layer)
+        return {f"{layer}.{name}" for name in fp8.TENSORS}
     if f"{layer}.codes" in tensors:
         shapes = _state_dict_shapes(f"{layer}.alpha" in tensors, *shape)
     elif quantization is None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from decodeops import formats
 from decodeops.linear import ExpertWeights, expert_layer
+from decodeops.models import fp8
 from decodeops.models.config import Mixture, UnsupportedModel
 from decodeops.models.layout import ROUTER, expert_name
 from decodeops.models.projections import Loader
@@ -60,10 +61,28 @@ def _stacked(load: Loader, experts: int, projections: Sequence[str]) -> ExpertWe
             raise UnsupportedModel(f"{load.prefix}{layer} is in activation order, which experts cannot be")
     if isinstance(parts[0], Tensor):
         return ExpertWeights(torch.cat(parts).unflatten(0, (experts, -1)))
-    return ExpertWeights.from_packed(formats.fuse(parts), experts)
+    if not isinstance(parts[0], fp8.Fp8Weight):
+        return ExpertWeights.from_packed(formats.fuse(parts), experts)
+    try:
+        each = [
+            fp8.fuse(parts[first : first + len(projections)])
+            for first in range(0, len(parts), len(projections))
+        ]
+    except ValueError:
+        raise UnsupportedModel(
+            f"{load.prefix}{layers[0]} is not supported: its rows must make whole blocks of FP8 scales"
+        ) from None
+    weight, scales = (torch.stack(tensors) for tensors in zip(*each, strict=True))
+    return fp8_operands(fp8.Fp8Weight(weight, scales))
 
 
-def _format_of(weight: Tensor | formats.Int4Weight | formats.Nvfp4Weight) -> str:
+def fp8_operands(packed: fp8.Fp8Weight) -> ExpertWeights:
+    return ExpertWeights(*packed) if packed.has_blocks else ExpertWeights(packed.weight, alpha=packed.scales)
+
+
+def _format_of(weight: Tensor | formats.Int4Weight | formats.Nvfp4Weight | fp8.Fp8Weight) -> str:
+    if isinstance(weight, fp8.Fp8Weight):
+        return f"FP8 with scales for {'blocks' if weight.has_blocks else 'rows'}"
     if isinstance(weight, formats.Int4Weight):
         return f"INT4 with groups of {weight.group_size}"
     return "NVFP4" if isinstance(weight, formats.Nvfp4Weight) else "16 bits"

@@ -1,4 +1,4 @@
-"""Turns a checkpoint's tensors into the decoder's linear layers, in 16 bits or in 4."""
+"""Turns a checkpoint's tensors into the decoder's linear layers, in 16, 8 or 4 bits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,17 +12,19 @@ from decodeops import formats
 from decodeops.formats.checkpoints import read_layer
 from decodeops.formats.fusion import join_rows
 from decodeops.linear.modules import layer_for
+from decodeops.models import fp8
 from decodeops.models.config import Settings
 from decodeops.models.layout import Tensors, is_packed
 from decodeops.ops.activation import silu_and_mul
 from decodeops.ops.gemv import gemv
 from decodeops.ops.norm import rmsnorm
 
-Quantizer = Callable[[Tensor], formats.Int4Weight | formats.Nvfp4Weight]
+Quantizer = Callable[[Tensor], formats.Int4Weight | formats.Nvfp4Weight | fp8.Fp8Weight]
 
 QUANTIZERS: dict[str, Quantizer] = {
     "int4": partial(formats.quantize_int4, symmetric=False),  # Zero points save much perplexity
     "nvfp4": formats.quantize_nvfp4,
+    "fp8": fp8.quantize,
 }
 
 # With more rows a GEMV hands its product to torch, unless it has to gate it or add a residual.
@@ -88,7 +90,11 @@ def project(
 
     out = layer(x if norm_weight is None else rmsnorm(x, norm_weight, norm_eps))
     if gated:
-        out = silu_and_mul(out if is_split else torch.cat([out[:, 0::2], out[:, 1::2]], dim=1))
+        out = silu_and_mul(
+            out
+            if is_split or isinstance(layer, fp8.Fp8Linear)
+            else torch.cat([out[:, 0::2], out[:, 1::2]], dim=1)
+        )
     return out if residual is None else out.add_(residual)
 
 
@@ -113,27 +119,31 @@ class Loader:
     ) -> nn.Module:
         """One layer whose outputs are those of all `layers`, in a single GEMV where they allow it.
 
-        With `gated` they are a gate and an up projection, whose rows alternate in a single GEMV.
+        With `gated` they are a gate and an up projection, whose rows then alternate, except in FP8.
         `out_dtype` is for a single layer, if it is in 16 bits.
         """
         weights = [self.weight(layer) for layer in layers]
         biases = [self.tensor(f"{layer}.bias") if bias else None for layer in layers]
         fuse: Callable[..., Any] = join_rows if all(map(torch.is_tensor, weights)) else formats.fuse
+        is_fp8 = isinstance(weights[0], fp8.Fp8Weight)
+        gated = gated and not is_fp8
         try:
-            fused = fuse(weights, gated=gated)
+            fused = fp8.fuse(weights) if is_fp8 else fuse(weights, gated=gated)
         except ValueError:
             return SideBySide(map(self._layer, weights, biases))
         fused_bias = join_rows([each for each in biases if each is not None], gated=gated) if bias else None
         return self._layer(fused, fused_bias, out_dtype)
 
     def weight(self, layer: str) -> Any:
-        """A matrix, an `Int4Weight` or an `Nvfp4Weight`."""
+        """A matrix, an `Fp8Weight`, an `Int4Weight` or an `Nvfp4Weight`."""
         name = self.prefix + layer
         if is_packed(self.tensors, name):
             if self.quantizer is not None:
                 raise ValueError(f"{name} is quantised already, so it cannot be quantised at load")
             keys = [key for key in self.tensors if key.startswith(f"{name}.")]
             own = {key: self.tensors[key].to(self.device, copy=True) for key in keys}
+            if fp8.is_described_by(self.quantization):
+                return fp8.read(own, name)
             return read_layer(self.quantization or {}, own, name)
         weight = self.tensor(f"{layer}.weight")
         try:
@@ -144,4 +154,6 @@ class Loader:
     def _layer(self, weight: Any, bias: Tensor | None, out_dtype: torch.dtype | None = None) -> nn.Module:
         if isinstance(weight, Tensor):
             return FloatLinear(weight, bias, self.batch_invariant, out_dtype)
+        if isinstance(weight, fp8.Fp8Weight):
+            return fp8.Fp8Linear(weight, bias, self.batch_invariant)
         return layer_for(weight, bias, batch_invariant=self.batch_invariant)
