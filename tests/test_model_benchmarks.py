@@ -137,7 +137,7 @@ def test_every_loss_is_listed(stored):
         f"The plugin in vLLM 1.0, {SHAPE}, INT4, a decode step of batch 8: 0.80x against stock."
     ]
     assert step_report.losses(stored) == [
-        f"A step of {SHAPE} at batch 8: 0.50x against vLLM 1.0.",
+        f"A step of {SHAPE} in int4 at batch 8: 0.50x against vLLM 1.0.",
         'Speculation on "Story": 0.70x against plain decoding.',
     ]
 

@@ -1,4 +1,4 @@
-"""Times a decode step of the library's own decoder, breaks it down by op, and times speculation."""
+"""Times a decode step of the library's own decoder, breaks it down, and times speculation."""
 
 import argparse
 import sys
@@ -11,7 +11,7 @@ from benchmark.results import RESULTS_FOLDER
 from benchmark.serving.results import saved_runs
 from benchmark.step import ours, report, speculation
 from benchmark.step.results import FILE_NAME, StepRun
-from benchmark.step.workload import SHAPES
+from benchmark.step.workload import WEIGHTS
 from decodeops import models
 
 
@@ -24,7 +24,7 @@ def _batch(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmark.step", description=__doc__)
     option = parser.add_argument
-    option("--shapes", nargs="*", choices=SHAPES, default=list(SHAPES), help="default: all")
+    option("--shapes", nargs="*", choices=WEIGHTS, default=list(WEIGHTS), help="default: all")
     option("--batches", nargs="+", type=_batch, default=[1, 8, 32], help="default: 1, 8 and 32")
     option(
         "--model",
@@ -47,8 +47,9 @@ def main() -> int:
     torch.cuda.set_stream(torch.cuda.Stream())
     run = StepRun(Conditions.current(parser.prog), Path(options.model).name)
     for shape in dict.fromkeys(options.shapes):
-        run.steps += ours.steps(shape, sorted(set(options.batches)))
-        run.save(options.out / FILE_NAME)
+        for weights in WEIGHTS[shape]:
+            run.steps += ours.steps(shape, weights, sorted(set(options.batches)))
+            run.save(options.out / FILE_NAME)
     run.speculation += speculation.comparisons(checkpoint)
     run.save(options.out / FILE_NAME)
     print(report.page(run, saved_runs(options.out)))

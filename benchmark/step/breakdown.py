@@ -16,7 +16,7 @@ import decodeops
 from benchmark import bound, timing
 from benchmark.step.results import Share
 from benchmark.step.workload import MEAN_CONTEXT
-from decodeops.models import Decoder, decoder
+from decodeops.models import Decoder, DecoderBlock, decoder
 from decodeops.models.cache import Placement
 
 
@@ -30,19 +30,21 @@ class _Part(NamedTuple):
 
 
 def _parts(model: Decoder, batch: int) -> list[_Part]:
-    def product(name: str, layers: Sequence[nn.Module]) -> _Part:
-        return _Part(name, layers, "forward", sum(x.nbytes for layer in layers for x in layer.buffers()))
+    def weight_bytes(layer: nn.Module) -> int:
+        return sum(each.nbytes for each in layer.state_dict().values())
 
-    blocks = model.blocks
-    token_bytes = sum(block.k_cache[0, 0].nbytes + block.v_cache[0, 0].nbytes for block in blocks)
+    def block_bytes(block: DecoderBlock) -> int:
+        read = weight_bytes(block) + 2 * batch * MEAN_CONTEXT * block.k_cache[0, 0].nbytes
+        if mixture := block.config.mixture_of(
+            block.index
+        ):  # Of the experts, as many as even routing would choose
+            unused = (1 - mixture.top_k / mixture.experts) ** batch
+            read -= round(unused * (weight_bytes(block.experts.gate_up) + weight_bytes(block.experts.down)))
+        return read
+
     return [
-        product("Norm, q, k and v", [block.qkv for block in blocks]),
-        _Part("RoPE and cache write", [decodeops], "rope_append_kv"),
-        _Part("Attention", [decoder], "attend", batch * MEAN_CONTEXT * token_bytes),
-        product("Output projection and residual", [block.out for block in blocks]),
-        product("Norm, gate, up and SiLU", [block.gate_up for block in blocks]),
-        product("Down and residual", [block.down for block in blocks]),
-        product("Head", [model.head]),
+        _Part("Blocks", [decoder], "run_blocks", sum(map(block_bytes, model.blocks))),
+        _Part("Head", [model.head], "forward", weight_bytes(model.head)),
         _Part("Argmax", [decodeops], "argmax"),
     ]
 

@@ -13,7 +13,7 @@ from benchmark.tables import percent, ratio, table
 
 def _stock_server(run: StepRun, step: Step, serving: Sequence[ServingRun]) -> tuple[float, str] | None:
     """The best time of any stock server for the same step on the same kind of GPU, and its engine."""
-    load, wanted = uniform_batch(step.batch).name, (step.shape, "int4", run.conditions.device)
+    load, wanted = uniform_batch(step.batch).name, (step.shape, step.weights, run.conditions.device)
     times = [
         (each.time(load, each.best_stock(load)), each.title)
         for each in serving
@@ -28,10 +28,12 @@ def _step_row(run: StepRun, step: Step, serving: Sequence[ServingRun]) -> dict[s
     stock = _stock_server(run, step, serving)
     return {
         "Shape": step.shape,
+        "Weights": step.weights,
         "Batch": str(step.batch),
         "Our bare loop, ms": f"{step.milliseconds:.2f}",
         "Bound, ms": f"{step.bound_milliseconds:.2f}",
         "Of bound": percent(step.bound_milliseconds / step.milliseconds),
+        "Separate kernels, ms": f"{step.separate_milliseconds:.2f}" if step.separate_milliseconds else "",
         "With a draft, ms": f"{step.with_draft_milliseconds:.2f}",
         "A whole stock server, ms": f"{stock[0]:.2f} ({stock[1]})" if stock else "",
         "Whole server over bare loop": ratio(stock and stock[0] / step.milliseconds),
@@ -39,14 +41,14 @@ def _step_row(run: StepRun, step: Step, serving: Sequence[ServingRun]) -> dict[s
 
 
 def _breakdowns(run: StepRun) -> str:
-    rows: dict[str, dict[str, str]] = {}
-    for step in run.steps:
-        times = {share.part: (share.milliseconds, share.bound_milliseconds) for share in step.shares}
-        for part, (time, least) in (times | {"Step": (step.milliseconds, step.bound_milliseconds)}).items():
-            row = rows.setdefault(part, {"Microseconds a step (bound)": part})
-            cell = str(round(1000 * time)) + (f" ({1000 * least:.0f})" if least else "")
-            row[f"{step.shape}, batch {step.batch}"] = cell
-    return table(list(rows.values()))
+    def row(step: Step) -> dict[str, str]:
+        cells = {"Microseconds a step (bound)": f"{step.shape}, {step.weights}, batch {step.batch}"}
+        for share in step.shares:
+            least = f" ({1000 * share.bound_milliseconds:.0f})" if share.bound_milliseconds else ""
+            cells[share.part] = f"{round(1000 * share.milliseconds)}{least}"
+        return cells
+
+    return table([row(step) for step in run.steps])
 
 
 def _speculation_row(run: StepRun, result: Speculated) -> dict[str, str]:
@@ -100,7 +102,8 @@ def losses(folder: Path = RESULTS_FOLDER) -> list[str]:
     for step in run.steps:
         if (stock := _stock_server(run, step, serving)) and is_loss(speedup := stock[0] / step.milliseconds):
             lines.append(
-                f"A step of {step.shape} at batch {step.batch}: {ratio(speedup)} against {stock[1]}."
+                f"A step of {step.shape} in {step.weights} at batch {step.batch}: "
+                f"{ratio(speedup)} against {stock[1]}."
             )
     for result in run.speculation:
         if is_loss(result.speedup):

@@ -23,6 +23,8 @@ class Step:
     milliseconds: float
     with_draft_milliseconds: float
     shares: list[Share]
+    weights: str = "int4"
+    separate_milliseconds: float | None = None  # Without the persistent kernel
 
     @property
     def bound_milliseconds(self) -> float:

@@ -29,6 +29,30 @@ SHAPES: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
     },
 }
+# The servers are not timed on these.
+MIXTURES: dict[str, dict[str, Any]] = {
+    "Qwen3-30B-A3B": {
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+}
+ALL_SHAPES = SHAPES | MIXTURES
+# The formats of each shape's blocks. The head is always bf16.
+WEIGHTS = {
+    "Llama-3.1-8B": ("int4", "fp8", "bf16"),
+    "Qwen2.5-0.5B": ("int4",),
+    "Qwen3-30B-A3B": ("int4", "fp8"),
+}
 GROUP_SIZE = 128
 PROMPT_LENGTH = 257  # One token more than whole pages, so that a server's prefix cache holds all the rest
 UNTIMED_TOKENS = 32  # Enough for every request to have joined a server's batch
@@ -39,5 +63,5 @@ REPEATS = 3
 
 
 def random_prompts(shape: str, lengths: Sequence[int], seed: int = 0) -> list[list[int]]:
-    draw, vocabulary = random.Random(seed), range(SHAPES[shape]["vocab_size"])
+    draw, vocabulary = random.Random(seed), range(ALL_SHAPES[shape]["vocab_size"])
     return [draw.choices(vocabulary, k=length) for length in lengths]
