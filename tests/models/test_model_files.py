@@ -282,7 +282,7 @@ def test_bad_arguments(refused, tmp_path):
     refused(ValueError, "max_length must be from 1 to the model's 16384, got 16385", max_length=16385)
     refused(ValueError, "dtype must be torch.bfloat16 or torch.float16, got 'bfloat16'", dtype="bfloat16")
     refused(ValueError, "batch_size must be at least 1", batch_size=0)
-    refused(ValueError, "quantize must be 'int4' or 'nvfp4', got 'int8'", quantize="int8")
+    refused(ValueError, "quantize must be 'int4' or 'nvfp4' or 'fp8', got 'int8'", quantize="int8")
 
 
 def test_a_folder_may_start_at_home_and_a_file_is_no_folder(tmp_path, monkeypatch):
