@@ -22,12 +22,12 @@ struct PipelineBarriers {
   }
 };
 
-// A thread's place in the ring. Every producer and every consumer visits every stage, in order.
+// A thread's place in the ring. It visits every `step`th stage, in order. The step divides the stages.
 template <int kMaxStages>
 class Pipeline {
  public:
-  __device__ Pipeline(PipelineBarriers<kMaxStages>& barriers, int stages)
-      : barriers_(barriers), stages_(stages) {}
+  __device__ Pipeline(PipelineBarriers<kMaxStages>& barriers, int stages, int first = 0, int step = 1)
+      : barriers_(barriers), stages_(stages), first_(first), step_(step), stage_(first) {}
 
   __device__ int stage() const { return stage_; }
   __device__ int phase() const { return phase_; }
@@ -51,22 +51,25 @@ class Pipeline {
     advance();
   }
 
-  // The same where the other block of a cluster of two may write to the stage too.
-  __device__ void release(bool in_both_blocks) {
-    __syncwarp();
-    if (lane_id() == 0 && in_both_blocks) arrive_in_block(barriers_.empty[stage_], blockIdx.y ^ 1);
-    release();
+  // The same where another block may write to the stage too. `others` is from empty_barriers_in().
+  __device__ void release(SharedAddress others, bool in_both_blocks) {
+    arrive_as_warp(barriers_.empty[stage_], others + stage_ * sizeof(Barrier), in_both_blocks);
+    advance();
+  }
+
+  __device__ SharedAddress empty_barriers_in(int block) const {
+    return from_lane(in_block(shared_address(barriers_.empty), block), 0);
   }
 
   // A consumer that holds several stages waits with one Pipeline, and releases them with another.
   __device__ void advance() {
-    if (++stage_ == stages_) stage_ = 0, phase_ ^= 1;
+    if ((stage_ += step_) >= stages_) stage_ = first_, phase_ ^= 1;
   }
 
  private:
   PipelineBarriers<kMaxStages>& barriers_;
-  const int stages_;
-  int stage_ = 0, phase_ = 0;
+  const int stages_, first_, step_;
+  int stage_, phase_ = 0;
 };
 
 }  // namespace decodeops

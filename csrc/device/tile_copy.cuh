@@ -5,48 +5,54 @@
 
 namespace decodeops {
 
-// How often a call of copy_tiles() arrives at its barrier.
-__device__ inline int tile_copy_arrivals() { return has_tma() ? 1 : kWarpSize; }
+// How often a copy arrives at its barrier.
+constexpr int tile_copy_arrivals(bool has_tma) { return has_tma ? 1 : kWarpSize; }
 
-// A whole warp copies kTiles tiles that follow each other along the rows. Each lands as a Swizzled<kRowBytes>
-// tile, `pitch` bytes after the one before, with zeros for whatever lies outside the matrix.
-template <int kRowBytes, int kTiles>
-__device__ inline void copy_tiles(SharedAddress to, int pitch, const TensorMap& map, TileOrigin at,
-                                  Barrier& landed, bool is_read_once) {
+// Calls use(copy), for a loop over the tiles from `first_row` of a matrix. With copy(to, first_byte, barrier)
+// a whole warp copies kTiles of them, which follow each other along the rows. Each lands as a
+// Swizzled<kRowBytes> tile, `pitch` bytes after the one before, with zeros for whatever lies outside the
+// matrix. If the map is shared, both blocks make the same calls, and each fetches half of the rows for both.
+// That, and rows with partners, need kIsAnyMap.
+template <int kRowBytes, int kTiles, bool kIsAnyMap, class Use>
+__device__ inline void with_tile_copy(const TensorMap& map, int first_row, int matrix, int pitch,
+                                      uint64_t policy, Use use) {
   const TiledMatrices& source = map.source;
-  if (has_tma()) {
-    __syncwarp();  // No lane may fall a whole phase behind the barriers that they wait for
-    if (lane_id() != 0) return;
-    arrive_expecting(landed, kTiles * source.tile_rows * kRowBytes);
+  const int rows = source.tile_rows, box_rows = map.box_rows;
+  const auto copy_box = [&](auto is_shared, SharedAddress to, int byte, int row, Barrier& landed) {
 #pragma unroll
     for (int i = 0; i < kTiles; ++i)
-      tma_load(to + i * pitch, map, {at.x + i * kRowBytes, at.y, at.z}, landed, is_read_once);
+      tma_load<decltype(is_shared)::value>(to + i * pitch + row * kRowBytes, map,
+                                           {byte + i * kRowBytes, first_row + row, matrix}, landed, policy);
+  };
+  if (has_tma() && kIsAnyMap && source.is_shared) {
+    const int own_half = blockIdx.y * box_rows;
+    use([&](SharedAddress to, int byte, Barrier& landed) {
+      expect_tiles(landed, kTiles * rows * kRowBytes);
+      copy_box(std::true_type(), to, byte, own_half, landed);
+    });
+  } else if (has_tma() && (!kIsAnyMap || box_rows == rows)) {
+    use([&](SharedAddress to, int byte, Barrier& landed) {
+      expect_tiles(landed, kTiles * rows * kRowBytes);
+      copy_box(std::false_type(), to, byte, 0, landed);
+    });
+  } else if (has_tma()) {
+    use([&](SharedAddress to, int byte, Barrier& landed) {
+      expect_tiles(landed, kTiles * rows * kRowBytes);
+#pragma unroll 1
+      for (int row = 0; row < rows; row += box_rows) copy_box(std::false_type(), to, byte, row, landed);
+    });
   } else {
-    constexpr int kChunks = Swizzled<kRowBytes>::kChunks, kLanesPerRow = kTiles * kChunks;
-    const int chunk = lane_id() % kLanesPerRow, byte = at.x + 16 * chunk;
-    const char* first = static_cast<const char*>(source.data) + at.z * source.matrix_stride + byte;
-    for (int row = lane_id() / kLanesPerRow; row < source.tile_rows; row += kWarpSize / kLanesPerRow) {
-      copy_async<16>(to + chunk / kChunks * pitch + Swizzled<kRowBytes>::offset(row, chunk % kChunks),
-                     first + (at.y + row) * source.row_stride,
-                     row < source.rows - at.y && byte < source.row_bytes);
-    }
-    arrive_after_copies(landed);
-  }
-}
-
-// copy_tiles() for a cluster of two blocks that need the same tiles. The map's tiles are half as tall, and
-// each block fetches one half for both. It needs TMA.
-template <int kRowBytes, int kTiles>
-__device__ inline void multicast_tiles(SharedAddress to, int pitch, const TensorMap& map, TileOrigin at,
-                                       Barrier& landed, int block) {
-  const int half_rows = map.source.tile_rows;
-  __syncwarp();
-  if (lane_id() != 0) return;
-  arrive_expecting(landed, 2 * kTiles * half_rows * kRowBytes);
-#pragma unroll
-  for (int i = 0; i < kTiles; ++i) {
-    tma_multicast(to + i * pitch + block * half_rows * kRowBytes, map,
-                  {at.x + i * kRowBytes, at.y + block * half_rows, at.z}, landed);
+    use([&](SharedAddress to, int first_byte, Barrier& landed) {
+      constexpr int kChunks = Swizzled<kRowBytes>::kChunks, kLanesPerRow = kTiles * kChunks;
+      const int chunk = lane_id() % kLanesPerRow, byte = first_byte + 16 * chunk;
+      const char* first = static_cast<const char*>(source.data) + matrix * source.matrix_stride + byte;
+      for (uint32_t row = lane_id() / kLanesPerRow; row < uint32_t(rows); row += kWarpSize / kLanesPerRow) {
+        copy_async<16>(to + chunk / kChunks * pitch + Swizzled<kRowBytes>::offset(row, chunk % kChunks),
+                       first + source.offset_of(first_row + row),
+                       source.has_row(first_row + row) && byte < source.row_bytes);
+      }
+      arrive_after_copies(landed);
+    });
   }
 }
 

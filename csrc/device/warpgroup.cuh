@@ -21,11 +21,24 @@ __device__ inline uint64_t slab_descriptor(SharedAddress first, int slab_bytes =
 // Starts d = a * b, for kSteps steps from b's step `first_step` on. b has a row for each column of d. Each
 // warp gives 16 rows of a, and gets those rows of d in n8 tiles, both laid out as for mma.sync. With kAdds it
 // is d += a * b, which may follow another product into d without a wait. Only wgmma takes e4m3.
+// A single n8 tile always goes by mma.sync, which issues faster, and on Hopper rounds as wgmma does.
 template <class T, bool kAdds = false, class Accumulator, int kN8, int kSteps>
 __device__ inline void issue_product(Accumulator (&d)[kN8][4], uint32_t (&a)[kSteps][4], SharedAddress b,
                                      int first_step) {
   constexpr int kSlabBytes = kN8 * 8 * 128;
-  if (has_wgmma()) {
+  if constexpr (kN8 == 1) {
+    if constexpr (!kAdds) memset(d, 0, sizeof(d));
+    const SharedAddress lane_start = b + Slab::offset(lane_id() % 8, lane_id() / 8);
+#pragma unroll
+    for (int i = 0; i < kSteps; i += 2) {
+      const int step = first_step + i;
+      uint32_t columns[4];
+      load_matrices(columns, Slab::skip_chunks(lane_start, step % kStepsPerSlab * 2) +
+                                 step / kStepsPerSlab * kSlabBytes);
+      mma<T>(d[0], a[i], columns[0], columns[1]);
+      mma<T>(d[0], a[i + 1], columns[2], columns[3]);
+    }
+  } else if (has_wgmma()) {
     const uint64_t origin = slab_descriptor(b);
     const auto descriptor = [&](int step) {
       return origin + (step / kStepsPerSlab * kSlabBytes + step % kStepsPerSlab * 32) / 16;
@@ -57,14 +70,15 @@ __device__ inline void issue_product(Accumulator (&d)[kN8][4], uint32_t (&a)[kSt
 }
 
 // Starts d = a * b over kSteps steps, for an a that lies in slabs too, `a_slab_bytes` apart.
-template <class T, int kSteps, int kN8>
-__device__ inline void issue_shared_product(float (&d)[kN8][4], SharedAddress a, int a_slab_bytes,
+template <class T, int kSteps, bool kAdds = false, class Accumulator, int kN8>
+__device__ inline void issue_shared_product(Accumulator (&d)[kN8][4], SharedAddress a, int a_slab_bytes,
                                             SharedAddress b) {
   constexpr int kSlabBytes = kN8 * 8 * 128;
   if (has_wgmma()) {
     const uint64_t a_origin = slab_descriptor(a), b_origin = slab_descriptor(b);
+    if constexpr (kAdds) fence_registers(d);
     wgmma_fence();
-    shared_wgmma<T, false>(d, a_origin, b_origin);
+    shared_wgmma<T, kAdds>(d, a_origin, b_origin);
 #pragma unroll
     for (int i = 1; i < kSteps; ++i) {
       const int slab = i / kStepsPerSlab, step = i % kStepsPerSlab * 32;
@@ -79,7 +93,7 @@ __device__ inline void issue_shared_product(float (&d)[kN8][4], SharedAddress a,
       uint32_t step[1][4];
       load_matrices(step[0],
                     Slab::skip_chunks(rows + i / kStepsPerSlab * a_slab_bytes, i % kStepsPerSlab * 2));
-      i == 0 ? issue_product<T>(d, step, b, 0) : issue_product<T, true>(d, step, b, i);
+      i == 0 ? issue_product<T, kAdds>(d, step, b, 0) : issue_product<T, true>(d, step, b, i);
     }
   }
 }
@@ -149,8 +163,7 @@ __device__ inline void issue_shared_transposed_product(float (&d)[1][kN8][4], Sh
 // Until this returns, d holds nothing and b must stay as it is.
 template <class Accumulator, int kN8>
 __device__ inline void finish_product(Accumulator (&d)[kN8][4]) {
-  wgmma_wait<0>();
-  fence_registers(d);
+  if constexpr (kN8 > 1) wgmma_wait<0>(), fence_registers(d);
 }
 
 }  // namespace decodeops

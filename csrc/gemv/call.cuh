@@ -47,23 +47,25 @@ enum Feature : uint32_t {
   kXRowScales = 1 << 7,
   kAffine = 1 << 8,  // Alpha, a bias or input scales
   kActivation = 1 << 9,
-  // Whole vectors of 16-bit outputs, with no activation or with a plain SiLU gate
-  kUsualOutputs = 1 << 10,
+  kUsualOutputs = 1 << 10,  // kVectorOutputs, with no activation or with a plain SiLU gate
   kResidual = 1 << 11,
   kWholeVectors = 1 << 12,  // Every vector of outputs is complete, and aligned
   kFp16Out = 1 << 13,
   kFp32Out = 1 << 14,
   kNorm = 1 << 15,
   kByteX = 1 << 16,
+  kVectorOutputs = 1 << 17,  // Whole vectors of 16-bit outputs
 };
 
 // Rows are numbered as if gates and ups alternated, even where the matrix has them stacked.
 struct Call : Problem {
   uint32_t features = 0;
   int gate_shift = 0, stack_shift = 0;  // 1 if it is gated, and if it is stacked
+  int pair_shift = 0;                   // 1 if a thread's upper and lower rows are a gate and its up
   int stack_rows = 0;                   // N, or half of it if it is stacked
   int out_row_bytes = 0;
   float output_scale = 1;
+  int64_t out_matrix_bytes = 0;
 
   int line_bytes = 0;  // Of the scales that 8-bit operands have for each k-tile
   int line_columns = 0;
@@ -75,13 +77,13 @@ struct Call : Problem {
 
   __host__ __device__ bool has(uint32_t any_of) const { return features & any_of; }
 
-  __device__ uint32_t matrix_row(uint32_t row) const {
+  __host__ __device__ uint32_t matrix_row(uint32_t row) const {
     return (row >> stack_shift) + (row & stack_shift) * stack_rows;
   }
 
   // Of a warp's 16, the one that a quad has as the MMA's upper (0) or lower (1) row.
   __device__ uint32_t row_of_quad(uint32_t quad, int half) const {
-    return (quad << stack_shift) + half * (8 - 7 * stack_shift);
+    return (quad << pair_shift) + half * (8 - 7 * pair_shift);
   }
 };
 

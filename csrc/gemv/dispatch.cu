@@ -8,6 +8,8 @@ namespace {
 
 constexpr int kMostFewColumns = 8, kMostFewPairs = 64;
 constexpr int kMostCombinedChoices = 12;
+// Up to here, decoding INT4 in x's own order costs less than a launch that arranges x.
+constexpr int64_t kMostWeightsInOrder = 1 << 26;
 // Without experts, more rows go in passes. That bounds the scratch memory, and the counts of tiles.
 constexpr int kMostPackedColumns = 8192, kMostPlainColumns = 1 << 24;
 
@@ -52,8 +54,10 @@ Route many_rows_route(const Problem& problem, const Weights& weights, const Devi
       prologue.quantization != Quantization::none && (weights.dtype == DType::i8 || device.has_wgmma);
   route.operand =
       operand_for(problem, weights, route.quantizes_x ? weights.dtype : problem.x.dtype, device.has_wgmma);
+  Problem unpacked = problem;
+  unpacked.x_is_in_order = int64_t{problem.batches} * problem.n * problem.k <= kMostWeightsInOrder;
   route.packs_x = problem.x.dtype != route.operand ||
-                  format_facts(problem, weights, route.operand).order != Order::natural ||
+                  format_facts(unpacked, weights, route.operand).order != Order::natural ||
                   prologue.x_perm.data || prologue.gate != Activation::none || prologue.norm_weight.data;
   return route;
 }
@@ -102,6 +106,7 @@ Route choose_route(const Problem& problem, const Weights& weights, bool suits_cu
 void multiply(const Problem& problem, const Weights& weights, const Route& route, const Gpu& gpu) {
   Problem pass = problem;
   pass.terms_log2 = terms_log2(problem), pass.x_length = problem.k;
+  pass.x_is_in_order = route.kernel == Kernel::many_rows && !route.packs_x;
   if (!route.quantizes_x && !problem.has_byte_x()) pass.x_scales = {};  // The scale that it might have had
   const int most_rows = (route.packs_x ? kMostPackedColumns : kMostPlainColumns) >> pass.terms_log2;
   if (route.quantizes_x) pass.terms_log2 = 0;

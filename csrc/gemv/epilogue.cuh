@@ -1,8 +1,7 @@
 // How sums become outputs: scales, bias, activation and gate, routing weight, residual, and the one rounding.
 //
-// Both mainloops leave their accumulators in shared memory, in parts, with a column's rows next to each
-// other. A thread then takes kCount neighbouring rows of one column: it adds up their parts in a fixed order,
-// scales them, and writes them as one vector.
+// The few-rows mainloop leaves its accumulators in shared memory, and uses Outputs. many_rows/outputs.cuh has
+// the other's way out.
 #pragma once
 
 #include "gemv/activation.cuh"
@@ -55,6 +54,38 @@ __device__ inline void with_output_kind(const Call& call, Use use) {
                   : use(std::integral_constant<OutputKind, OutputKind::plain>());
 }
 
+template <OutputKind kKind>
+__device__ inline bool is_gated(const Call& call) {
+  return kKind == OutputKind::any ? call.gate_shift : kKind == OutputKind::silu_gate;
+}
+
+// Where there are gates, each comes before its up, and the results take the first half.
+template <OutputKind kKind, int kCount>
+__device__ inline void activate_rows(const Call& call, float (&values)[kCount]) {
+  constexpr int kPairs = kCount / 2;
+  if constexpr (kKind == OutputKind::silu_gate) {
+    for (int i = 0; i < kPairs; ++i) values[i] = __fmul_rn(silu(values[2 * i]), values[2 * i + 1]);
+  }
+  if (kKind != OutputKind::any || !call.has(kActivation)) return;
+  const Epilogue& epilogue = call.epilogue;
+  const float limit = epilogue.gate_limit;
+  float even[kPairs], odd[kPairs];
+#pragma unroll
+  for (int i = 0; i < kPairs; ++i) {
+    even[i] = values[2 * i] > limit ? limit : values[2 * i];
+    odd[i] = fabsf(values[2 * i + 1]) > limit ? copysignf(limit, values[2 * i + 1]) : values[2 * i + 1];
+  }
+  activate(epilogue.activation, even);
+  if (call.gate_shift) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) values[i] = __fmul_rn(even[i], up_factor(epilogue.activation, odd[i]));
+  } else {
+    activate(epilogue.activation, odd);
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) values[2 * i] = even[i], values[2 * i + 1] = odd[i];
+  }
+}
+
 // The outputs of kCount weight rows from `first_row` on, of which so many are `live`, for any row of x.
 template <int kCount, OutputKind kKind>
 class Outputs {
@@ -72,8 +103,8 @@ class Outputs {
   __device__ Outputs(const Call& call, int matrix, int first_row, int live)
       : first_(first_row >> call.gate_shift),
         live_(min(live, kCount) >> call.gate_shift),
-        out_(static_cast<char*>(call.epilogue.out.data) + ((matrix * call.epilogue.out.stride[0] + first_)
-                                                           << (!kIsUsual && call.has(kFp32Out) ? 2 : 1))) {}
+        out_(static_cast<char*>(call.epilogue.out.data) + matrix * call.out_matrix_bytes +
+             (int64_t{first_} << (!kIsUsual && call.has(kFp32Out) ? 2 : 1))) {}
 
   // Starts to load what write() would otherwise wait for. Adding -0 changes nothing.
   __device__ Residual fetch_residual(const Call& call, uint32_t out_row) const {
@@ -88,10 +119,8 @@ class Outputs {
   __device__ void write(const Call& call, uint32_t out_row, float (&values)[kCount],
                         const Residual& residual) const {
     char* to = out_ + uint64_t{out_row} * uint32_t(call.out_row_bytes);
+    activate_rows<kKind>(call, values);
     if constexpr (kIsUsual) {
-      if constexpr (kKind == OutputKind::silu_gate) {
-        for (int i = 0; i < kPairs; ++i) values[i] = __fmul_rn(silu(values[2 * i]), values[2 * i + 1]);
-      }
       at<Residual>(to) =
           call.has(kFp16Out) ? round<half>(values, residual) : round<bfloat16>(values, residual);
     } else {
@@ -114,27 +143,6 @@ class Outputs {
     return pairs;
   }
 
-  // A gate leaves its results in the first half.
-  __device__ static void apply_activation(const Call& call, float (&values)[kCount]) {
-    const Epilogue& epilogue = call.epilogue;
-    const float limit = epilogue.gate_limit;
-    float even[kPairs], odd[kPairs];
-#pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
-      even[i] = values[2 * i] > limit ? limit : values[2 * i];
-      odd[i] = fabsf(values[2 * i + 1]) > limit ? copysignf(limit, values[2 * i + 1]) : values[2 * i + 1];
-    }
-    activate(epilogue.activation, even);
-    if (call.gate_shift) {
-#pragma unroll
-      for (int i = 0; i < kPairs; ++i) values[i] = __fmul_rn(even[i], up_factor(epilogue.activation, odd[i]));
-    } else {
-      activate(epilogue.activation, odd);
-#pragma unroll
-      for (int i = 0; i < kPairs; ++i) values[2 * i] = even[i], values[2 * i + 1] = odd[i];
-    }
-  }
-
   template <class Word, int kWords>
   __device__ static void store(const Call& call, char* to, const Word (&words)[kWords]) {
     const auto store_as = [&](auto vector) {
@@ -145,7 +153,6 @@ class Outputs {
   }
 
   __device__ void write_any(const Call& call, uint32_t out_row, char* to, float (&values)[kCount]) const {
-    if (call.has(kActivation)) apply_activation(call, values);
     const DType dtype = call.epilogue.out.dtype;
     const int live = pinned(live_);  // Or all of this would be prepared for, outside the caller's loop
     if (call.has(kResidual)) {

@@ -78,8 +78,9 @@ struct Problem {
 
   // Once packed, an fp32 row is three bf16 terms that add up to it, and a fourth of zeros.
   int terms_log2 = 0;
-  int x_length = 0;  // K, or more where packing has padded the rows
-  Rows<2> x;         // [L, M, K], or [L, M, K / 2] of e2m1x2; rows are 16-byte aligned
+  bool x_is_in_order = false;  // For the many-rows mainloop, it has not been arranged for the format
+  int x_length = 0;            // K, or more where packing has padded the rows
+  Rows<2> x;                   // [L, M, K], or [L, M, K / 2] of e2m1x2; rows are 16-byte aligned
   // [L, M, K / 128], with an 8-bit x. A stride of 0 repeats a value, and under INT4 the last one is 0.
   Strided<const float, 3> x_scales;
   BlockScaleTensor block_scales;

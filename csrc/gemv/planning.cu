@@ -27,6 +27,8 @@ uint32_t features_of(const Problem& problem, const Weights& weights) {
   const bool has_x_groups = problem.x_scales.stride[2] != 0;
   const bool has_usual_gate = epilogue.activation == (epilogue.gated ? Activation::silu : Activation::none) &&
                               epilogue.gate_limit == INFINITY;
+  const bool has_vectors =
+      problem.n % (8 << epilogue.gated) == 0 && epilogue.out.dtype != DType::f32 && problem.terms_log2 == 0;
   const std::pair<Feature, bool> features[] = {
       {kExperts, problem.has_experts()},
       {kConstantWeights, problem.constant_weights},
@@ -38,8 +40,8 @@ uint32_t features_of(const Problem& problem, const Weights& weights) {
       {kXRowScales, !has_x_groups && problem.x_scales.data},
       {kAffine, epilogue.alpha.row.data || epilogue.bias.row.data || problem.routing.input_scales.data},
       {kActivation, epilogue.activation != Activation::none},
-      {kUsualOutputs,
-       has_usual_gate && problem.n % 8 == 0 && epilogue.out.dtype != DType::f32 && problem.terms_log2 == 0},
+      {kVectorOutputs, has_vectors},
+      {kUsualOutputs, has_vectors && has_usual_gate},
       {kResidual, epilogue.residual.data},
       {kWholeVectors, problem.n % 8 == 0},
       {kFp16Out, epilogue.out.dtype == DType::f16},
@@ -58,9 +60,10 @@ Call make_call(const Problem& problem, const Weights& weights, const FormatFacts
   Call call = {};
   static_cast<Problem&>(call) = problem;
   call.features = features_of(problem, weights);
-  call.gate_shift = problem.epilogue.gated, call.stack_shift = problem.epilogue.is_stacked;
+  call.gate_shift = problem.epilogue.gated, call.pair_shift = call.stack_shift = problem.epilogue.is_stacked;
   call.stack_rows = problem.n >> call.stack_shift;
   call.out_row_bytes = (problem.n >> call.gate_shift) * bytes_of(problem.epilogue.out.dtype);
+  call.out_matrix_bytes = problem.epilogue.out.stride[0] * bytes_of(problem.epilogue.out.dtype);
   call.output_scale = format.output_scale;
   call.pairs_per_x_row = Divisor(problem.routing.has_x_for_each_pair ? 1 : problem.routing.top_k);
   if (format.scales != ScaleKind::groups) return call;

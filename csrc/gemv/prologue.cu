@@ -172,7 +172,7 @@ class RowPacker {
   // For an x that needs nothing but the format's order.
   template <int kRounds>
   __device__ void copy() const {
-    constexpr int kAtOnce = 2;
+    constexpr int kAtOnce = 4;
     const int chunks = call_.k * kRounds / 32;
     char* row = row_at(call_.packed, blockIdx.y, blockIdx.x);
 #pragma unroll 1
@@ -183,7 +183,10 @@ class RowPacker {
         if (const int chunk = first + i * blockDim.x; chunk < chunks) words[i] = at<uint4>(x_ + 16 * chunk);
       }
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) store_chunk<kRounds>(row, first + i * blockDim.x, words[i]);
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (const int chunk = first + i * blockDim.x; chunk - lane_id() < chunks)
+          store_chunk<kRounds>(row, chunk, words[i]);
+      }
     }
   }
 

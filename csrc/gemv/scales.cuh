@@ -124,13 +124,26 @@ class BlockScales {
  public:
   static constexpr ScaleKind kKind = ScaleKind::blocks;
 
-  // Each of these two requests an entry of one line.
+  // An entry of one line.
   __device__ static void request_column(const Call& call, const Window& window, int k_tile, int column,
                                         int x_row) {
     copy_async<4>(line(call, window, k_tile) + 4 * column,
                   &element_at(call.x_scales, window.item.x_matrix, x_row, k_tile));
   }
 
+  // request_column() for every `step`th column, where the columns are the rows of x in their order.
+  __device__ static void request_columns(const Call& call, const Window& window, int k_tile, int first,
+                                         int step) {
+    const float* from =
+        &element_at(call.x_scales, window.item.x_matrix, window.item.first_column + first, k_tile);
+    const SharedAddress start = line(call, window, k_tile);
+#pragma unroll 4
+    for (int column = first; column < window.item.columns;
+         column += step, from += step * call.x_scales.stride[1])
+      copy_async<4>(start + 4 * column, from);
+  }
+
+  // Likewise one entry.
   __device__ static void request_block(const Call& call, const Window& window, int k_tile, int first_row,
                                        int half) {
     const SharedAddress to = line(call, window, k_tile) + 4 * (call.line_columns + first_row / 8 + half);
@@ -150,7 +163,7 @@ class BlockScales {
       : blocks_(line(call, window, 0) + 4 * (call.line_columns + first_row / 8)),
         columns_(line(call, window, 0) + thread_afresh() % 4 * 8) {}
 
-  __device__ float2 of_weights(const Call& call, int k_tile) const {
+  __device__ float2 of_rows(const Call& call, int k_tile) const {
     return call.has(kBlockScales) ? load_shared<float2>(blocks_ + k_tile * call.line_bytes) : float2{1, 1};
   }
 
@@ -172,12 +185,48 @@ class BlockScales {
     kN8 <= 4 || call.stack_shift ? add(of_rows.x, of_rows.y) : add(of_rows.x, of_rows.x);
   }
 
- private:
+ protected:
+  __device__ BlockScales(SharedAddress blocks, SharedAddress columns) : blocks_(blocks), columns_(columns) {}
+
   __device__ static SharedAddress line(const Call& call, const Window& window, int k_tile) {
     return window.base + (k_tile - window.first_k_tile) * call.line_bytes;
   }
 
   const SharedAddress blocks_, columns_;
+};
+
+// The same where the MMA's rows are those of x.
+class SwappedBlockScales : BlockScales {
+ public:
+  using BlockScales::kKind;
+
+  __device__ SwappedBlockScales(const Call& call, const Window& window, int first_column)
+      : BlockScales(line(call, window, 0) + 4 * call.line_columns,
+                    line(call, window, 0) + 4 * (first_column + thread_afresh() % kWarpSize / 4)) {}
+
+  __device__ float2 of_rows(const Call& call, int k_tile) const {
+    const SharedAddress upper = columns_ + k_tile * call.line_bytes;
+    return call.has(kXGroupScales) ? float2{load_shared<float>(upper), load_shared<float>(upper + 32)}
+                                   : float2{1, 1};
+  }
+
+  template <int kMaxN8, int kN8>
+  __device__ void add_scaled(const Call& call, float (&sums)[kMaxN8][4], const float (&span)[kN8][4],
+                             float2 of_x, int k_tile) const {
+    if (!call.has(kBlockScales)) return add_span(sums, span);
+#pragma unroll
+    for (int j = 0; j < kN8; j += 2) {
+      // If the tile's rows divide a block's, all of its upper rows lie in one, and so do its lower ones.
+      const auto blocks =
+          load_shared<float2>(blocks_ + k_tile * call.line_bytes + (kScaleBlock % (8 * kN8) ? 4 * j : 0));
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        float& sum = sums[j + i / 4][i % 4];
+        sum =
+            fmaf(span[j + i / 4][i % 4], (i < 4 ? blocks.x : blocks.y) * (i % 4 < 2 ? of_x.x : of_x.y), sum);
+      }
+    }
+  }
 };
 
 }  // namespace decodeops::gemv

@@ -102,11 +102,11 @@ def w4a8(random, k=512, batch=1, scaling="row", **parameters):
     return args | scaled_x(random, gemv.outer_shape(batch), k, I8, scaling)
 
 
-def fused(random, make=scaled, gated=True, **parameters):
+def fused(random, make=scaled, gated=True, has_norm=True, **parameters):
     """With every fusion that x allows."""
     args = make(random, **parameters)
     x = args["x"]
-    if x.dtype in FLOATS and not args.get("x_gate"):
+    if has_norm and x.dtype in FLOATS and not args.get("x_gate"):
         args |= {"norm_weight": random.uniform(x.shape[-1:], -1, 1, x.dtype), "norm_eps": 1e-3}
     shape = (*x.shape[:-1], len(args["weight"]) // (2 if gated else 1))
     return args | {"gated": gated, "residual": random.normal(shape, result_dtype(x, args.get("out_dtype")))}
@@ -268,4 +268,27 @@ def w4a8_cases():
         yield case(f"{n}x{k}-m{batch}", n=n, k=k, batch=batch, zeros=8, scale_dtype=F32, large=True)
 
 
-CASES = [*scaled_cases(), *epilogue_and_scale_cases(), *prologue_cases(), *w4a8_cases()]
+def layer_cases():
+    """At these sizes an H200 slices, splits, swaps and shares tiles, each under several epilogues."""
+    makers = {
+        "fp8-block": ("scaled_gemv", partial(scaled, scaling=SCALINGS["block"])),
+        "fp8-row": ("scaled_gemv", scaled),
+        "int4": ("gemv_int4", gemv.int4),
+        "int4-zeros": ("gemv_int4", partial(gemv.int4, zeros=8)),
+    }
+    gates = [{"gated": False}, {"gate_layout": "stacked"}, {}, gemv.ACTIVATIONS["gelu_tanh-interleaved"]]
+    sizes = list(product([(6144, 4096), (3584, 3584), (1280, 8192)], (30, 61, 125, 250)))
+    for (name, (op, make)), (turn, ((n, k), batch)) in product(makers.items(), enumerate(sizes)):
+        shape = {"n": n, "k": k, "batch": batch, "bias": BF16, "has_norm": False, "sanitize": n == 1280}
+        yield Case(
+            op,
+            f"layer-{name}-{n}x{k}-m{batch}",
+            fused,
+            make=make,
+            large=True,
+            **shape,
+            **gates[(turn + turn // 4) % 4],
+        )
+
+
+CASES = [*scaled_cases(), *layer_cases(), *epilogue_and_scale_cases(), *prologue_cases(), *w4a8_cases()]

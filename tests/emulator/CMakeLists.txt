@@ -9,11 +9,12 @@ include("${root}/cmake/CudaHeaders.cmake")
 
 file(GLOB_RECURSE kernels CONFIGURE_DEPENDS "${root}/csrc/*.cu")
 file(GLOB_RECURSE bindings CONFIGURE_DEPENDS "${root}/csrc/*.cpp")
-list(FILTER kernels EXCLUDE REGEX "csrc/core/")
+list(FILTER kernels EXCLUDE REGEX "csrc/core/|many_rows/search\\.cu$")
 list(FILTER bindings EXCLUDE REGEX "binding/backend\\.cpp$")
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 
-add_library(decodeops_emulated MODULE ${kernels} ${bindings} backend.cpp block.cpp cublas.cpp host_link.cpp)
+add_library(decodeops_emulated MODULE ${kernels} ${bindings} backend.cpp block.cpp cublas.cpp host_link.cpp
+  tile_search.cpp)
 set_target_properties(decodeops_emulated PROPERTIES CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden)
 target_include_directories(decodeops_emulated PRIVATE . "${root}/csrc")
 target_compile_definitions(decodeops_emulated PRIVATE DECODEOPS_NAMESPACE=decodeops_emulated)

@@ -9,7 +9,7 @@ bool decodeops::should_start_early(void*) { return true; }
 
 // It refuses what the driver would.
 decodeops::TensorMap decodeops::tensor_map(const TiledMatrices& source, const DeviceFacts&) {
-  const int64_t strides = source.row_stride | source.matrix_stride;
+  const int64_t strides = source.row_stride | source.matrix_stride | source.partner_offset;
   if ((reinterpret_cast<uintptr_t>(source.data) | strides) % 16 || strides >> 40 || source.row_bytes <= 0 ||
       source.rows <= 0 || source.matrices <= 0 || source.tile_rows <= 0 || source.tile_rows > 256 ||
       (source.tile_row_bytes != 64 && source.tile_row_bytes != 128)) {

@@ -34,6 +34,7 @@ struct Product {
 };
 
 struct Fiber {
+  unsigned cluster_round = 0;  // That it last arrived in
   std::unique_ptr<char[]> stack;
   jmp_buf resume;  // Unlike swapcontext, a jump makes no system call
   bool is_done = false;
@@ -93,11 +94,17 @@ void create_fiber() {
   if (!_setjmp(scheduler)) setcontext(&context);
 }
 
-void meet(Meeting& meeting, int members) {
+unsigned arrive(Meeting& meeting, int members) {
   const unsigned round = meeting.round;
   if (++meeting.arrived == members) meeting = {0, round + 1};
+  return round;
+}
+
+void wait_for(const Meeting& meeting, unsigned round) {
   wait_until([&] { return meeting.round != round; });
 }
+
+void meet(Meeting& meeting, int members) { wait_for(meeting, arrive(meeting, members)); }
 
 // Returns whether any of the warp's threads ran.
 bool run_warp(unsigned warp) {
@@ -177,7 +184,10 @@ char* shared_memory_of(int cluster_block) { return blocks[cluster_block].shared;
 
 void sync_block() { sync_group(0, blockDim.x); }
 void sync_group(int id, int threads) { meet(block().meetings[id], threads); }
-void sync_cluster() { meet(cluster_meeting, cluster_size * blockDim.x); }
+void arrive_at_group(int id, int threads) { arrive(block().meetings[id], threads); }
+void arrive_at_cluster() { self().cluster_round = arrive(cluster_meeting, cluster_size * blockDim.x); }
+void wait_for_cluster() { wait_for(cluster_meeting, self().cluster_round); }
+void sync_cluster() { arrive_at_cluster(), wait_for_cluster(); }
 
 void wait_until(const std::function<bool()>& condition) {
   if (condition()) return;

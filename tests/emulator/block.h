@@ -20,6 +20,9 @@ char* shared_memory();  // Starts out as NaN in every format
 char* shared_memory_of(int cluster_block);
 void sync_block();
 void sync_group(int id, int threads);
+void arrive_at_group(int id, int threads);
+void arrive_at_cluster();
+void wait_for_cluster();
 void sync_cluster();
 
 // Lets other threads run until the condition holds.

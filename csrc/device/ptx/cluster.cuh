@@ -12,21 +12,43 @@ __device__ inline void sync_cluster() {
 #endif
 }
 
-// Without making writes visible, and so without waiting for stores to global memory.
-__device__ inline void meet_cluster() {
+// The two halves of meet_cluster().
+__device__ inline void arrive_at_cluster() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 #endif
 }
 
-// At the barrier that lies in the same place in another block.
-__device__ inline void arrive_in_block([[maybe_unused]] Barrier& barrier, [[maybe_unused]] int block) {
+__device__ inline void wait_for_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// sync_cluster() without making writes visible, and so without waiting for stores to global memory.
+__device__ inline void meet_cluster() { arrive_at_cluster(), wait_for_cluster(); }
+
+// The same place in a block of the cluster. Without clusters, a block is the only one of its own.
+__device__ inline SharedAddress in_block(SharedAddress address, [[maybe_unused]] int block) {
+#if __CUDA_ARCH__ >= 900
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+#endif
+  return address;
+}
+
+// By a whole warp, which arrives once: at the barrier, and if asked at one that in_block() has found too.
+__device__ inline void arrive_as_warp(Barrier& barrier, [[maybe_unused]] SharedAddress other,
+                                      [[maybe_unused]] bool at_both) {
 #if __CUDA_ARCH__ >= 900
   asm volatile(
-      "{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }" ::
-          "r"(shared_address(&barrier)),
-      "r"(block)
+      "{ .reg .pred mine, both; elect.sync _|mine, 0xFFFFFFFF; setp.ne.and.u32 both, %2, 0, mine; "
+      "@mine mbarrier.arrive.shared.b64 _, [%0]; @both mbarrier.arrive.shared::cluster.b64 _, [%1]; }" ::"r"(
+          shared_address(&barrier)),
+      "r"(other), "r"(uint32_t{at_both})
       : "memory");
+#else
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) barrier.arrive();
 #endif
 }
 
@@ -61,17 +83,16 @@ __device__ inline void send_to_block([[maybe_unused]] SharedAddress address, [[m
 #endif
 }
 
-__device__ inline float4 load_from_block([[maybe_unused]] SharedAddress address, [[maybe_unused]] int block) {
-  float4 out = {};
+// The same for 16 bytes.
+__device__ inline void send_to_block([[maybe_unused]] SharedAddress address, [[maybe_unused]] int block,
+                                     [[maybe_unused]] float4 x, [[maybe_unused]] Barrier& landed) {
 #if __CUDA_ARCH__ >= 900
   asm volatile(
-      "{ .reg .b32 at; mapa.shared::cluster.u32 at, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, "
-      "[at]; }"
-      : "=f"(out.x), "=f"(out.y), "=f"(out.z), "=f"(out.w)
-      : "r"(address), "r"(block)
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+          in_block(address, block)),
+      "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w), "r"(in_block(shared_address(&landed), block))
       : "memory");
 #endif
-  return out;
 }
 
 __device__ inline uint64_t load_word_from_block([[maybe_unused]] SharedAddress address,

@@ -46,6 +46,11 @@ __device__ inline void sync_group(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// Counts the warp at that barrier, and goes on.
+__device__ inline void arrive_at_group(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 // A barrier in shared memory that some warps arrive at and others wait for. Its phases alternate 0, 1.
 struct alignas(8) Barrier {
   uint64_t state;

@@ -31,6 +31,36 @@ __device__ inline uint32_t transpose_matrix(uint32_t pair) {
   return out;
 }
 
+// Lanes 0 to 15 give their rows.
+__device__ inline void load_two_matrices(uint32_t (&out)[2], SharedAddress row, bool transposes) {
+#define DECODEOPS_LOAD_TWO(kind)                                                  \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2" kind ".shared.b16 {%0, %1}, [%2];" \
+               : "=r"(out[0]), "=r"(out[1])                                       \
+               : "r"(row)                                                         \
+               : "memory")
+  if (transposes) DECODEOPS_LOAD_TWO(".trans");
+  if (!transposes) DECODEOPS_LOAD_TWO("");
+#undef DECODEOPS_LOAD_TWO
+}
+
+// Its inverse.
+__device__ inline void store_two_matrices(SharedAddress row, const uint32_t (&pairs)[2], bool transposes) {
+#if __CUDA_ARCH__ >= 900
+#define DECODEOPS_STORE_TWO(kind)                                                                            \
+  asm volatile("stmatrix.sync.aligned.m8n8.x2" kind ".shared.b16 [%0], {%1, %2};" ::"r"(row), "r"(pairs[0]), \
+               "r"(pairs[1])                                                                                 \
+               : "memory")
+  if (transposes) DECODEOPS_STORE_TWO(".trans");
+  if (!transposes) DECODEOPS_STORE_TWO("");
+#undef DECODEOPS_STORE_TWO
+#else
+  const int lane = threadIdx.x % 32;
+  for (int i = 0; i < 2; ++i)
+    store_shared(__shfl_sync(~0u, row, 8 * i + lane / 4) + lane % 4 * 4,
+                 transposes ? transpose_matrix(pairs[i]) : pairs[i]);
+#endif
+}
+
 // c[16 x 8] += a[16 x 16] * b[16 x 8], for T = half or nv_bfloat16.
 template <class T>
 __device__ inline void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {

@@ -30,33 +30,42 @@ __device__ inline void arrive_expecting([[maybe_unused]] Barrier& barrier, [[may
 #endif
 }
 
-// A tile that is read once should be the first to leave L2.
-__device__ inline void tma_load([[maybe_unused]] SharedAddress to, [[maybe_unused]] const TensorMap& map,
-                                [[maybe_unused]] TileOrigin at, [[maybe_unused]] Barrier& landed,
-                                [[maybe_unused]] bool is_read_once) {
-#if __CUDA_ARCH__ >= 900
-  uint64_t evict_first, evict_normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(evict_first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(evict_normal));
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-      "l"(map.descriptor), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed)),
-      "l"(is_read_once ? evict_first : evict_normal)
-      : "memory");
+// The next two are called by a whole warp, of which one lane acts. Electing it, unlike a test of the lane,
+// lets the compiler keep the operands in uniform registers.
+#define DECODEOPS_BY_ONE_LANE(instruction) \
+  "{ .reg .pred mine; elect.sync _|mine, 0xFFFFFFFF; @mine " instruction "; }"
+
+__device__ inline void expect_tiles([[maybe_unused]] Barrier& barrier, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ == 900
+  asm volatile(DECODEOPS_BY_ONE_LANE("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1")::"r"(
+                   shared_address(&barrier)),
+               "r"(bytes)
+               : "memory");
 #endif
 }
 
-// To the same place, and the same barrier, in both blocks of a cluster of two.
-__device__ inline void tma_multicast([[maybe_unused]] SharedAddress to, [[maybe_unused]] const TensorMap& map,
-                                     [[maybe_unused]] TileOrigin at, [[maybe_unused]] Barrier& landed) {
+// Of one box. With kMulticast it goes to the same place, and the same barrier, in both blocks of the cluster.
+template <bool kMulticast>
+__device__ inline void tma_load([[maybe_unused]] SharedAddress to, [[maybe_unused]] const TensorMap& map,
+                                [[maybe_unused]] TileOrigin at, [[maybe_unused]] Barrier& landed,
+                                [[maybe_unused]] uint64_t policy) {
 #if __CUDA_ARCH__ == 900
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-      "l"(map.descriptor), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed)), "h"(uint16_t{3})
-      : "memory");
+#define DECODEOPS_TMA_LOAD(kind, blocks)                                                               \
+  asm volatile(DECODEOPS_BY_ONE_LANE(                                                                  \
+                   "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" kind  \
+                   ".L2::cache_hint [%0], [%1, {%2, %3, 0, %4, %5}], [%6], " blocks "%7")::"r"(to),    \
+               "l"(map.descriptor), "r"(at.x), "r"(at.y >> map.row_shift), "r"(at.y >> map.run_shift), \
+               "r"(at.z), "r"(shared_address(&landed)), "l"(policy)                                    \
+               : "memory")
+  if constexpr (kMulticast) {
+    DECODEOPS_TMA_LOAD(".multicast::cluster", "3, ");
+  } else {
+    DECODEOPS_TMA_LOAD("", "");
+  }
+#undef DECODEOPS_TMA_LOAD
 #endif
 }
+
+#undef DECODEOPS_BY_ONE_LANE
 
 }  // namespace decodeops

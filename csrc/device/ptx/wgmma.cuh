@@ -92,25 +92,30 @@ __device__ inline void wgmma([[maybe_unused]] Accumulator (&d)[kN8][4],
 }
 
 // clang-format off
-#define DECODEOPS_SHARED_WGMMA_OF(type, n, shape_and_types, operands)                                     \
+#define DECODEOPS_SHARED_WGMMA_OF(type, c, n, shape_and_types, operands)                                  \
   if constexpr (kN8 * 8 == n && std::is_same_v<T, type>)                                                  \
     DECODEOPS_ON_HOPPER("wgmma.mma_async.sync.aligned.m64n" #n shape_and_types " {" DECODEOPS_R##n "}, "  \
-                        operands ";" : DECODEOPS_D##n("+f") : "l"(a), "l"(b), "n"(int{kAccumulate}),      \
+                        operands ";" : DECODEOPS_D##n(c) : "l"(a), "l"(b), "n"(int{kAccumulate}),         \
                         "n"(int{kTransposed}) : "memory")
 #define DECODEOPS_SHARED_WGMMA(n, inputs, transposed)                                                     \
-  DECODEOPS_SHARED_WGMMA_OF(half, n, "k16.f32.f16.f16", inputs ", 1, 1, " transposed);                    \
-  DECODEOPS_SHARED_WGMMA_OF(__nv_bfloat16, n, "k16.f32.bf16.bf16", inputs ", 1, 1, " transposed);         \
-  DECODEOPS_SHARED_WGMMA_OF(__nv_fp8_e4m3, n, "k32.f32.e4m3.e4m3", inputs ", 1, 1")
+  DECODEOPS_SHARED_WGMMA_OF(half, "+f", n, "k16.f32.f16.f16", inputs ", 1, 1, " transposed);              \
+  DECODEOPS_SHARED_WGMMA_OF(__nv_bfloat16, "+f", n, "k16.f32.bf16.bf16", inputs ", 1, 1, " transposed);   \
+  DECODEOPS_SHARED_WGMMA_OF(__nv_fp8_e4m3, "+f", n, "k32.f32.e4m3.e4m3", inputs ", 1, 1");                \
+  DECODEOPS_SHARED_WGMMA_OF(int8_t, "+r", n, "k32.s32.s8.s8", inputs)
 // clang-format on
 
 // The same with `a` in shared memory too, laid out as `b` is.
-template <class T, bool kAccumulate, bool kTransposed = false, int kN8>
-__device__ inline void shared_wgmma([[maybe_unused]] float (&d)[kN8][4], [[maybe_unused]] uint64_t a,
+template <class T, bool kAccumulate, bool kTransposed = false, class Accumulator, int kN8>
+__device__ inline void shared_wgmma([[maybe_unused]] Accumulator (&d)[kN8][4], [[maybe_unused]] uint64_t a,
                                     [[maybe_unused]] uint64_t b) {
-  static_assert(kN8 == 2 || kN8 == 4 || kN8 == 8 || kN8 == 16);
+  static_assert(kN8 % 2 == 0 && kN8 <= 16);
   DECODEOPS_SHARED_WGMMA(16, "%8, %9, %10", "%11, %11");
   DECODEOPS_SHARED_WGMMA(32, "%16, %17, %18", "%19, %19");
+  DECODEOPS_SHARED_WGMMA(48, "%24, %25, %26", "%27, %27");
   DECODEOPS_SHARED_WGMMA(64, "%32, %33, %34", "%35, %35");
+  DECODEOPS_SHARED_WGMMA(80, "%40, %41, %42", "%43, %43");
+  DECODEOPS_SHARED_WGMMA(96, "%48, %49, %50", "%51, %51");
+  DECODEOPS_SHARED_WGMMA(112, "%56, %57, %58", "%59, %59");
   DECODEOPS_SHARED_WGMMA(128, "%64, %65, %66", "%67, %67");
 }
 

@@ -13,6 +13,11 @@ struct Tag {
   using Type = T;
 };
 
+inline bool has_usual_scales(const Weights& weights, DType operand) {
+  return weights.format == WeightFormat::int4 && weights.group_size == kTileInputs &&
+         weights.scales.dtype == operand;
+}
+
 // Calls use(Tag<Format>()). An 8-bit operand must be one that choose_route() allows.
 template <class Use>
 void with_format(const Problem& problem, const Weights& weights, DType operand, Use use) {
@@ -23,8 +28,7 @@ void with_format(const Problem& problem, const Weights& weights, DType operand, 
     if (weights.format == WeightFormat::int4) {
       if (has_short_groups(weights.group_size, problem.k))
         return use(Tag<Int4<T, Int4Layout::short_groups>>());
-      const bool is_usual =
-          weights.group_size == kTileInputs && weights.scales.dtype == operand && !weights.zeros.data;
+      const bool is_usual = has_usual_scales(weights, operand) && !weights.zeros.data;
       return is_usual ? use(Tag<Int4<T, Int4Layout::usual>>()) : use(Tag<Int4<T, Int4Layout::whole_tiles>>());
     }
     if (weights.dtype == DType::i8) return use(Tag<WidenedBytes<T, DType::i8>>());
@@ -39,12 +43,25 @@ void with_format(const Problem& problem, const Weights& weights, DType operand, 
                                                                        : use(Tag<Plain<int8_t>>());
 }
 
+// The same, with the formats that only the many-rows mainloop has.
+template <class Use>
+void with_any_format(const Problem& problem, const Weights& weights, DType operand, Use use) {
+  if (!problem.x_is_in_order || !has_usual_scales(weights, operand))
+    return with_format(problem, weights, operand, use);
+  const auto with_16_bits = [&](auto tag) {
+    using T = typename decltype(tag)::Type;
+    weights.zeros.data ? use(Tag<Int4<T, Int4Layout::in_order_with_zeros>>())
+                       : use(Tag<Int4<T, Int4Layout::in_order>>());
+  };
+  operand == DType::f16 ? with_16_bits(Tag<half>()) : with_16_bits(Tag<bfloat16>());
+}
+
 // What planning needs to know of a format.
 struct FormatFacts {
   int weight_bits, operand_bytes;
   Order order;
   Shuffle shuffle;
-  bool is_rare;
+  bool is_rare, can_swap;
   ScaleKind scales;
   TileCost cost;
   float output_scale;
@@ -52,12 +69,12 @@ struct FormatFacts {
 
 inline FormatFacts format_facts(const Problem& problem, const Weights& weights, DType operand) {
   FormatFacts facts = {};
-  with_format(problem, weights, operand, [&](auto tag) {
+  with_any_format(problem, weights, operand, [&](auto tag) {
     using Format = typename decltype(tag)::Type;
-    facts = {Format::kWeightBits, sizeof(typename Format::Operand),
-             Format::kOrder,      Format::kShuffle,
-             Format::kIsRare,     Format::Scales::kKind,
-             Format::kCost,       Format::kOutputScale};
+    facts = {
+        Format::kWeightBits, sizeof(typename Format::Operand),    Format::kOrder,        Format::kShuffle,
+        Format::kIsRare,     std::is_same_v<Format, Bytes<e4m3>>, Format::Scales::kKind, Format::kCost,
+        Format::kOutputScale};
   });
   return facts;
 }

@@ -40,10 +40,12 @@ __device__ inline uint4 widen_octet(uint2 words, DType type) {
 template <class Base>
 class BlockScaled : public Base {
  public:
-  __device__ BlockScaled(const Call& call, const BlockScales& scales, int first_input)
+  using typename Base::Scales;
+
+  __device__ BlockScaled(const Call& call, const Scales& scales, int first_input)
       : call_(call), scales_(scales), k_tile_(uint32_t(first_input) / kTileInputs) {}
 
-  __device__ void end_span() { of_rows_ = scales_.of_weights(call_, k_tile_); }
+  __device__ void end_span() { of_rows_ = scales_.of_rows(call_, k_tile_); }
 
   template <class Sums, class Span>
   __device__ void promote(Sums& sums, const Span& span) const {
@@ -52,7 +54,7 @@ class BlockScaled : public Base {
 
  private:
   const Call& call_;
-  const BlockScales& scales_;
+  const Scales& scales_;
   const int k_tile_;
   float2 of_rows_;
 };
@@ -61,14 +63,21 @@ class BlockScaled : public Base {
 template <class T>
 struct Bytes : BlockScaled<Undecoded<T, BlockScales>> {
   using Bytes::BlockScaled::BlockScaled;
-  static constexpr TileCost kCost = {4, std::is_same_v<T, int8_t> ? 1.1f : 0.75f};
+  static constexpr TileCost kCost = {23, std::is_same_v<T, int8_t> ? 1.1f : 0.78f};
+};
+
+// Bytes<e4m3> for the many-rows mainloop's swapped tiles. Loading a scale for each of the MMA's columns would
+// take a third of the bandwidth of shared memory.
+struct SwappedFp8 : BlockScaled<Undecoded<e4m3, SwappedBlockScales>> {
+  using BlockScaled::BlockScaled;
+  static constexpr bool kIsSwapped = true;
 };
 
 // Weights of kType under an x of T.
 template <class T, DType kType>
 struct WidenedBytes : BlockScaled<FormatBase<T, 8, Order::runs, BlockScales>> {
   using WidenedBytes::BlockScaled::BlockScaled;
-  static constexpr TileCost kCost = {kIsHalf<T> ? 25.0f : 50.0f, 1.8f};
+  static constexpr TileCost kCost = {kIsHalf<T> ? 55.0f : 80.0f, 1.8f};
   static constexpr bool kIsRare = kType != DType::e4m3;
 
   __device__ void decode(uint32_t (&pairs)[4], const Piece& piece, int row, int round) const {

@@ -73,9 +73,11 @@ struct FormatBase {
   static constexpr int kPieceRounds = kRounds * kPieceBytes / kBytes;
 
   static constexpr int kSpanRounds = kRounds;
-  static constexpr bool kIsExact = false;   // Its accumulators lose nothing, so a span may be many k-tiles
-  static constexpr float kOutputScale = 1;  // Undoes a constant factor that decoding leaves in
-  static constexpr bool kIsRare = false;    // It is not compiled for the widest tiles
+  static constexpr bool kIsExact = false;    // Its accumulators lose nothing, so a span may be many k-tiles
+  static constexpr float kOutputScale = 1;   // Undoes a constant factor that decoding leaves in
+  static constexpr bool kIsDecoded = true;   // Otherwise wgmma reads the weights from shared memory
+  static constexpr bool kIsSwapped = false;  // x is the MMA's A operand, and the weights are B
+  static constexpr bool kIsRare = false;     // It is not compiled for the widest tiles
 
   static constexpr Shuffle kShuffle = Shuffle::none;
 
@@ -115,6 +117,8 @@ struct FormatBase {
 // For the formats whose operands are the weights as they are.
 template <class T, class Scales>
 struct Undecoded : FormatBase<T, 8 * sizeof(T), Order::natural, Scales> {
+  static constexpr bool kIsDecoded = false;
+
   __device__ void decode(uint32_t (&registers)[4], const Piece& piece, int row, int) const {
     for (int i = 0; i < 4; ++i) registers[i] = piece.row[row][i];
   }

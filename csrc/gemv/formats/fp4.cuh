@@ -10,7 +10,7 @@ namespace decodeops::gemv {
 template <class T>
 class Fp4 : public FormatBase<T, 4, Order::runs, GroupScales<2>> {
  public:
-  static constexpr TileCost kCost = {60, 1.7f};
+  static constexpr TileCost kCost = {100, 1.9f};
   static constexpr float kOutputScale = kIsHalf<T> ? 0x1p7f : 0x1p8f;
   static constexpr Shuffle kShuffle = Shuffle::pairs;
 

@@ -9,7 +9,9 @@ namespace decodeops::gemv {
 // Options that a mainloop tests at run time take a fifth of its instructions. So the usual layout has code of
 // its own.
 enum class Int4Layout {
-  usual,         // Groups of 128, with scales in x's 16-bit dtype, and no zero points
+  usual,     // Groups of 128, with scales in x's 16-bit dtype, and no zero points
+  in_order,  // The same under an x that is not arranged, which takes more instructions
+  in_order_with_zeros,
   whole_tiles,   // Any other whose groups are whole k-tiles
   short_groups,  // Groups of any multiple of 32
 };
@@ -56,24 +58,30 @@ class GroupScaled : public Base {
 
 // With its sign bit flipped a nibble is q + 8. Alone in either half of T's low byte it reads as a subnormal
 // in proportion to that, and one FMA brings it to (q - zero) / kOutputScale.
-template <class T, Int4Layout kLayout>
-class Int4 : public GroupScaled<FormatBase<T, 4, Order::dealt, GroupScales<0>>,
-                                std::conditional_t<kLayout == Int4Layout::usual, T, void>> {
+template <class T, Int4Layout kLayout,
+          bool kIsInOrder = kLayout == Int4Layout::in_order || kLayout == Int4Layout::in_order_with_zeros,
+          bool kHasUsualScales = kIsInOrder || kLayout == Int4Layout::usual>
+class Int4 : public GroupScaled<FormatBase<T, 4, kIsInOrder ? Order::natural : Order::dealt, GroupScales<0>>,
+                                std::conditional_t<kHasUsualScales, T, void>> {
   static constexpr int kLargestExponent = kIsHalf<T> ? 15 : 127, kShift = kIsHalf<T> ? 9 : 6;
 
  public:
   static constexpr bool kHasShortGroups = kLayout == Int4Layout::short_groups;
-  static constexpr TileCost kCost = kHasShortGroups ? TileCost{100, 2.4f} : TileCost{39, 1.8f};
+  static constexpr TileCost kCost =
+      kHasShortGroups ? TileCost{130, 2.4f} : TileCost{kIsInOrder ? 90 : 67, 1.8f};
   static constexpr int kSpanRounds = kHasShortGroups ? 1 : 4;
-  static constexpr bool kIsRare = kLayout != Int4Layout::usual;
+  static constexpr bool kIsRare = kHasShortGroups || kLayout == Int4Layout::in_order_with_zeros;
   static constexpr float kOutputScale = 1 << kShift;
-  static constexpr Shuffle kShuffle = Shuffle::pairs;
+  static constexpr Shuffle kShuffle = kIsInOrder ? Shuffle::none : Shuffle::pairs;
+  static constexpr int kPieceRounds = kIsInOrder ? 1 : 4;
 
   __device__ Int4(const Call& call, const GroupScales<0>& scales, int first_input)
       : Int4::GroupScaled(call, scales, first_input) {
     constexpr uint32_t kMinus = 0x80008000;
     offset_[0] = offset_[1] = pair_of_powers<T>(3 - kShift) | kMinus;
-    if (kLayout == Int4Layout::usual || !call.has(kZeros)) return;
+    // This is still the same, but ptxas cannot know. It would set a constant anew for every FMA.
+    if (kLayout == Int4Layout::in_order) offset_[0] = offset_[1] |= call.features & kZeros;
+    if (kHasUsualScales ? kLayout != Int4Layout::in_order_with_zeros : !call.has(kZeros)) return;
     constexpr uint32_t k120 = pair_of_powers<T>(6 - kShift) | (kIsHalf<T> ? 0x03800380 : 0x00700070);
     // zero + 128 reads as a subnormal too, and -(zero + 8) is 120 less that.
     for (int row = 0; row < 2; ++row) {
@@ -82,13 +90,35 @@ class Int4 : public GroupScaled<FormatBase<T, 4, Order::dealt, GroupScales<0>>,
     }
   }
 
+  __device__ static int3 lane_place() {
+    return kIsInOrder ? int3{quad_id(), 0, 0} : Int4::FormatBase::lane_place();
+  }
+
+  // In order, a piece is one chunk of each row, the same for all of a quad.
+  template <int kHalves = 2>
+  __device__ static void load_piece(Piece& piece, SharedAddress lane_start, int lower_offset, int index,
+                                    int first_half = 0) {
+    if constexpr (kIsInOrder) {
+      for (int row = 0; row < 2; ++row) {
+        const uint4 words = load_shared(Swizzled<64>::skip_chunks(lane_start, index) + row * lower_offset);
+        memcpy(piece.row[row], &words, sizeof(words));
+      }
+    } else {
+      Int4::FormatBase::template load_piece<kHalves>(piece, lane_start, lower_offset, index, first_half);
+    }
+  }
+
   __device__ void decode(uint32_t (&pairs)[4], const Piece& piece, int row, int round) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int place = i % 2 * 4;
-      const uint32_t nibbles =
-          mask_and_flip(piece.row[row][round] >> i / 2 * 8, 0x000F000F << place, 0x00080008 << place);
-      pairs[i] = fma_pairs<T>(nibbles, pair_of_powers<T>(kLargestExponent - place), offset_[row]);
+      // In order, a lane has one byte of each word, and takes a nibble of it to either half.
+      const int low = kIsInOrder ? 0 : i % 2 * 4, high = kIsInOrder ? 4 : low;
+      const uint32_t bytes = kIsInOrder ? __byte_perm(piece.row[row][i], 0, quad_lane() * 0x0101)
+                                        : piece.row[row][round] >> i / 2 * 8;
+      const uint32_t ones = 1 << low | 0x10000 << high;
+      const uint32_t factors = (pair_of_powers<T>(kLargestExponent - low) & 0xFFFF) |
+                               (pair_of_powers<T>(kLargestExponent - high) & 0xFFFF0000);
+      pairs[i] = fma_pairs<T>(mask_and_flip(bytes, 15 * ones, 8 * ones), factors, offset_[row]);
     }
   }
 
@@ -100,7 +130,7 @@ class Int4 : public GroupScaled<FormatBase<T, 4, Order::dealt, GroupScales<0>>,
 // an int8 of 16 times its value.
 struct Int4AsInt8 : GroupScaled<FormatBase<int8_t, 4, Order::runs, GroupScales<0>>, void> {
   using GroupScaled::GroupScaled;
-  static constexpr TileCost kCost = {20, 1.2f};
+  static constexpr TileCost kCost = {29, 1.4f};
   static constexpr float kOutputScale = 1.0f / 16;
   static constexpr Shuffle kShuffle = Shuffle::evens_first;
 

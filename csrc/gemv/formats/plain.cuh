@@ -8,7 +8,7 @@ namespace decodeops::gemv {
 template <class T>
 struct Plain : Undecoded<T, NoScales> {
   static constexpr bool kIsExact = std::is_same_v<T, int8_t>;
-  static constexpr TileCost kCost = kIsExact ? TileCost{4, 0.75f} : TileCost{10, 2.2f};
+  static constexpr TileCost kCost = kIsExact ? TileCost{2, 0.86f} : TileCost{23, 1.8f};
 
   __device__ Plain(const Call&, const NoScales&, int) {}
 

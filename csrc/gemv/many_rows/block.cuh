@@ -1,8 +1,9 @@
-// What the warps of a many-rows block share: the call, the layout of shared memory, and the two pipelines.
+// What the warps of a many-rows block share: the call, the layout of shared memory, and the pipelines.
 #pragma once
 
 #include "device/pipeline.cuh"
 #include "device/tile_copy.cuh"
+#include "device/warpgroup.cuh"
 #include "gemv/many_rows/plan.cuh"
 
 namespace decodeops::gemv {
@@ -13,9 +14,19 @@ struct MainloopCall : TileCall {
   TensorMap weight_tiles = {}, x_tiles = {};
 };
 
+// What the epilogue needs to know of a tile. The rows are in the order that they have in a stage.
+struct alignas(16) TileFacts {
+  Affine affines[kMostConsumers * kWarpgroupRows];
+  float x_scales[kMostSwappedColumns];
+  char* outputs[kMostSwappedColumns];  // Where each column's start
+};
+
 struct alignas(1024) MainloopShared {
   PipelineBarriers<kMaxStages> tiles;
   PipelineBarriers<kMaxWindows> windows;
+  PipelineBarriers<2> facts_ready;
+  TileFacts facts[2];
+  Barrier parts_landed[kMostConsumers];
   const char* x_rows[kWideColumns];  // Of an expert's tile
 };
 static_assert(sizeof(MainloopShared) == kHeaderBytes);
@@ -26,13 +37,14 @@ constexpr int kTileRowBytes = Format::kBytes < 128 ? Format::kBytes : 128;
 
 class ManyRowsBlock {
  public:
-  __device__ ManyRowsBlock(const MainloopCall& call, MainloopShared& shared)
+  __device__ ManyRowsBlock(const MainloopCall& call, MainloopShared& shared, int slice = 0, int slices = 1)
       : call_(call),
         scheduler_(call.scheduler),
         shared_(shared),
         first_stage_(shared_address(&shared + 1)),
-        tiles_(shared.tiles, call.stages),
-        windows_(shared.windows, call.windows) {}
+        tiles_(shared.tiles, call.stages, slice, slices),
+        windows_(shared.windows, call.windows),
+        facts_(shared.facts_ready, 2) {}
 
  protected:
   template <class Format>
@@ -43,15 +55,15 @@ class ManyRowsBlock {
 
   __device__ SharedAddress stage_address(int stage) const { return first_stage_ + stage * call_.stage_bytes; }
 
-  // A stage has a tile's gates and then its ups, if they are stacked.
-  __device__ int stack_tile_rows() const { return scheduler_.tile_rows >> call_.stack_shift; }
-
   __device__ int x_row(int column) const {
     return call_.has(kExperts) ? call_.pairs_per_x_row.divide(call_.sorted_pairs[column]) : column;
   }
 
-  // Every warp comes here once, after which the barriers are ready.
-  __device__ void meet_block() const { scheduler_.x_sharers > 1 ? sync_cluster() : sync_warps(); }
+  __device__ uint32_t out_row(int column) const {
+    return call_.has(kExperts) ? call_.sorted_pairs[column] : column >> call_.terms_log2;
+  }
+
+  static constexpr int kBarriersReady = 6;  // The id of a barrier, at which the producer waits for them
 
   template <class Visit>
   __device__ void for_each_window(const Tile& tile, Visit visit) const {
@@ -68,6 +80,7 @@ class ManyRowsBlock {
   const SharedAddress first_stage_;
   Pipeline<kMaxStages> tiles_;
   Pipeline<kMaxWindows> windows_;
+  Pipeline<2> facts_;
 };
 
 }  // namespace decodeops::gemv

@@ -9,23 +9,28 @@ void many_rows(const Problem& problem, const Weights& weights, const Route& rout
                const Gpu& gpu) {
   const FormatFacts format = format_facts(problem, weights, route.operand);
   MainloopCall call = {{make_call(problem, weights, format)}};
-  const LaunchShape shape = lay_out(call, format, choose_tiles(call, format, gpu.device), gpu.device);
+  call.pair_shift = call.gate_shift;
+  const TileShape tiles = choose_tiles(call, format, gpu.device);
+  const LaunchShape shape = lay_out(call, format, tiles, gpu.device);
   const Scheduler& scheduler = call.scheduler;
+  // The partner of a gate is its up, which thus reaches the same thread.
+  const int64_t stride = call.weight.stride[1];
   call.weight_tiles =
-      tensor_map({call.weight.data, call.weight.stride[1], call.weight.stride[0],
-                  call.k / 8 * format.weight_bits, call.n, call.batches, format.weight_bits == 4 ? 64 : 128,
-                  scheduler.tile_rows >> call.epilogue.is_stacked},
+      tensor_map({call.weight.data, stride << (call.gate_shift - call.stack_shift), call.weight.stride[0],
+                  call.k / 8 * format.weight_bits, call.n >> call.gate_shift, call.batches,
+                  format.weight_bits == 4 ? 64 : 128, scheduler.tile_rows, tiles.sharers > 1,
+                  call.epilogue.gated, call.gate_shift * stride * call.matrix_row(1)},
                  gpu.device);
   if (call.has_experts()) {
     sort_pairs(call, scratch, gpu);
   } else {
     const auto x = in_bytes(call.x);
-    call.x_tiles =
-        tensor_map({x.data, x.stride[1], x.stride[0], call.x_length * format.operand_bytes, scheduler.columns,
-                    call.batches, 128, scheduler.column_step / scheduler.x_sharers},
-                   gpu.device);
+    call.x_tiles = tensor_map({x.data, x.stride[1], x.stride[0], call.x_length * format.operand_bytes,
+                               scheduler.columns, call.batches, 128, scheduler.column_step},
+                              gpu.device);
   }
-  with_format(problem, weights, route.operand, [&](auto tag) {
+  if (tiles.is_swapped) return launch<many_rows_kernel<SwappedFp8, kWideColumns>>(gpu, shape, call);
+  with_any_format(problem, weights, route.operand, [&](auto tag) {
     using Format = typename decltype(tag)::Type;
     if constexpr (!Format::kIsRare) {
       if (scheduler.tile_columns > kNarrowColumns)

@@ -19,129 +19,150 @@ class Consumer : TileOutputs {
   static constexpr int kRowBytes = kTileRowBytes<Format>;
 
  public:
-  using TileOutputs::TileOutputs;
+  __device__ Consumer(const MainloopCall& call, MainloopShared& shared, int consumer)
+      : TileOutputs(call, shared, consumer, Format::kIsSwapped) {}
 
-  // A warp beyond the tile's rows has to take part in its warpgroup's products. It repeats the first one's.
-  __device__ void run(int consumer_warp) {
-    const int warp = consumer_warp * kWarpRows < scheduler_.tile_rows ? consumer_warp : 0,
-              consumer = consumer_warp / 4;
+  __device__ void run(int warp) {
+    init_barriers(warp);
+    scheduler_.sharers > 1 ? arrive_at_cluster() : arrive_at_group(kBarriersReady, blockDim.x);
+    // A warp beyond the tile's rows has to take part in its warpgroup's products. It repeats the first one's.
+    int first_row = group_ * kWarpgroupRows + warp % 4 * kWarpRows;
+    if (!Format::kIsSwapped && first_row >= scheduler_.tile_rows) first_row = group_ * kWarpgroupRows;
     const int3 place = Format::lane_place();
-    const int row = (kWarpRows * warp >> call_.stack_shift) + place.x;
-    const uint32_t weights =
-        pinned(call_.x_tile_bytes + Swizzled<kRowBytes>::offset(row, place.z) + place.y * lower_offset());
-    bool is_first = true;
-    init_barriers(consumer_warp);
-    scheduler_.for_each_tile([&](const Tile&) { meet_block(); },
-                             [&](const Tile& tile) {
-                               if (is_first) start(tile);
-                               is_first = false;
-                               fill_tables(tile, consumer);
-                               Sums sums = {};
-                               multiply<kMostColumns / 8>(sums, tile, warp, weights);
-                               with_output_kind(call_, [&](auto kind) {
-                                 constexpr OutputKind kKind = decltype(kind)::value;
-                                 tile.is_split ? finish<true, kKind>(sums, tile, consumer)
-                                               : finish<false, kKind>(sums, tile, consumer);
-                               });
-                             });
+    const Lane lane = {
+        first_row,
+        Format::kIsDecoded
+            ? pinned(call_.x_tile_bytes +
+                     Swizzled<kRowBytes>::offset(first_row + 8 * place.y + place.x, place.z))
+            : (Format::kIsSwapped ? 0 : call_.x_tile_bytes) + group_ * kWarpgroupRows * kRowBytes,
+        tiles_.empty_barriers_in(blockIdx.y ^ (scheduler_.sharers - 1))};
+    scheduler_.for_each_tile([&](const Tile& tile) {
+      if (tile.is_first) start(tile);
+
+      if (call_.has(kResidual)) request_residual(tile, own_chunks(tile));
+      Sums sums;
+      multiply<kMostColumns / 8>(sums, tile, lane);
+      add_parts(sums, tile);
+      with_output_kind(call_,
+                       [&](auto kind) { finish<decltype(kind)::value>(sums, tile, own_chunks(tile)); });
+    });
   }
 
  private:
-  __device__ int lower_offset() const {
-    return call_.stack_shift ? stack_tile_rows() * Format::kBytes : 8 * kRowBytes;
-  }
+  // What a thread needs in the mainloop, and is the same for all tiles.
+  struct Lane {
+    int first_row;                 // Its warp's, of the MMA
+    uint32_t a;                    // Where in a stage it starts to read that operand
+    SharedAddress empty_barriers;  // Of the block that shares the weights
+  };
 
   // A warp sets up one barrier at a time, in 30 ns each, so the consumers' warps share the work.
-  __device__ void init_barriers(int consumer_warp) const {
-    if (lane_id() != 0) return;
-    const int warps = warp_count() - 4, x_arrivals = call_.has(kExperts) ? kWarpSize : tile_copy_arrivals();
+  __device__ void init_barriers(int warp) const {
+    if (thread_afresh() % kWarpSize != 0) return;
+    const int warps = call_.consumer_warps;
 #pragma unroll 1
-    for (int i = consumer_warp; i < call_.stages; i += warps)
-      shared_.tiles.init_stage(i, (1 + call_.stack_shift) * tile_copy_arrivals() + x_arrivals,
-                               warps * scheduler_.x_sharers);
+    for (int i = warp; i < call_.stages; i += warps)
+      shared_.tiles.init_stage(i, call_.full_arrivals, call_.empty_arrivals);
 #pragma unroll 1
-    for (int i = warps - 1 - consumer_warp; i < call_.windows; i += warps)
+    for (int i = warps - 1 - warp; i < call_.windows; i += warps)
       shared_.windows.init_stage(i, 2 * kScaleThreads, warps);
-    fence_async_proxy();
+    if (warp % 4 == 1) shared_.parts_landed[consumer_].init_unfenced(1);
+    if (warp / 2 == 1) shared_.facts_ready.init_stage(warp % 2, 2 * kScaleThreads, warps);
+    fence_barrier_init();
   }
 
   // The consumers have nothing else to do yet, and are many. So they fetch the block's first window of group
-  // scales. Such formats come after the packing of x, which has waited for whatever wrote them.
+  // scales.
   __device__ void start(const Tile& tile) const {
     if constexpr (kHasGroups) {
-      const int first_row = thread_afresh() / kWarpSize * kWarpRows - kWarpgroupRows;
-      GroupWindow::request(call_, {stage_address(call_.stages), tile, tile.first_k_tile, 0}, first_row,
-                           first_row + kWarpRows, lane_id(), kWarpSize);
+      if (!call_.has(kConstantWeights)) wait_for_prior_kernels();
+      GroupWindow::request(call_, {stage_address(call_.stages), tile, tile.first_k_tile, 0}, 0, tile.rows,
+                           thread_afresh() - kWarpgroupThreads, call_.consumer_warps * kWarpSize);
       commit_copies();
     }
     wait_for_prior_kernels();
     let_next_kernel_start();
-    if constexpr (kHasGroups) {
-      wait_for_copies<0>();
-      // A warp beyond the tile's rows reads the first one's.
-      scheduler_.tile_rows % kWarpgroupRows ? sync_consumers() : __syncwarp();
-    }
+    if (scheduler_.sharers > 1) wait_for_cluster();
+    if constexpr (kHasGroups) wait_for_copies<0>();
+    sync_consumers();  // The barriers and the first window are ready
   }
 
   // By the narrowest MMAs that cover the tile.
   template <int kN8>
-  __device__ void multiply(Sums& sums, const Tile& tile, int warp, uint32_t weights) {
-    if constexpr (constexpr int kNarrower = kN8 - kMostColumns / 8 / kWidths; kNarrower > 0) {
-      if (tile.width < 8 * kN8) return multiply<kNarrower>(sums, tile, warp, weights);
+  __device__ void multiply(Sums& sums, const Tile& tile, const Lane& lane) {
+    constexpr int kNarrower = kN8 - (Format::kIsSwapped ? kChunkWidth : kMostColumns / kWidths) / 8;
+    if constexpr (8 * kNarrower >= (Format::kIsSwapped ? kLeastSwappedRows : kChunkWidth)) {
+      if ((Format::kIsSwapped ? scheduler_.tile_rows : tile.width) < 8 * kN8)
+        return multiply<kNarrower>(sums, tile, lane);
     }
+    if constexpr (kN8 == 2 && Format::kWeightBits == 4) {
+      if (tile.width == 8) return multiply<1>(sums, tile, lane);
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * round_up(kN8, 2); ++i) sums[i / 4][i % 4] = 0;
     for_each_window(tile, [&](const Window& window) {
-      const Scales scales(call_, window, kWarpRows * warp);
+      const Scales scales(call_, window, lane.first_row);
       if (has_windows<Format>()) windows_.wait_until_full();
       typename Format::Accumulator span[kN8][4];
       // Exact spans start from it. For other integers it keeps the compiler from serialising the wgmmas.
       if constexpr (std::is_same_v<typename Format::Accumulator, int>) memset(span, 0, sizeof(span));
 #pragma unroll 1
-      for (int k_tile = window.first_k_tile; k_tile < window.end_k_tile; ++k_tile)
-        multiply_k_tile(sums, span, scales, k_tile, weights);
+      for (int k_tile = window.first_k_tile + slice_; k_tile < window.end_k_tile; k_tile += scheduler_.slices)
+        multiply_k_tile(sums, span, scales, k_tile, lane);
       if constexpr (Format::kIsExact) Format(call_, scales, 0).promote(sums, span);
       if (has_windows<Format>()) windows_.release();
     });
   }
 
-  // Each batch of rounds is decoded while the one before is being multiplied.
   template <class Accumulator, int kN8>
   __device__ void multiply_k_tile(Sums& sums, Accumulator (&span)[kN8][4], const Scales& scales, int k_tile,
-                                  uint32_t weights) {
-    constexpr bool kHasSpareRegisters = 8 * kN8 < kMostColumns;
-    constexpr int kBatch = kHasSpareRegisters && Format::kSpanRounds > 1 ? 2 : 1;
-    // What has been loaded, the compiler decodes at once.
-    constexpr int kHalves = kHasSpareRegisters || Format::kPieceRounds == 1 ? 2 : 1,
-                  kLoadRounds = Format::kPieceRounds * kHalves / 2;
+                                  const Lane& lane) {
     const SharedAddress stage = stage_address(tiles_.stage());
     Piece piece;
 #pragma unroll
     for (int first = 0; first < Format::kRounds; first += Format::kSpanRounds) {
       Format format(call_, scales, k_tile * kTileInputs + first * (kTileInputs / Format::kRounds));
       if (first == 0) tiles_.wait_until_full();
-      if (first == 0 && call_.has(kExperts)) fence_async_proxy();  // cp.async gathered x
-#pragma unroll
-      for (int batch = first; batch < first + Format::kSpanRounds; batch += kBatch) {
-        uint32_t a[2 * kBatch][4];
-        if (batch >= first + 2 * kBatch) wgmma_wait<1>();  // Which frees registers
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          const int round = batch + i, index = round / Format::kPieceRounds;
-          if (round % kLoadRounds == 0) {
-            Format::template load_piece<kHalves>(
-                piece, stage + weights + index / 2 * stack_tile_rows() * kRowBytes, lower_offset(), index % 2,
-                round % Format::kPieceRounds / kLoadRounds);
-          }
-          decode_round(a[2 * i], a[2 * i + 1], format, piece, round);
-        }
-        batch == first && !Format::kIsExact
-            ? issue_product<typename Format::Operand>(span, a, stage, 2 * batch)
-            : issue_product<typename Format::Operand, true>(span, a, stage, 2 * batch);
+      if (first == 0 && kN8 > 1 && call_.has(kExperts)) fence_async_proxy();  // cp.async gathered x
+      if constexpr (Format::kIsDecoded) {
+        decode_and_issue(span, format, piece, first, stage, stage + lane.a);
+      } else {
+        issue_shared_product<typename Format::Operand, 2 * Format::kRounds, Format::kIsExact>(
+            span, stage + lane.a, scheduler_.tile_rows * kRowBytes,
+            stage + (Format::kIsSwapped ? call_.x_tile_bytes : 0));
       }
       format.end_span();
       finish_product(span);
       if (first + Format::kSpanRounds == Format::kRounds)
-        tiles_.release(8 * kN8 >= kLeastSharedColumns && scheduler_.x_sharers > 1);
+        tiles_.release(lane.empty_barriers, scheduler_.sharers > 1);
       if constexpr (!Format::kIsExact) format.promote(sums, span);
+    }
+  }
+
+  // Each batch of rounds is decoded while the one before is being multiplied.
+  template <class Accumulator, int kN8>
+  __device__ static void decode_and_issue(Accumulator (&span)[kN8][4], const Format& format, Piece& piece,
+                                          int first_round, SharedAddress x, SharedAddress weights) {
+    constexpr bool kHasSpareRegisters = 8 * kN8 < kMostColumns;
+    constexpr int kBatch = kHasSpareRegisters && Format::kSpanRounds > 1 ? 2 : 1;
+    // What has been loaded, the compiler decodes at once.
+    constexpr int kHalves = kHasSpareRegisters || Format::kPieceRounds == 1 ? 2 : 1,
+                  kLoadRounds = Format::kPieceRounds * kHalves / 2;
+#pragma unroll
+    for (int batch = first_round; batch < first_round + Format::kSpanRounds; batch += kBatch) {
+      uint32_t a[2 * kBatch][4];
+      if (batch >= first_round + 2 * kBatch) wgmma_wait<1>();  // Which frees registers
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int round = batch + i;
+        if (round % kLoadRounds == 0) {
+          Format::template load_piece<kHalves>(piece, weights, 8 * kRowBytes, round / Format::kPieceRounds,
+                                               round % Format::kPieceRounds / kLoadRounds);
+        }
+        decode_round(a[2 * i], a[2 * i + 1], format, piece, round);
+      }
+      batch == first_round ? issue_product<typename Format::Operand>(span, a, x, 2 * batch)
+                           : issue_product<typename Format::Operand, true>(span, a, x, 2 * batch);
     }
   }
 };
@@ -166,11 +187,11 @@ __global__ void __maxnreg__(kLaunchRegisters<kMostColumns>)
   if (warp < 4) {
     change_registers<kLaunchRegisters<kMostColumns>, kProducerRegisters>();
     Producer<Format>(call, shared).run(warp);
-    if (gridDim.y > 1) meet_cluster();
+    if (call.scheduler.sharers > 1) meet_cluster();
   } else {
     change_registers<kLaunchRegisters<kMostColumns>, kConsumerRegisters<kMostColumns>>();
-    Consumer<Format, kMostColumns>(call, shared).run(warp - 4);
-    if (gridDim.y > 1) meet_cluster();  // Shared memory must outlast its uses by other blocks
+    Consumer<Format, kMostColumns>(call, shared, warp / 4 - 1).run(warp - 4);
+    if (call.scheduler.sharers > 1) meet_cluster();  // Barriers must outlast the other block's arrivals
   }
 }
 

@@ -1,151 +1,185 @@
-// Takes a many-rows consumer's sums to the epilogue, and adds up those of a split tile on the way.
+// The epilogue of the many-rows mainloop. It works on the accumulators where they are, and only the rounded
+// outputs pass through shared memory, to leave as whole lines.
 #pragma once
 
-#include "gemv/many_rows/block.cuh"
+#include "gemv/many_rows/fix_up.cuh"
 
 namespace decodeops::gemv {
 
-class TileOutputs : protected ManyRowsBlock {
+class TileOutputs : protected FixUp {
+  static constexpr int kStagedChunks = kWarpgroupRows / kChunkWidth, kStagedRowsBytes = 16 * 128;
+
  public:
-  using ManyRowsBlock::ManyRowsBlock;
+  using FixUp::FixUp;
 
  protected:
-  __device__ static void sync_consumers() { sync_group(kAllConsumers, blockDim.x - kWarpgroupThreads); }
-
-  // What the epilogue needs to know of the consumer's rows, and of the tile's columns.
-  __device__ void fill_tables(const Tile& tile, int consumer) const {
-    auto& own = at<ConsumerShared>(shared_pointer(consumer_shared(consumer)));
-    const int thread = thread_afresh() % kWarpgroupThreads;
-    // Different warps see to the two tables, unless the tile is wide.
-    const int own_row = kWarpgroupThreads - 1 - thread, row = consumer * kWarpgroupRows + own_row;
-    const bool has_affine = call_.has(kAffine) && own_row < kWarpgroupRows && row < tile.rows;
-    const PendingAffine affine =
-        has_affine ? PendingAffine(call_, tile.matrix, tile.first_row + row) : PendingAffine();
-    if (thread < tile.columns) {
-      const int column = tile.first_column + thread;
-      const float x_scale =
-          call_.has(kXRowScales) ? element_at(call_.x_scales, tile.x_matrix, x_row(column), 0) : 1;
-      own.columns[thread] = {call_.has(kExperts) ? call_.sorted_pairs[column] : column >> call_.terms_log2,
-                             x_scale};
+  // It waits where the outputs will be staged.
+  __device__ void request_residual(const Tile& tile, Chunks chunks) const {
+    const uint32_t thread = consumer_thread();
+    const Vectors vectors = own_vectors(tile, chunks, thread);
+#pragma unroll 1
+    for (int i = 0; i < kStagedChunks && vectors.columns[i] < vectors.end; ++i) {
+      copy_async<16>(staged() + Slab::offset(thread / 8, thread % 8) + i * kStagedRowsBytes,
+                     static_cast<const uint16_t*>(call_.epilogue.residual.data) +
+                         residual_index(tile, vectors.columns[i]) + vectors.output);
     }
-    if (has_affine) own.affines[own_row % 8 / 2][own_row / 8][own_row % 2] = affine.get(call_);
+    commit_copies();
   }
 
-  // Takes a consumer's sums through shared memory to the epilogue, where a thread has 8 rows of one column.
-  //
-  // This is also split-K's fix-up. A split tile is a block's last, so all of its sums fit in place of the
-  // stages. The blocks of the cluster take turns at its columns, and add up their parts in the order of K.
-  template <bool kIsSplit, OutputKind kKind, int kN8>
-  __device__ void finish(const float (&sums)[kN8][4], const Tile& tile, int consumer) const {
-    constexpr int kMostColumns = 8 * kN8;
-    constexpr int kUnrolled = kIsSplit || kKind == OutputKind::any ? 1 : kMostColumns / kStagedColumns;
-    const int terms_log2 = kKind == OutputKind::any ? call_.terms_log2 : 0;
-    const uint32_t thread = thread_afresh() % kWarpgroupThreads;
-    const auto& own = at<ConsumerShared>(shared_pointer(consumer_shared(consumer)));
-    const SharedAddress staged = kIsSplit
-                                     ? first_stage_ + consumer * scheduler_.tile_columns * kStagedColumnBytes
-                                     : shared_address(own.sums);
-    SharedAddress halves[2];
-    for (int half = 0; half < 2; ++half)
-      halves[half] = staged + staged_offset(thread / kWarpSize * kWarpRows +
-                                                call_.row_of_quad(thread % kWarpSize / 4, half),
-                                            thread % 4 * 2);
-    const auto stage = [&](int first, int place) {
-#pragma unroll
-      for (int i = 0; i < kStagedColumns / 2; ++i)
-        store_shared(halves[i % 4 / 2] + (place + i / 4 * 8 + i % 2) * kStagedColumnBytes,
-                     sums[first / 8 + i / 4][i % 4]);
-    };
-    const int row = thread % 8 * 8, first_row = consumer * kWarpgroupRows + row;
-    const Outputs<8, kKind> outputs(call_, tile.x_matrix, tile.first_row + first_row, tile.rows - first_row);
-    const int step = kIsSplit ? kStagedColumns * scheduler_.splits : kStagedColumns;
-    const int first_column = (kIsSplit ? thread / 8 * scheduler_.splits + blockIdx.y : thread / 8)
-                             << terms_log2;
-    int column = first_column;
-    const int end = first_row < tile.rows && column < step ? tile.columns : 0;
-
-    if constexpr (kIsSplit) {
-      sync_consumers();
-#pragma unroll
-      for (int first = 0; first < kMostColumns; first += kStagedColumns) {
-        if (first < tile.columns) stage(first, first);
-      }
-      sync_cluster();
-    } else {
-      stage(0, 0);
-      sync_group(1 + consumer, kWarpgroupThreads);
+  // The consumer's chunks lie at the start of `sums`. Each round stages 64 outputs of 64 columns.
+  template <OutputKind kKind, int kN8>
+  __device__ void finish(float (&sums)[kN8][4], const Tile& tile, Chunks chunks) {
+    constexpr bool kIsUsual = kKind != OutputKind::any;
+    constexpr int kRounds = kN8 / 2 / kStagedChunks, kUnrolled = kIsUsual ? kStagedChunks : 1;
+    const bool is_staged = kIsUsual || call_.has(kVectorOutputs);
+    const uint32_t thread = consumer_thread(), warp = thread / kWarpSize,
+                   sides = is_gated<kKind>(call_) ? 1 : 2;
+    const SharedAddress first_side = staged() + (is_swapped_ ? Slab::offset(warp * kWarpRows + thread % 16, 0)
+                                                             : Slab::offset(thread % 16, warp * sides));
+    const TileFacts& facts = shared_.facts[facts_.stage()];
+    facts_.wait_until_full();
+    const int upper = group_ * kWarpgroupRows + warp * kWarpRows + thread % kWarpSize / 4;
+    Factors factors;
+    for (int half = 0; half < 2; ++half) {
+      if (is_swapped_)
+        factors.x_scales[half][0] = factors.x_scales[half][1] = facts.x_scales[upper + 8 * half];
+      if (!is_swapped_) factors.affines[half][0] = factors.affines[half][1] = facts.affines[upper + 8 * half];
     }
-
 #pragma unroll kUnrolled
-    for (int first = step; kIsSplit || first <= kMostColumns; first += step, column += step) {
-      const bool is_live = column < end;
-      const ColumnFacts facts = own.columns[(kIsSplit || kKind == OutputKind::any) && !is_live ? 0 : column];
-      typename Outputs<8, kKind>::Residual residual = {};
-      if (is_live) residual = outputs.fetch_residual(call_, facts.out_row);
-      float values[8] = {};
-      if (is_live) {
-        const uint32_t place = kIsSplit ? column : first_column;
-        load_sums<kIsSplit>(values, staged + staged_offset(row, place));
-#pragma unroll 1
-        for (int term = 1; term < 1 << terms_log2; ++term) {
-          float more[8];
-          load_sums<kIsSplit>(more, staged + staged_offset(row, place + term));
-          for (int i = 0; i < 8; ++i) values[i] += more[i];
+    for (int round = 0; round < kRounds; ++round, chunks.first = chunks[kStagedChunks]) {
+      if (chunks.first >= width_of(tile)) break;
+      if (call_.has(kResidual) && round > 0) request_residual(tile, chunks);
+      if (call_.has(kResidual)) wait_for_copies<0>();
+      sync_consumer();
+#pragma unroll kUnrolled
+      for (int i = 0; i < kStagedChunks; ++i) {
+        if (chunks[i] >= width_of(tile)) break;
+        for (int j = 0; j < 2; ++j) {
+          const int first = chunks[i] + 8 * j + thread % 4 * 2;
+          if (is_swapped_) load_pair(factors.affines[j], facts.affines + first);
+          if (!is_swapped_) load_pair(factors.x_scales[j], facts.x_scales + first);
         }
+        float values[2][4];
+        find_values<kKind>(values, sums + (kIsUsual ? 2 * (round * kStagedChunks + i) : 0), factors);
+        if (is_staged) {
+          stage(values,
+                is_swapped_ ? Slab::skip_chunks(first_side, i * sides) : first_side + i * kStagedRowsBytes,
+                sides);
+        } else {
+          write_each(values, tile, facts, chunks[i]);
+        }
+        // A loop that is not unrolled cannot index registers.
 #pragma unroll
-        for (int i = 0; i < 8; i += 2) {
-          float4 two = {call_.output_scale, 0, call_.output_scale, 0};
-          if (call_.has(kAffine)) two = load_shared<float4>(shared_address(own.affines[i / 2][row / 8]));
-          values[i] = Affine{two.x, two.y}(values[i] * facts.x_scale),
-          values[i + 1] = Affine{two.z, two.w}(values[i + 1] * facts.x_scale);
-        }
+        for (int j = 0; j < 4 * (kN8 - 2) && !kIsUsual; ++j) sums[j / 4][j % 4] = sums[j / 4 + 2][j % 4];
       }
-      if constexpr (!kIsSplit) {
-        sync_group(1 + consumer, kWarpgroupThreads);
+      sync_consumer();
+      const Vectors vectors = own_vectors(tile, chunks, thread);
 #pragma unroll
-        for (int next = kStagedColumns; next < kMostColumns; next += kStagedColumns) {
-          if (next == first) stage(next, 0);
-        }
+      for (int i = 0; i < kStagedChunks; ++i) {
+        if (vectors.columns[i] >= vectors.end) continue;
+        at<uint4>(pinned(facts.outputs[vectors.columns[i]]) + 2 * vectors.output) =
+            load_shared(staged() + Slab::offset(thread / 8, thread % 8) + i * kStagedRowsBytes);
       }
-      if (is_live) outputs.write(call_, facts.out_row, values, residual);
-      if (first >= tile.columns) return;
-      if constexpr (!kIsSplit) sync_group(1 + consumer, kWarpgroupThreads);
     }
+    facts_.release();
   }
 
  private:
-  static constexpr int kAllConsumers = 5;  // A barrier's id, after those of each consumer
+  // Of a thread's eight sums in a chunk. They are for two sides, the first and the last eight of 16 weight
+  // rows, which if there is a gate are gates and ups. Each side has two pairs of neighbouring accumulators.
+  struct Factors {
+    Affine affines[2][2];  // By side, and place in the pair
+    float x_scales[2][2];  // By pair, and place in it
+  };
 
-  __device__ SharedAddress consumer_shared(int consumer) const {
-    return first_stage_ + call_.consumers_offset + consumer * sizeof(ConsumerShared);
+  // A thread moves the same eight neighbouring outputs of up to four columns: those before the end.
+  struct Vectors {
+    Chunks columns;
+    int end, output;
+  };
+
+  template <class T>
+  __device__ static void load_pair(T (&pair)[2], const T* aligned) {
+    memcpy(pair, __builtin_assume_aligned(aligned, sizeof(pair)), sizeof(pair));
   }
 
-  // A column has the first four of every eight rows, and then the others, so that eight threads read a whole
-  // line. The swizzle spreads a warp's stores over the banks.
-  __device__ static uint32_t staged_offset(uint32_t row, uint32_t column) {
-    const uint32_t half = row / 4 % 2;
-    return column * kStagedColumnBytes + half * 128 + (row / 8 ^ (column & 6) ^ half) * 16 + row % 4 * 4;
+  __device__ SharedAddress staged() const {
+    return first_stage_ + call_.consumers_offset + consumer_ * kStagedBytes;
   }
 
-  template <bool kIsSplit>
-  __device__ void load_sums(float (&values)[8], SharedAddress first) const {
-    const SharedAddress halves[] = {first, first ^ (128 + 16)};
-    if constexpr (kIsSplit) {
-      constexpr int kAtOnce = 4;
-      memset(values, 0, sizeof(values));
-#pragma unroll 1
-      for (int split = 0; split < scheduler_.splits; split += kAtOnce) {
-        float4 parts[2 * kAtOnce] = {};
+  __device__ Vectors own_vectors(const Tile& tile, Chunks chunks, int thread) const {
+    const int place = thread % 8 * 8 << call_.gate_shift, first = group_ * kWarpgroupRows;
+    const int row = is_swapped_ ? chunks[place / kChunkWidth] + place % kChunkWidth : first + place;
+    const bool is_live = call_.has(kVectorOutputs) && place < kWarpgroupRows && row < tile.rows;
+    const Chunks columns = {(is_swapped_ ? first : chunks.first) + thread / 8,
+                            is_swapped_ ? kChunkWidth : chunks.step};
+    return {columns, is_live ? tile.columns : 0, row >> call_.gate_shift};
+  }
+
+  __device__ int64_t residual_index(const Tile& tile, int column) const {
+    return out_row(tile.first_column + column) * call_.epilogue.residual_row_stride +
+           (tile.first_row >> call_.gate_shift);
+  }
+
+  // By side. A gate leaves only the first.
+  template <OutputKind kKind>
+  __device__ void find_values(float (&values)[2][4], const float (*sums)[4], const Factors& factors) const {
+    float rows[8];  // The two sides alternate
 #pragma unroll
-        for (int i = 0; i < 2 * kAtOnce; ++i) {
-          if (split + i / 2 < scheduler_.splits) parts[i] = load_from_block(halves[i % 2], split + i / 2);
-        }
+    for (int i = 0; i < 8; ++i)
+      rows[i] = is_swapped_ ? sums[i % 2][i / 2] : sums[i / 4][i % 2 * 2 + i / 2 % 2];
+    if (kKind == OutputKind::any && !is_swapped_ && call_.terms_log2) {
 #pragma unroll
-        for (int i = 0; i < 2 * kAtOnce; ++i) add_quad(values, i % 2 * 4, parts[i]);
+      for (const int i : {0, 1, 4, 5}) rows[i] = sum_lanes<1, 2>(rows[i] + rows[i + 2]);
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      rows[i] = factors.affines[i % 2][i / 2 % 2](rows[i] * factors.x_scales[i / 4][i / 2 % 2]);
+    activate_rows<kKind>(call_, rows);
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      values[0][i] = is_gated<kKind>(call_) ? rows[i] : rows[2 * i], values[1][i] = rows[2 * i + 1];
+  }
+
+  __device__ void stage(float (&values)[2][4], SharedAddress first_side, int sides) const {
+    const DType dtype = call_.has(kFp16Out) ? DType::f16 : DType::bf16;
+#pragma unroll
+    for (int side = 0; side < 2 && side < sides && call_.has(kResidual); ++side) {
+      uint32_t pairs[2];
+      load_two_matrices(pairs, Slab::skip_chunks(first_side, side), !is_swapped_);
+      for (int i = 0; i < 4; ++i) {
+        const float2 addend = unpack(pairs[i / 2], dtype);
+        values[side][i] = __fadd_rn(values[side][i], i % 2 ? addend.y : addend.x);
       }
-    } else {
-      const float4 quads[] = {load_shared<float4>(halves[0]), load_shared<float4>(halves[1])};
-      memcpy(values, quads, sizeof(values));
+    }
+#pragma unroll
+    for (int side = 0; side < 2 && side < sides; ++side) {
+      const auto& four = values[side];
+      store_two_matrices(Slab::skip_chunks(first_side, side),
+                         {pack(four[0], four[1], dtype), pack(four[2], four[3], dtype)}, !is_swapped_);
+    }
+  }
+
+  // For outputs in fp32, or in rows that are not whole vectors. Such tiles are never swapped.
+  __device__ void write_each(const float (&values)[2][4], const Tile& tile, const TileFacts& facts,
+                             int first_column) const {
+    const int thread = consumer_thread(), shift = call_.gate_shift;
+    const int upper =
+        ((group_ * kWarpgroupRows + thread / kWarpSize * kWarpRows) >> shift) + thread % kWarpSize / 4;
+    const Floats residual = {call_.epilogue.residual.data, 1, call_.epilogue.out.dtype};
+#pragma unroll
+    for (int i = 0; i < 4 && !is_swapped_; ++i) {
+      const int column = first_column + i / 2 * 8 + thread % 4 * 2 + i % 2;
+      if (column >= tile.columns || column & ((1 << call_.terms_log2) - 1)) continue;
+      char* outputs = pinned(facts.outputs[column]);
+      const int64_t first = call_.has(kResidual) ? residual_index(tile, column) : 0;
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        const int output = upper + 8 * side;
+        if (side & shift || output >= tile.rows >> shift) continue;
+        store_float(outputs, output, residual.dtype,
+                    __fadd_rn(values[side][i], load_float(residual, first + output, -0.0f)));
+      }
     }
   }
 };

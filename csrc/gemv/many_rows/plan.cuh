@@ -1,4 +1,4 @@
-// Chooses the tiles and splits of a product with many rows, and lays out shared memory for them.
+// The tiles of a product with many rows, and the layout of shared memory for them.
 #pragma once
 
 #include "gemv/epilogue.cuh"
@@ -8,8 +8,8 @@
 namespace decodeops::gemv {
 
 constexpr int kWarpgroupRows = 64, kWarpgroupThreads = 128;
-constexpr int kMaxStages = 16, kMaxWindows = 8;
-constexpr int kBlockWindowKTiles = 8;
+constexpr int kMaxStages = 16, kMaxWindows = 8, kMostConsumers = 4;
+constexpr int kBlockWindowKTiles = 16;
 
 // Accumulators share the registers. So there are two kernels for a format: one for four consumers with narrow
 // tiles, and one for three with wide ones. Each has four widths, which it chooses between tile by tile.
@@ -18,41 +18,45 @@ constexpr int most_consumers(int most_columns, bool is_hopper) {
   return is_hopper && most_columns == kNarrowColumns ? 4 : 3;
 }
 
-// Two blocks gain nothing by sharing a narrower tile of x.
-constexpr int kLeastSharedColumns = 48;
+// FP8 has a third, in which x is the MMA's A operand. A thread then needs the scales of only two rows of x.
+constexpr int kLeastSwappedRows = 64, kMostSwappedColumns = 192;
 
-// A consumer's sums pass through shared memory, so many columns at a time.
-constexpr int kStagedColumns = 16, kStagedColumnBytes = kWarpgroupRows * sizeof(float);
+// The fix-up and the epilogue take a consumer's sums in chunks of so many of the MMA's columns.
+constexpr int kChunkWidth = 16, kPartBytes = kWarpgroupRows * kChunkWidth * sizeof(float);
+constexpr int kStagedBytes = kWarpgroupRows * kWarpgroupRows * sizeof(uint16_t);
 
-struct alignas(8) ColumnFacts {
-  int out_row;
-  float x_scale;
-};
-
-struct alignas(kStagedColumnBytes) ConsumerShared {
-  char sums[kStagedColumns][kStagedColumnBytes];
-  Affine affines[4][kWarpgroupRows / 8]
-                [2];  // In pairs, so that the threads of a column read neighbouring ones
-  ColumnFacts columns[kWideColumns];
-};
-
-// Shared memory starts with so much for barriers and pointers. The stages follow, each a tile of x and then
-// one of weights, then the windows of scales, and last the consumers' own.
-constexpr int kHeaderBytes = 2048;
+// Shared memory starts with a MainloopShared. The stages follow, each a tile of x and then one of weights,
+// then the windows of scales, and last each consumer's staged outputs.
+constexpr int kHeaderBytes = 10 * 1024;
 
 struct TileCall : Call {
-  Scheduler scheduler = {};
   int stages = 0, stage_bytes = 0, x_tile_bytes = 0;
   // Scales have a pipeline of their own, whose stages, the windows, each serve several k-tiles.
   int windows = 0, window_k_tiles = 0, window_bytes = 0;
+  int consumer_warps = 0;
+  int full_arrivals = 0, empty_arrivals = 0;  // At a stage's barriers
   int head_start = 0;        // The k-tiles of weights that are asked for before the first has landed
+  int parts_bytes = 0;       // What a consumer needs for the fix-up
   int consumers_offset = 0;  // From the first stage
+  Scheduler scheduler = {};
 };
 
 struct TileShape {
   int rows = 0, columns = 0;
-  int splits = 1, x_sharers = 1;
+  int slices = 1, splits = 1;
+  int sharers = 1;  // Of the weights
+  bool is_swapped = false;
+
+  // Of the MMA's columns: so many here, and so many at most in the kernel.
+  int width() const { return is_swapped ? rows : columns; }
+  int most_width() const { return columns <= kNarrowColumns && !is_swapped ? kNarrowColumns : kWideColumns; }
+
+  int consumers() const { return ceil_div(is_swapped ? columns : rows, kWarpgroupRows) * slices; }
 };
+
+inline int columns_of(const Call& call) {
+  return call.has_experts() ? call.pairs() : call.m << call.terms_log2;
+}
 
 TileShape choose_tiles(const TileCall& call, const FormatFacts& format, const DeviceFacts& device);
 

@@ -1,8 +1,7 @@
 // The producer warpgroup of the many-rows mainloop. One of its warps copies tiles of weights with TMA, one
-// tiles of x, and two windows of scales.
+// tiles of x, and two windows of scales and the facts for the epilogue.
 #pragma once
 
-#include "device/warpgroup.cuh"
 #include "gemv/many_rows/block.cuh"
 
 namespace decodeops::gemv {
@@ -17,91 +16,128 @@ class Producer : ManyRowsBlock {
 
   __device__ void run(int warp) {
     warp == 0 ? copy_weights() : warp == 1 ? copy_x() : copy_scales();
-    if (scheduler_.has_split_tile()) sync_cluster();  // The one in the consumers' fix-up
+    if (scheduler_.has_split_tile()) meet_cluster();  // The one in the consumers' fix-up
   }
 
  private:
+  // A dense block finds its first tile while the consumers set the barriers up. With experts it may have
+  // none.
+  template <class Visit>
+  __device__ void for_each_tile(Visit visit) const {
+    const auto wait_for_barriers = [&] {
+      scheduler_.sharers > 1 ? meet_cluster() : sync_group(kBarriersReady, blockDim.x);
+    };
+    if (scheduler_.experts) wait_for_barriers();
+    scheduler_.for_each_tile([&](const Tile& tile) {
+      if (tile.is_first && !scheduler_.experts) wait_for_barriers();
+      visit(tile);
+    });
+  }
+
   // Memory serves requests roughly in order. So only a few go out before the first stage has landed, or its x
   // and its scales would wait behind a ring full of weights.
   __device__ void copy_weights() {
     const Pipeline<kMaxStages> first = tiles_;
     int asked = 0;
     prefetch_descriptor(call_.weight_tiles);
-    scheduler_.for_each_tile(
-        [&](const Tile&) { meet_block(); },
-        [&](const Tile& tile) {
-          if (!call_.has(kConstantWeights)) wait_for_prior_kernels();
-#pragma unroll 1
-          for (int k_tile = tile.first_k_tile; k_tile < tile.end_k_tile; ++k_tile) {
-            if (asked <= call_.head_start && asked++ == call_.head_start) first.wait_until_full();
-            tiles_.produce([&](int stage, Barrier& full) {
-#pragma unroll 1
-              for (int stack = 0; stack <= call_.stack_shift; ++stack) {
-                const TileOrigin origin = {k_tile * Format::kBytes,
-                                           int(call_.matrix_row(tile.first_row + stack)), tile.matrix};
-                copy_tiles<kRowBytes, Format::kBytes / kRowBytes>(
-                    stage_address(stage) + call_.x_tile_bytes + stack * stack_tile_rows() * Format::kBytes,
-                    stack_tile_rows() * kRowBytes, call_.weight_tiles, origin, full, tile.reads_weights_once);
-              }
+    for_each_tile([&](const Tile& tile) {
+      if (!call_.has(kConstantWeights)) wait_for_prior_kernels();
+      with_tile_copy<kRowBytes, Format::kBytes / kRowBytes, true>(
+          call_.weight_tiles, tile.first_row, tile.matrix, scheduler_.tile_rows * kRowBytes,
+          eviction_policy(tile.reads_weights_once), [&](auto copy) {
+            for_each_stage(tile, [&](int k_tile, SharedAddress stage, Barrier& full) {
+              copy(stage + call_.x_tile_bytes, k_tile * Format::kBytes, full);
+              if (++asked == call_.head_start) first.wait_until_full();
             });
-          }
-        });
+          });
+    });
   }
 
   __device__ void copy_x() {
     if (!call_.has(kExperts)) prefetch_descriptor(call_.x_tiles);
-    scheduler_.for_each_tile(
-        [&](const Tile&) { meet_block(); },
-        [&](const Tile& tile) {
-          wait_for_prior_kernels();
-          if (scheduler_.experts) find_x_rows(tile);
-#pragma unroll 1
-          for (int k_tile = tile.first_k_tile; k_tile < tile.end_k_tile; ++k_tile) {
-            tiles_.produce([&](int stage, Barrier& full) {
-              if (scheduler_.experts) return gather_x(tile, k_tile, stage_address(stage), full);
-              const TileOrigin origin = {k_tile * kXSlabs * 128, tile.first_column, tile.x_matrix};
-              scheduler_.x_sharers > 1
-                  ? multicast_tiles<128, kXSlabs>(stage_address(stage), tile.width * 128, call_.x_tiles,
-                                                  origin, full, blockIdx.y)
-                  : copy_tiles<128, kXSlabs>(stage_address(stage), tile.width * 128, call_.x_tiles, origin,
-                                             full, false);
-            });
-          }
+    for_each_tile([&](const Tile& tile) {
+      wait_for_prior_kernels();
+      if (scheduler_.experts) {
+        find_x_rows(tile);
+        return for_each_stage(tile, [&](int k_tile, SharedAddress stage, Barrier& full) {
+          gather_x(tile, k_tile, stage, full);
         });
+      }
+      with_tile_copy<128, kXSlabs, false>(call_.x_tiles, tile.first_column, tile.x_matrix, tile.width * 128,
+                                          eviction_policy(false), [&](auto copy) {
+                                            for_each_stage(
+                                                tile, [&](int k_tile, SharedAddress stage, Barrier& full) {
+                                                  copy(stage, k_tile * kXSlabs * 128, full);
+                                                });
+                                          });
+    });
+  }
+
+  template <class Fill>
+  __device__ void for_each_stage(const Tile& tile, Fill fill) {
+#pragma unroll 1
+    for (int k_tile = tile.first_k_tile; k_tile < tile.end_k_tile; ++k_tile)
+      tiles_.produce([&](int stage, Barrier& full) { fill(k_tile, stage_address(stage), full); });
   }
 
   __device__ void copy_scales() {
-    bool is_first = true;
-    scheduler_.for_each_tile([&](const Tile& tile) { prefetch_weights(tile), meet_block(); },
-                             [&](const Tile& tile) {
-                               if (!has_windows<Format>()) return;
-                               wait_for_prior_kernels();
-                               for_each_window(tile, [&](const Window& window) {
-                                 windows_.produce([&](int, Barrier& full) {
-                                   request_window(window, is_first);
-                                   arrive_after_copies(full);
-                                   full.arrive();  // For its plain stores
-                                 });
-                                 is_first = false;
-                               });
-                             });
+    for_each_tile([&](const Tile& tile) {
+      if (tile.is_first && !scheduler_.experts) prefetch_weights(tile);
+      wait_for_prior_kernels();
+      if (has_windows<Format>()) copy_windows(tile);
+      facts_.produce([&](int stage, Barrier& full) {
+        find_facts(tile, shared_.facts[stage]);
+        arrive_after_both(full);
+      });
+    });
+  }
+
+  // Its copies, and its plain stores.
+  __device__ static void arrive_after_both(Barrier& full) { arrive_after_copies(full), full.arrive(); }
+
+  __device__ void copy_windows(const Tile& tile) {
+    for_each_window(tile, [&](const Window& window) {
+      windows_.produce([&](int, Barrier& full) {
+        request_window(window, tile.is_first && window.first_k_tile == tile.first_k_tile);
+        arrive_after_both(full);
+      });
+    });
+  }
+
+  __device__ void find_facts(const Tile& tile, TileFacts& facts) const {
+    const int thread = thread_afresh() % kScaleThreads;
+#pragma unroll 1
+    for (int i = thread; i < tile.columns; i += kScaleThreads) {
+      const int column = tile.first_column + i;
+      facts.outputs[i] = static_cast<char*>(call_.epilogue.out.data) +
+                         tile.x_matrix * call_.out_matrix_bytes +
+                         uint64_t{out_row(column)} * uint32_t(call_.out_row_bytes) +
+                         (int64_t{tile.first_row >> call_.gate_shift} << (call_.has(kFp32Out) ? 2 : 1));
+      if (call_.has(kXRowScales))
+        copy_async<4>(shared_address(facts.x_scales + i),
+                      &element_at(call_.x_scales, tile.x_matrix, x_row(column), 0));
+      if (!call_.has(kXRowScales)) facts.x_scales[i] = 1;
+    }
+    const int row = thread / kWarpRows * kWarpRows + call_.row_of_quad(thread % 8, thread / 8 % 2);
+#pragma unroll 1
+    for (int first = 0; first < tile.rows; first += kScaleThreads) {
+      facts.affines[first + thread] =
+          call_.has(kAffine) && first + row < tile.rows
+              ? PendingAffine(call_, tile.matrix, tile.first_row + first + row).get(call_)
+              : Affine{call_.output_scale, 0};
+    }
   }
 
   // Keeps memory busy until then. A prefetch to L2 is allowed before the kernels ahead have ended.
   __device__ void prefetch_weights(const Tile& tile) const {
-    const int thread = threadIdx.x % kScaleThreads, byte = tile.first_k_tile * Format::kBytes;
-    const auto prefetch_rows = [&](const auto* line, int64_t row_stride) {
+    const int thread = thread_afresh() % kScaleThreads;
+    const uint8_t* line = &element_at(call_.weight, tile.matrix, call_.matrix_row(tile.first_row + thread)) +
+                          tile.first_k_tile * Format::kBytes;
 #pragma unroll
-      for (int row = 0; row < 4 * kScaleThreads;
-           row += kScaleThreads, line += (kScaleThreads >> call_.stack_shift) * row_stride) {
-        if (row + thread < tile.rows) prefetch_line(line);
-      }
-    };
-    prefetch_rows(&element_at(call_.weight, tile.matrix, call_.matrix_row(tile.first_row + thread)) + byte,
-                  call_.weight.stride[1]);
-    if constexpr (kHasGroups)
-      prefetch_rows(GroupWindow::first_entry(call_, {0, tile, tile.first_k_tile, 0}, call_.scales, thread),
-                    call_.scales.row_stride);
+    for (int row = 0; row < 4 * kScaleThreads; row += kScaleThreads) {
+      if (row + thread < tile.rows) prefetch_line(line);
+      line += (kScaleThreads >> call_.stack_shift) * call_.weight.stride[1];
+    }
   }
 
   __device__ void request_window(const Window& window, bool is_first) const {
@@ -116,8 +152,10 @@ class Producer : ManyRowsBlock {
 #pragma unroll 1
       for (int i = first; i < scheduler_.tile_rows / 8; i += kStep)
         BlockScales::request_block(call_, window, k_tile, i / 2 * kWarpRows, i % 2);
+      if (!call_.has(kXGroupScales)) return;
+      if (!call_.has(kExperts)) return BlockScales::request_columns(call_, window, k_tile, first, kStep);
 #pragma unroll 2
-      for (int column = first; column < window.item.columns && call_.has(kXGroupScales); column += kStep)
+      for (int column = first; column < window.item.columns; column += kStep)
         BlockScales::request_column(call_, window, k_tile, column, x_row(window.item.first_column + column));
     }
   }

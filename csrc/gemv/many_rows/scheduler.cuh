@@ -23,55 +23,46 @@ struct ExpertTiles {
 
 struct Tile : WorkItem {
   int width;  // Its columns, rounded up to what the MMAs take
-  bool is_split;
+  bool is_first, is_split;
   bool reads_weights_once;  // No other tile has the same ones
 };
 
 // The grid is [cluster, block of the cluster], and takes turns at the whole tiles. A cluster has one of two
-// uses. Its blocks may share the K of one of the tiles that would leave the last wave part empty, after their
-// whole ones. Or its two blocks take tiles of the same columns, and share the fetching of x.
+// uses. Its blocks may split the K of one of the tiles that would leave the last wave part empty, after their
+// whole ones. Or its two blocks take tiles of the same rows, and each fetches half of the weights for both.
 struct Scheduler {
-  int tile_rows = 0, tile_columns = 0, width_step = 0;
+  int tile_rows = 0, tile_columns = 0, width_step = 0, least_width = 0;
   // The tiles share the columns evenly, and copy no more than theirs: TMA is slow to fill missing rows of x.
   int rows = 0, columns = 0, column_step = 0;
-  Divisor column_tiles, row_tiles;
-  int k_tiles = 0, splits = 1, split_k_tiles = 0;
-  int x_sharers = 1;
-  int whole_tiles = 0, tiles = 0;        // The two of a cluster that shares x count as one
+  int k_tiles = 0, split_k_tiles = 0;
+  int slices = 1;  // So many consumers, 1, 2 or 4, take turns at the k-tiles. A block then has only one tile
+  int sharers = 1;
+  Divisor splits, column_tiles, row_tiles;
+  int whole_tiles = 0, tiles = 0;        // In these four, the two tiles of a sharing cluster count as one
   const ExpertTiles* experts = nullptr;  // Written by the kernel before, in place of the column tiles
 
-  // By a whole warp. It first calls start(tile), where that needs nothing from the kernel before: with the
-  // first tile, or with an empty one if there are experts.
-  template <class Start, class Visit>
-  __device__ void for_each_tile(Start start, Visit visit) const {
-    int index = first_index(), end = whole_tiles;
-    Tile tile = experts ? Tile() : dense_tile(index);
-    start(tile);
-    if (experts) {
-      wait_for_prior_kernels();
-      end = from_lane(experts->count, 0) * row_tiles.value;
-    }
+  // By a whole warp. With experts it waits for the kernels before.
+  template <class Visit>
+  __device__ void for_each_tile(Visit visit) const {
+    int end = whole_tiles;
+    if (experts) wait_for_prior_kernels(), end = from_lane(experts->count, 0) * row_tiles.value;
+    const int step = gridDim.x * splits.value;
 #pragma unroll 1
-    for (bool is_known = !experts;; is_known = false) {
-      if (!is_known) {
-        if (index >= end && !has_split_tile()) return;
-        tile = experts ? expert_tile(index) : dense_tile(index);
-      }
+    for (int index = blockIdx.x * splits.value + split(); index < end || has_split_tile(); index += step) {
+      Tile tile = experts ? expert_tile(index) : dense_tile(index);
+      tile.is_first = index < step, tile.is_split = index >= end;
       visit(tile);
       if (tile.is_split) return;
-      index += gridDim.x * splits;
     }
   }
 
   __device__ bool has_split_tile() const { return whole_tiles + static_cast<int>(blockIdx.x) < tiles; }
 
  private:
-  __device__ int split() const { return splits > 1 ? blockIdx.y : 0; }
-  __device__ int first_index() const { return blockIdx.x * splits + split(); }
+  __device__ int split() const { return splits.value > 1 ? blockIdx.y : 0; }
 
   __device__ Tile completed(Tile tile, bool is_split) const {
     tile.rows = uniform_min(tile_rows, rows - tile.first_row);
-    tile.is_split = is_split;
     tile.first_k_tile = is_split ? split() * split_k_tiles : 0;
     tile.end_k_tile = is_split ? uniform_min(k_tiles, tile.first_k_tile + split_k_tiles) : k_tiles;
     return tile;
@@ -84,11 +75,11 @@ struct Scheduler {
     const int row_tile = column_tiles.divide(index), matrix = row_tiles.divide(row_tile);
     Tile tile = {};
     tile.matrix = tile.x_matrix = matrix;
-    tile.first_row =
-        ((row_tile - matrix * row_tiles.value) * x_sharers + (x_sharers > 1 ? blockIdx.y : 0)) * tile_rows;
-    tile.first_column = (index - row_tile * column_tiles.value) * column_step;
+    tile.first_row = (row_tile - matrix * row_tiles.value) * tile_rows;
+    tile.first_column =
+        ((index - row_tile * column_tiles.value) * sharers + (blockIdx.y & (sharers - 1))) * column_step;
     tile.columns = uniform_min(column_step, columns - tile.first_column);
-    tile.width = tile_columns;
+    tile.width = column_step <= least_width ? least_width : tile_columns;
     tile.reads_weights_once = column_tiles.value == 1;
     return completed(tile, is_split);
   }
@@ -100,7 +91,7 @@ struct Scheduler {
     tile.matrix = entry.expert;
     tile.first_row = (index - place * row_tiles.value) * tile_rows;
     tile.first_column = entry.first_column, tile.columns = entry.columns;
-    tile.width = (entry.columns + width_step - 1) & -width_step;
+    tile.width = entry.columns <= least_width ? least_width : (entry.columns + width_step - 1) & -width_step;
     tile.reads_weights_once = entry.is_alone;
     return completed(tile, false);
   }

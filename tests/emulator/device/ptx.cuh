@@ -9,8 +9,11 @@ namespace decodeops {
 
 constexpr bool kIsHopper = false, kConvertsFp8 = false;
 
+using emulator::arrive_at_cluster;
+using emulator::arrive_at_group;
 using emulator::commit_copies;
 using emulator::sync_cluster;
+using emulator::wait_for_cluster;
 
 inline char* dynamic_shared() { return emulator::shared_memory(); }
 
@@ -41,10 +44,6 @@ inline void meet_cluster() { sync_cluster(); }
 
 inline void store_to_block(SharedAddress address, int block, float4 x) {
   *reinterpret_cast<float4*>(emulator::shared_memory_of(block) + address) = x;
-}
-
-inline float4 load_from_block(SharedAddress address, int block) {
-  return *reinterpret_cast<float4*>(emulator::shared_memory_of(block) + address);
 }
 
 inline uint64_t load_word_from_block(SharedAddress address, int block) {
@@ -120,16 +119,23 @@ struct alignas(8) Barrier {
 
 inline void fence_barrier_init() {}
 
-inline void send_to_block(SharedAddress address, int block, uint64_t word, Barrier& landed) {
+template <class Word>
+void send_to_block(SharedAddress address, int block, Word word, Barrier& landed) {
   char* memory = emulator::shared_memory_of(block);
-  *reinterpret_cast<uint64_t*>(memory + address) = word;
+  *reinterpret_cast<Word*>(memory + address) = word;
   auto& barrier = *reinterpret_cast<Barrier*>(memory + shared_address(&landed));
   barrier.bytes -= sizeof(word);
   barrier.end_phase_if_due();
 }
 
-inline void arrive_in_block(Barrier& barrier, int block) {
-  reinterpret_cast<Barrier*>(emulator::shared_memory_of(block) + shared_address(&barrier))->arrive();
+inline SharedAddress in_block(SharedAddress address, int block) { return address | block << 24; }
+
+inline void arrive_as_warp(Barrier& barrier, SharedAddress other, bool at_both) {
+  __syncwarp();
+  if (emulator::lane() != 0) return;
+  barrier.arrive();
+  if (at_both)
+    reinterpret_cast<Barrier*>(emulator::shared_memory_of(other >> 24) + other % (1 << 24))->arrive();
 }
 
 inline void arrive_after_copies(Barrier& barrier) {
@@ -156,6 +162,20 @@ inline uint32_t transpose_matrix(uint32_t pair) {
 inline void load_matrices_transposed(uint32_t (&out)[4], SharedAddress row) {
   load_matrices(out, row);
   for (uint32_t& matrix : out) matrix = transpose_matrix(matrix);
+}
+
+inline void load_two_matrices(uint32_t (&out)[2], SharedAddress row, bool transposes) {
+  uint32_t four[4];
+  transposes ? load_matrices_transposed(four, row) : load_matrices(four, row);
+  out[0] = four[0], out[1] = four[1];
+}
+
+inline void store_two_matrices(SharedAddress row, const uint32_t (&pairs)[2], bool transposes) {
+  const int lane = emulator::lane();
+  for (int i = 0; i < 2; ++i) {
+    const SharedAddress own_row = emulator::Gathered(row)[8 * i + lane / 4];
+    store_shared(own_row + lane % 4 * 4, transposes ? transpose_matrix(pairs[i]) : pairs[i]);
+  }
 }
 
 template <class T>

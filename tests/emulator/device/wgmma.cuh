@@ -71,8 +71,8 @@ void wgmma(Accumulator (&d)[kN8][4], const uint32_t (&a)[4], uint64_t b) {
 }
 
 // Unlike the hardware, it reads `a` at once.
-template <class T, bool kAccumulate, bool kTransposed = false, int kN8>
-void shared_wgmma(float (&d)[kN8][4], uint64_t a, uint64_t b) {
+template <class T, bool kAccumulate, bool kTransposed = false, class Accumulator, int kN8>
+void shared_wgmma(Accumulator (&d)[kN8][4], uint64_t a, uint64_t b) {
   const SharedAddress start = (a & 0x3FFF) * 16, stride = (a >> 32 & 0x3FFF) * 16;
   uint16_t halves[8];
   for (int i = 0; i < 8; ++i) {
