@@ -9,16 +9,13 @@ template <int kMaxStages>
 struct PipelineBarriers {
   Barrier full[kMaxStages], empty[kMaxStages];
 
-  __device__ void init_stage(int stage, int producer_arrivals, int consumer_warps) {
-    full[stage].init_unfenced(producer_arrivals), empty[stage].init_unfenced(consumer_warps);
-  }
-
-  // By all warps, before fence_async_proxy() and a barrier of the whole block. They share the work, since a
-  // warp sets up one barrier at a time, in 30 ns each. A stage is full after `producer_arrivals`.
-  __device__ void init(int stages, int producer_arrivals, int consumer_warps, int warp) {
+  // By `warps` warps, before a fence and a barrier of the whole block. They share the work, since a warp sets
+  // up one barrier at a time, in 30 ns each.
+  __device__ void init(int stages, int full_arrivals, int empty_arrivals, int warp,
+                       int warps = warp_count()) {
 #pragma unroll 1
-    for (int i = warp; i < 2 * stages && lane_id() == 0; i += warp_count())
-      (i % 2 ? empty : full)[i / 2].init_unfenced(i % 2 ? consumer_warps : producer_arrivals);
+    for (int i = warp; i < 2 * stages && lane_id() == 0; i += warps)
+      (i % 2 ? empty : full)[i / 2].init_unfenced(i % 2 ? empty_arrivals : full_arrivals);
   }
 };
 
@@ -51,7 +48,14 @@ class Pipeline {
     advance();
   }
 
-  // The same where another block may write to the stage too. `others` is from empty_barriers_in().
+  // For a stage that the lanes have read with plain loads. Each arrives for itself, because racecheck does
+  // not see that one lane speaks for its warp.
+  __device__ void release_by_lanes() {
+    barriers_.empty[stage_].arrive();
+    advance();
+  }
+
+  // release() where another block may write to the stage too. `others` is from empty_barriers_in().
   __device__ void release(SharedAddress others, bool in_both_blocks) {
     arrive_as_warp(barriers_.empty[stage_], others + stage_ * sizeof(Barrier), in_both_blocks);
     advance();

@@ -10,6 +10,7 @@ constexpr int kMostFewColumns = 8, kMostFewPairs = 64;
 constexpr int kMostCombinedChoices = 12;
 // Up to here, decoding INT4 in x's own order costs less than a launch that arranges x.
 constexpr int64_t kMostWeightsInOrder = 1 << 26;
+constexpr int kMostRowsInOrderWithZeros = 128;  // That format has no wide tiles
 // Without experts, more rows go in passes. That bounds the scratch memory, and the counts of tiles.
 constexpr int kMostPackedColumns = 8192, kMostPlainColumns = 1 << 24;
 
@@ -55,7 +56,9 @@ Route many_rows_route(const Problem& problem, const Weights& weights, const Devi
   route.operand =
       operand_for(problem, weights, route.quantizes_x ? weights.dtype : problem.x.dtype, device.has_wgmma);
   Problem unpacked = problem;
-  unpacked.x_is_in_order = int64_t{problem.batches} * problem.n * problem.k <= kMostWeightsInOrder;
+  unpacked.x_is_in_order =
+      int64_t{problem.batches} * problem.n * problem.k <= kMostWeightsInOrder &&
+      (!weights.zeros.data || problem.m <= kMostRowsInOrderWithZeros || problem.batch_invariant);
   route.packs_x = problem.x.dtype != route.operand ||
                   format_facts(unpacked, weights, route.operand).order != Order::natural ||
                   prologue.x_perm.data || prologue.gate != Activation::none || prologue.norm_weight.data;

@@ -88,7 +88,8 @@ LaunchShape lay_out(FewRowsCall& call, const FormatFacts& format, const Route& r
                                 (call.streaming_warps + place_epilogue_warps(call)) * kWarpSize,
                                 static_cast<int>(bytes)};
     // A product that starts before its wait, as an expert layer's second does, must fit beside the one ahead.
-    return call.has_experts() && call.constant_weights ? launch : kept_alone(launch, device);
+    return call.has_experts() && call.constant_weights && !route.packs_x ? launch
+                                                                         : kept_alone(launch, device);
   }
   return none;
 }

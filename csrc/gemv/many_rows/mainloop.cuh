@@ -56,18 +56,12 @@ class Consumer : TileOutputs {
     SharedAddress empty_barriers;  // Of the block that shares the weights
   };
 
-  // A warp sets up one barrier at a time, in 30 ns each, so the consumers' warps share the work.
   __device__ void init_barriers(int warp) const {
-    if (thread_afresh() % kWarpSize != 0) return;
     const int warps = call_.consumer_warps;
-#pragma unroll 1
-    for (int i = warp; i < call_.stages; i += warps)
-      shared_.tiles.init_stage(i, call_.full_arrivals, call_.empty_arrivals);
-#pragma unroll 1
-    for (int i = warps - 1 - warp; i < call_.windows; i += warps)
-      shared_.windows.init_stage(i, 2 * kScaleThreads, warps);
-    if (warp % 4 == 1) shared_.parts_landed[consumer_].init_unfenced(1);
-    if (warp / 2 == 1) shared_.facts_ready.init_stage(warp % 2, 2 * kScaleThreads, warps);
+    shared_.tiles.init(call_.stages, call_.full_arrivals, call_.empty_arrivals, warp, warps);
+    shared_.windows.init(call_.windows, 2 * kScaleThreads, warps * kWarpSize, warps - 1 - warp, warps);
+    shared_.facts_ready.init(2, 2 * kScaleThreads, warps * kWarpSize, warp, warps);
+    if (consumer_thread() == kWarpSize) shared_.parts_landed[consumer_].init_unfenced(1);
     fence_barrier_init();
   }
 
@@ -110,7 +104,7 @@ class Consumer : TileOutputs {
       for (int k_tile = window.first_k_tile + slice_; k_tile < window.end_k_tile; k_tile += scheduler_.slices)
         multiply_k_tile(sums, span, scales, k_tile, lane);
       if constexpr (Format::kIsExact) Format(call_, scales, 0).promote(sums, span);
-      if (has_windows<Format>()) windows_.release();
+      if (has_windows<Format>()) windows_.release_by_lanes();
     });
   }
 

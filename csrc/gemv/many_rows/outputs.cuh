@@ -81,7 +81,7 @@ class TileOutputs : protected FixUp {
             load_shared(staged() + Slab::offset(thread / 8, thread % 8) + i * kStagedRowsBytes);
       }
     }
-    facts_.release();
+    facts_.release_by_lanes();
   }
 
  private:
