@@ -9,8 +9,12 @@ template <int kMaxStages>
 struct PipelineBarriers {
   Barrier full[kMaxStages], empty[kMaxStages];
 
-  // By `warps` warps, before a fence and a barrier of the whole block. They share the work, since a warp sets
-  // up one barrier at a time, in 30 ns each.
+  __device__ void init_stage(int stage, int full_arrivals, int empty_arrivals) {
+    full[stage].init_unfenced(full_arrivals), empty[stage].init_unfenced(empty_arrivals);
+  }
+
+  // All of them, by `warps` warps, before a fence and a barrier of the whole block. They share the work,
+  // since a warp sets up one barrier at a time, in 30 ns each.
   __device__ void init(int stages, int full_arrivals, int empty_arrivals, int warp,
                        int warps = warp_count()) {
 #pragma unroll 1

@@ -6,7 +6,8 @@
 namespace decodeops::gemv {
 namespace {
 
-constexpr int kMostFewColumns = 8, kMostFewPairs = 64;
+constexpr int kMostFewColumns = 8, kMostFewPairs = 40;
+constexpr int64_t kMostFewInputs = 60 << 10;  // Of all rows of x. More leave too little room for weights
 constexpr int kMostCombinedChoices = 12;
 // Up to here, decoding INT4 in x's own order costs less than a launch that arranges x.
 constexpr int64_t kMostWeightsInOrder = 1 << 26;
@@ -30,7 +31,10 @@ DType operand_for(const Problem& problem, const Weights& weights, DType x, bool 
 
 // Each pair reads its expert's weights anew, which pays while few experts are chosen twice.
 bool has_few_rows(const Problem& problem, const Weights& weights) {
-  if (!problem.has_experts()) return problem.m <= kMostFewColumns >> terms_log2(problem);
+  if (!problem.has_experts()) {
+    const int64_t columns = int64_t{problem.m} << terms_log2(problem);
+    return columns <= kMostFewColumns && (problem.m == 1 || columns * problem.k <= kMostFewInputs);
+  }
   return problem.m <= (weights.format == WeightFormat::plain ? 2 : 4) ||
          problem.pairs() <= std::min(kMostFewPairs, problem.batches / 2);
 }
