@@ -45,6 +45,12 @@ class Pipeline {
   __device__ void wait_until_empty() const { barriers_.empty[stage_].wait(phase_ ^ 1); }
   __device__ void wait_until_full() const { barriers_.full[stage_].wait(phase_); }
 
+  __device__ bool is_next_full() const {
+    Pipeline next = *this;
+    next.advance();
+    return next.full().has_ended(next.phase_);
+  }
+
   // By a whole consumer warp, after its last read.
   __device__ void release() {
     __syncwarp();

@@ -204,28 +204,39 @@ class SwappedBlockScales : BlockScales {
       : BlockScales(line(call, window, 0) + 4 * call.line_columns,
                     line(call, window, 0) + 4 * (first_column + thread_afresh() % kWarpSize / 4)) {}
 
-  __device__ float2 of_rows(const Call& call, int k_tile) const {
+  // Those of a thread's two rows of x, and of the tile's first blocks.
+  __device__ float4 of_rows(const Call& call, int k_tile) const {
     const SharedAddress upper = columns_ + k_tile * call.line_bytes;
-    return call.has(kXGroupScales) ? float2{load_shared<float>(upper), load_shared<float>(upper + 32)}
-                                   : float2{1, 1};
+    float4 scales = {1, 1, 1, 1};
+    if (call.has(kXGroupScales))
+      scales.x = load_shared<float>(upper), scales.y = load_shared<float>(upper + 32);
+    if (call.has(kBlockScales))
+      scales.z = of_blocks(call, k_tile, 0).x, scales.w = of_blocks(call, k_tile, 0).y;
+    return scales;
   }
 
   template <int kMaxN8, int kN8>
   __device__ void add_scaled(const Call& call, float (&sums)[kMaxN8][4], const float (&span)[kN8][4],
-                             float2 of_x, int k_tile) const {
-    if (!call.has(kBlockScales)) return add_span(sums, span);
+                             float4 of_rows, int k_tile) const {
+    // If the tile's rows divide a block's, all of its upper rows lie in one, and so do its lower ones.
+    constexpr bool kHasOneBlock = kScaleBlock % (8 * kN8) == 0;
+    if (!kHasOneBlock && !call.has(kBlockScales)) return add_span(sums, span);
 #pragma unroll
     for (int j = 0; j < kN8; j += 2) {
-      // If the tile's rows divide a block's, all of its upper rows lie in one, and so do its lower ones.
-      const auto blocks =
-          load_shared<float2>(blocks_ + k_tile * call.line_bytes + (kScaleBlock % (8 * kN8) ? 4 * j : 0));
+      const float2 blocks =
+          kHasOneBlock || j == 0 ? float2{of_rows.z, of_rows.w} : of_blocks(call, k_tile, j);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         float& sum = sums[j + i / 4][i % 4];
-        sum =
-            fmaf(span[j + i / 4][i % 4], (i < 4 ? blocks.x : blocks.y) * (i % 4 < 2 ? of_x.x : of_x.y), sum);
+        sum = fmaf(span[j + i / 4][i % 4],
+                   (i < 4 ? blocks.x : blocks.y) * (i % 4 < 2 ? of_rows.x : of_rows.y), sum);
       }
     }
+  }
+
+ private:
+  __device__ float2 of_blocks(const Call& call, int k_tile, int n8) const {
+    return load_shared<float2>(blocks_ + k_tile * call.line_bytes + 4 * n8);
   }
 };
 

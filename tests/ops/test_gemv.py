@@ -235,3 +235,16 @@ def test_gates(backend, name, layout, limit, rows):
     expected = ACTIVATIONS[name](gate) * up
     assert torch.equal(out.isnan(), expected.isnan())
     assert not ((out - expected).abs() > 1e-6 * expected.abs() + 2e-6 * up.abs()).any()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("op", gemv.MAKERS)
+@pytest.mark.parametrize(
+    ("n", "k"), [(4096, 14336), (2048, 8192), (5120, 14336), (4096, 2048), (28672, 4096)]
+)
+def test_whole_layers_are_batch_invariant(op, n, k):
+    """Their tiles, and their MMAs, change with the rows. How K is shared must not."""
+    args = gemv.MAKERS[op](Random(0, "cuda"), n=n, k=k, batch=600, out_dtype=F32, batch_invariant=True)
+    whole = getattr(decodeops, op)(**args)
+    for rows in (1, 2, 8, 9, 70, 130):
+        assert_same_bits(getattr(decodeops, op)(**args | {"x": args["x"][:rows]}), whole[:rows])

@@ -65,6 +65,16 @@ struct alignas(8) Barrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  __device__ bool has_ended(int parity) {
+    uint32_t done;
+    asm volatile(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared.b64 done, [%1], %2; selp.u32 %0, 1, 0, done; }"
+        : "=r"(done)
+        : "r"(shared_address(this)), "r"(parity)
+        : "memory");
+    return done;
+  }
+
   // Returns once the phase with this parity has ended.
   __device__ void wait(int parity) {
 #if __CUDA_ARCH__ >= 900

@@ -56,7 +56,7 @@ class BlockScaled : public Base {
   const Call& call_;
   const Scales& scales_;
   const int k_tile_;
-  float2 of_rows_;
+  decltype(scales_.of_rows(call_, 0)) of_rows_;
 };
 
 // Weights and x of one type, T, for the 8-bit tensor cores.

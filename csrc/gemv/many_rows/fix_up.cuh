@@ -1,7 +1,7 @@
 // Adds up the parts of a tile whose K is shared: first among a block's consumers (sliced-K), and then among a
 // cluster's blocks (split-K).
 //
-// Both times the sharers take turns at the tile's chunks, each 16 of the MMA's columns. Each hands its sums
+// Both times they take turns at the tile's chunks, each 16 of the MMA's columns. Each hands its sums
 // to a chunk's owner, which adds them in the order of K. Such a tile is a block's last, so the sums take the
 // place of the stages.
 #pragma once
@@ -15,7 +15,7 @@ struct Chunks {
   int first = 0, step = kChunkWidth;
 
   __device__ int operator[](int i) const { return first + i * step; }
-  __device__ Chunks share(int turn, int sharers) const { return {(*this)[turn], step * sharers}; }
+  __device__ Chunks share(int turn, int parts) const { return {(*this)[turn], step * parts}; }
 };
 
 class FixUp : protected ManyRowsBlock {
@@ -49,7 +49,8 @@ class FixUp : protected ManyRowsBlock {
  private:
   static constexpr int kAllConsumers = 5;  // A barrier's id, after those of each consumer
 
-  __device__ static float4 as_part(const float (&four)[4]) { return {four[0], four[1], four[2], four[3]}; }
+  // In this order ptxas puts a total in the other bank of registers than the accumulator that is added to it.
+  __device__ static float4 as_part(const float (&four)[4]) { return {four[1], four[0], four[3], four[2]}; }
 
   // The consumers start with different blocks, so that all have work where the chunks are few.
   __device__ int turn_of(int block) const {
@@ -106,8 +107,10 @@ class FixUp : protected ManyRowsBlock {
     for (int i = 0; i < kN8 / 4; ++i, first += parts * kPartBytes) {
       if (chunks[i] >= width_of(tile)) break;
       const auto add = [&](int part) {
-        for (int half = 0; half < 2; ++half)
-          add_quad(sums[2 * i + half], 0, load_shared<float4>(first + part * pitch + half * kPartBytes / 2));
+        for (int half = 0; half < 2; ++half) {
+          const auto four = load_shared<float4>(first + part * pitch + half * kPartBytes / 2);
+          add_quad(sums[2 * i + half], 0, {four.y, four.x, four.w, four.z});
+        }
       };
       for (int j = 0; j < 8; ++j) sums[2 * i + j / 4][j % 4] = -0.0f;
       add(0), add(1);

@@ -100,9 +100,10 @@ class Consumer : TileOutputs {
       typename Format::Accumulator span[kN8][4];
       // Exact spans start from it. For other integers it keeps the compiler from serialising the wgmmas.
       if constexpr (std::is_same_v<typename Format::Accumulator, int>) memset(span, 0, sizeof(span));
+      bool is_ready = false;
 #pragma unroll 1
       for (int k_tile = window.first_k_tile + slice_; k_tile < window.end_k_tile; k_tile += scheduler_.slices)
-        multiply_k_tile(sums, span, scales, k_tile, lane);
+        multiply_k_tile(sums, span, scales, k_tile, lane, is_ready);
       if constexpr (Format::kIsExact) Format(call_, scales, 0).promote(sums, span);
       if (has_windows<Format>()) windows_.release_by_lanes();
     });
@@ -110,14 +111,16 @@ class Consumer : TileOutputs {
 
   template <class Accumulator, int kN8>
   __device__ void multiply_k_tile(Sums& sums, Accumulator (&span)[kN8][4], const Scales& scales, int k_tile,
-                                  const Lane& lane) {
+                                  const Lane& lane, bool& is_ready) {
     const SharedAddress stage = stage_address(tiles_.stage());
     Piece piece;
 #pragma unroll
     for (int first = 0; first < Format::kRounds; first += Format::kSpanRounds) {
       Format format(call_, scales, k_tile * kTileInputs + first * (kTileInputs / Format::kRounds));
-      if (first == 0) tiles_.wait_until_full();
-      if (first == 0 && kN8 > 1 && call_.has(kExperts)) fence_async_proxy();  // cp.async gathered x
+      if (first == 0 && !is_ready) {
+        tiles_.wait_until_full();
+        if (kN8 > 1 && call_.has(kExperts)) fence_async_proxy();  // cp.async gathered x
+      }
       if constexpr (Format::kIsDecoded) {
         decode_and_issue(span, format, piece, first, stage, stage + lane.a);
       } else {
@@ -126,6 +129,8 @@ class Consumer : TileOutputs {
             stage + (Format::kIsSwapped ? call_.x_tile_bytes : 0));
       }
       format.end_span();
+      // Asking now takes the wait out of the time in which this consumer leaves the tensor cores idle.
+      if constexpr (!Format::kIsDecoded) is_ready = !call_.has(kExperts) && tiles_.is_next_full();
       finish_product(span);
       if (first + Format::kSpanRounds == Format::kRounds)
         tiles_.release(lane.empty_barriers, scheduler_.sharers > 1);

@@ -30,15 +30,10 @@ int schedule(TileCall& call, const TileShape& shape, const DeviceFacts& device) 
   if (call.has_experts()) return device.multiprocessors;
   if (scheduler.column_step * (column_tiles - 1) >= scheduler.columns) return 0;
 
-  const int tiles = call.batches * scheduler.row_tiles.value * scheduler.column_tiles.value;
-  const int clusters = device.clusters[shape.splits * shape.sharers];
-  // The splits set the order of the sums, so under batch_invariant all tiles have them.
-  const bool has_one_each = shape.slices > 1 || (shape.splits > 1 && call.batch_invariant);
-  scheduler.tiles = tiles;
-  scheduler.whole_tiles = shape.splits == 1 ? tiles
-                          : has_one_each    ? 0
-                                            : tiles - tiles % (clusters * shape.splits);
-  return has_one_each ? tiles : std::min(tiles, clusters);
+  scheduler.tiles = call.batches * scheduler.row_tiles.value * scheduler.column_tiles.value;
+  const Waves waves = plan_waves(call, shape, scheduler.tiles, device);
+  scheduler.whole_tiles = static_cast<int>(waves.whole_tiles);
+  return static_cast<int>(waves.clusters);
 }
 
 void size_windows(TileCall& call, const FormatFacts& format) {
@@ -62,6 +57,17 @@ void size_windows(TileCall& call, const FormatFacts& format) {
 }
 
 }  // namespace
+
+Waves plan_waves(const Call& call, const TileShape& shape, int64_t tiles, const DeviceFacts& device) {
+  const int64_t clusters = device.clusters[shape.splits * shape.sharers];
+  const int k_tiles = ceil_div(call.k, kTileInputs);
+  if (clusters == 0 || ceil_div(k_tiles, shape.splits) * (shape.splits - 1) >= k_tiles) return {};
+  // A block ends after a tile whose K it shares. Under batch_invariant all tiles have the same splits.
+  if (shape.slices > 1 || (shape.splits > 1 && call.batch_invariant))
+    return {shape.splits > 1 ? 0 : tiles, tiles};
+  const int64_t split_tiles = shape.splits > 1 ? tiles % (clusters * shape.splits) : 0;
+  return {tiles - split_tiles, split_tiles > clusters ? 0 : std::min(tiles, clusters)};
+}
 
 LaunchShape lay_out(TileCall& call, const FormatFacts& format, const TileShape& shape,
                     const DeviceFacts& device) {

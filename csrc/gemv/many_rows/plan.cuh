@@ -58,6 +58,14 @@ inline int columns_of(const Call& call) {
   return call.has_experts() ? call.pairs() : call.m << call.terms_log2;
 }
 
+// How a grid gets through so many tiles. The two of a cluster that shares weights count as one.
+struct Waves {
+  int64_t whole_tiles = 0;
+  int64_t clusters = 0;  // Or 0, if they would leave some tile undone or some block without work
+};
+
+Waves plan_waves(const Call& call, const TileShape& shape, int64_t tiles, const DeviceFacts& device);
+
 TileShape choose_tiles(const TileCall& call, const FormatFacts& format, const DeviceFacts& device);
 
 // Sets the call's scheduler and pipelines. A shape that does not fit gets no threads.

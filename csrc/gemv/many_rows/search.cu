@@ -67,20 +67,13 @@ class Search {
   // In nanoseconds on an H200. The constants are fitted to timings of 11,000 shapes, on the layers of three
   // models.
   float time_of(const TileShape& shape, int columns) const {
-    const int cluster = shape.splits * shape.sharers, clusters = device_.clusters[cluster],
-              blocks = clusters * cluster;
-    const int split_k_tiles = ceil_div(k_tiles_, shape.splits);
-    if (clusters == 0 || split_k_tiles * (shape.splits - 1) >= k_tiles_) return INFINITY;
     const float tile_sets = column_tiles(shape.columns * shape.sharers, columns);
-    const int64_t tiles = static_cast<int64_t>(tile_sets) * shape.sharers * ceil_div(call_.n, shape.rows);
-    // A block ends after a tile whose K it shares.
-    int64_t whole_turns = ceil_div<int64_t>(tiles, blocks), last_turns = 0;
-    if (shape.slices > 1 || (shape.splits > 1 && call_.batch_invariant)) {
-      whole_turns = 0, last_turns = ceil_div<int64_t>(tiles * shape.splits, blocks);
-    } else if (shape.splits > 1) {
-      if (tiles - --whole_turns * blocks > clusters) return INFINITY;
-      last_turns = 1;
-    }
+    const int64_t tiles = static_cast<int64_t>(tile_sets) * ceil_div(call_.n, shape.rows);
+    const Waves waves = plan_waves(call_, shape, tiles, device_);
+    if (waves.clusters == 0) return INFINITY;
+    const int64_t at_once = device_.clusters[shape.splits * shape.sharers];
+    const int64_t whole_turns = ceil_div(waves.whole_tiles, at_once * shape.splits),
+                  split_turns = ceil_div(tiles - waves.whole_tiles, at_once);
 
     const int row_bytes = kTileInputs * format_.weight_bits / 8;
     const float stage_bytes = shape.rows * row_bytes + shape.columns * kTileInputs * format_.operand_bytes;
@@ -92,18 +85,18 @@ class Search {
     const float arithmetic =
         std::max(88 + 0.5f * shape.width() + consumer, 72 + shape.consumers() * consumer) / shape.slices;
     const float k_tile = overlapped(arithmetic, std::max(stage_bytes / 150, 68.0f), 0.17f);
-    const float one_block = (whole_turns * k_tiles_ + last_turns * split_k_tiles) * k_tile;
+    const float one_block =
+        (whole_turns * k_tiles_ + split_turns * ceil_div(k_tiles_, shape.splits)) * k_tile;
 
     const float matrix_bytes = 1.0f * call_.n * k_tiles_ * row_bytes;
     const float traffic = matrix_bytes * (matrices(columns) / 5000 + (tile_sets - matrices(columns)) / 17000);
 
     const float sums = shape.rows * shape.columns;
     const float starts =
-        2500.0f * std::max<int64_t>(1, last_turns) + 60 * (shape.sharers - 1) + 26 * (shape.slices - 1);
-    const float epilogues = (whole_turns + last_turns) * (1100 + 0.038f * sums);
-    const float fix_up =
-        shape.splits == 1 ? 0 : 550 + 25 * shape.splits + 0.1f * (sums - sums / shape.splits);
-    return overlapped(one_block, traffic, 0.27f) + starts + epilogues + last_turns * fix_up;
+        2500.0f * ceil_div(waves.clusters, at_once) + 60 * (shape.sharers - 1) + 26 * (shape.slices - 1);
+    const float epilogues = (whole_turns + split_turns) * (1100 + 0.038f * sums);
+    const float fix_up = 550 + 25 * shape.splits + 0.1f * (sums - sums / shape.splits);
+    return overlapped(one_block, traffic, 0.27f) + starts + epilogues + split_turns * fix_up;
   }
 
   bool fits(const TileShape& shape) const {
@@ -139,13 +132,16 @@ class Search {
 };
 
 // They cannot depend on the rows of x, so they are a compromise between decoding and prefill.
-Parts invariant_parts(const Search& search) {
+Parts invariant_parts(TileCall call, const FormatFacts& format, const DeviceFacts& device) {
+  constexpr int kPrefillRows = 512;
+  call.m = kPrefillRows;
+  const Search search(call, format, device);
   Parts best = {1, 1};
   float least = INFINITY;
   for (Parts parts = best; parts.slices <= kMostConsumers; parts.slices *= 2) {
     for (parts.splits = 1; parts.splits <= kMaxClusterSize; ++parts.splits) {
       const float decoding = search.cheapest(1, parts, parts).time;
-      const float score = decoding * decoding * search.cheapest(512, parts, parts).time;
+      const float score = decoding * decoding * search.cheapest(kPrefillRows, parts, parts).time;
       if (score < least) best = parts, least = score;
     }
   }
@@ -155,7 +151,8 @@ Parts invariant_parts(const Search& search) {
 TileShape search_tiles(const TileCall& call, const FormatFacts& format, const DeviceFacts& device) {
   const Search search(call, format, device);
   const bool is_free = !call.batch_invariant && !call.has_experts();
-  const Parts least = call.batch_invariant && !call.has_experts() ? invariant_parts(search) : Parts{1, 1};
+  const Parts least =
+      call.batch_invariant && !call.has_experts() ? invariant_parts(call, format, device) : Parts{1, 1};
   const TileShape shape =
       search.cheapest(columns_of(call), least, is_free ? Parts{kMostConsumers, kMaxClusterSize} : least)
           .shape;

@@ -105,6 +105,8 @@ struct alignas(8) Barrier {
     end_phase_if_due();
   }
 
+  bool has_ended(int parity) const { return phase != parity; }
+
   void wait(int parity) {
     emulator::wait_until([=] {
       if (phase == parity && missing == 0) bytes -= emulator::land_tiles(this), end_phase_if_due();
