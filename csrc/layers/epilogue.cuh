@@ -57,10 +57,10 @@ class Epilogue {
     float of_sums = 1, of_bias = 1;
   };
 
-  // For each of this warp's tiles, prepare(tile) comes before the sums, and returns what takes them. A warp
-  // without tiles must read no exchange: nobody would wait for it, so it could fall behind and find that
-  // cleared.
-  template <class FindFactors, class Prepare>
+  // For each of this warp's tiles, prepare(tile, column, is_live) comes before the sums, and returns what
+  // takes them. A warp without tiles must read no exchange: nobody would wait for it, so it could fall behind
+  // and find that cleared.
+  template <bool kMayGather = true, class FindFactors, class Prepare>
   __device__ void for_each_tile(int name, const Sweep& sweep, FindFactors find_factors, Prepare prepare) {
     const Product& product = step_.products[name];
     gemv::Call call = product.call;
@@ -75,35 +75,38 @@ class Epilogue {
     const int expert =
         has_affine && name >= kGateUp && product.is_routed ? choices_.expert(step_, layer_, sweep.pair) : 0;
     const SharedAddress sums = pinned(sums_at(0, 0, quad_id()) + 16 * quad_lane());
+    // A lone column's sums are in every quad. So the quads can each keep a tile, and finish them all at once.
+    const bool gathers = kMayGather && product.columns == 1 && !has_affine;
+    const int column = gathers ? 0 : quad_id(), last_segment = (product.segments - 1) & ~1;
+    const bool has_column = column < product.columns;
     const SharedAddress totals =
-        pinned(shared_address(dynamic_shared()) + step_.totals_offset + 16 * lane_id());
-    const bool keeps_total = quad_id() < product.columns;
-    const int last_segment = (product.segments - 1) & ~1;
+        pinned(shared_address(dynamic_shared()) + step_.totals_offset + 64 * column + 16 * quad_lane());
     Factors factors;
 
-    // The first tile to be finished is prepared before the earlier passes, which leave every tile a total.
+    // The first tiles to be finished are prepared before the earlier passes, which leave every tile a total.
 #pragma unroll 1
-    for (int finished = warp_, own = warp_, segment = 0; finished < sweep.tiles; finished += kEpilogueWarps) {
+    for (int next = warp_, own = warp_, segment = 0; next < sweep.tiles;
+         next += (gathers ? 8 : 1) * kEpilogueWarps) {
+      const int kept = next + (gathers ? quad_id() * kEpilogueWarps : 0);
       gemv::PendingAffine pending;  // Lanes take turns at the rows
-      if (has_affine)
-        pending = {call, expert, (sweep.first_tile + finished) * kTileRows + lane_id() % kTileRows};
-      const auto take = prepare(sweep.first_tile + finished);
-      if (finished == warp_) factors = find_factors();
-      Values values;
+      if (has_affine) pending = {call, expert, (sweep.first_tile + next) * kTileRows + lane_id() % kTileRows};
+      const auto take = prepare(sweep.first_tile + kept, column, has_column && kept < sweep.tiles);
+      if (next == warp_) factors = find_factors();
+      Values values = {};
 #pragma unroll 1
-      for (bool is_last = false; !is_last;) {
-        is_last = segment == last_segment;
+      for (int left = gathers ? min(8, (sweep.tiles - next + 1) / kEpilogueWarps) : 1; left > 0;) {
         const int stages = min(2, product.segments - segment);
         const SharedAddress total = totals + own * 64 * product.columns;
         if (own > 0) ring_.advance(stages);  // Those of the other warp
-        const float4 earlier = segment > 0 && keeps_total ? load_shared<float4>(total) : float4{};
-        values[0] = earlier.x, values[1] = earlier.y, values[2] = earlier.z, values[3] = earlier.w;
+        const float4 earlier = segment > 0 && has_column ? load_shared<float4>(total) : float4{};
+        Values sum = {earlier.x, earlier.y, earlier.z, earlier.w};
 #pragma unroll 1
-        for (int i = 0; i < stages; ++i) add_stage(values, sums);
-        if (!is_last && keeps_total) store_shared(total, as_chunk(values));
-        own += kEpilogueWarps;
+        for (int i = 0; i < stages; ++i) add_stage(sum, sums);
+        if (segment < last_segment && quad_id() < product.columns) store_shared(total, as_chunk(sum));
+        for (int i = 0; i < 4; ++i) values[i] = !kMayGather || own == kept ? sum[i] : values[i];
+        left -= segment == last_segment, own += kEpilogueWarps;
         if (own == sweep.tiles) ring_.advance(stages);
-        if (own >= sweep.tiles) own = warp_, segment += 2;
+        if (own >= sweep.tiles) own = warp_, segment += 2, __syncwarp();
       }
       if (has_affine) {
         const gemv::Affine of_row = pending.get(call);
@@ -134,9 +137,9 @@ class Epilogue {
     for_each_sweep(step_.products[kQkv], [&](const Sweep& sweep) {
       for_each_tile(
           kQkv, sweep, [&] { return Factors{norm_factor(0)}; },
-          [&](int tile) {
-            uint4* to = pinned(set_ + step_.qkv.place(first_row(tile) / 8u, quad_id()));
-            const bool publishes = quad_id() < step_.tokens && lane_id() % 2 == 0;
+          [&](int tile, int column, bool is_live) {
+            uint4* to = pinned(set_ + step_.qkv.place(first_row(tile) / 8u, column));
+            const bool publishes = is_live && lane_id() % 2 == 0;
             return [=](const Values& x) {
               const uint4 chunk = join_halves(rounded(x));
               if (publishes) publish(to, chunk);
@@ -153,11 +156,11 @@ class Epilogue {
 
   __device__ void finish_router() {
     for_each_sweep(step_.products[kRouter], [&](const Sweep& sweep) {
-      for_each_tile(
+      for_each_tile<false>(
           kRouter, sweep, [&] { return Factors{norm_factor(1)}; },
-          [&](int tile) {
-            const int logit = quad_id() * step_.routing.experts + first_row(tile);
-            return publisher_of_floats(set_ + step_.logits_offset + logit / 4u, quad_id() < step_.tokens);
+          [&](int tile, int column, bool is_live) {
+            const int logit = column * step_.routing.experts + first_row(tile);
+            return publisher_of_floats(set_ + step_.logits_offset + logit / 4u, is_live);
           });
     });
   }
@@ -170,10 +173,9 @@ class Epilogue {
         const float factor = norm_factor(1);
         return Factors{product.is_routed ? from_lane(factor, 4 * step_.top_k.divide(sweep.pair)) : factor};
       };
-      for_each_tile(kGateUp, sweep, find_factors, [&](int tile) {
-        uint4* to = pinned(set_ + inner.place(tile, sweep.pair + quad_id()));
-        const bool publishes = quad_id() < product.columns && quad_lane() == 0,
-                   is_shuffled = inner.is_shuffled;
+      for_each_tile(kGateUp, sweep, find_factors, [&](int tile, int column, bool is_live) {
+        uint4* to = pinned(set_ + inner.place(tile, sweep.pair + column));
+        const bool publishes = is_live && quad_lane() == 0, is_shuffled = inner.is_shuffled;
         return [=](const Values& x) {
           const uint4 chunk =
               join_quarters(pack<T>(__fmul_rn(silu(x[0]), x[1]), __fmul_rn(silu(x[2]), x[3])), 1);
@@ -194,17 +196,17 @@ class Epilogue {
         const float weight = choices_.weight(step_, sweep.pair);
         return Factors{weight, weight};
       };
-      for_each_tile(kDown, sweep, find_factors, [&](int tile) {
-        return publisher_of_floats(expert_results(set_, sweep.pair, tile), quad_id() == 0);
+      for_each_tile(kDown, sweep, find_factors, [&](int tile, int, bool is_live) {
+        return publisher_of_floats(expert_results(set_, sweep.pair, tile), is_live);
       });
     });
   }
 
   __device__ void finish_residual(int name) {
     for_each_sweep(step_.products[kOut], [&](const Sweep& sweep) {
-      for_each_tile(
+      for_each_tile<false>(
           name, sweep, [] { return Factors(); },
-          [&](int tile) {
+          [&](int tile, int, bool) {
             return adder_to_residual(layer_ + (name == kDown), name == kOut, tile, tile - sweep.first_tile);
           });
     });
@@ -285,7 +287,7 @@ class Epilogue {
     });
   }
 
-  // Of the quad's token. Each tile's squares are a chunk for every four tokens.
+  // Of the quad's token, or of the last one. Each tile's squares are a chunk for every four tokens.
   __device__ float norm_factor(bool before_mlp) {
     if (known_norm_ == 2 * layer_ + before_mlp) return norm_factor_;
     known_norm_ = 2 * layer_ + before_mlp;
@@ -305,7 +307,7 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float sum = sum_lanes(sums[i]);
-        if (lane / 4 == first_token + i) own = sum;
+        if (min(lane / 4, step_.tokens - 1) == first_token + i) own = sum;
       }
     }
     return norm_factor_ = __fdividef(rsqrtf(__fdividef(own, step_.hidden) + step_.norm_eps), undone_guard);

@@ -164,6 +164,7 @@ def cases():
     yield case(
         "wide", dtype=F16, kinds=("16",), hidden=1344, inner=192, heads=(2, 1), count=1, lengths=[5, 3, 4]
     )
+    yield case("wide-alone", dtype=F16, kinds=("16",), hidden=1344, inner=1728, count=1, lengths=[5])
     yield case("short-groups", dtype=F16, kinds=("int4-zeros",), group_size=32, hidden=96, inner=160)
     yield case("ragged-groups", dtype=F16, kinds=("int4-zeros",), hidden=320, inner=352, count=1)
     yield case("mixed-formats", dtype=F16, kinds=FORMATS[1:], count=3, lengths=[20])
