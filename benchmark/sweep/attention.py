@@ -137,7 +137,7 @@ _ROTATIONS: dict[str, Option] = {
 _HEAD_NORMS: dict[str, Option] = {
     "q_norm, k_norm": lambda _: {"q_norm": normal(HEAD_SIZE), "k_norm": normal(HEAD_SIZE)}
 }
-_DECODE_AXES = {"batch": counts(136), "keys": near(KEYS), "query_tokens": counts(32)}
+_DECODE_AXES = {"batch": counts(136), "keys": near(KEYS), "query_tokens": counts(66)}
 _PAGED_AXES = _DECODE_AXES | {"group": counts(17), "head_size": _HEAD_SIZES, "page_size": _PAGE_SIZES}
 _LATENT_AXES = _DECODE_AXES | {"heads": counts(136, 8), "page_size": _PAGE_SIZES}
 

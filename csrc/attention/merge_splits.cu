@@ -42,72 +42,30 @@ __device__ Parts parts_of_token(const DecodeCall& call, int token) {
   return {};
 }
 
-// A worker's two split requests, a word to a lane. They are written before this kernel is let start, and so
-// are nearly always there before its wait. But that is only a guess, which must be safe to follow and is
-// checked.
-class SplitNotes {
- public:
-  __device__ explicit SplitNotes(const DecodeCall& call) : call_(call), guess_(read()) {}
-
-  __device__ bool has(int which) const { return word(which, offsetof(SplitRequest, grains)) != 0; }
-
-  __device__ Parts parts(int which) const {
-    if (!has(which)) return {};
-    const uint32_t start = word(which, offsetof(SplitRequest, start)),
-                   q_len = word(which, offsetof(SplitRequest, q_len));
-    const uint32_t length = max(1u, word(which, offsetof(SplitRequest, line_length))), worker = blockIdx.x;
-    const auto worker_before = [&](uint32_t end) -> uint32_t {
-      return (uint64_t{end} * gridDim.x - 1) / length;
-    };
-    const uint32_t first = worker_before(start + 1),
-                   last = worker_before(start + word(which, offsetof(SplitRequest, grains)));
-    const int q_begin = word(which, offsetof(SplitRequest, q_begin)), count = last - first + 1;
-    if (first > worker || worker > last || last >= gridDim.x || q_len > uint32_t(call_.piece_tokens.value))
-      return {};
-    const auto row_of = [&](int worker, bool starts) {
-      return call_.partial_row(worker_slot(call_, worker, starts), 0);
-    };
-    return {q_begin,
-            int(q_len),
-            count,
-            count,
-            0,
-            int(worker - first),
-            count,
-            row_of(first, true),
-            row_of(first, false),
-            row_of(1, false)};
-  }
-
-  // Only starts the check. Without a condition, ptxas would move the wait up.
-  __device__ void wait() {
-    if (!has_waited_) wait_for_prior_kernels(), truth_ = read();
-    has_waited_ = true;
-  }
-
-  __device__ bool hold() const { return !__any_sync(kAllLanes, guess_ != truth_); }
-  __device__ void correct() { guess_ = truth_; }
-
- private:
-  __device__ uint32_t read() const {
-    if (!call_.split_requests) return 0;
-    return __ldcg(reinterpret_cast<const int*>(call_.split_requests + 2 * blockIdx.x) +
-                  lane_id() % (2 * sizeof(SplitRequest) / 4));
-  }
-
-  __device__ uint32_t word(int which, int byte) const {
-    return from_lane(guess_, (which * sizeof(SplitRequest) + byte) / 4);
-  }
-
-  const DecodeCall& call_;
-  uint32_t guess_, truth_ = 0;
-  bool has_waited_ = false;
-};
+// The attention kernel has fenced its notes before letting this one start. Many blocks read the same few
+// lines of L2, so each should take as few loads as it can.
+__device__ Parts parts_of_worker(const DecodeCall& call, int worker, int slot) {
+  const auto* words = reinterpret_cast<const int4*>(call.split_requests + 2 * worker + slot);
+  const int4 first_words = __ldcg(words);
+  const SplitRequest split = {first_words.x, first_words.y, first_words.z, first_words.w,
+                              __ldcg(&words[1].x)};
+  if (split.grains == 0) return {};
+  const auto worker_before = [&](uint32_t end) -> int {
+    return (uint64_t{end} * gridDim.x - 1) / uint32_t(split.line_length);
+  };
+  const auto row_of = [&](int worker, bool starts) {
+    return call.partial_row(worker_slot(call, worker, starts), 0);
+  };
+  const int first = worker_before(split.start + 1),
+            count = worker_before(split.start + split.grains) - first + 1;
+  return {split.q_begin,       split.q_len,          count,           count, 0, worker - first, count,
+          row_of(first, true), row_of(first, false), row_of(1, false)};
+}
 
 // A lane takes kFours groups of four columns of one row. Where it cannot load all their parts at once, the
 // warp forms teams, each of which takes a run of them.
 template <int kFours>
-__device__ void merge(const DecodeCall& call, const Parts& parts, int warp, int warps, SplitNotes& notes) {
+__device__ void merge(const DecodeCall& call, const Parts& parts, int warp, int warps) {
   constexpr int kPartsAtOnce = kLoads / kFours;
   const int teams_log2 = kFours > 1 ? 0 : 32 - __clz(unsigned(parts.positions - 1) / kPartsAtOnce);
   const int team_size = kWarpSize >> teams_log2, team = lane_id() >> (5 - teams_log2);
@@ -124,6 +82,7 @@ __device__ void merge(const DecodeCall& call, const Parts& parts, int warp, int 
                                        : parts.first_row + part * parts.step);
   }
 
+  bool has_waited = false;
 #pragma unroll 1
   for (int first = (warp * parts.ranks + parts.rank) * team_size; first < items;
        first += warps * parts.ranks * team_size) {
@@ -142,7 +101,8 @@ __device__ void merge(const DecodeCall& call, const Parts& parts, int warp, int 
     const float* const values =
         pinned(call.partial_values + uint64_t(row) * uint32_t(call.head_size) + (exists ? column : 0));
     Partial<kFours> loaded[kPartsAtOnce], total;
-    notes.wait();
+    if (!has_waited) wait_for_prior_kernels();  // Without a condition, ptxas would move it up
+    has_waited = true;
 #pragma unroll
     for (int j = 0; j < kPartsAtOnce; ++j) {
       const uint32_t first_row = pinned(first_rows[j]);  // Or its multiples would stay in registers
@@ -166,33 +126,36 @@ __device__ void merge(const DecodeCall& call, const Parts& parts, int warp, int 
         total.add(other);
       }
     }
-    if (!notes.hold()) return;
     if (exists && team == 0) to.finish(call, terms, total, column);
   }
 }
 
 // With so few registers, a block can wait beside most of the attention kernels.
-__global__ void __maxnreg__(96) merge_splits_kernel(const __grid_constant__ DecodeCall call) {
+__global__ void __maxnreg__(88) merge_splits_kernel(const __grid_constant__ DecodeCall call) {
   let_next_kernel_start();
-  if (warp_id() == kWarps - 1) warm_parameters(call);
-  for (SplitNotes notes(call);; notes.correct()) {
-    // With two requests, every other warp takes the second.
-    const int warp = blockIdx.y * kWarps + warp_id(), has_both = notes.has(0) & notes.has(1);
-    const Parts parts = rarely(call.batch_invariant) ? parts_of_token(call, blockIdx.x)
-                                                     : notes.parts(has_both ? warp % 2 : notes.has(1));
-    const int rank = warp >> has_both, warps = gridDim.y * kWarps >> has_both;
-    const auto suits = [&](int fours) {
-      return parts.positions * fours <= kLoads && call.head_size % (fours * kFourStep) == 0;
-    };
-    if (parts.count > 1)
-      suits(4)   ? merge<4>(call, parts, rank, warps, notes)
-      : suits(2) ? merge<2>(call, parts, rank, warps, notes)
-                 : merge<1>(call, parts, rank, warps, notes);
-    // One block at least must wait, or the next kernel could see this one finish before the attention kernel.
-    if (call.batch_invariant && blockIdx.x + blockIdx.y > 0) break;
-    notes.wait();
-    if (notes.hold()) break;
+  Parts* const found = &at<Parts>(dynamic_shared());
+  if (warp_id() > 0) {
+    warm_parameters(call);
+  } else if (call.batch_invariant) {
+    const Parts parts = parts_of_token(call, blockIdx.x);
+    if (lane_id() == 0) found[0] = parts, found[1] = {};
+  } else if (lane_id() < 2) {
+    found[lane_id()] = parts_of_worker(call, blockIdx.x, lane_id());
   }
+  __syncthreads();
+  // With two requests, every other warp takes the second.
+  const bool has_both = found[0].count > 0 && found[1].count > 0;
+  const Parts parts = found[has_both ? warp_id() % 2 : found[1].count > 0];
+  const int warp = (blockIdx.y * kWarps + warp_id()) >> has_both, warps = gridDim.y * kWarps >> has_both;
+  const auto suits = [&](int fours) {
+    return parts.positions * fours <= kLoads && call.head_size % (fours * kFourStep) == 0;
+  };
+  if (parts.count > 1)
+    suits(4)   ? merge<4>(call, parts, warp, warps)
+    : suits(2) ? merge<2>(call, parts, warp, warps)
+               : merge<1>(call, parts, warp, warps);
+  // Somebody must wait, or the next kernel could see this one finish before the attention kernel.
+  if (blockIdx.x == 0 && blockIdx.y == 0) wait_for_prior_kernels();
 }
 
 }  // namespace
@@ -200,15 +163,16 @@ __global__ void __maxnreg__(96) merge_splits_kernel(const __grid_constant__ Deco
 void merge_splits(const DecodeCall& call, const Gpu& gpu) {
   if (call.requests == 0 || !call.partial_values || 0) return;
   const int posts = call.batch_invariant ? call.tokens : call.workers.value;
-  const int64_t floats = int64_t{call.q_heads} * call.head_size *
-                         (call.batch_invariant ? call.fixed_splits : 2 * call.piece_tokens.value);
+  const int64_t floats =
+      int64_t{call.q_heads} * call.head_size *
+      (call.batch_invariant ? call.fixed_splits : (call.requests > 1 ? 3 : 1) * call.piece_tokens.value);
   // Enough blocks to load everything at once, within a few waves. Each scans the lengths, so a large batch
   // gets fewer.
-  const int waves = 4;
-  const int64_t wanted = ceil_div<int64_t>(floats, kWarps * kWarpSize * 5 * 4);
+  const int waves = 5;
+  const int64_t wanted = ceil_div<int64_t>(floats, kWarps * kWarpSize * kLoads * 4);
   const int blocks =
       static_cast<int>(std::clamp<int64_t>(waves * gpu.device.multiprocessors / posts, 1, wanted));
-  launch<merge_splits_kernel>(gpu, {dim3(posts, blocks), kWarps * kWarpSize}, call);
+  launch<merge_splits_kernel>(gpu, {dim3(posts, blocks), kWarps * kWarpSize, 2 * sizeof(Parts)}, call);
 }
 
 }  // namespace decodeops::attention

@@ -22,16 +22,15 @@ struct Plan {
 #pragma unroll 1
     for (int is_guess = kGuesses; is_guess >= 0; --is_guess) {
       if (!is_guess) wait_for_prior_kernels();
-      fill(agendas[is_guess], call, Line::near_share(call, place.worker), place, !is_guess);
+      fill(agendas[is_guess], call, Line::near_share(call, place.worker), place);
       if (is_guess == kGuesses) sync_warps();
     }
-    let_next_kernel_start();  // Only now, since merge_splits looks at the split requests before its own wait
     if constexpr (kGuesses) {
-      __syncwarp();
       const bool same = agendas[0].equals(agendas[1]);
       if (lane_id() == 0) guess_holds = same;
       guess_checked.arrive();
     }
+    announce(call, place);
   }
 
   __device__ void init() { guess_checked.init_unfenced(kWarpSize); }
@@ -51,15 +50,27 @@ struct Plan {
       if (is_done && uniform(current->is_last)) return;
       first += current->count;
       sync_warps();
-      if (is_done && plans) fill(agendas[0], call, line, place, true);
+      if (is_done && plans) fill(agendas[0], call, line, place), announce(call, place);
       sync_warps();
     }
   }
 
  private:
-  __device__ void fill(Agenda& agenda, const DecodeCall& call, Line from, Place place, bool is_true) {
-    agenda.fill(call, from, place, is_true);
+  __device__ void fill(Agenda& agenda, const DecodeCall& call, Line from, Place place) {
+    agenda.fill(call, from, place.worker, place.first_row);
     if (lane_id() == 0) line = from;
+    __syncwarp();
+  }
+
+  // merge_splits reads the split requests before its own wait, so it may start only once they are visible.
+  __device__ void announce(const DecodeCall& call, Place place) const {
+    if (call.split_requests && place.kv_head == 0 && place.first_row == 0) {
+      if (!uniform(agendas[0].is_last)) return;
+      if (lane_id() < 2) call.split_requests[2 * place.worker + lane_id()] = agendas[0].splits[lane_id()];
+      __threadfence();
+      __syncwarp();
+    }
+    let_next_kernel_start();
   }
 };
 

@@ -32,7 +32,6 @@ struct Column {
 struct alignas(16) SplitRequest {
   int q_begin, q_len;
   int start, grains, line_length;  // Its place in the schedule. No grains if the worker has no such part
-  int unused[3];
 };
 
 // The caller's parameters, and what the launcher derives from them.
@@ -162,7 +161,7 @@ __device__ inline HeadTerms load_head_terms(const DecodeCall& call, int kv_head,
 template <int kInFlight>
 __device__ void place_row(RowRules& row, const DecodeCall& call, const Request& request, int q_token,
                           int end_key) {
-  if (!rarely(call.tree_mask.data)) {
+  if (!call.tree_mask.data) {
     row.position = request.prefix + q_token;
     return row.see(max(0, row.position + 1 - call.window), min(row.position + 1, end_key));
   }

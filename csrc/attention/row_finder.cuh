@@ -17,11 +17,6 @@ struct alignas(128) FilledRow {
 // every cache dtype.
 static __device__ const FilledRow kZeroRow(0), kNanRow(~0u);
 
-// The address of a variable is a constant too, and its first use waits for L2.
-__device__ inline void warm_address(const FilledRow* row) {
-  if (pinned(static_cast<uint32_t>(reinterpret_cast<uintptr_t>(row))) == 1) __nanosleep(0);
-}
-
 struct KeySlot {
   uint32_t page, offset;
   bool is_read;
@@ -37,10 +32,9 @@ struct HeadCache {
         row_bytes(cache.stride[1] * element_bytes) {}
 
   __device__ uint64_t row(const DecodeCall& call, KeySlot slot, const void* if_unread) const {
-    if (rarely(slot.is_read && slot.page >= static_cast<uint32_t>(call.table.page_count)))
-      return reinterpret_cast<uintptr_t>(pinned(&kNanRow));
-    return slot.is_read ? origin + slot.page * page_bytes + slot.offset * row_bytes
-                        : reinterpret_cast<uintptr_t>(if_unread);
+    const uint64_t row = origin + slot.page * page_bytes + slot.offset * row_bytes;
+    const auto stand_in = reinterpret_cast<uintptr_t>(slot.is_read ? &kNanRow : if_unread);
+    return slot.is_read && slot.page < static_cast<uint32_t>(call.table.page_count) ? row : stand_in;
   }
 };
 

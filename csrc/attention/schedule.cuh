@@ -27,7 +27,7 @@ struct Extent {
 __device__ inline Extent extent_of(const DecodeCall& call, const Request& request) {
   const int first = request.first_tile(), last = max(first, request.end_tile() - 1);
   const int grains = ((last - first) >> call.grain_log2) + 1;
-  if (!rarely(call.batch_invariant)) return {grains, 1, grains + call.segment_cost};
+  if (!call.batch_invariant) return {grains, 1, grains + call.segment_cost};
   const int parts = min(call.fixed_splits, last / kChunkTiles - first / kChunkTiles + 1);
   return {grains, parts, ceil_div(grains, parts) + call.segment_cost};
 }
@@ -60,8 +60,8 @@ struct Line {
     const int per_lane = ceil_div<unsigned>(call.requests, kWarpSize);
     const int team_log2 = max(0, __clz(call.requests - 1) - 27);  // Lanes that share a request's pieces
     const int first = (lane_id() >> team_log2) * per_lane, end_request = min(call.requests, first + per_lane);
-    const int cost = rarely(call.has_pieces()) ? cost_of_pieces(call, first, end_request, 1 << team_log2)
-                                               : cost_of_requests(call, first, end_request);
+    const int cost = call.has_pieces() ? cost_of_pieces(call, first, end_request, 1 << team_log2)
+                                       : cost_of_requests(call, first, end_request);
     const int end = inclusive_sum(cost);
     Line line = {0, 0, length_of(call, end)};
     const int team = __popc(__ballot_sync(kAllLanes, end <= line.share_start(call, worker))) >> team_log2;
@@ -75,8 +75,7 @@ struct Line {
     Placed mine;
     mine.request = load_request(call, min(request + lane_id(), call.requests - 1));
     mine.next_request = request + lane_id() + 1;
-    const bool exists =
-        rarely(call.has_pieces()) ? take_piece(call, mine) : mine.next_request <= call.requests;
+    const bool exists = call.has_pieces() ? take_piece(call, mine) : mine.next_request <= call.requests;
     mine.extent = extent_of(call, mine.request);
     if (!exists) mine.extent = {0, 0, 1};
     const int end = position + inclusive_sum(mine.extent.cost());
@@ -185,6 +184,7 @@ struct Agenda {
   static constexpr int kCapacity = kMaxFixedSplits;
 
   Segment segments[kCapacity];
+  SplitRequest splits[2];  // In this agenda or those before it, by slot
   int count;
   bool is_last;
 
@@ -199,18 +199,13 @@ struct Agenda {
     return !__any_sync(kAllLanes, !same);
   }
 
-  // By one warp, a lane to a piece. Unless it is a guess, a worker's first block also notes the split
-  // requests.
-  __device__ void fill(const DecodeCall& call, Line& line, Place place, bool is_true) {
-    const auto [kv_head, first_row, worker] = place;
-    if (rarely(call.requests == 0)) {
+  // By one warp, a lane to a piece.
+  __device__ void fill(const DecodeCall& call, Line& line, int worker, int first_row) {
+    if (call.requests == 0) {
       if (lane_id() == 0) count = 0, is_last = true;
       return;
     }
-    SplitRequest* const splits = is_true && kv_head == 0 && first_row == 0 && call.split_requests
-                                     ? call.split_requests + 2 * worker
-                                     : nullptr;
-    if (splits && lane_id() < 2 && line.position <= line.share_start(call, worker)) splits[lane_id()] = {};
+    if (lane_id() < 2 && line.position <= line.share_start(call, worker)) splits[lane_id()] = {};
     __syncwarp();
     Placed mine;
     int share_start, share_end;
@@ -229,7 +224,7 @@ struct Agenda {
         (end > 0) & (begin < extent.cost()) & (first_row < request.q_len * call.group.value);
 
     int listed, pieces = kWarpSize;
-    if (rarely(call.batch_invariant)) {
+    if (call.batch_invariant) {
       // A split belongs to the share that it starts in.
       const int first = ceil_div(begin, extent.part_cost);
       const int parts = takes_part ? min(extent.parts, ceil_div(end, extent.part_cost)) - first : 0;
@@ -253,7 +248,7 @@ struct Agenda {
             mine.start + begin - call.segment_cost * request.index,
             is_whole ? Segment::kWhole : worker_slot(call, worker, begin == 0), request};
       }
-      if (splits && has_segment && !is_whole)
+      if (has_segment && !is_whole)
         splits[begin == 0] = {request.q_begin, request.q_len, mine.start, extent.grains, line.length};
     }
     line.pass(mine, pieces);

@@ -10,10 +10,6 @@
 
 namespace decodeops::attention {
 
-// Moves a branch out of the way. A short call spends much of its time on fetching instructions, and those
-// that follow each other come soonest.
-__device__ inline bool rarely(bool condition) { return __builtin_expect(condition, false); }
-
 // Weights are at most 2^kHeadroom. Scaling them up keeps the small ones of a long context in fp16's range.
 constexpr int kHeadroom = 8;
 template <class T>
@@ -100,14 +96,14 @@ struct Logits {
     for_each(0, kAll, [](float score, const RowRules& row, int) { return __fmul_rn(score, row.scale); });
     if (is_plain && is_simple) return;
     __syncwarp();  // Or the rules of all passes would be loaded at the start, and fill the registers
-    if (rarely(cap > 0)) {
+    if (cap > 0) {
       const float inverse = __fdividef(1, cap);
       for_each(0, kAll,
                [&](float logit, const RowRules&, int) { return __fmul_rn(cap, tanhf(logit * inverse)); });
     }
     // One pass after another, each with its own pinned origin. Nested passes make ptxas copy all the scores.
     const int first_j = origin - first_tree_key;
-    if (rarely(has_slopes)) {
+    if (has_slopes) {
       for_each(0, kAll, [&](float logit, const RowRules& row, int i) {
         return offset_of(i) < -first_j ? biased(logit, row, pinned(row.position - origin) - offset_of(i))
                                        : logit;
@@ -119,7 +115,7 @@ struct Logits {
         return pinned(origin - row.first_key) + offset_of(i) < row.key_count ? logit : -INFINITY;
       });
     }
-    if (!rarely(first_tree_key != kNoTree)) return;
+    if (first_tree_key == kNoTree) return;
     __syncwarp();
 #pragma unroll
     for (int first = 0; first < kAll; first += kGroup) {

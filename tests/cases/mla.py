@@ -46,7 +46,7 @@ def case(name, lengths, **parameters):
 def kernel_cases():
     """Every cache dtype, width and kind of block. The GPU also takes each several times round its ring."""
     tables = cycle(["block", "flat"])
-    shapes = [(512, 16), (512, 32), (512, 64), (256, 40)]
+    shapes = [(512, 16), (512, 32), (512, 40), (512, 64), (256, 40)]
     for (dtype, cache), (size, heads) in product([*DTYPES, attention.FP8_QUERIES], shapes):
         name = f"{dtypes_name(dtype, cache)}-l{size}-heads{heads}"
         common = {"dtype": dtype, "cache": cache, "size": size, "heads": heads}

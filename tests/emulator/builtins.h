@@ -43,6 +43,7 @@ inline int lane() { return threadIdx.x % 32; }
 
 inline void __syncthreads() { emulator::sync_block(); }
 inline void __nanosleep(unsigned) {}
+inline void __threadfence() {}
 inline void __syncwarp() { emulator::exchange({}); }
 
 template <class T>

@@ -25,16 +25,19 @@ class RowCopier {
   // The lanes from `first_lane` on hold the rows' addresses. What lies past `live_bytes` becomes zeros.
   template <int kPieceBytes = 16>
   __device__ void copy(SharedAddress tile, uint64_t address, int first_lane, int live_bytes) const {
+    // Neighbouring lanes take neighbouring pieces, so that each request asks for whole sectors.
+    constexpr int kStep = kLanesPerRow * kPieceBytes;
+    const uint32_t first_byte = kPieceBytes == 16 ? first_byte_ : pinned(first_byte_) / 2;
+    tile += kPieceBytes == 16 ? target_ : Tile::offset(first_row_, first_byte / 16) + first_byte % 16;
 #pragma unroll
     for (int row = 0; row < kTileKeys; row += kWarpSize / kLanesPerRow) {
       const char* from =
-          reinterpret_cast<const char*>(from_lane(address, first_row_ + first_lane + row) + first_byte_);
-      const SharedAddress to = Tile::skip_rows(tile + target_, row);
+          reinterpret_cast<const char*>(from_lane(address, first_row_ + first_lane + row) + first_byte);
 #pragma unroll
-      for (int i = 0; i < Tile::kChunks / kLanesPerRow * (16 / kPieceBytes); ++i) {
-        const int byte = i * kPieceBytes / 16 * 128 + i * kPieceBytes % 16;
-        (kPieceBytes == 16 ? stream_async : copy_async<8>)(to + byte, from + byte,
-                                                           int(first_byte_) < live_bytes - byte);
+      for (int byte = 0; byte < kRowBytes; byte += kStep) {
+        (kPieceBytes == 16 ? stream_async
+                           : copy_async<8>)(Tile::skip_chunks(Tile::skip_rows(tile, row), byte / 16),
+                                            from + byte, int(first_byte) < live_bytes - byte);
       }
     }
   }

@@ -69,7 +69,7 @@ class DecodeBlock {
 
  private:
   __device__ void run_math(int warp) const {
-    warm_parameters(call_), warm_address(&kZeroRow);
+    warm_parameters(call_);
     control_.plan.draw_up(call_, place(), false);
     control_.plan.for_each_agenda(call_, place(), false,
                                   [&](const Agenda& agenda, int first) { attend(agenda, first, warp); });
@@ -124,7 +124,7 @@ class DecodeBlock {
         // flight.
         float scores[kBands][4];
         wait_for_oldest_half();
-        Math::score(stage + key_offset, q, scores);
+        Math::score(stage + key_offset, q, scores, call_.head_size);
         __syncwarp();
         feeder.copy_keys(stage);
 
@@ -135,7 +135,7 @@ class DecodeBlock {
         state.weigh(scores);
 
         wait_for_oldest_half();
-        Math::accumulate(stage + value_offset, scores, state.out);
+        Math::accumulate(stage + value_offset, scores, state.out, call_.head_size);
         __syncwarp();
         feeder.copy_values(stage + kTileBytes);
         stage ^= stage_toggle;

@@ -71,12 +71,17 @@ struct Products {
     }
   }
 
-  __device__ static void score(SharedAddress keys, SharedAddress queries, float (&scores)[kBands][4]) {
+  // The widest heads are often padded by a quarter or more, which is worth a branch.
+  __device__ static bool is_padding(int block, int columns) { return block == 24 && columns <= 16 * block; }
+
+  __device__ static void score(SharedAddress keys, SharedAddress queries, float (&scores)[kBands][4],
+                               int columns = kHeadSize) {
     // Few bands take two chains of sums each, so that an MMA need not wait for the one before.
     constexpr int kLast = kBands < 4 ? 1 : 0;
     float chains[kLast + 1][kBands][4] = {};
 #pragma unroll
     for (int block = 0; block < kBlocks; block += 2) {
+      if (is_padding(block, columns)) break;
       uint32_t k[2][4];
       load_keys(k[0], k[1], keys, block);
 #pragma unroll
@@ -93,7 +98,7 @@ struct Products {
   }
 
   __device__ static void accumulate(SharedAddress values, const float (&weights)[kBands][4],
-                                    float (&out)[kBands][kBlocks][4]) {
+                                    float (&out)[kBands][kBlocks][4], int columns = kHeadSize) {
     uint32_t w[kBands][2];
 #pragma unroll
     for (int i = 0; i < 2 * kBands; ++i) {
@@ -103,6 +108,7 @@ struct Products {
     }
 #pragma unroll
     for (int block = 0; block < kBlocks; block += 2) {
+      if (is_padding(block, columns)) break;
       uint32_t v[2][4];
       load_values(v[0], v[1], values, block);
 #pragma unroll
@@ -155,7 +161,7 @@ struct Products<float, kHeadSize, 1> {
     at<RawOctet>(row + octet * 32) = q;
   }
 
-  __device__ static void score(SharedAddress keys, SharedAddress queries, float (&scores)[1][4]) {
+  __device__ static void score(SharedAddress keys, SharedAddress queries, float (&scores)[1][4], int = 0) {
     for (float& score : scores[0]) score = 0;
 #pragma unroll 2
     for (int chunk = 0; chunk < Tile::kChunks; ++chunk) {
@@ -170,7 +176,7 @@ struct Products<float, kHeadSize, 1> {
   }
 
   __device__ static void accumulate(SharedAddress values, const float (&weights)[1][4],
-                                    float (&out)[1][kBlocks][4]) {
+                                    float (&out)[1][kBlocks][4], int = 0) {
 #pragma unroll 1
     for (int key = 0; key < kTileKeys; ++key) {
       const int holder = key % 8 * 4 + quad_lane();

@@ -11,69 +11,22 @@
 
 namespace decodeops::attention {
 
-// A warpgroup's sums of values, for 64 query rows.
-template <class Operand, int kColumns>
-struct RowAccumulators {
-  static constexpr int kN8 = std::min(kColumns / 8, 16),
-                       kParts = kColumns / (8 * kN8);  // Each is one wgmma wide
-
-  float out[kParts][kN8][4] = {};
-
-  __device__ void rescale(const float (&factors)[2]) {
-    if (!__any_sync(kAllLanes, factors[0] != 1 || factors[1] != 1)) return;
-#pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i) out[i / 4 / kN8][i / 4 % kN8][i % 4] *= factors[i % 4 / 2];
-  }
-
-  template <int kSteps>
-  __device__ void issue(uint32_t (&weights)[kSteps][4], SharedAddress values) {
-    issue_transposed_product<Operand>(out, weights, values);
-  }
-
-  __device__ void finish() {
-    wgmma_wait<0>();
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) fence_registers(out[part]);
-  }
-
-  // Writes a lane's i-th row, up to `columns`. By a whole warp.
-  template <class T>
-  __device__ void store(int i, Target target, int columns) const {
-    const auto pair = [&](int n) {
-      const float* values = &out[n / kN8][n % kN8][2 * i];
-      return float2{__fmul_rn(values[0], target.factor), __fmul_rn(values[1], target.factor)};
-    };
-    // Neighbouring lanes swap pairs, so that each has four neighbouring columns.
-    const int first = lane_id() % 2 * 8 + quad_lane() / 2 * 4, left = target.row ? columns - first : 0;
-    T* const to = reinterpret_cast<T*>(target.row) + first;
-#pragma unroll
-    for (int n = 0; n < kParts * kN8; n += 2) {
-      float2 low = pair(n), high = pair(n + 1);
-      if constexpr (sizeof(T) == 4) {
-        swap_with_lane(low.x, high.x, 1), swap_with_lane(low.y, high.y, 1);
-        if (8 * n < left) at<float4>(to + 8 * n) = {low.x, low.y, high.x, high.y};
-      } else {
-        uint2 pairs = {pack<T>(low.x, low.y), pack<T>(high.x, high.y)};
-        swap_with_lane(pairs.x, pairs.y, 1);
-        if (8 * n < left) at<uint2>(to + 8 * n) = pairs;
-      }
-    }
-  }
-};
-
 template <class Shape>
 class Consumer : public QueryUser<Shape> {
   using Base = QueryUser<Shape>;
   using Base::context_, Base::shared_, Base::queries_, Base::warp_;
   using Operand = typename Shape::Operand;
+  static constexpr int kN8 = std::min(Shape::kHeadSize / 8, 16);  // Of one wgmma
+  static constexpr int kParts = Shape::kHeadSize / (8 * kN8);
 
  public:
   using Scores = float[Shape::kKeys / 8][4];
   using Weights = uint32_t[Shape::kKeys / 16][4];
 
   // The rows' results, not yet normalised.
-  struct Result : RowAccumulators<Operand, Shape::kHeadSize> {
+  struct Result {
     Softmax softmax[2];
+    float out[kParts][kN8][4] = {};
   };
 
   __device__ Consumer(const MainloopContext<Shape>& context, int warp)
@@ -102,8 +55,8 @@ class Consumer : public QueryUser<Shape> {
       if (tiles.is_last()) queries_.release();
       float factors[2];
       weigh(scores, tiles, result.softmax, factors);
-      result.finish();
-      if (!is_first) used_.release(), result.rescale(factors);
+      finish_values(result);
+      if (!is_first) used_.release(), rescale(result, factors);
       pack_all(weights, scores);
       if (tiles.is_last()) break;
 
@@ -111,14 +64,38 @@ class Consumer : public QueryUser<Shape> {
       const SharedAddress keys = take_stage();
       wait_for_turn();
       issue_scores(scores, keys);
-      result.issue(weights, take_stage());
+      issue_values(result, weights, take_stage());
       pass_turn();
       wgmma_wait<1>();
     }
-    result.issue(weights, take_stage());
+    issue_values(result, weights, take_stage());
     sum_quads(result.softmax);
-    result.finish();
+    finish_values(result);
     used_.release();
+  }
+
+  // Writes a lane's i-th row, up to `columns`. By a whole warp.
+  template <class T>
+  __device__ static void store(const Result& result, int i, Target target, int columns) {
+    const auto pair = [&](int n) {
+      const float* values = &result.out[n / kN8][n % kN8][2 * i];
+      return float2{__fmul_rn(values[0], target.factor), __fmul_rn(values[1], target.factor)};
+    };
+    // Neighbouring lanes swap pairs, so that each has four neighbouring columns.
+    const int first = lane_id() % 2 * 8 + quad_lane() / 2 * 4, left = target.row ? columns - first : 0;
+    T* const to = reinterpret_cast<T*>(target.row) + first;
+#pragma unroll
+    for (int n = 0; n < kParts * kN8; n += 2) {
+      float2 low = pair(n), high = pair(n + 1);
+      if constexpr (sizeof(T) == 4) {
+        swap_with_lane(low.x, high.x, 1), swap_with_lane(low.y, high.y, 1);
+        if (8 * n < left) at<float4>(to + 8 * n) = {low.x, low.y, high.x, high.y};
+      } else {
+        uint2 pairs = {pack<T>(low.x, low.y), pack<T>(high.x, high.y)};
+        swap_with_lane(pairs.x, pairs.y, 1);
+        if (8 * n < left) at<uint2>(to + 8 * n) = pairs;
+      }
+    }
   }
 
  private:
@@ -176,10 +153,27 @@ class Consumer : public QueryUser<Shape> {
       weights[i / 4][i % 4] = pack<Operand>(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
   }
 
+  __device__ static void rescale(Result& result, const float (&factors)[2]) {
+    if (!__any_sync(kAllLanes, factors[0] != 1 || factors[1] != 1)) return;
+#pragma unroll
+    for (int i = 0; i < Shape::kHeadSize / 2; ++i)
+      result.out[i / 4 / kN8][i / 4 % kN8][i % 4] *= factors[i % 4 / 2];
+  }
+
   // Until the last tile, a lane sums only its own keys.
   __device__ static void sum_quads(Softmax (&softmax)[2]) {
 #pragma unroll
     for (Softmax& row : softmax) row.sum = sum_lanes<1, 4>(row.sum);
+  }
+
+  __device__ static void issue_values(Result& result, Weights& weights, SharedAddress values) {
+    issue_transposed_product<Operand>(result.out, weights, values);
+  }
+
+  __device__ static void finish_values(Result& result) {
+    wgmma_wait<0>();
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) fence_registers(result.out[part]);
   }
 
   __device__ bool takes_turns() const { return context_.layout.consumers > 1; }

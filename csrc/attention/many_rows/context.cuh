@@ -100,7 +100,7 @@ struct MainloopShared {
 
   // Only for the transposed products.
   PipelineBarriers<1> results;
-  Barrier early_spans[kStages][2];
+  Barrier span_landed[kStages][2];
   Target targets[kRows];
   float4 by_warp[kRows];
   alignas(8) float references[kRows], factors[kStages][kRows];
@@ -116,7 +116,7 @@ struct MainloopShared {
       tiles.init_stage(stage, kWarpgroupThreads, Shape::kIsTransposed ? kPvThreads : query_warps);
       if (Shape::kIsTransposed || Shape::kHasWidener) prepared[stage].init_unfenced(kWarpgroupThreads);
       for (int i = 0; i < 2 * Shape::kLandsBySpans; ++i)
-        early_spans[stage][i].init_unfenced(kWarpgroupThreads);
+        span_landed[stage][i].init_unfenced(kWarpgroupThreads);
     }
     if (warp < 2) queries.init_stage(warp, kWarpgroupThreads, query_warps);
     if (warp >= 2 && !Shape::kIsTransposed) turns[warp - 2].init_unfenced(4);

@@ -76,7 +76,8 @@ class PagedBlock {
         targets[i] = close_row(segment, consumer.row(i), result.softmax[i], quad_lane() == 0);
       with_result_type(segment, [&](auto element) {
 #pragma unroll
-        for (int i = 0; i < 2; ++i) result.template store<decltype(element)>(i, targets[i], call_.head_size);
+        for (int i = 0; i < 2; ++i)
+          consumer.template store<decltype(element)>(result, i, targets[i], call_.head_size);
       });
     });
   }
@@ -96,10 +97,8 @@ class PagedBlock {
     shared_.plan.draw_up(call_, place_, warp == 0);
     wait_for_prior_kernels();
     for_each_segment(warp == 0, [&](const Segment& segment, const Agenda&) {
-      consumer.attend(Steps{call_, segment}, [&](const auto& sums, const Target* targets) {
-        with_result_type(
-            segment, [&](auto element) { sums.template store<decltype(element)>(targets, call_.head_size); });
-      });
+      consumer.attend(Steps{call_, segment}, call_.head_size,
+                      [&](auto store) { with_result_type(segment, store); });
     });
   }
 
@@ -247,11 +246,12 @@ constexpr RegisterBudget register_budget() {
   if (!kIsHopper) return {Shape::kIsLatent ? 128 : Shape::kIsTransposed ? 168 : 255, 0, 0, 0};
   if (Shape::kIsLatent && Shape::kMaxRows == 16) return {104, 56, 136, 112};
   if (Shape::kIsLatent && Shape::kMaxRows == 32) return {112, 56, 136, 128};
+  if (Shape::kIsLatent && Shape::kMaxRows == 48) return {128, 56, 136, 160};
   if (Shape::kIsLatent) return {128, 40, 120, 176};
   if (Shape::kIsTransposed)
     return Shape::kMaxRows < 64 ? RegisterBudget{112, 56, 168, 112} : RegisterBudget{136, 56, 200, 152};
   if (!Shape::kHasWidener) return {168, 56, 224, 0};
-  return {128, 56, Shape::kMaxRows == kWarpgroupRows ? 248 : 208, 40};
+  return {128, 48, Shape::kMaxRows == kWarpgroupRows ? 248 : 216, 32};
 }
 
 template <class Shape>
@@ -342,7 +342,13 @@ template <class Cache, int kHeadSize, int kKeys, bool kFp8Scores, bool kLatent>
 void launch_transposed(DecodeCall& call, int64_t rows, const Gpu& gpu) {
   using Large = TileShape<Cache, kHeadSize, kKeys, kFp8Scores, 64, kLatent>;
   using Medium = TileShape<Cache, kHeadSize, kKeys, kFp8Scores, 32, kLatent>;
-  if (rows > 32 && gpu.device.has_wgmma) return launch_shape<Large>(call, gpu);
+  if (rows > 32 && gpu.device.has_wgmma) {
+    if constexpr (kLatent && Large::kWidensKeys) {  // Its time rises fastest with the rows
+      if (ceil_div<int64_t>(rows, 48) == ceil_div<int64_t>(rows, 64))
+        return launch_shape<TileShape<Cache, kHeadSize, kKeys, false, 48, true>>(call, gpu);
+    }
+    return launch_shape<Large>(call, gpu);
+  }
   if (rows > 16 && spare_bytes<Medium>({32, 0, 1, 1}, gpu.device) >= 0)
     return launch_shape<Medium>(call, gpu);
   launch_shape<TileShape<Cache, kHeadSize, kKeys, kFp8Scores, 16, kLatent>>(call, gpu);

@@ -120,13 +120,13 @@ class Producer {
       fill(tiles_, [&](int stage) {
         const SharedAddress to = hidden(first_target_ + stage * Shape::kStageBytes);
         if constexpr (Shape::kIsTransposed) {
-          constexpr int kEarly = Shape::kLandsBySpans ? 192 : 0;  // Columns in each of the two early spans
+          constexpr int kSpan = Shape::kLandsBySpans ? 64 * Shape::kSpanSlabs : 0;  // Columns
 #pragma unroll
           for (int span = 0; span < 2 * Shape::kLandsBySpans; ++span) {
-            copy_rows<kEarly>(to, false, rows.v, head_size_, span * kEarly);
-            arrive_after_copies(context_.shared.early_spans[stage][span]);
+            copy_rows<kSpan>(to, false, rows.v, head_size_, span * kSpan);
+            arrive_after_copies(context_.shared.span_landed[stage][span]);
           }
-          copy_rows<Shape::kHeadSize - 2 * kEarly>(to, false, rows.v, head_size_, 2 * kEarly);
+          copy_rows<Shape::kHeadSize - 2 * kSpan>(to, false, rows.v, head_size_, 2 * kSpan);
           copy_rows<Shape::kKeySize>(to + Shape::kValueBytes, false, rows.k,
                                      Shape::kIsLatent ? kRopeSize : head_size_);
         } else {
@@ -174,7 +174,7 @@ class Producer {
              reinterpret_cast<const char*>(from) + first_byte + byte, from ? live_bytes - byte : 0);
       }
     };
-    if (!rarely(!is_aligned_)) {
+    if (is_aligned_) {
 #pragma unroll
       for (int row = 0; row < kWarpKeys; row += 4)
         copy_pass(row, [&](SharedAddress to, const char* from, int bytes) {

@@ -9,7 +9,7 @@
 #include <algorithm>
 
 #include "attention/few_rows/products.cuh"
-#include "attention/many_rows/consumer.cuh"
+#include "attention/many_rows/context.cuh"
 
 namespace decodeops::attention {
 
@@ -96,7 +96,7 @@ class QkConsumer : public QueryUser<Shape> {
   }
 
   __device__ void wait_for_span(int span) const {
-    (Shape::kLandsBySpans && span < 2 ? shared_.early_spans[tiles_.stage()][span] : tiles_.full())
+    (Shape::kLandsBySpans && span < 2 ? shared_.span_landed[tiles_.stage()][span] : tiles_.full())
         .wait(tiles_.phase());
     if (!Shape::kWidensKeys) fence_async_proxy();
   }
@@ -109,16 +109,18 @@ class QkConsumer : public QueryUser<Shape> {
           scores, keys + first * Shape::kSlabBytes, Shape::kSlabBytes, queries);
     } else {
       const SharedAddress own_keys = keys + warp_ * 16 * 128 + Slab::operand_offset();
+      constexpr int kBatch = kRows <= 32 ? 4 : 2;  // One is widened while the one before is multiplied
 #pragma unroll
-      for (int i = 0; i < Shape::kSpanSlabs; ++i) {  // A slab of FP8 keys meets two of queries
-        const SharedAddress slab = own_keys + (first + i) / 2 * Shape::kSlabBytes;
-        uint32_t steps[kStepsPerSlab][4];
+      for (int i = 0; i < Shape::kSpanSlabs * kStepsPerSlab; i += kBatch) {
+        const int step = first * kStepsPerSlab + i;  // A slab of FP8 keys has twice the steps
+        uint32_t steps[kBatch][4];
 #pragma unroll
-        for (int j = 0; j < kStepsPerSlab; j += 2)
-          SlabOperands<Shape>::load_keys(steps[j], steps[j + 1], slab, (first + i) % 2 * kStepsPerSlab + j);
+        for (int j = 0; j < kBatch; j += 2)
+          SlabOperands<Shape>::load_keys(steps[j], steps[j + 1], own_keys + step / 8 * Shape::kSlabBytes,
+                                         step % 8 + j);
         i == 0 ? issue_product<half>(scores, steps, queries, 0)
-               : issue_product<half, true>(scores, steps, queries, i * kStepsPerSlab);
-        wgmma_wait<Shape::kIsLatent && kRows == 64 ? 0 : 1>();  // Where there are registers for two slabs
+               : issue_product<half, true>(scores, steps, queries, i);
+        wgmma_wait<1>();
       }
     }
   }
@@ -193,52 +195,97 @@ class QkConsumer : public QueryUser<Shape> {
   Pipeline<1> results_;
 };
 
-// A PV warp's accumulators. It has blocks of 16 columns: neighbouring ones of FP8, or else one in each slab.
+// Each warp has blocks of 16 columns: neighbouring ones of FP8 values, or else one in each of its
+// warpgroup's slabs, which alternate with the other's.
 template <class Shape>
-class TransposedSums {
+class PvConsumer {
   static constexpr int kBands = Shape::kMaxRows / kBandRows;
   static constexpr int kColumns = Shape::kHeadSize / Shape::kPvConsumers / 4, kBlocks = kColumns / 16;
   static constexpr bool kWidens = Shape::kCacheBytes == 1;
+  using Sums = float[kBlocks][1][kBands][4];
 
  public:
-  __device__ explicit TransposedSums(int warp)
-      : first_column_(kWidens ? warp * kColumns : warp / 4 * 4 * kColumns + warp % 4 * 16) {}
+  // `warp` counts the warps of all PV consumers.
+  __device__ PvConsumer(const MainloopContext<Shape>& context, int warp)
+      : context_(context),
+        shared_(context.shared),
+        tiles_(shared_.tiles, context.layout.stages),
+        results_(shared_.results, 1),
+        first_column_(warp * (kWidens ? kColumns : 16)) {}
 
-  __device__ void rescale(const float* factors) {
+  // One work item. Its rows go where the QK consumer says, up to `columns`, in the type that with_type()
+  // passes on.
+  template <class Tiles, class WithType>
+  __device__ void attend(Tiles tiles, int columns, WithType with_type) {
+    Sums out = {};
+#pragma unroll 1
+    for (bool is_last = false; !is_last; is_last = tiles.is_last(), tiles.next()) {
+      const SharedAddress stage = context_.stage(tiles_.stage());
+      shared_.prepared[tiles_.stage()].wait(tiles_.phase());
+      if (uniform(at<int>(shared_.raises[tiles_.stage()]))) rescale(out, shared_.factors[tiles_.stage()]);
+      add(out, stage, stage + Shape::kValueBytes);
+      release_by_lanes(tiles_, shared_.tiles);
+    }
+    results_.wait_until_full();
+    with_type([&](auto element) { store<decltype(element)>(out, columns); });
+    release_by_lanes(results_, shared_.results);
+  }
+
+ private:
+  __device__ static void rescale(Sums& out, const float* factors) {
 #pragma unroll
     for (int i = 0; i < 2 * kBands; ++i) {
       const float factor = factors[lane_row(i)];
 #pragma unroll
-      for (int k = 0; k < 2 * kBlocks; ++k) out_[k / 2][0][i / 2][k % 2 * 2 + i % 2] *= factor;
+      for (int k = 0; k < 2 * kBlocks; ++k) out[k / 2][0][i / 2][k % 2 * 2 + i % 2] *= factor;
     }
   }
 
-  __device__ void add(SharedAddress values, SharedAddress weights) {
+  __device__ void add(Sums& out, SharedAddress values, SharedAddress weights) const {
     const int byte = first_column_ * Shape::kCacheBytes;
     values += byte / 128 * Shape::kSlabBytes;
     if constexpr (kWidens) {
-      add_fp8(values + (Slab::transposed_operand_offset() ^ byte % 128), weights);
+      add_fp8(out, values + (Slab::transposed_operand_offset() ^ byte % 128), weights);
     } else {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block)
         issue_shared_transposed_product<typename Shape::Operand, Shape::kKeys / 16>(
-            out_[block], values + block * Shape::kSlabBytes, weights);
+            out[block], values + block * Shape::kPvConsumers * Shape::kSlabBytes, weights);
     }
 #pragma unroll
-    for (auto& block : out_) finish_product(block[0]);
+    for (auto& block : out) finish_product(block[0]);
+  }
+
+  // A batch of operands is widened while the one before is multiplied.
+  __device__ static void add_fp8(Sums& out, SharedAddress values, SharedAddress weights) {
+    constexpr int kBatch = kBlocks * kBands < 32 ? 2 : 1, kStepBytes = 16 * 128;
+#pragma unroll
+    for (int first = 0; first < Shape::kKeys / 16; first += kBatch) {
+#pragma unroll
+      for (int block = 0; block < kBlocks; block += 2) {
+        uint32_t even[kBatch][4], odd[kBatch][4];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i)
+          SlabOperands<Shape>::load_values(even[i], odd[i], values + (first + i) * kStepBytes, block);
+        issue_transposed_product<half>(out[block], even, weights + first * kStepBytes);
+        issue_transposed_product<half>(out[block + 1], odd, weights + first * kStepBytes);
+        wgmma_wait<2>();
+      }
+    }
   }
 
   template <class T>
-  __device__ void store(const Target* targets, int columns) const {
+  __device__ void store(const Sums& out, int columns) const {
     // A lane has two neighbouring columns of FP8 values. Others are 8 apart, until lanes swap one.
     const int first = first_column_ + (kWidens ? 2 * quad_id() : quad_id() + quad_id() % 2 * 7);
 #pragma unroll
     for (int i = 0; i < 2 * kBands; ++i) {
-      const Target target = targets[lane_row(i)];
+      const Target target = shared_.targets[lane_row(i)];
       T* const to = pinned(reinterpret_cast<T*>(target.row)) + first;
 #pragma unroll
-      for (int block = 0, column = 0; block < kBlocks; ++block, column += kWidens ? 16 : 64) {
-        float low = out_[block][0][i / 2][i % 2], high = out_[block][0][i / 2][2 + i % 2];
+      for (int block = 0, column = 0; block < kBlocks;
+           ++block, column += kWidens ? 16 : 64 * Shape::kPvConsumers) {
+        float low = out[block][0][i / 2][i % 2], high = out[block][0][i / 2][2 + i % 2];
         if (!kWidens) swap_with_lane(low, high, 4);
         low = __fmul_rn(low, target.factor), high = __fmul_rn(high, target.factor);
         if (!target.row || (!Shape::kIsLatent && first + column >= columns)) continue;
@@ -251,99 +298,11 @@ class TransposedSums {
     }
   }
 
- private:
-  // Where there are registers, a batch of operands is widened while the one before is multiplied.
-  __device__ void add_fp8(SharedAddress values, SharedAddress weights) {
-    constexpr int kBatch = 2, kStepBytes = 16 * 128;
-#pragma unroll
-    for (int first = 0; first < Shape::kKeys / 16; first += kBatch) {
-#pragma unroll
-      for (int block = 0; block < kBlocks; block += 2) {
-        uint32_t even[kBatch][4], odd[kBatch][4];
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i)
-          SlabOperands<Shape>::load_values(even[i], odd[i], values + (first + i) * kStepBytes, block);
-        issue_transposed_product<half>(out_[block], even, weights + first * kStepBytes);
-        issue_transposed_product<half>(out_[block + 1], odd, weights + first * kStepBytes);
-        wgmma_wait < kBlocks* kBands<32 ? 2 : 0>();
-      }
-    }
-  }
-
-  const int first_column_;
-  float out_[kBlocks][1][kBands][4] = {};
-};
-
-// The same sums for 64 rows of a 16-bit latent. Shared memory sets the pace there, and this way round reads
-// less of it.
-template <class Shape>
-class UntransposedSums {
-  static constexpr int kColumns = Shape::kHeadSize / Shape::kPvConsumers;
-
- public:
-  __device__ explicit UntransposedSums(int warp) : warp_(warp % 4), first_column_(warp / 4 * kColumns) {}
-
-  __device__ void rescale(const float* factors) { sums_.rescale({factors[row(0)], factors[row(1)]}); }
-
-  __device__ void add(SharedAddress values, SharedAddress weights) {
-    uint32_t steps[Shape::kKeys / 16][4];
-    load_transposed_steps(steps, weights);
-    sums_.issue(steps, values + first_column_ / 64 * Shape::kSlabBytes);
-    sums_.finish();
-  }
-
-  template <class T>
-  __device__ void store(const Target* targets, int) const {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const auto [to, factor] = targets[row(i)];
-      sums_.template store<T>(i, {to ? pinned(to) + first_column_ * sizeof(T) : nullptr, factor}, kColumns);
-    }
-  }
-
- private:
-  __device__ int row(int i) const { return warp_ * kWarpRows + quad_id() + 8 * i; }
-
-  const int warp_, first_column_;
-  RowAccumulators<typename Shape::Operand, kColumns> sums_;
-};
-
-template <class Shape>
-class PvConsumer {
-  using Sums = std::conditional_t<Shape::kLandsBySpans && Shape::kMaxRows == 64, UntransposedSums<Shape>,
-                                  TransposedSums<Shape>>;
-
- public:
-  // `warp` counts the warps of all PV consumers.
-  __device__ PvConsumer(const MainloopContext<Shape>& context, int warp)
-      : context_(context),
-        tiles_(context.shared.tiles, context.layout.stages),
-        results_(context.shared.results, 1),
-        warp_(warp) {}
-
-  // One work item, which ends with write(sums, the rows' targets).
-  template <class Tiles, class Write>
-  __device__ void attend(Tiles tiles, Write write) {
-    MainloopShared<Shape>& shared = context_.shared;
-    Sums sums(warp_);
-#pragma unroll 1
-    for (bool is_last = false; !is_last; is_last = tiles.is_last(), tiles.next()) {
-      const SharedAddress stage = context_.stage(tiles_.stage());
-      shared.prepared[tiles_.stage()].wait(tiles_.phase());
-      if (uniform(at<int>(shared.raises[tiles_.stage()]))) sums.rescale(shared.factors[tiles_.stage()]);
-      sums.add(stage, stage + Shape::kValueBytes);
-      release_by_lanes(tiles_, shared.tiles);
-    }
-    results_.wait_until_full();
-    write(sums, shared.targets);
-    release_by_lanes(results_, shared.results);
-  }
-
- private:
   const MainloopContext<Shape> context_;
+  MainloopShared<Shape>& shared_;
   Pipeline<Shape::kMaxStages> tiles_;
   Pipeline<1> results_;
-  const int warp_;
+  const int first_column_;
 };
 
 }  // namespace decodeops::attention

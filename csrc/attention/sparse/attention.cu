@@ -94,7 +94,7 @@ class SparseBlock {
       if (exists && call_.lse.data && quad_lane() == 0)
         element_at(call_.lse, request_, token, head_) = softmax.log_sum(call_.lse_base2);
       char* const row = exists ? row_at(call_.out, request_, token, head_) : nullptr;
-      result.template store<Operand>(i, {row, factor / kWeightScale<Operand>}, call_.head_size);
+      consumer.template store<Operand>(result, i, {row, factor / kWeightScale<Operand>}, call_.head_size);
     }
   }
 
