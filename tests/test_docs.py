@@ -60,11 +60,16 @@ def test_the_readmes_example_needs_no_other_import():
 
 def test_examples_that_need_a_model_have_a_test_below():
     """They are marked `py`, which renders as `python` does."""
-    assert [page.name for page in PAGES if blocks(page, "py")] == ["generation.md", "linear.md"]
+    assert [page.name for page in PAGES if blocks(page, "py")] == [
+        "generation.md",
+        "linear.md",
+        "transformers.md",
+    ]
 
 
-def test_the_example_of_generation(capsys):
-    (block,) = blocks(DOCS / "generation.md", "py")
+@each_page([DOCS / "generation.md", DOCS / "transformers.md"])
+def test_the_examples_of_generation(page, capsys):
+    block = blocks(page, "py")[0]
     exec(block.replace(REAL_MODEL, real_checkpoint().name), {})
     assert "Paris" in capsys.readouterr().out
 
