@@ -14,6 +14,7 @@ constexpr int64_t kMostWeightsInOrder = 1 << 26;
 constexpr int kMostRowsInOrderWithZeros = 128;  // That format has no wide tiles
 // Without experts, more rows go in passes. That bounds the scratch memory, and the counts of tiles.
 constexpr int kMostPackedColumns = 8192, kMostPlainColumns = 1 << 24;
+constexpr int64_t kMostPackedBytes = 128 << 20;
 
 int terms_log2(const Problem& problem) { return problem.x.dtype == DType::f32 ? 2 : 0; }
 
@@ -81,6 +82,13 @@ int most_own_rows(const Problem& problem, const Weights& weights, DType operand,
                                                                                                   : 768;
 }
 
+int most_rows_in_pass(Problem problem, const Route& route) {
+  if (!route.packs_x) return kMostPlainColumns;
+  problem.m = 1;
+  return static_cast<int>(std::clamp<int64_t>(kMostPackedBytes / packed_bytes(problem, route), 1,
+                                              kMostPackedColumns >> problem.terms_log2));
+}
+
 void skip_rows(Problem& problem, int rows) {
   problem.x.data = row_at(problem.x, 0, rows);
   Epilogue& epilogue = problem.epilogue;
@@ -112,12 +120,11 @@ Route choose_route(const Problem& problem, const Weights& weights, bool suits_cu
 
 void multiply(const Problem& problem, const Weights& weights, const Route& route, const Gpu& gpu) {
   Problem pass = problem;
-  pass.terms_log2 = terms_log2(problem), pass.x_length = problem.k;
+  pass.terms_log2 = route.quantizes_x ? 0 : terms_log2(problem), pass.x_length = problem.k;
   pass.x_is_in_order = route.kernel == Kernel::many_rows && !route.packs_x;
   if (!route.quantizes_x && !problem.has_byte_x()) pass.x_scales = {};  // The scale that it might have had
-  const int most_rows = (route.packs_x ? kMostPackedColumns : kMostPlainColumns) >> pass.terms_log2;
-  if (route.quantizes_x) pass.terms_log2 = 0;
-  if (!problem.has_experts()) pass.m = ceil_div<int64_t>(problem.m, ceil_div<int64_t>(problem.m, most_rows));
+  if (!problem.has_experts())
+    pass.m = ceil_div<int64_t>(problem.m, ceil_div<int64_t>(problem.m, most_rows_in_pass(pass, route)));
 
   const bool sorts = problem.has_experts() && route.kernel == Kernel::many_rows;
   const int64_t x_bytes = route.packs_x ? packed_bytes(pass, route) : 0;

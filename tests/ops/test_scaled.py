@@ -253,6 +253,16 @@ def test_scratch_is_at_most_a_copy_of_x(backend, options):
     assert bytes_allocated(backend.device, lambda: backend.scaled_gemv(**args)) <= result + copy
 
 
+@pytest.mark.cuda
+def test_scratch_does_not_grow_with_k():
+    """A copy of x would take 256 MiB. A row's bits are the same in any pass."""
+    options = {"n": 16, "k": 32768, "batch": 4096, "x_dtype": BF16, "batch_invariant": True}
+    args, results = scaled.scaled(Random(device="cuda"), **options), []
+    taken = bytes_allocated("cuda", lambda: results.append(decodeops.scaled_gemv(**args)))
+    assert taken <= results[0].nbytes + 2**27
+    assert_same_bits(decodeops.scaled_gemv(**args | {"x": args["x"][::511]}), results[0][::511])
+
+
 def test_stacked_gates_that_would_straddle_blocks_are_refused(backend):
     args = scaled.fused(Random(), n=150, scaling=BLOCK, gate_layout="stacked")
     with pytest.raises(RuntimeError, match="multiple of 16 rows when gates are stacked"):
