@@ -34,14 +34,14 @@ NARROW = [
 WIDE = [Tiles(64, 128, 2, 2), Tiles(176, 96, 1, 3), Tiles(160, 96, 1, 1, 2)]
 SWAPPED = [
     Tiles(64, 64, 2, 2, 1, True),
-    Tiles(80, 128, 1, 3, 1, True),
+    Tiles(80, 128, 1, 2, 1, True),
     Tiles(96, 64, 2, 1, 2, True),
     Tiles(112, 192, 1, 2, 1, True),
     Tiles(128, 192, 1, 1, 1, True),
 ]
 by_block = partial(scaled.scaled, scaling=scaled.SCALINGS["block"])
 FORMATS = {
-    "bf16": ("gemv", gemv.plain, NARROW[:3] + WIDE),
+    "bf16": ("gemv", gemv.plain, [Tiles(32, 16, 4, 3), NARROW[1], NARROW[3], *WIDE]),
     "int4": ("gemv_int4", gemv.int4, NARROW + WIDE),
     "int4-zeros": ("gemv_int4", partial(gemv.int4, zeros=8), NARROW),
     "int4-fp32-scales": ("gemv_int4", partial(gemv.int4, zeros=8, scale_dtype=F32), NARROW[:2] + WIDE),
