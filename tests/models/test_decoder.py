@@ -10,8 +10,9 @@ import torch
 
 import decodeops
 from decodeops import formats, models
+from decodeops.formats import fp8
 from decodeops.linear import Fp4Linear, Int4Linear, PackedLinear
-from decodeops.models import fp8, layout, mixture
+from decodeops.models import layout, mixture
 from decodeops.models.projections import QUANTIZERS, SideBySide
 from support import backends
 from support.compression import compress, preset
@@ -348,7 +349,7 @@ def write_fp8(folder, model_type, scales_of):
 def test_an_fp8_checkpoint(backend, model_type, scales_of, tmp_path, monkeypatch):
     twin, _ = write_fp8(tmp_path, model_type, scales_of)
     model = models.load(tmp_path, 2, 80, device=backend.device)
-    assert model.blocks[1].qkv.weight.dtype == fp8.DTYPE
+    assert model.blocks[1].qkv.codes.dtype == fp8.DTYPE
     assert_steps_compute(model, twin, F16, monkeypatch)
 
 
@@ -365,7 +366,7 @@ def test_rounding_to_fp8_at_load(backend, tmp_path):
     model = models.load(save("qwen2", tmp_path), 2, 80, device=backend.device, quantize="fp8")
     twin = random_model("qwen2")
     for weight in matrices_of(twin).values():
-        codes, scales = fp8.quantize(weight.to(backend.device, BF16))
+        codes, scales = fp8.quantize_fp8(weight.to(backend.device, BF16))
         rounded = (codes.float() * scales[:, None]).cpu()
         assert ((rounded - weight).abs() <= weight.abs() / 16 + 1e-5).all()
         weight.copy_(rounded)

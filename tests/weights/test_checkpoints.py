@@ -268,7 +268,12 @@ def test_an_unsupported_scheme_is_refused_by_name(name, config):
         ),
         ("unequal sizes", GPTQ, gptq_layer() | {"g_idx": (torch.arange(64) % 3 == 0).int()}),
         ("pre_quant_scale", MODELOPT, modelopt_layer() | {"pre_quant_scale": torch.ones(64)}),
-        ("FP8", MODELOPT | {"quant_algo": "FP8"}, {"weight": torch.ones(8, 64).to(E4M3)}),
+        ("MXFP8", MODELOPT | {"quant_algo": "MXFP8"}, {"weight": torch.ones(8, 64).to(E4M3)}),
+        (
+            "32, 32",
+            {"quant_method": "fp8", "weight_block_size": [32, 32]},
+            {"weight": torch.ones(8, 64).to(E4M3)},
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -373,3 +378,34 @@ def test_parts_that_cannot_share_a_gemv_are_refused():
 def test_a_malformed_config_is_a_value_error(config):
     with pytest.raises(ValueError, match=r"config (must be a dict|is malformed)"):
         formats.read_scheme(config, "mlp.up_proj")
+
+
+BLOCK_SCALES = torch.tensor([[1, 0.5], [4, 2]])
+E8M0_SCALES = BLOCK_SCALES.to(torch.float8_e8m0fnu)
+FP8_BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+BLOCKS_GROUP = {
+    "weights": {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [128, 128]}
+}
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "scales"),
+    [
+        (FP8_BLOCKS, "weight_scale_inv", BLOCK_SCALES),
+        (FP8_BLOCKS, "weight_scale_inv", BLOCK_SCALES.bfloat16()),
+        (FP8_BLOCKS, "weight_scale_inv", E8M0_SCALES),
+        (FP8_BLOCKS, "weight_scale_inv", E8M0_SCALES.view(torch.uint8)),
+        (compressed(BLOCKS_GROUP) | {"format": "float-quantized"}, "weight_scale", BLOCK_SCALES),
+        (MODELOPT | {"quant_algo": "FP8_PB_WO"}, "weight_scale", BLOCK_SCALES.view(2, 1, 2, 1)),
+        (
+            {"quant_method": "fbgemm_fp8"},
+            "weight_scale",
+            torch.tensor([[0.75], [3]]).repeat_interleave(128, 0),
+        ),
+    ],
+    ids=["fp32", "bf16", "e8m0", "bytes", "compressed-tensors", "modelopt", "fbgemm"],
+)
+def test_fp8_scales_multiply_their_codes(config, name, scales):
+    packed = formats.from_checkpoint(config, {"weight": torch.ones(256, 256).to(E4M3), name: scales})
+    out = decodeops.scaled_gemv(x=torch.ones(256), **packed._asdict())
+    assert out.tolist() == [192] * 128 + [768] * 128

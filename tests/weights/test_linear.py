@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import decodeops
 from decodeops import formats
-from decodeops.linear import ExpertWeights, Fp4Linear, Int4Linear, expert_layer
+from decodeops.linear import ExpertWeights, Fp4Linear, Fp8Linear, Int4Linear, expert_layer
 from oracles import assert_matches, expectations
 from support import backends
 from support.graphs import capture
@@ -43,6 +43,7 @@ KINDS = {
     "int4-reordered": (reordered, partial(Int4Linear, group_size=64, symmetric=False, activation_order=True)),
     "fp4": (Fp4Linear.from_linear, Fp4Linear),
     "fp4-fused": (fused, Fp4Linear),
+    "fp8": (Fp8Linear.from_linear, Fp8Linear),
 }
 each_kind = pytest.mark.parametrize("kind", KINDS)
 each_type = pytest.mark.parametrize("kind", ["int4-reordered", "fp4"])
@@ -70,7 +71,7 @@ def test_a_layer_stands_in_for_its_linear(backend, kind, dtype):
     linear, x = float_layer(backend.device, dtype), inputs(backend.device, 6, dtype).view(2, 3, INPUTS)
     layer = KINDS[kind][0](linear)
     assert (layer.in_features, layer.out_features) == (INPUTS, OUTPUTS)
-    op = "gemv_int4" if isinstance(layer, Int4Linear) else "fp4_gemv"
+    op = {Int4Linear: "gemv_int4", Fp4Linear: "fp4_gemv", Fp8Linear: "scaled_gemv"}[type(layer)]
     assert_matches(
         [layer(x)], expectations(op, {"x": x, "bias": linear.bias.detach(), **layer.packed._asdict()})
     )

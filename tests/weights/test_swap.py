@@ -138,7 +138,7 @@ def test_a_skip_pattern_that_matches_no_layer_is_refused(pattern):
 
 
 def test_a_layer_type_is_a_class():
-    with pytest.raises(ValueError, match="class Int4Linear or Fp4Linear, got 'int4'"):
+    with pytest.raises(ValueError, match="class Int4Linear, Fp4Linear or Fp8Linear, got 'int4'"):
         quantize_linears(nn.Sequential(nn.Linear(64, 8)), "int4")
 
 

@@ -1,6 +1,7 @@
 """From a weight matrix, or from a checkpoint's tensors, to the arguments of a GEMV."""
 
 from decodeops.formats.checkpoints import from_checkpoint
+from decodeops.formats.fp8 import Fp8Weight, quantize_fp8
 from decodeops.formats.fusion import fuse
 from decodeops.formats.int4 import Int4Weight, quantize_int4
 from decodeops.formats.nvfp4 import Nvfp4Weight, quantize_nvfp4, swizzle_scales, unswizzle_scales
@@ -9,6 +10,7 @@ from decodeops.formats.schemes import Scheme, UnsupportedScheme, read_scheme
 from decodeops.reference.codes import pack_fp4, pack_int4, unpack_fp4, unpack_int4
 
 __all__ = [
+    "Fp8Weight",
     "Int4Weight",
     "Nvfp4Weight",
     "Scheme",
@@ -19,6 +21,7 @@ __all__ = [
     "fuse",
     "pack_fp4",
     "pack_int4",
+    "quantize_fp8",
     "quantize_int4",
     "quantize_nvfp4",
     "read_scheme",

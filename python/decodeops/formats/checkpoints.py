@@ -1,4 +1,4 @@
-"""Converts a layer of a 4-bit checkpoint. Codes and scales are moved, never rounded."""
+"""Converts a layer of a quantised checkpoint. Codes and scales are moved, never rounded."""
 
 from collections.abc import Callable, Mapping
 
@@ -6,21 +6,23 @@ import torch
 from torch import Tensor
 
 from decodeops._dtypes import FLOATS
+from decodeops.formats import fp8
 from decodeops.formats._checks import K_MULTIPLE
+from decodeops.formats.fp8 import Fp8Weight
 from decodeops.formats.int4 import Int4Weight, with_inferable_groups
 from decodeops.formats.nvfp4 import Nvfp4Weight
-from decodeops.formats.schemes import Config, Scheme, UnsupportedScheme, read_scheme
+from decodeops.formats.schemes import Config, Scheme, UnsupportedScheme, describes_fp8, read_scheme
 from decodeops.formats.spare import is_spare
 from decodeops.reference.codes import NVFP4_BLOCK, join_nibbles, split_nibbles
+
+Packed = Int4Weight | Nvfp4Weight | Fp8Weight
 
 _TOP_BITS = 0x88888888 - 2**32  # Flipping them subtracts 8 from each unsigned nibble of an int32
 _AWQ_NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
 WEIGHT_NAMES = ("weight", "qweight", "weight_packed", "codes")  # A layer's matrix has one of these
 
 
-def from_checkpoint(
-    config: Config, tensors: Mapping[str, Tensor], layer: str = ""
-) -> Int4Weight | Nvfp4Weight | None:
+def from_checkpoint(config: Config, tensors: Mapping[str, Tensor], layer: str = "") -> Packed | None:
     """The weight of one linear layer as the GEMVs take it, or None if the checkpoint left it unquantised.
 
     Args:
@@ -38,14 +40,16 @@ def from_checkpoint(
     return with_inferable_groups(packed) if isinstance(packed, Int4Weight) else packed
 
 
-def read_layer(config: Config, tensors: Mapping[str, Tensor], layer: str) -> Int4Weight | Nvfp4Weight | None:
+def read_layer(config: Config, tensors: Mapping[str, Tensor], layer: str) -> Packed | None:
     """`from_checkpoint` with the groups as they are stored, for a caller that passes `group_size` on."""
     stored = _Layer(tensors, layer)
-    packed: Int4Weight | Nvfp4Weight | None
+    packed: Packed | None
     if "weight" in stored and stored["weight"].dtype in FLOATS and "weight_scale" not in stored:
         packed, kind = None, "an unquantised layer"
     elif "codes" in stored:
-        packed, kind = _from_state_dict(stored), "an Int4Linear or Fp4Linear"
+        packed, kind = _from_state_dict(stored), "a layer of decodeops.linear"
+    elif "weight" in stored and stored["weight"].dtype == fp8.DTYPE and describes_fp8(config, layer):
+        packed, kind = _from_fp8(stored), "FP8"
     else:
         scheme = read_scheme(config, layer)
         packed, kind = _CONVERTERS[scheme.layout](stored, scheme), str(scheme)
@@ -100,13 +104,16 @@ class _Layer:
     def words(self, key: str, *shape: int | str) -> Tensor:
         return self.take(key, (torch.int32,), shape)
 
-    def group_shape(self, inputs: int, group_size: int | None) -> tuple[int, int]:
-        """The size and the number of a row's groups."""
-        if inputs == 0 or inputs % K_MULTIPLE:
+    def check_inputs(self, inputs: int, multiple: int) -> None:
+        if inputs == 0 or inputs % multiple:
             raise UnsupportedScheme(
                 f"{self.prefix[:-1] or 'a layer'} with {inputs} inputs is not supported: "
-                f"they must be a positive multiple of {K_MULTIPLE}"
+                f"they must be a positive multiple of {multiple}"
             )
+
+    def group_shape(self, inputs: int, group_size: int | None) -> tuple[int, int]:
+        """The size and the number of a row's groups."""
+        self.check_inputs(inputs, K_MULTIPLE)
         size = min(group_size or inputs, inputs)
         return size, -(-inputs // size)
 
@@ -205,8 +212,20 @@ def _from_modelopt(layer: _Layer, scheme: Scheme) -> Nvfp4Weight:
     return Nvfp4Weight(*_nvfp4_parts(layer, "weight", "weight_scale_2"))
 
 
-def _from_state_dict(layer: _Layer) -> Int4Weight | Nvfp4Weight:
-    """That of an `Int4Linear` or an `Fp4Linear`, which needs no config. The copies are aligned."""
+def _from_fp8(layer: _Layer) -> Fp8Weight:
+    weight = layer.take("weight", (fp8.DTYPE,), ("N", "K"))
+    layer.check_inputs(weight.shape[1], fp8.K_MULTIPLE)
+    scales = layer[fp8.find_scales(layer.tensors, layer.key_prefix)]
+    layer.skip_if_all("weight_zero_point", 0)
+    return fp8.with_stored_scales(weight, scales)
+
+
+def _from_state_dict(layer: _Layer) -> Packed:
+    """That of one of our layers, which needs no config. The copies are aligned."""
+    if layer["codes"].dtype == fp8.DTYPE:
+        codes = layer.take("codes", (fp8.DTYPE,), ("N", "K"))
+        sizes = fp8.count_blocks(*codes.shape) if layer["scales"].dim() == 2 else (len(codes),)
+        return Fp8Weight(codes.clone(), layer.take("scales", (torch.float32,), sizes).clone())
     if "alpha" in layer:
         codes = layer.take("codes", (torch.uint8,), ("N", "K/2"))
         _, blocks = layer.group_shape(2 * codes.shape[1], NVFP4_BLOCK)

@@ -2,40 +2,37 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import overload
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from decodeops.formats.fp8 import Fp8Weight
 from decodeops.formats.int4 import Int4Weight
 from decodeops.formats.nvfp4 import Nvfp4Weight
+from decodeops.reference.codes import SCALE_BLOCK
+
+_Weight = TypeVar("_Weight", bound=tuple[Any, ...])
 
 
-@overload
-def fuse(parts: Sequence[Int4Weight], *, gated: bool = False) -> Int4Weight: ...
-@overload
-def fuse(parts: Sequence[Nvfp4Weight], *, gated: bool = False) -> Nvfp4Weight: ...
-def fuse(
-    parts: Sequence[Int4Weight] | Sequence[Nvfp4Weight], *, gated: bool = False
-) -> Int4Weight | Nvfp4Weight:
+def fuse(parts: Sequence[_Weight], *, gated: bool = False) -> _Weight:
     """One weight whose rows are those of all the parts, each with exactly the values that it had.
 
     With `gated` the parts are a gate and an up matrix, whose rows alternate, as a product's `gated` needs.
     """
-    int4 = [part for part in parts if isinstance(part, Int4Weight)]
-    nvfp4 = [part for part in parts if isinstance(part, Nvfp4Weight)]
-    if not parts or len(parts) not in (len(int4), len(nvfp4)):
-        kinds = [type(part).__name__ for part in parts]
-        raise ValueError(f"fuse: parts must be all Int4Weight or all Nvfp4Weight, got {kinds}")
-    shapes = [list(part.weight.shape) for part in parts]
+    if len(set(map(type, parts))) != 1 or type(parts[0]) not in _FUSERS:
+        formats = " or all ".join(each.__name__ for each in _FUSERS)
+        raise ValueError(f"fuse: parts must be all {formats}, got {[type(part).__name__ for part in parts]}")
+    shapes = [list(part[0].shape) for part in parts]
     if len({(*shape[:-2], shape[-1]) for shape in shapes}) > 1:
         raise ValueError(f"fuse: parts must be of shapes that differ only in N, got {shapes}")
     if gated and (len(parts) != 2 or shapes[0] != shapes[1]):
         raise ValueError(
             f"fuse: with gated, parts must be a gate and an up matrix of one shape, got {shapes}"
         )
-    join = partial(join_rows, gated=gated)
-    return _fuse_int4(int4, join) if int4 else _fuse_nvfp4(nvfp4, join)
+    if isinstance(parts[0], Fp8Weight) and parts[0].has_blocks and gated:
+        raise ValueError('fuse: rows under scales for blocks cannot alternate: use gate_layout="stacked"')
+    return _FUSERS[type(parts[0])](parts, partial(join_rows, gated=gated))
 
 
 def join_rows(parts: Sequence[Tensor], dim: int = 0, *, gated: bool) -> Tensor:
@@ -65,3 +62,18 @@ def _fuse_nvfp4(parts: list[Nvfp4Weight], join: Callable[..., Tensor]) -> Nvfp4W
         join([part.weight_scales for part in parts], dim=-2),
         join([part.alpha.expand(part.weight.shape[:-1]) for part in parts], dim=-1),
     )
+
+
+def _fuse_fp8(parts: list[Fp8Weight], join: Callable[..., Tensor]) -> Fp8Weight:
+    if len({part.has_blocks for part in parts}) > 1:
+        raise ValueError("fuse: FP8 parts must all have scales for rows, or all for blocks")
+    if parts[0].has_blocks and any(len(part.weight) % SCALE_BLOCK for part in parts[:-1]):
+        raise ValueError(f"fuse: parts with scales for blocks must have a multiple of {SCALE_BLOCK} rows")
+    return Fp8Weight(*map(join, zip(*parts, strict=True)))
+
+
+_FUSERS: dict[type, Callable[..., Any]] = {
+    Int4Weight: _fuse_int4,
+    Nvfp4Weight: _fuse_nvfp4,
+    Fp8Weight: _fuse_fp8,
+}

@@ -9,7 +9,7 @@ from decodeops.reference.codes import NVFP4_BLOCK, SCALE_BLOCK, Quantization
 
 Config = Mapping[str, Any]
 
-# What a config says of tensors that are the state dicts of `Int4Linear` and `Fp4Linear`.
+# What a config says of tensors that are the state dicts of the layers of `decodeops.linear`.
 OWN_METHOD, FORMAT_VERSION = "decodeops-linear", 1
 
 
@@ -45,11 +45,39 @@ def refuse_unsupported(config: Config | None, layer: str = "") -> None:
     if isinstance(config, Mapping) and config.get("quant_method") == OWN_METHOD:
         return _require(OWN_METHOD, "format_version", config.get("format_version"), FORMAT_VERSION)
     try:
-        read_scheme(config or {}, layer)
+        if not describes_fp8(config, layer):
+            read_scheme(config or {}, layer)
     except UnsupportedScheme:
         raise
     except ValueError:
         pass  # A config that lists its layers may leave this one out. Each is judged again as it is read
+
+
+def describes_fp8(config: Config | None, layer: str = "") -> bool:
+    """Whether the config has the layer in FP8. Raises `UnsupportedScheme` for a kind that cannot run."""
+    try:
+        method = _method(config or {})
+        if config and method == "compressed-tensors":
+            group = _config_group(config, layer) if config.get("config_groups") else {}
+            weights = group.get("weights") or {"type": "float", "num_bits": 8}
+            layout = _plain(group.get("format") or config.get("format"))
+            is_fp8 = (_plain(weights.get("type")), weights.get("num_bits")) == ("float", 8)
+            if not is_fp8 or layout not in ("float-quantized", "naive-quantized"):
+                return False
+            _refuse_compressed_extras(config)
+            _require(method, "weights.strategy", weights.get("strategy"), None, "tensor", "channel", "block")
+            block = weights.get("block_structure")
+        elif config and method == "modelopt":
+            algorithm = _plain(_modelopt_settings(config, layer).get("quant_algo"))
+            return algorithm in ("fp8", "fp8_per_channel_per_token", "fp8_pb_wo")
+        elif config and method in ("fp8", "fbgemm_fp8"):
+            block = config.get("weight_block_size")
+        else:
+            return False
+        _require("FP8", "weight_block_size", block and list(block), None, [SCALE_BLOCK] * 2)
+    except (AttributeError, KeyError, TypeError, re.error):  # `read_scheme` says what is malformed
+        return False
+    return True
 
 
 def read_fp8_activations(config: Config, layer: str) -> Quantization | None:
@@ -77,20 +105,25 @@ def read_fp8_activations(config: Config, layer: str) -> Quantization | None:
     )
 
 
-def _read(config: Config, layer: str) -> Scheme:
+def _method(config: Config) -> Any:
     method = config.get("quant_method") or (config.get("producer") or {}).get("name")
-    if method is None and "desc_act" in config:  # AutoGPTQ's early files name no method
-        method = "gptq"
-    if method is None and "w_bit" in config:  # AutoAWQ's own file has its own names
-        method, config = "awq", {**config, "bits": config["w_bit"], "group_size": config.get("q_group_size")}
+    if _plain(method) == "moe_wna16":  # vLLM's name for GPTQ or AWQ experts
+        method = "awq" if "zero_point" in config else "gptq"
+    if method is None:  # AutoGPTQ's early files name none, nor does AutoAWQ's own
+        return "gptq" if "desc_act" in config else "awq" if "w_bit" in config else None
+    return _ENGINES_NAMES.get(_plain(method), _plain(method)) if isinstance(method, str) else method
+
+
+def _read(config: Config, layer: str) -> Scheme:
+    method = _method(config)
     if method is None:
         raise ValueError(
             f"config must be a quantization_config with a quant_method, got the keys {list(config)}"
         )
-    if isinstance(method, str):
-        method = _ENGINES_NAMES.get(_plain(method), method)
     _require("quantisation", "quant_method", method, *_READERS)
-    return _READERS[_plain(method)](config, layer)
+    if "w_bit" in config and "bits" not in config:  # AutoAWQ's own file has its own names
+        config = {**config, "bits": config["w_bit"], "group_size": config.get("q_group_size")}
+    return _READERS[method](config, layer)
 
 
 def _plain(value: Any) -> Any:
@@ -178,13 +211,18 @@ def _read_auto_round(config: Config, layer: str) -> Scheme:
     return _read_gptq(shared, layer)
 
 
-def _read_compressed_tensors(config: Config, layer: str) -> Scheme:
+def _refuse_compressed_extras(config: Config) -> None:
     name = "compressed-tensors"
     if config.get("transform_config"):
         raise UnsupportedScheme(f"{name} with a transform_config is not supported")
     _require(
         name, "sparsity_config.format", (config.get("sparsity_config") or {}).get("format", "dense"), "dense"
     )
+
+
+def _read_compressed_tensors(config: Config, layer: str) -> Scheme:
+    name = "compressed-tensors"
+    _refuse_compressed_extras(config)
     group = _config_group(config, layer)
     layout = group.get("format") or config.get("format")
     _require(name, "format", layout, "pack-quantized", "nvfp4-pack-quantized")
@@ -218,12 +256,17 @@ def _config_group(config: Config, layer: str) -> Config:
     return by_target[target]
 
 
-def _read_modelopt(config: Config, layer: str) -> Scheme:
+def _modelopt_settings(config: Config, layer: str) -> Config:
     settings = config.get("quantization", config)
     if _plain(settings.get("quant_algo")) == "mixed_precision":
         if layer not in settings.get("quantized_layers", {}):
             raise ValueError(f"layer must be one of the config's quantized_layers, got {layer!r}")
         settings = settings["quantized_layers"][layer]
+    return settings
+
+
+def _read_modelopt(config: Config, layer: str) -> Scheme:
+    settings = _modelopt_settings(config, layer)
     _require("ModelOpt", "quant_algo", settings.get("quant_algo"), "nvfp4", "w4a16_nvfp4")
     _require("ModelOpt", "group_size", settings.get("group_size", NVFP4_BLOCK), NVFP4_BLOCK)
     return Scheme("modelopt", NVFP4_BLOCK)
@@ -241,6 +284,7 @@ _ENGINES_NAMES = {
     "gptq_marlin": "gptq",
     "auto_awq": "awq",
     "awq_marlin": "awq",
+    "compressed_tensors": "compressed-tensors",
     "inc": "auto-round",
     "modelopt_fp4": "modelopt",
     "modelopt_mixed": "modelopt",

@@ -13,7 +13,13 @@ _SPARE = re.compile(
     re.VERBOSE,
 )
 # These are for quantising activations, which stay in 16 bits. One for each channel may be a factor instead.
-_ACTIVATION_SCALES = ("input_scale", "input_global_scale", "input_zero_point", "output_scale")
+_ACTIVATION_SCALES = (
+    "input_scale",
+    "activation_scale",
+    "input_global_scale",
+    "input_zero_point",
+    "output_scale",
+)
 
 
 def is_spare(name: str, tensor: Tensor) -> bool:

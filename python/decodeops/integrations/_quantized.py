@@ -157,7 +157,7 @@ def read_shard(config: Config, layer: Any, names: list[str]) -> Int4Weight | Nvf
         parts = [read_layer(config, piece, name) for piece, name in zip(pieces, names, strict=True)]
     else:
         parts = [read_layer(config, tensors, names[0])]
-    weight: Any = parts[0] if len(parts) == 1 else fuse(parts)  # type: ignore[arg-type]
+    weight: Any = parts[0] if len(parts) == 1 else fuse(parts)  # type: ignore[type-var]
 
     # The engine matches a config's targets to layers in its own way. These would show a disagreement.
     is_reordered_unasked = "weight_g_idx" in tensors and not scheme.needs_group_index

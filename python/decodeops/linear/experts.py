@@ -1,13 +1,17 @@
 """The feed-forward layer of a mixture of experts."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from decodeops.formats import Int4Weight, Nvfp4Weight
+from decodeops.formats import Fp8Weight, Int4Weight, Nvfp4Weight, fuse
+from decodeops.formats.checkpoints import Packed
+from decodeops.linear._buffers import PackedBuffers
 from decodeops.ops.experts import moe_gemv
 from decodeops.reference.activation import Activation
-from decodeops.reference.codes import Quantization
+from decodeops.reference.codes import SCALE_BLOCK, Quantization
 from decodeops.reference.fusions import GateLayout
 
 
@@ -22,10 +26,8 @@ class ExpertWeights(NamedTuple):
     bias: Tensor | None = None
 
     @classmethod
-    def from_packed(
-        cls, packed: Int4Weight | Nvfp4Weight, experts: int, bias: Tensor | None = None
-    ) -> "ExpertWeights":
-        """Views a 4-bit matrix of E * N rows, one expert's after another's, as [E, N, ...].
+    def from_packed(cls, packed: Packed, experts: int, bias: Tensor | None = None) -> "ExpertWeights":
+        """Views a quantised matrix of E * N rows, one expert's after another's, as [E, N, ...].
 
         `bias` is [E, N] already.
         """
@@ -36,6 +38,14 @@ class ExpertWeights(NamedTuple):
         def by_expert(rows: Tensor) -> Tensor:
             return rows.unflatten(0, (experts, -1))
 
+        if isinstance(packed, Fp8Weight):
+            if not packed.has_blocks:
+                return cls(by_expert(packed.weight), alpha=by_expert(packed.weight_scales), bias=bias)
+            if experts > 1 and len(packed.weight) // experts % SCALE_BLOCK:
+                raise ValueError(
+                    f"from_packed: under scales for blocks, N must be a multiple of {SCALE_BLOCK}"
+                )
+            return cls(by_expert(packed.weight), by_expert(packed.weight_scales), bias=bias)
         if isinstance(packed, Nvfp4Weight):
             alpha = by_expert(packed.alpha.expand(len(packed.weight)))
             return cls(by_expert(packed.weight), by_expert(packed.weight_scales), alpha=alpha, bias=bias)
@@ -43,6 +53,67 @@ class ExpertWeights(NamedTuple):
             raise ValueError("from_packed: experts cannot be in activation order, got an x_perm")
         zeros = None if packed.zeros is None else by_expert(packed.zeros)
         return cls(by_expert(packed.weight), by_expert(packed.scales), zeros, None, packed.group_size, bias)
+
+
+def stack_experts(matrices: Mapping[str, Packed | Tensor], experts: int) -> ExpertWeights:
+    """Stacks named matrices, such as each expert's gate and up, with exactly the values that they had.
+
+    Raises:
+        ValueError: `moe_gemv` cannot take them as one stack. The message names the matrix.
+    """
+    parts: list[Any] = list(matrices.values())
+    first = next(iter(matrices))
+    for name, part in matrices.items():
+        if _format_of(part) != _format_of(parts[0]):
+            raise ValueError(
+                f"{name} in {_format_of(part)} is not supported: "
+                f"it must be in {_format_of(parts[0])}, as {first} is"
+            )
+        if isinstance(part, Int4Weight) and part.x_perm is not None:
+            raise ValueError(f"{name} is in activation order, which experts cannot be")
+    if isinstance(parts[0], Tensor):
+        return ExpertWeights(torch.cat(parts).unflatten(0, (experts, -1)))
+    if not (isinstance(parts[0], Fp8Weight) and parts[0].has_blocks):
+        return ExpertWeights.from_packed(fuse(parts), experts)
+    count = len(parts) // experts  # Each expert's last block of rows may be short
+    try:
+        fused = [fuse(parts[start : start + count]) for start in range(0, len(parts), count)]
+    except ValueError:
+        raise ValueError(f"{first} is not supported: its rows must make whole blocks of FP8 scales") from None
+    return ExpertWeights(torch.stack([each[0] for each in fused]), torch.stack([each[1] for each in fused]))
+
+
+def _format_of(weight: Packed | Tensor) -> str:
+    if isinstance(weight, Fp8Weight):
+        return f"FP8 with scales for {'blocks' if weight.has_blocks else 'rows'}"
+    if isinstance(weight, Int4Weight):
+        return f"INT4 with groups of {weight.group_size}"
+    return "NVFP4" if isinstance(weight, Nvfp4Weight) else "16 bits"
+
+
+class ExpertStack(PackedBuffers):
+    """Holds `ExpertWeights` as buffers."""
+
+    weight: Tensor
+    weight_scales: Tensor | None
+    zeros: Tensor | None
+    alpha: Tensor | None
+    bias: Tensor | None
+
+    def __init__(self, stacked: ExpertWeights) -> None:
+        super().__init__()
+        self.group_size = stacked.group_size
+        for name in ("weight", "weight_scales", "zeros", "alpha", "bias"):
+            self.register_buffer(name, getattr(stacked, name))
+        self._in_fp8 = [name for name, each in self.named_buffers() if each.dtype == torch.float8_e4m3fn]
+
+    def _buffers_in_fp8(self) -> list[str]:
+        return self._in_fp8
+
+    def weights(self) -> ExpertWeights:
+        return ExpertWeights(
+            self.weight, self.weight_scales, self.zeros, self.alpha, self.group_size, self.bias
+        )
 
 
 def expert_layer(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from decodeops._dtypes import FLOATS
-from decodeops.formats import Int4Weight
+from decodeops.formats import Fp8Weight, Int4Weight
 from decodeops.formats.checkpoints import read_layer
 from decodeops.formats.schemes import refuse_unsupported
 from decodeops.formats.spare import is_spare
@@ -18,8 +18,9 @@ from decodeops.linear._stored_state import State, StoredNames, fill_ties, untie
 from decodeops.linear.modules import layer_for
 from decodeops.linear.swap import linear_layers, obstacle, replace
 from decodeops.ops.quantize import dequantize_fp4, dequantize_int4
+from decodeops.reference.codes import SCALE_BLOCK
 
-_MARKS_OF_QUANTISATION = ("qweight", "weight_packed", "weight_scale", "codes")
+_MARKS_OF_QUANTISATION = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv", "codes")
 
 
 class ScaledActivation(nn.Module):
@@ -116,6 +117,12 @@ def _split(tensors: Mapping[str, Tensor], names: StoredNames) -> tuple[dict[str,
 
 def _dequantize(read: Callable[[], Any], dtype: torch.dtype) -> Tensor:
     packed = read()
+    if isinstance(packed, Fp8Weight):
+        scales = packed.weight_scales
+        if packed.has_blocks:
+            scales = scales.repeat_interleave(SCALE_BLOCK, 0).repeat_interleave(SCALE_BLOCK, 1)
+        outputs, inputs = packed.weight.shape
+        return (packed.weight.float() * scales.view(len(scales), -1)[:outputs, :inputs]).to(dtype)
     op = dequantize_int4 if isinstance(packed, Int4Weight) else dequantize_fp4
     return op(**packed._asdict(), out_dtype=dtype)
 

@@ -1,4 +1,4 @@
-"""Linear layers that hold 4-bit weights. They are for inference, and have no gradients."""
+"""Linear layers that hold 4-bit or 8-bit weights. They are for inference, and have no gradients."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,17 +7,20 @@ import torch
 from torch import Tensor, nn
 
 from decodeops._dtypes import FLOATS
-from decodeops.formats import Int4Weight, Nvfp4Weight, quantize_nvfp4
+from decodeops.formats import Fp8Weight, Int4Weight, Nvfp4Weight, fp8, quantize_nvfp4
 from decodeops.formats._checks import K_MULTIPLE, check_group_size, check_weight
+from decodeops.formats.checkpoints import Packed
 from decodeops.formats.int4 import round_to_int4, with_inferable_groups
+from decodeops.linear._buffers import PackedBuffers
 from decodeops.linear._saving import guard_save_pretrained
 from decodeops.ops.gemv import fp4_gemv, gemv_int4
+from decodeops.ops.scaled import scaled_gemv
 from decodeops.reference.codes import NVFP4_BLOCK
 
 Device = torch.device | str | None
 
 
-class PackedLinear(nn.Module):
+class PackedLinear(PackedBuffers):
     """What the layers share. Their buffers are the packed weight, and no cast of a model changes them.
 
     Attributes:
@@ -29,14 +32,15 @@ class PackedLinear(nn.Module):
     codes: Tensor
     scales: Tensor
     bias: nn.Parameter | None
+    k_multiple = K_MULTIPLE
 
     def __init__(
         self, in_features: int, out_features: int, bias: bool, device: Device, dtype: torch.dtype | None
     ) -> None:
         super().__init__()
-        if in_features <= 0 or in_features % K_MULTIPLE:
+        if in_features <= 0 or in_features % self.k_multiple:
             raise ValueError(
-                f"{type(self).__name__}: in_features must be a positive multiple of {K_MULTIPLE}, "
+                f"{type(self).__name__}: in_features must be a positive multiple of {self.k_multiple}, "
                 f"got {in_features}"
             )
         self.in_features, self.out_features = in_features, out_features
@@ -58,6 +62,10 @@ class PackedLinear(nn.Module):
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
         )
+
+    def _as_stored(self) -> Packed:
+        """The buffers as they are. `packed` may restate an INT4 layer's groups."""
+        raise NotImplementedError
 
     def _fill(self, bias: Tensor | None, batch_invariant: bool, **buffers: Tensor | None) -> None:
         """Puts real tensors in the place of the buffers' blanks."""
@@ -88,16 +96,7 @@ class PackedLinear(nn.Module):
             self.codes.new_ones(1)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedLinear":
-        buffers = list(self._buffers.values())
-
-        def keep_dtype(tensor: Tensor) -> Tensor:
-            if any(tensor is buffer for buffer in buffers):
-                target = fn(tensor.new_empty(0))
-                if target.dtype != tensor.dtype:
-                    return tensor.to(target.device)
-            return fn(tensor)
-
-        super()._apply(keep_dtype, recurse)
+        super()._apply(fn, recurse)
         self._settle()
         return self
 
@@ -300,21 +299,69 @@ class Fp4Linear(PackedLinear):
             self.codes, self.scales, x, alpha=self.alpha, bias=bias, **self._call_options(), **fusions
         )
 
-    # torch cannot unpickle an FP8 tensor, so the scales travel as bytes.
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            "_buffers": self._buffers | {"scales": self.scales.view(torch.uint8)}
-        }
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self.scales = self.scales.view(torch.float8_e4m3fn)
+    def _buffers_in_fp8(self) -> list[str]:
+        return ["scales"]
 
 
-def layer_for(
-    packed: Int4Weight | Nvfp4Weight, bias: Tensor | None = None, *, batch_invariant: bool = False
-) -> PackedLinear:
+class Fp8Linear(PackedLinear):
+    """`scaled_gemv` as a layer, with float activations. The constructor gives one of zeros."""
+
+    k_multiple = fp8.K_MULTIPLE
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        block_scales: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        shape = fp8.count_blocks(out_features, in_features) if block_scales else (out_features,)
+        self.register_buffer("codes", torch.zeros(out_features, in_features, dtype=fp8.DTYPE, device=device))
+        self.register_buffer("scales", torch.ones(shape, dtype=torch.float32, device=device))
+        self._settle()
+
+    @classmethod
+    def from_packed(
+        cls, packed: Fp8Weight, bias: Tensor | None = None, *, batch_invariant: bool = False
+    ) -> "Fp8Linear":
+        """A layer that holds the given tensors, such as `formats.from_checkpoint` returns."""
+        outputs, inputs = packed.weight.shape
+        layer = cls(inputs, outputs, bias=False, device="meta")
+        layer._fill(bias, batch_invariant, codes=packed.weight, scales=packed.weight_scales)
+        return layer
+
+    @classmethod
+    def from_linear(cls, linear: nn.Linear, *, batch_invariant: bool = False) -> "Fp8Linear":
+        """Quantises with `formats.quantize_fp8`. A layer on the meta device gives an empty one."""
+        if linear.weight.is_meta:
+            packed = cls(linear.in_features, linear.out_features, device="meta").packed
+        else:
+            packed = fp8.quantize_fp8(linear.weight)
+        return cls.from_packed(packed, linear.bias, batch_invariant=batch_invariant)
+
+    @property
+    def packed(self) -> Fp8Weight:
+        return self._as_stored()
+
+    def _as_stored(self) -> Fp8Weight:
+        return Fp8Weight(self.codes, self.scales)
+
+    def forward(self, x: Tensor, bias: Tensor | None = None, **fusions: Any) -> Tensor:
+        """`bias` stands in for the layer's own. `fusions` are the op's, such as `gated` and `quantize_x`."""
+        bias = self.bias if bias is None else bias
+        return scaled_gemv(self.codes, self.scales, x, bias=bias, **self._call_options(), **fusions)
+
+    def _buffers_in_fp8(self) -> list[str]:
+        return ["codes"]
+
+
+_LAYER_TYPES: dict[type, Any] = {Int4Weight: Int4Linear, Nvfp4Weight: Fp4Linear, Fp8Weight: Fp8Linear}
+
+
+def layer_for(packed: Packed, bias: Tensor | None = None, *, batch_invariant: bool = False) -> PackedLinear:
     """`from_packed` of the class that holds this format."""
-    if isinstance(packed, Int4Weight):
-        return Int4Linear.from_packed(packed, bias, batch_invariant=batch_invariant)
-    return Fp4Linear.from_packed(packed, bias, batch_invariant=batch_invariant)
+    return _LAYER_TYPES[type(packed)].from_packed(packed, bias, batch_invariant=batch_invariant)

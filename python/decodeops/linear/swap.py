@@ -7,14 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from decodeops._dtypes import FLOATS
-from decodeops.formats._checks import K_MULTIPLE
 from decodeops.linear._stored_state import accept_stored_state
-from decodeops.linear.modules import Fp4Linear, Int4Linear, PackedLinear
+from decodeops.linear.modules import Fp4Linear, Fp8Linear, Int4Linear, PackedLinear
 
 
 def quantize_linears(
     model: nn.Module,
-    layer_type: type[Int4Linear] | type[Fp4Linear] = Int4Linear,
+    layer_type: type[Int4Linear] | type[Fp4Linear] | type[Fp8Linear] = Int4Linear,
     *,
     skip: Collection[str] = (),
     untie: bool = False,
@@ -24,7 +23,7 @@ def quantize_linears(
 
     Args:
         model: Any module. One on the meta device gets empty layers, ready for a state dict.
-        layer_type: `Int4Linear` or `Fp4Linear`.
+        layer_type: `Int4Linear`, `Fp4Linear` or `Fp8Linear`.
         skip: Names of layers to leave, with shell wildcards: "lm_head", "*.gate". Each must match one.
         untie: Also quantise a layer whose weight something else keeps, such as an output head that is tied
             to the embedding. That is faster, but takes more memory.
@@ -33,8 +32,10 @@ def quantize_linears(
     Returns:
         The names of the linear layers that were left as they are, each with the reason.
     """
-    if not (isinstance(layer_type, type) and issubclass(layer_type, (Int4Linear, Fp4Linear))):
-        raise ValueError(f"layer_type must be the class Int4Linear or Fp4Linear, got {layer_type!r}")
+    if not (isinstance(layer_type, type) and issubclass(layer_type, (Int4Linear, Fp4Linear, Fp8Linear))):
+        raise ValueError(
+            f"layer_type must be the class Int4Linear, Fp4Linear or Fp8Linear, got {layer_type!r}"
+        )
     patterns = [skip] if isinstance(skip, str) else list(skip)
     layers = linear_layers(model)
     for pattern in patterns:
@@ -42,7 +43,10 @@ def quantize_linears(
             raise ValueError(
                 f"skip must hold patterns that match a linear layer's full name, got {pattern!r}"
             )
-    reasons = {name: obstacle(model, name) or _unfit(linear) for name, linear in layers.items()}
+    reasons = {
+        name: obstacle(model, name) or _unfit(linear, layer_type.k_multiple)
+        for name, linear in layers.items()
+    }
     reasons |= {name: "skipped" for name in layers if any(fnmatchcase(name, each) for each in patterns)}
     if not untie:
         reasons |= _ties(model, {name: linear for name, linear in layers.items() if not reasons[name]})
@@ -81,14 +85,14 @@ def obstacle(model: nn.Module, name: str) -> str | None:
     return None
 
 
-def _unfit(linear: nn.Linear) -> str | None:
+def _unfit(linear: nn.Linear, multiple: int) -> str | None:
     """Why the quantisers would refuse the layer."""
     if linear.weight.dtype not in FLOATS:
         return f"its weight is {linear.weight.dtype}"
     if linear.weight.numel() == 0:
         return "it is empty"
-    if linear.in_features % K_MULTIPLE:
-        return f"its {linear.in_features} inputs are no multiple of {K_MULTIPLE}"
+    if linear.in_features % multiple:
+        return f"its {linear.in_features} inputs are no multiple of {multiple}"
     return None
 
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from decodeops.formats.schemes import refuse_unsupported
-from decodeops.models import files, fp8, layout
+from decodeops.formats import fp8
+from decodeops.formats.schemes import describes_fp8, refuse_unsupported
+from decodeops.models import files, layout
 from decodeops.models.config import ModelConfig, Settings, UnsupportedModel, read_end_tokens
 from decodeops.models.decoder import DTYPES, Decoder, check_cache_size
 from decodeops.models.projections import Quantizer, choose_quantizer
@@ -71,7 +72,7 @@ class Checkpoint:
         settings = files.read_json(files.fetch(self.name, "config.json"))
         self.config = ModelConfig.from_json(settings)
         self._named_weights = str(settings.get("transformers_weights"))
-        if self.config.quantization is not None and not fp8.is_described_by(self.config.quantization):
+        if self.config.quantization is not None:
             _refuse_unsupported(self.config.quantization, self.config)
         if path := self._find("generation_config.json"):
             settings = files.read_json(path)
@@ -210,7 +211,8 @@ def _refuse_unsupported(quantization: Settings, config: ModelConfig) -> None:
     layer = layout.block_prefix(block) + layer
     refuse_unsupported(quantization, layer)
     try:
-        layout.read_layer_scheme(quantization, layer)
+        if not describes_fp8(quantization, layer):
+            layout.read_layer_scheme(quantization, layer)
     except UnsupportedModel:
         raise
     except ValueError:

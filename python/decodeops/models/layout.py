@@ -7,11 +7,10 @@ from functools import partial
 from torch import Tensor
 
 from decodeops._dtypes import FLOATS
-from decodeops.formats import read_scheme
+from decodeops.formats import fp8, read_scheme
 from decodeops.formats.checkpoints import WEIGHT_NAMES
-from decodeops.formats.schemes import Scheme
+from decodeops.formats.schemes import Scheme, describes_fp8
 from decodeops.formats.spare import is_spare
-from decodeops.models import fp8
 from decodeops.models.config import ModelConfig, Settings, UnsupportedModel
 from decodeops.reference.codes import NVFP4_BLOCK
 
@@ -152,11 +151,15 @@ def _check_packed(
     tensors: Tensors, layer: str, shape: tuple[int, ...], quantization: Settings | None
 ) -> set[str]:
     """Returns the names that the layer's reader accounts for."""
-    if fp8.is_described_by(quantization):
+    if f"{layer}.codes" not in tensors and describes_fp8(quantization, layer):
         _check_shape(tensors, f"{layer}.weight", shape)
-        fp8.find_scales(tensors, layer)
-        return {f"{layer}.{name}" for name in fp8.TENSORS}
-    if f"{layer}.codes" in tensors:
+        if (dtype := tensors[f"{layer}.weight"].dtype) != fp8.DTYPE:
+            raise ValueError(f"{layer}.weight must be {fp8.DTYPE} by the config, got {dtype}")
+        scales = fp8.find_scales(tensors, f"{layer}.")
+        return {f"{layer}.{name}" for name in ("weight", scales, "weight_zero_point")}
+    if f"{layer}.codes" in tensors and tensors[f"{layer}.codes"].dtype == fp8.DTYPE:
+        shapes = {"codes": shape, "scales": None}
+    elif f"{layer}.codes" in tensors:
         shapes = _state_dict_shapes(f"{layer}.alpha" in tensors, *shape)
     elif quantization is None:
         raise ValueError(f"{layer} is quantised, but the config has no quantization_config")

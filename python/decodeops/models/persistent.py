@@ -9,10 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor, nn
 
 import decodeops
-from decodeops.linear import ExpertWeights, Fp4Linear, Int4Linear
+from decodeops.linear import ExpertWeights, Fp4Linear, Fp8Linear, Int4Linear
 from decodeops.models.cache import Placement
-from decodeops.models.fp8 import Fp8Linear, Fp8Weight
-from decodeops.models.mixture import fp8_operands
 from decodeops.models.projections import FloatLinear
 from decodeops.reference.fusions import GateLayout
 
@@ -49,7 +47,8 @@ def _operands(layer: nn.Module) -> ExpertWeights | None:
     if isinstance(layer, FloatLinear):
         return ExpertWeights(layer.weight, bias=layer.bias)
     if isinstance(layer, Fp8Linear):
-        return fp8_operands(Fp8Weight(layer.weight, layer.scales))._replace(bias=layer.bias)
+        scales, alpha = (layer.scales, None) if layer.packed.has_blocks else (None, layer.scales)
+        return ExpertWeights(layer.codes, scales, alpha=alpha, bias=layer.bias)
     if isinstance(layer, Fp4Linear):
         return ExpertWeights(layer.codes, layer.scales, alpha=layer.alpha, bias=layer.bias)
     if isinstance(layer, Int4Linear) and layer.x_perm is None:

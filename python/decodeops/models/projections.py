@@ -9,22 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from decodeops import formats
-from decodeops.formats.checkpoints import read_layer
+from decodeops.formats.checkpoints import Packed, read_layer
 from decodeops.formats.fusion import join_rows
-from decodeops.linear.modules import layer_for
-from decodeops.models import fp8
+from decodeops.linear.modules import Fp8Linear, layer_for
 from decodeops.models.config import Settings
 from decodeops.models.layout import Tensors, is_packed
 from decodeops.ops.activation import silu_and_mul
 from decodeops.ops.gemv import gemv
 from decodeops.ops.norm import rmsnorm
 
-Quantizer = Callable[[Tensor], formats.Int4Weight | formats.Nvfp4Weight | fp8.Fp8Weight]
+Quantizer = Callable[[Tensor], Packed]
 
 QUANTIZERS: dict[str, Quantizer] = {
     "int4": partial(formats.quantize_int4, symmetric=False),  # Zero points save much perplexity
     "nvfp4": formats.quantize_nvfp4,
-    "fp8": fp8.quantize,
+    "fp8": formats.quantize_fp8,
 }
 
 # With more rows a GEMV hands its product to torch, unless it has to gate it or add a residual.
@@ -86,13 +85,14 @@ def project(
     is_split = isinstance(layer, SideBySide)
     most_rows = MOST_16_BIT_ROWS if isinstance(layer, FloatLinear) else MOST_4_BIT_ROWS
     if not is_split and (len(x) <= most_rows or layer.batch_invariant):
-        return layer(x, norm_weight=norm_weight, norm_eps=norm_eps, gated=gated, residual=residual)
+        layout = {"gate_layout": "stacked"} if gated and isinstance(layer, Fp8Linear) else {}
+        return layer(x, norm_weight=norm_weight, norm_eps=norm_eps, gated=gated, residual=residual, **layout)
 
     out = layer(x if norm_weight is None else rmsnorm(x, norm_weight, norm_eps))
     if gated:
         out = silu_and_mul(
             out
-            if is_split or isinstance(layer, fp8.Fp8Linear)
+            if is_split or isinstance(layer, Fp8Linear)
             else torch.cat([out[:, 0::2], out[:, 1::2]], dim=1)
         )
     return out if residual is None else out.add_(residual)
@@ -125,10 +125,9 @@ class Loader:
         weights = [self.weight(layer) for layer in layers]
         biases = [self.tensor(f"{layer}.bias") if bias else None for layer in layers]
         fuse: Callable[..., Any] = join_rows if all(map(torch.is_tensor, weights)) else formats.fuse
-        is_fp8 = isinstance(weights[0], fp8.Fp8Weight)
-        gated = gated and not is_fp8
+        gated = gated and not isinstance(weights[0], formats.Fp8Weight)
         try:
-            fused = fp8.fuse(weights) if is_fp8 else fuse(weights, gated=gated)
+            fused = fuse(weights, gated=gated)
         except ValueError:
             return SideBySide(map(self._layer, weights, biases))
         fused_bias = join_rows([each for each in biases if each is not None], gated=gated) if bias else None
@@ -142,8 +141,6 @@ class Loader:
                 raise ValueError(f"{name} is quantised already, so it cannot be quantised at load")
             keys = [key for key in self.tensors if key.startswith(f"{name}.")]
             own = {key: self.tensors[key].to(self.device, copy=True) for key in keys}
-            if fp8.is_described_by(self.quantization):
-                return fp8.read(own, name)
             return read_layer(self.quantization or {}, own, name)
         weight = self.tensor(f"{layer}.weight")
         try:
@@ -154,6 +151,4 @@ class Loader:
     def _layer(self, weight: Any, bias: Tensor | None, out_dtype: torch.dtype | None = None) -> nn.Module:
         if isinstance(weight, Tensor):
             return FloatLinear(weight, bias, self.batch_invariant, out_dtype)
-        if isinstance(weight, fp8.Fp8Weight):
-            return fp8.Fp8Linear(weight, bias, self.batch_invariant)
         return layer_for(weight, bias, batch_invariant=self.batch_invariant)
