@@ -11,6 +11,7 @@ from benchmark import __main__ as command
 from benchmark import jobs, provenance, runner, timing
 from benchmark.cases import FAMILIES, experts
 from benchmark.cases.attention import Attention
+from benchmark.cases.gated_delta import DeltaStep
 from benchmark.cases.gemv import Unquantized
 from benchmark.cases.latent import LatentAttention
 from benchmark.cases.linear import Layer
@@ -57,6 +58,8 @@ def shrunk(case):
         return dataclasses.replace(
             case, lengths=(70, 70) if case.page_size is None else (70, 33), host_time=False
         )
+    if isinstance(case, DeltaStep):
+        return dataclasses.replace(case, batch=2, key_heads=1, heads=2)
     return dataclasses.replace(case, model=TINY_EXPERTS, tokens=3)
 
 
@@ -74,7 +77,7 @@ def test_results_can_be_stored_under_the_names():
     "name",
     [
         suite.name
-        for family in ("linear", "attention", "latent", "experts")
+        for family in ("linear", "attention", "latent", "experts", "gated-delta")
         for suite in FAMILIES[family].suites
         if not suite.name.startswith(("attention-chunks", "merge"))
     ],

@@ -65,6 +65,17 @@ def _lightning(batch: int, heads: int = 64, head_size: int = HEAD_SIZE) -> Probl
     return Problem(vectors | {"state": state, "slopes": scales(heads)})
 
 
+def _gated_delta(batch: int, query_tokens: int = 1, group: int = 2, head_size: int = HEAD_SIZE) -> Problem:
+    tokens, heads, channels = batch * query_tokens, 16 * group, 16 * (2 + group) * head_size
+    (out, z), (a, b) = normal(2, tokens, heads, head_size), normal(2, tokens, heads)
+    state = normal(tokens, heads, head_size, head_size, dtype=torch.float32)
+    arguments = {"out": out, "state": state, "conv_state": normal(tokens, 2 + query_tokens, channels).mT}
+    arguments |= {"qkv": normal(tokens, channels), "conv_weight": normal(channels, 4), "a": a, "b": b, "z": z}
+    arguments |= {"a_log": scales(heads), "dt_bias": scales(heads), "norm_weight": normal(head_size)}
+    requests = {"slots": shuffled(tokens).view(batch, -1), "q_indptr": torch.arange(batch + 1) * query_tokens}
+    return Problem(arguments | requests)
+
+
 def _pattern(tokens: int, verticals: int = 256, slashes: int = 256) -> Problem:
     """Evenly spaced columns, and the diagonals nearest to the main one."""
     columns = (torch.arange(verticals) * (tokens // verticals)).repeat(1, HEADS, 1)
@@ -173,6 +184,13 @@ SWEEPS = [
         {"batch": counts(17), "head_size": _HEAD_SIZES},
         (4,),
         {"slots": lambda plain: {"slots": shuffled(len(plain["q"]))}},
+    ),
+    Sweep(
+        "gated_delta_decode",
+        _gated_delta,
+        {"batch": counts(68), "query_tokens": counts(9), "group": counts(9), "head_size": _HEAD_SIZES[:7]},
+        (4,),
+        {"bf16 states": cast(torch.bfloat16, "state")},
     ),
     Sweep(
         "vertical_slash_indices",

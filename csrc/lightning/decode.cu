@@ -7,7 +7,7 @@
 #include "device/pending_octet.cuh"
 #include "device/row_slices.cuh"
 #include "device/warp.cuh"
-#include "lightning/kernels.h"
+#include "lightning/slots.cuh"
 
 namespace decodeops::lightning {
 namespace {
@@ -38,12 +38,6 @@ __device__ inline float4 times(float a, float4 x) { return {a * x.x, a * x.y, a 
 
 __device__ inline float4 multiply_add(float a, float4 x, float4 y) {
   return {fmaf(a, x.x, y.x), fmaf(a, x.y, y.y), fmaf(a, x.z, y.z), fmaf(a, x.w, y.w)};
-}
-
-// Negative if the request has no state.
-__device__ inline int slot_of(const Call& call, int request) {
-  const int slot = call.slots.data ? load_index(call.slots, request) : request;
-  return slot < call.slot_count ? slot : -1;
 }
 
 // Updates this thread's tile of the state, and returns its share of four outputs.

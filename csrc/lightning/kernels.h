@@ -1,4 +1,4 @@
-// Parameters and launcher of the lightning family. The launcher is never called with an empty output.
+// Parameters and launchers of linear attention. Launchers are never called with an empty output.
 #pragma once
 
 #include "core/gpu.h"
@@ -22,5 +22,37 @@ struct DecodeParams {
 };
 
 void lightning_attention_decode(const DecodeParams& params, const Gpu& gpu);
+
+constexpr int kTaps = 4;  // Of the convolution
+constexpr int kMaxRequestTokens = 16, kMaxDeltaSize = 128;
+
+// A channel is a column of qkv: key_heads * key_size of q, as many of k, and heads * value_size of v.
+// The tensors with tokens, and conv_state, share a dtype. The state has that one, or fp32.
+struct GatedDeltaParams {
+  Rows<2> out, z;      // [tokens, heads, value_size]; z is optional
+  Rows<3> state;       // [slots, heads, value_size, key_size]; rows 16-byte aligned
+  Rows<3> conv_state;  // [slots, channels, at least kTaps - 2 + request_tokens, 1]
+  Rows<1> qkv;         // [tokens, channels]
+  Rows<2> a, b;        // [tokens, heads, 1], or a with key_size columns
+  Floats conv_weight;  // [channels * kTaps]; dense and 16-byte aligned
+  Floats conv_bias;    // [channels]; optional
+  Floats a_log;        // [heads]
+  Floats dt_bias;      // Dense, and shaped as a token of a
+  Floats norm_weight;  // [value_size]; optional
+  bool has_column_decays = false;
+  float norm_eps = 0;
+  bool has_sigmoid_gate = false;  // Or else SiLU
+  Indices slots;                  // Dense [batch, request_tokens]; without it, request b has slot b
+  int slot_count = 0;
+  int null_slot = -1;  // Stands for none, as every slot outside the pool does
+  Indices q_indptr;    // [batch + 1]; without it, request b has token b
+  Indices accepted;    // [batch]; without it, 1
+  int batch = 0, tokens = 0;
+  int request_tokens = 1;  // The most that one can have
+  int key_heads = 0, heads = 0;
+  int key_size = 0, value_size = 0;  // Multiples of 8
+};
+
+void gated_delta_decode(const GatedDeltaParams& params, const Gpu& gpu);
 
 }  // namespace decodeops::lightning

@@ -19,7 +19,7 @@ from decodeops.ops.attention import (
 from decodeops.ops.experts import moe_gemv
 from decodeops.ops.gemv import fp4_gemv, gemv, gemv_int4
 from decodeops.ops.layers import decoder_layers
-from decodeops.ops.lightning import lightning_attention_decode
+from decodeops.ops.lightning import gated_delta_decode, lightning_attention_decode
 from decodeops.ops.mla import mla_paged_decode, mla_paged_decode_out
 from decodeops.ops.moe import moe_align, moe_combine, moe_permute, moe_route
 from decodeops.ops.norm import fused_add_rmsnorm, rmsnorm
@@ -56,6 +56,7 @@ __all__ = [
     "flash_decode_out",
     "fp4_gemv",
     "fused_add_rmsnorm",
+    "gated_delta_decode",
     "gelu_and_mul",
     "gemv",
     "gemv_int4",

@@ -17,6 +17,7 @@ OPS = (
     "gqa_paged_decode",
     "mla_paged_decode",
     "sparse_attention",
+    "gated_delta_decode",
     "decoder_layers",
 )
 CHOSEN = [case for case in CASES if case.op in OPS and case.sanitize and not case.large]

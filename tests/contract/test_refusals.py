@@ -22,6 +22,7 @@ FREE_DIMENSIONS = {
     ("gqa_paged_decode", "kv_indices"): {0},
     ("mla_paged_decode", "kv_indices"): {0},
     ("merge_states", "v"): {3},
+    ("gated_delta_decode", "conv_state"): {2},
     ("gemv", "x"): {0},
     ("gemv_int4", "x"): {0},
     ("quantize_fp4", "x"): {0},

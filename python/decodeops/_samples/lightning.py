@@ -1,4 +1,4 @@
-"""A sample for linear attention."""
+"""Samples for linear attention."""
 
 import torch
 
@@ -17,4 +17,18 @@ def samples() -> dict[str, Arguments]:
         "slopes": torch.tensor([0.5, 0.25, 0.01, 0.0]),
         "slots": torch.tensor([2, 0]),
     }
-    return {"lightning_attention_decode": step}
+    shapes = {
+        "out": (2, 4, 64),
+        "state": (3, 4, 64, 64),
+        "conv_state": (3, 512, 3),
+        "qkv": (2, 512),
+        "conv_weight": (512, 4),
+        "a": (2, 4),
+        "b": (2, 4),
+        "a_log": (4,),
+        "dt_bias": (4,),
+        "norm_weight": (64,),
+        "z": (2, 4, 64),
+    }
+    delta = {name: torch.randn(shape, generator=generator).half() for name, shape in shapes.items()}
+    return {"lightning_attention_decode": step, "gated_delta_decode": delta | {"slots": step["slots"]}}

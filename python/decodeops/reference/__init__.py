@@ -8,6 +8,7 @@ from decodeops.reference.activation import gelu_and_mul, silu_and_mul
 from decodeops.reference.all_reduce import all_reduce
 from decodeops.reference.attention import append_kv, flash_decode, gqa_paged_decode, merge_state, merge_states
 from decodeops.reference.experts import moe_gemv
+from decodeops.reference.gated_delta import gated_delta_decode
 from decodeops.reference.gemv import fp4_gemv, gemv, gemv_int4
 from decodeops.reference.layers import decoder_layers
 from decodeops.reference.lightning import lightning_attention_decode
@@ -37,6 +38,7 @@ __all__ = [
     "flash_decode",
     "fp4_gemv",
     "fused_add_rmsnorm",
+    "gated_delta_decode",
     "gelu_and_mul",
     "gemv",
     "gemv_int4",
