@@ -26,6 +26,19 @@ def test_results(backend, variant, monkeypatch):
 
 
 @backends.on_public_ops
+@pytest.mark.parametrize("variant", ["plain", "sm_scale", "e4m3", "window", "soft-cap", "alibi"])
+def test_forward_takes_the_options_in_the_place_of_the_plans(backend, variant):
+    problem = Problem(backend.device, **OUR_VARIANTS[variant])
+    wrapper, options = wrapper_for(problem), problem.plan_options | problem.run_options
+    dtypes = {"q_data_type": options.pop("q_data_type"), "data_type": options.pop("kv_data_type")}
+    wrapper.begin_forward(*problem.table, *problem.sizes, sm_scale=3.0, window_left=1, **dtypes)
+    problem.check(results := wrapper.forward_return_lse(problem.q, problem.cache, **options))
+    assert_same_bits(wrapper.forward(problem.q, problem.cache, **options), results[0])
+    wrapper.end_forward()
+    assert_same_bits(problem.run(wrapper), results)
+
+
+@backends.on_public_ops
 def test_results_go_where_the_caller_says(backend):
     problem = Problem(backend.device)
     wrapper = planned(problem)

@@ -4,7 +4,7 @@ Names, defaults and the order of arguments are FlashInfer's. docs/flashinfer.md 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partialmethod
 from typing import Any
 
@@ -142,8 +142,9 @@ class BatchDecodeWithPagedKVCacheWrapper:
             q_len_per_req: Query tokens in each request, up to 32. They are its last keys, masked causally.
             has_sinks: Whether every `run` must have `sinks`, or none may.
         """
-        uses_alibi, soft_cap = pos_encoding_mode == "ALIBI", logits_soft_cap or None
-        _expect_supported("pos_encoding_mode", pos_encoding_mode, ("NONE", "ALIBI"))
+        logits = self._logits(
+            num_qo_heads, head_dim, pos_encoding_mode, window_left, logits_soft_cap, sm_scale
+        )
         _expect_supported("window_right", window_right, (0,))
         _refuse(
             block_tables=block_tables is not None,
@@ -152,8 +153,6 @@ class BatchDecodeWithPagedKVCacheWrapper:
         )
         if q_len_per_req > 1:
             _expect_supported("is_causal", is_causal, (None, True))
-        if uses_alibi and soft_cap:  # FlashInfer caps the biased logit, and scales it twice
-            raise NotImplementedError("logits_soft_cap is not supported with pos_encoding_mode='ALIBI'")
         if q_len_per_req < 1:
             raise ValueError(f"q_len_per_req must be at least 1, got {q_len_per_req}")
         q_dtype, kv_dtype = _dtypes(q_data_type or data_type, kv_data_type or data_type, o_data_type)
@@ -168,8 +167,6 @@ class BatchDecodeWithPagedKVCacheWrapper:
         else:
             table = PageTable(*(part.to(self.device, non_blocking=non_blocking) for part in table))
             q_indptr = uniform_q_indptr(requests, q_len_per_req, self.device)
-        if uses_alibi and num_qo_heads not in self._alibi_slopes:
-            self._alibi_slopes[num_qo_heads] = _alibi_slopes(num_qo_heads, self.device)
 
         self._plan = _Plan(
             table=table,
@@ -179,13 +176,26 @@ class BatchDecodeWithPagedKVCacheWrapper:
             page_shape=(page_size, num_kv_heads, head_dim),
             q_dtype=q_dtype,
             kv_dtype=kv_dtype,
-            sm_scale=head_dim**-0.5 if sm_scale is None else sm_scale,
-            window_left=window_left,
-            soft_cap=soft_cap,
-            alibi_slopes=self._alibi_slopes[num_qo_heads] if uses_alibi else None,
             has_sinks=has_sinks,
             batch_invariant=self._batch_invariant or disable_split_kv or (fixed_split_size or 0) > 0,
+            **logits,
         )
+
+    def _logits(
+        self, heads: int, head_dim: int, mode: str, window_left: int, cap: float | None, scale: float | None
+    ) -> dict[str, Any]:
+        """The fields of a plan that `forward` sets too."""
+        _expect_supported("pos_encoding_mode", mode, ("NONE", "ALIBI"))
+        if mode == "ALIBI" and cap:  # FlashInfer caps the biased logit, and scales it twice
+            raise NotImplementedError("logits_soft_cap is not supported with pos_encoding_mode='ALIBI'")
+        if mode == "ALIBI" and heads not in self._alibi_slopes:
+            self._alibi_slopes[heads] = _alibi_slopes(heads, self.device)
+        return {
+            "sm_scale": head_dim**-0.5 if scale is None else scale,
+            "window_left": window_left,
+            "soft_cap": cap or None,
+            "alibi_slopes": self._alibi_slopes[heads] if mode == "ALIBI" else None,
+        }
 
     def run(
         self,
@@ -275,7 +285,37 @@ class BatchDecodeWithPagedKVCacheWrapper:
             lse.addr_(prefixes.float(), plan.alibi_slopes, alpha=math.log2(math.e))
         return (out, lse) if return_lse and lse is not None else out
 
+    def forward(
+        self,
+        q: Tensor,
+        paged_kv_cache: PagedCache,
+        pos_encoding_mode: str = "NONE",
+        q_scale: float | None = None,
+        k_scale: float | Tensor | None = None,
+        v_scale: float | Tensor | None = None,
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        sm_scale: float | None = None,
+        rope_scale: float | None = None,
+        rope_theta: float | None = None,
+        *,
+        return_lse: bool = False,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """The older form of `run`. As in FlashInfer, its options replace the plan's, defaults included."""
+        if (plan := self._plan) is None:
+            raise RuntimeError("begin_forward() must be called before forward()")
+        logits = self._logits(*plan.q_shape[1:], pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+        self._plan = replace(plan, **logits)
+        return self.run(
+            q, paged_kv_cache, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, return_lse=return_lse
+        )
+
+    def end_forward(self) -> None:
+        """A plan holds nothing that must be released."""
+
+    begin_forward = plan
     run_return_lse = partialmethod(run, return_lse=True)
+    forward_return_lse = partialmethod(forward, return_lse=True)
 
 
 def _refuse(**asked_for: bool) -> None:
