@@ -58,6 +58,7 @@ def edit_weights(folder, changes):
         (SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}, "sliding_window=8"),
         (SLIDING | MOE | {"layer_types": ["full_attention"] * 2}, "sliding_window=8"),
         ({"model_type": "llama", "sliding_window": 8}, "sliding_window=8"),
+        ({"model_type": "mistral", "sliding_window": 8}, "sliding_window=8"),
         ({"model_type": "llama", "attention_chunk_size": 8}, "attention_chunk_size=8"),
         (MOE | {"attention_chunk_size": 8}, "attention_chunk_size=8"),
         ({"model_type": "llama", "is_causal": False}, "is_causal=False"),

@@ -13,9 +13,14 @@ Settings = Mapping[str, Any]
 
 _ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
+}
+_DEFAULTS: dict[Any, Settings] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
 }
 _ROPE_SETTINGS = {
     "default": set(),
@@ -92,6 +97,7 @@ class ModelConfig:
         family = settings.get("model_type")
         _require("model_type", family, *_ARCHITECTURES)
         _refuse_variants(settings, _ARCHITECTURES[str(family)])
+        settings = {**_DEFAULTS.get(family, {}), **settings}
 
         hidden_size, heads = _size(settings, "hidden_size"), _count(settings, "num_attention_heads")
         kv_heads = _count(settings, "num_key_value_heads", heads)
@@ -100,11 +106,11 @@ class ModelConfig:
         head_size = _size(settings, "head_dim", 128 if family == "qwen3" else hidden_size // heads)
         _require_at_most("head_dim", head_size, MAX_HEAD_SIZE)
 
-        max_positions = _count(settings, "max_position_embeddings", 2048 if family == "llama" else 32768)
+        max_positions = _count(settings, "max_position_embeddings", 32768)
         rotary = _read_rotary(settings, max_positions)
         if rotary.scaling == "yarn":  # Qwen's instructions turn it on without raising the limit
             max_positions = max(max_positions, int(rotary.factor * rotary.original_positions))
-        attention_bias = family != "qwen2" and _flag(settings, "attention_bias")
+        attention_bias = family not in ("mistral", "qwen2") and _flag(settings, "attention_bias")
         layers = _count(settings, "num_hidden_layers")
         _require_at_most("num_hidden_layers", layers, _MOST_LAYERS)
         quantization = _section(settings, "quantization_config") or _section(settings, "compression_config")
@@ -155,7 +161,7 @@ def _refuse_variants(settings: Settings, architecture: str) -> None:
 def _read_window(settings: Settings, family: str, layers: int) -> Window | None:
     """The shortest span that transformers' masks or its KV cache would hold some layer to."""
     sizes = {key: settings.get(key) for key in ("sliding_window", "attention_chunk_size")}
-    if family != "llama":
+    if family.startswith("qwen"):
         is_on = _flag(settings, "use_sliding_window")
         sizes["sliding_window"] = settings.get("sliding_window", 4096) if is_on else None
     layer_types = _list(settings, "layer_types")

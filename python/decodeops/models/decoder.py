@@ -1,4 +1,4 @@
-"""The transformer of Qwen2, Qwen3, Qwen3-MoE and Llama."""
+"""The transformer of Llama, Mistral, Qwen2, Qwen3 and Qwen3-MoE."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
