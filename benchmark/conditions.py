@@ -23,9 +23,11 @@ class Conditions(NamedTuple):
     environment: dict[str, str]
 
     @classmethod
-    def current(cls, program: str) -> "Conditions":
+    def current(cls, program: str, *required: str) -> "Conditions":
+        """`required` names more libraries, which must be installed."""
         versions = {"decodeops": decodeops.__version__, "torch": str(torch.__version__)}
         versions |= {name: metadata.version(name) for name in _LIBRARIES if is_installed(name)}
+        versions |= {name: metadata.version(name) for name in required}
         versions["driver"] = provenance.driver_version()
         command = " ".join([program, *map(shlex.quote, sys.argv[1:])])
         today = datetime.date.today().isoformat()

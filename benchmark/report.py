@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmark import chart, losses, tables
+from benchmark import chart, generate, losses, tables
 from benchmark import compile as compile_report
 from benchmark.cases import FAMILIES
 from benchmark.conditions import NOT_MEASURED
@@ -16,6 +16,7 @@ from benchmark.tables import paragraphs
 
 ROOT = Path(__file__).parents[1]
 README, PAGE, COMPILE_PAGE = ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "compile.md"
+TRANSFORMERS_PAGE = ROOT / "docs" / "transformers.md"
 
 
 def _filled(path: Path, **blocks: str) -> str:
@@ -70,6 +71,7 @@ def generated_files(ops_folder: Path = OPS_FOLDER) -> dict[Path, str]:
             sweep=sweep.section(),
         ),
         COMPILE_PAGE: _filled(COMPILE_PAGE, compile=compile_report.section()),
+        TRANSFORMERS_PAGE: _filled(TRANSFORMERS_PAGE, generate=generate.section()),
     }
 
 

@@ -1,5 +1,6 @@
-"""`decodeops check`."""
+"""`decodeops check`, and what all commands share."""
 
+import re
 import subprocess
 import sys
 
@@ -46,6 +47,26 @@ def test_check_says_when_there_is_no_gpu(capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["check", "--device", "cuda"])
     assert "no CUDA GPU" in capsys.readouterr().err
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert capsys.readouterr().out == f"decodeops {decodeops.__version__}\n"
+
+
+@pytest.mark.parametrize(("device", "message"), [("cuda:2", "the last GPU .* cuda:1"), ("gpu", "cuda:N")])
+def test_a_device_that_is_not_there_is_refused(device, message, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["check", "--device", device])
+    assert re.search(message, capsys.readouterr().err)
+
+
+@pytest.mark.cuda
+def test_check_runs_on_the_last_gpu():
+    assert cli.main(["check", "--device", f"cuda:{torch.cuda.device_count() - 1}"]) == 0
 
 
 def test_the_package_runs_as_a_program():

@@ -5,15 +5,23 @@ import dataclasses
 import io
 import os
 import random
+import re
+import signal
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
 
 import torch
 
-from decodeops import models
+from decodeops import __version__, models
 from decodeops.check import check
+from decodeops.linear._stored_names import some
+from decodeops.linear.recipe import FORMATS, Recipe
 from decodeops.models.generation import check_room
 from decodeops.models.projections import QUANTIZERS
+from decodeops.models.quantize import quantize_folder
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -22,12 +30,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     args.device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error(f"torch {torch.__version__} sees no CUDA GPU")
+    if args.device != "cpu":
+        index, count = torch.device(args.device).index, torch.cuda.device_count()
+        if not torch.cuda.is_available():
+            parser.error(f"torch {torch.__version__} sees no CUDA GPU")
+        if index is not None and index >= count:
+            parser.error(f"there is no {args.device}: the last GPU that torch sees is cuda:{count - 1}")
     try:
-        if args.command == "check":
-            return 0 if check(args.device) else 1
-        return _generate_or_fail(args)
+        # Streams and graphs belong to the current GPU.
+        with nullcontext() if args.device == "cpu" else torch.cuda.device(args.device):
+            if args.command == "check":
+                return 0 if check(args.device) else 1
+            return _run_or_fail(args)
     except KeyboardInterrupt:
         print()
         return 130
@@ -36,31 +50,35 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
 
 
-def _generate_or_fail(args: argparse.Namespace) -> int:
+def _run_or_fail(args: argparse.Namespace) -> int:
     try:
-        _generate(args)
+        {"generate": _generate, "quantize": _quantize}[args.command](args)
     except BrokenPipeError:
         raise
     except ModuleNotFoundError as error:
-        return _fail(f"{error}: pip install 'decodeops[generate]'")
+        return _fail(args, f"{error}: pip install 'decodeops[generate]'")
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
-        return _fail(str(error))
+        return _fail(args, str(error))
     return 0
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="decodeops", description="CUDA kernels for LLM decoding.")
+    parser.add_argument("--version", action="version", version=f"decodeops {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=summary, description=summary)
-        subparser.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
+        subparser.add_argument(
+            "--device", type=_device, help="cpu, cuda or cuda:N (default: the GPU, if there is one)"
+        )
         return subparser
 
     command("check", "print the build and the device, and run each op against its reference")
-    generate = command("generate", "stream a Qwen or Llama model's answer to a prompt")
+    generate = command("generate", "stream a Llama, Mistral or Qwen model's answer to a prompt")
     option = generate.add_argument
-    option("prompt")
+    option("prompt", nargs="?", help="read from stdin if it is - or left out")
+    option("--system", metavar="TEXT", help="a system prompt, for the model's chat template")
     option("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)")
     option("--max-new-tokens", type=int, default=256, metavar="N", help="default: %(default)s")
     option("--quantize", choices=QUANTIZERS, help="round the blocks' matrices to 4 or 8 bits while loading")
@@ -75,7 +93,65 @@ def _parser() -> argparse.ArgumentParser:
     option("--top-p", type=float, metavar="P", help="then keep the fewest that hold P of the probability")
     option("--min-p", type=float, metavar="P", help="then keep those at least P times as likely as the first")
     option("--seed", type=int, help="default: a new one, which is printed")
+
+    option = command("quantize", "write a model's weights in 4 or 8 bits, as compressed-tensors").add_argument
+    option("model", help="a Hugging Face name or a folder")
+    option("folder", type=Path, help="where to write it")
+    option("--format", choices=FORMATS, default="int4", help="default: %(default)s")
+    option(
+        "--group-size", type=int, choices=[32, 64, 128], default=128, help="of INT4 (default: %(default)s)"
+    )
+    summary = "INT4 without zero points (default: only for a model with experts)"
+    option("--symmetric", action=argparse.BooleanOptionalAction, help=summary)
+    option("--search", action="store_true", help="give each group of INT4 the range with the least error")
+    option("--skip", action="append", default=[], metavar="PATTERN", help="leave the layers of this name")
+    option("--overwrite", action="store_true", help="replace the quantised model that the folder holds")
     return parser
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch("cpu|cuda(:(0|[1-9][0-9]?))?", text):
+        raise argparse.ArgumentTypeError(f"must be cpu, cuda or cuda:N, got {text!r}")
+    return text
+
+
+def _quantize(args: argparse.Namespace) -> None:
+    recipe = Recipe(args.format, args.group_size, args.symmetric, args.search, args.skip)
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # To remove the draft
+    try:
+        done = quantize_folder(
+            args.model, args.folder, recipe, device=args.device, overwrite=args.overwrite, progress=True
+        )
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    by_reason = defaultdict(list)
+    for name, reason in done.left.items():
+        by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        print(f"Not quantised ({reason}): {some(names)}", file=sys.stderr)
+    if done.has_experts and args.format == "nvfp4":
+        advice = "import decodeops.integrations.transformers first"
+        print(f"transformers' own quantizer misreads NVFP4 experts: {advice}", file=sys.stderr)
+    kind = args.format.upper()
+    if args.format == "int4":
+        kind += f" in groups of {done.layout.group_size}" if done.layout.group_size else ""
+        kind += "" if done.layout.symmetric else ", with zero points"
+    sizes = f"{done.bytes_read / 1e6:,.0f} MB became {done.bytes_written / 1e6:,.0f} MB"
+    print(f"Wrote {args.folder}: {done.matrices} matrices in {kind}; {sizes}", file=sys.stderr)
+
+
+def _read_prompt(given: str | None) -> str:
+    if given not in (None, "-"):
+        return given
+    if sys.stdin is None or (given is None and sys.stdin.isatty()):
+        raise ValueError("give a prompt, or pipe one in")
+    try:
+        text = io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read()), "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        raise ValueError(f"the prompt is not valid UTF-8, at byte {error.start}") from None
+    if not text.strip():
+        raise ValueError("the prompt on stdin is empty")
+    return text.rstrip("\n")  # As the shell's $(...) would
 
 
 def _sampling(args: argparse.Namespace) -> models.Sampling | None:
@@ -86,10 +162,10 @@ def _sampling(args: argparse.Namespace) -> models.Sampling | None:
 
 def _generate(args: argparse.Namespace) -> None:
     """The text goes to stdout, and all else to stderr."""
-    sampling = _sampling(args)
+    sampling, text = _sampling(args), _read_prompt(args.prompt)
     checkpoint = models.Checkpoint(args.model)
     tokenizer = checkpoint.tokenizer()
-    prompt = models.encode_prompt(tokenizer, args.prompt)
+    prompt = models.encode_prompt(tokenizer, text, args.system)
     if (last := max(prompt, default=0)) >= (count := checkpoint.config.vocab_size):
         raise ValueError(f"the tokenizer gives the id {last}, but the config has vocab_size={count}")
     if not tokenizer.chat_template:
@@ -133,6 +209,6 @@ def _generate(args: argparse.Namespace) -> None:
     print(report, file=sys.stderr)
 
 
-def _fail(message: str) -> int:
-    print("decodeops generate:", *message.split(), file=sys.stderr)
+def _fail(args: argparse.Namespace, message: str) -> int:
+    print(f"decodeops {args.command}:", *message.split(), file=sys.stderr)
     return 1

@@ -96,6 +96,22 @@ def test_an_answer_in_another_script_reaches_any_terminal(checkpoint, encoding, 
     assert terminal.buffer.getvalue().decode(encoding) == answer
 
 
+@pytest.mark.parametrize("prompt", [[], ["-"]])
+def test_a_system_prompt_and_a_prompt_on_stdin_reach_the_model(checkpoint, tokenizer, prompt, monkeypatch):
+    def note_prompt(model, prompts, *args, **options):
+        seen.append(tokenizer.decode(prompts[0]))
+        raise KeyboardInterrupt
+
+    seen = []
+    monkeypatch.setattr(models, "load", lambda checkpoint, **options: checkpoint)
+    monkeypatch.setattr(models, "Generation", note_prompt)
+    monkeypatch.setattr(
+        sys, "stdin", io.TextIOWrapper(io.BytesIO("\ufeff{{ ça }}\r\nva?\n".encode()), "ascii")
+    )
+    assert cli.main(["generate", *prompt, "--system", "Be {brief}.", "--model", checkpoint.name]) == 130
+    assert "system\nBe {brief}.<|im_end|>\n<|im_start|>user\n{{ ça }}\nva?<|im_end|>" in seen[0]
+
+
 def assert_fails(capsys, message, *arguments):
     assert cli.main(["generate", *arguments]) == 1
     out, err = capsys.readouterr()
@@ -113,6 +129,19 @@ def test_a_prompt_that_is_too_long_is_refused_before_loading(checkpoint, capsys)
 def test_a_bad_sampling_option_is_refused_before_loading(option, capsys):
     name = option.partition("=")[0].replace("-", "_")
     assert_fails(capsys, f"{name} must be", "Hello", "--model", "none", f"--{option}")
+
+
+@pytest.mark.parametrize(("piped", "message"), [(b" \n", "stdin is empty"), (b"caf\xe9", "not valid UTF-8")])
+def test_a_bad_prompt_on_stdin_gets_one_line(piped, message, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped)))
+    assert_fails(capsys, message, "--model", "none")
+
+
+@pytest.mark.parametrize("template", [None, "{{ messages[-1].content }}"])
+def test_a_system_prompt_is_never_dropped(tokenizer, template, monkeypatch):
+    monkeypatch.setattr(tokenizer, "chat_template", template)
+    with pytest.raises(ValueError, match="system prompt"):
+        models.encode_prompt(tokenizer, "Hello", system="Be brief.")
 
 
 def test_a_prompt_in_another_encoding_gets_one_line(checkpoint, capsys):

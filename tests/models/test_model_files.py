@@ -297,7 +297,7 @@ def test_a_folder_may_start_at_home_and_a_file_is_no_folder(tmp_path, monkeypatc
 @pytest.mark.parametrize("file", ["hf_quant_config.json", "quantize_config.json", "quant_config.json"])
 def test_each_producers_own_quantisation_file_is_found(tmp_path, file):
     (save("qwen2", tmp_path) / file).write_text(json.dumps(GPTQ))
-    assert models.Checkpoint(tmp_path).separate_quantization() == GPTQ
+    assert models.files.separate_quantization(str(tmp_path)) == GPTQ
 
 
 def save_with_tokenizer(folder, max_shard_size="200KB"):

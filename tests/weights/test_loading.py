@@ -97,11 +97,11 @@ def test_float_experts_are_stacked_as_the_model_holds_them(tmp_path, model_type,
 
 
 @backends.on_public_ops
-def test_quantised_experts_fill_the_models_stacks(backend, tmp_path):
+def test_quantised_experts_replace_the_models_stacks(backend, tmp_path):
     source = mixture("qwen3_moe")
     tensors, floats = quantise_stored(stored_tensors(source, tmp_path), "_proj")
-    with pytest.warns(UserWarning, match="36 quantised layers, such as .* are loaded as floats"):
-        assert_loads(float_twin(source, floats), GPTQ, tensors, backend.device)
+    model = assert_loads(float_twin(source, floats), GPTQ, tensors, backend.device)
+    assert not [*model.model.layers[0].mlp.experts.parameters()]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A transformers model with 4-bit layers, through `save_pretrained` and back."""
+"""A transformers model with our layers, through `save_pretrained` and back."""
 
 import copy
 import pickle
@@ -8,15 +8,16 @@ import sys
 import pytest
 import torch
 
-from decodeops import formats, models
-from decodeops.linear import Fp4Linear, Int4Linear, load_linears, quantize_linears
+from decodeops import models
+from decodeops.linear import Fp4Linear, Fp8Linear, Int4Linear, load_linears, quantize_linears
 from support import backends
+from support.engines import CONFIGS, FP8_CONFIGS
 from support.models import SIZES, random_model, random_tokens, randomised, real_checkpoint, stored_tensors
+from support.pretrained import assert_near, load, load_stock, write_quantised
 from support.weights import GPTQ, quantise_stored
 
 transformers = pytest.importorskip("transformers")
 AutoModel, TOKENS = transformers.AutoModelForCausalLM, random_tokens(1, 12)
-REFUSAL = "decodeops' quantized layers.*load_linears"
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +43,7 @@ CASES = [
     ("llama3", Int4Linear, {}),
     ("qwen2", Int4Linear, {"untie": True, "symmetric": False, "group_size": 32}),
     ("qwen3-moe", Fp4Linear, {}),
+    ("llama-biases", Fp8Linear, {}),
 ]
 each_case = pytest.mark.parametrize(("family", "kind", "options"), CASES, ids=[case[0] for case in CASES])
 
@@ -83,6 +85,28 @@ def test_smollm2_comes_back(tmp_path):
         quantize_linears(loaded)
     loaded.load_state_dict(tensors, assign=True)
     assert_same_model(loaded, model)
+    assert_same_model(load(tmp_path), model)
+
+
+@each_case
+def test_from_pretrained_gives_the_same_model(tmp_path, family, kind, options):
+    model = random_model(family).bfloat16()
+    quantize_linears(model, kind, **options)
+    model.save_pretrained(tmp_path)
+    model = model.float()
+    assert_near(load(tmp_path, dtype=torch.float32), model, 1e-2)
+    if family != "qwen3-moe":  # The stock quantizer cannot read float experts beside 4-bit layers
+        assert_near(load_stock(tmp_path), model, 0.04)
+
+
+@pytest.mark.parametrize("kind", ["gptq-reordered", "awq", "modelopt", "fp8-blocks"])
+@pytest.mark.parametrize("family", ["qwen3", "mixtral"])
+def test_a_checkpoint_of_another_format_is_saved_without_rounding(tmp_path, family, kind):
+    write_quantised(family, kind, (CONFIGS | FP8_CONFIGS)[kind], tmp_path / "source")
+    model = load(tmp_path / "source")
+    model.save_pretrained(tmp_path / "saved")
+    assert '"compressed-tensors"' in (tmp_path / "saved" / "config.json").read_text()
+    assert_near(load(tmp_path / "saved"), model, 1e-3 if kind == "modelopt" else 0)
 
 
 @each_case
@@ -116,48 +140,24 @@ def load_gptq(model, folder):
     ],
     ids=["whole", "part", "by-hand", "gptq"],
 )
-def test_from_pretrained_refuses_the_folder_and_says_what_reads_it(tmp_path, change):
+def test_any_model_with_our_layers_is_saved_so(tmp_path, change):
     model = random_model("qwen2")
     twin = type(model)(model.config)
     change(model, tmp_path / "source")
     model.save_pretrained(tmp_path / "packed")
-    with pytest.raises(ValueError, match=REFUSAL):
-        AutoModel.from_pretrained(tmp_path / "packed")
+    assert_near(load(tmp_path / "packed"), model, 1e-5)
 
     twin.save_pretrained(tmp_path / "float")  # It shares the config
-    assert "decodeops" not in (tmp_path / "float" / "config.json").read_text()
+    assert "compressed-tensors" not in (tmp_path / "float" / "config.json").read_text()
 
 
-def test_the_refusal_needs_no_import_of_ours(tmp_path):
+def test_what_the_format_cannot_hold_is_refused_before_anything_is_written(tmp_path):
     model = random_model("qwen2")
-    quantize_linears(model)
-    model.save_pretrained(tmp_path)
-    program = "import sys, transformers; transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
-    result = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True)
-    assert result.returncode == 1
-    assert "decodeops.linear.load_linears" in result.stderr.splitlines()[-1]
-
-
-def test_the_config_is_marked_before_any_weight_is_written_or_uploaded(tmp_path, monkeypatch):
-    def fail(*args, **options):
-        raise OSError("the disk is full")
-
-    model = random_model("qwen2")
-    quantize_linears(model)
-    monkeypatch.setattr("transformers.modeling_utils.safe_save_file", fail)
-    with pytest.raises(OSError, match="the disk is full"):
+    quantise_one_by_hand(model, tmp_path)
+    model.model.layers[0].mlp.up_proj.alpha[0] *= 2
+    with pytest.raises(ValueError, match="up_proj cannot be saved"):
         model.save_pretrained(tmp_path)
-    assert "load_linears" in (tmp_path / "config.json").read_text()
-
-
-def test_a_process_that_writes_no_config_marks_none(tmp_path):
-    model = random_model("qwen2")
-    model.save_pretrained(tmp_path)
-    before, settings = (tmp_path / "config.json").read_text(), model.config.to_dict()
-    quantize_linears(model)
-    model.save_pretrained(tmp_path, False)  # is_main_process
-    assert (tmp_path / "config.json").read_text() == before
-    assert model.config.to_dict() == settings
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_layer_may_be_made_before_transformers_is_imported(tmp_path):
@@ -172,8 +172,7 @@ def test_a_layer_may_be_made_before_transformers_is_imported(tmp_path):
         model.save_pretrained(sys.argv[1])
     """
     subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
-    with pytest.raises(ValueError, match=REFUSAL):
-        AutoModel.from_pretrained(tmp_path)
+    assert isinstance(load(tmp_path).lm_head, Int4Linear)
 
 
 @pytest.mark.parametrize("kind", [Int4Linear, Fp4Linear])
@@ -197,9 +196,3 @@ def test_a_buffer_that_the_whole_model_computes_is_restored(tmp_path):
     quantize_linears(loaded)
     loaded.load_state_dict(tensors, assign=True)
     assert_same_model(loaded, model)
-
-
-def test_a_later_format_is_refused():
-    config = {"quant_method": "decodeops-linear", "format_version": 2}
-    with pytest.raises(formats.UnsupportedScheme, match="format_version=2"):
-        load_linears(torch.nn.Sequential(), config, {})

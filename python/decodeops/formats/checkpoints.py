@@ -17,7 +17,7 @@ from decodeops.reference.codes import NVFP4_BLOCK, join_nibbles, split_nibbles
 
 Packed = Int4Weight | Nvfp4Weight | Fp8Weight
 
-_TOP_BITS = 0x88888888 - 2**32  # Flipping them subtracts 8 from each unsigned nibble of an int32
+TOP_BITS = 0x88888888 - 2**32  # Flipping them subtracts 8 from each unsigned nibble of an int32
 _AWQ_NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
 WEIGHT_NAMES = ("weight", "qweight", "weight_packed", "codes")  # A layer's matrix has one of these
 
@@ -140,7 +140,7 @@ def _int4_weight(
         words = join_nibbles(split_nibbles(words)[:, order]).view(torch.int32)
     # Symmetric checkpoints store zero points too, all 8. The kernel without them is faster.
     zeros = None if zeros is None or (zeros == 8).all() else (zeros.to(torch.int8) - 8).contiguous()
-    return Int4Weight((words ^ _TOP_BITS).contiguous(), scales.contiguous(), zeros, group_size, order)
+    return Int4Weight((words ^ TOP_BITS).contiguous(), scales.contiguous(), zeros, group_size, order)
 
 
 def _from_gptq(layer: _Layer, scheme: Scheme) -> Int4Weight:
@@ -181,7 +181,7 @@ def _from_pack_quantized(layer: _Layer, scheme: Scheme) -> Int4Weight:
     if scheme.needs_zeros:
         zeros = split_nibbles(layer.words("weight_zero_point", -(-outputs // 8), groups).T)[:, :outputs].T
     else:
-        layer.skip_if_all("weight_zero_point", 0, _TOP_BITS)
+        layer.skip_if_all("weight_zero_point", 0, TOP_BITS)
     if not scheme.needs_group_index:
         layer.skip_if_all("weight_g_idx", -1)
     order = None if "weight_g_idx" in layer.used else layer.input_order("weight_g_idx", scheme, inputs)

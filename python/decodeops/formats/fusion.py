@@ -35,6 +35,23 @@ def fuse(parts: Sequence[_Weight], *, gated: bool = False) -> _Weight:
     return _FUSERS[type(parts[0])](parts, partial(join_rows, gated=gated))
 
 
+def split_rows(packed: Any, rows: Sequence[int]) -> list[Any]:
+    """Undoes `fuse`, into views of so many rows each."""
+
+    def split(name: str, field: Any) -> Sequence[Any]:
+        if not isinstance(field, Tensor) or name == "x_perm":
+            return [field] * len(rows)
+        if len(field) == sum(rows):
+            return field.split([*rows])
+        return (
+            field.split([-(-count // SCALE_BLOCK) for count in rows])
+            if field.dim() == 2
+            else [field] * len(rows)
+        )
+
+    return [type(packed)(*fields) for fields in zip(*map(split, packed._fields, packed), strict=True)]
+
+
 def join_rows(parts: Sequence[Tensor], dim: int = 0, *, gated: bool) -> Tensor:
     """Joins any tensors that have an entry for each row, in the order that `fuse` gives the rows."""
     dim %= parts[0].dim()

@@ -86,7 +86,12 @@ def with_inferable_groups(packed: Int4Weight) -> Int4Weight:
     inputs = 8 * packed.weight.shape[1]
     if not _mistaken_size(packed.group_size, inputs):
         return packed
-    size = math.gcd(packed.group_size, inputs)
+    return regroup(packed, math.gcd(packed.group_size, inputs))
+
+
+def regroup(packed: Int4Weight, size: int) -> Int4Weight:
+    """The same values in groups of `size`, none of which may straddle two of the present ones."""
+    inputs = 8 * packed.weight.shape[1]
     groups = torch.arange(0, inputs, size, device=packed.scales.device) // packed.group_size
     zeros = None if packed.zeros is None else packed.zeros[:, groups]
     return packed._replace(scales=packed.scales[:, groups], zeros=zeros, group_size=size)

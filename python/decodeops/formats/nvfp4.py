@@ -1,5 +1,6 @@
 """NVFP4: e2m1 values, with an e4m3 scale for each 16 inputs and an fp32 scale for the matrix."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -31,6 +32,15 @@ def quantize_nvfp4(weight: Tensor) -> Nvfp4Weight:
     alpha = weight.abs().amax().float().reshape(1) / (E2M1_MAX * E4M3_MAX)
     alpha = alpha.clamp(min=torch.finfo(torch.float32).tiny)
     return Nvfp4Weight(*quantize_fp4(weight, alpha.reciprocal()), alpha)
+
+
+def quantize_nvfp4_together(weights: Sequence[Tensor]) -> list[Nvfp4Weight]:
+    """Rounds matrices of one K under one alpha, as engines need of those that they fuse."""
+    codes, scales, alpha = quantize_nvfp4(torch.cat([*weights]))
+    alpha = alpha.reciprocal().reciprocal()  # Which comes back from a file that holds its reciprocal
+    rows = [len(weight) for weight in weights]
+    parts = zip(codes.split(rows), scales.split(rows), strict=True)
+    return [Nvfp4Weight(own_codes.clone(), own_scales.clone(), alpha) for own_codes, own_scales in parts]
 
 
 def swizzle_scales(scales: Tensor) -> Tensor:

@@ -9,9 +9,6 @@ from decodeops.reference.codes import NVFP4_BLOCK, SCALE_BLOCK, Quantization
 
 Config = Mapping[str, Any]
 
-# What a config says of tensors that are the state dicts of the layers of `decodeops.linear`.
-OWN_METHOD, FORMAT_VERSION = "decodeops-linear", 1
-
 
 class UnsupportedScheme(ValueError):
     """The checkpoint may be sound, but the GEMVs cannot run it. An engine can fall back on its own kernel."""
@@ -42,8 +39,6 @@ def read_scheme(config: Config, layer: str = "") -> Scheme:
 
 def refuse_unsupported(config: Config | None, layer: str = "") -> None:
     """Raises `UnsupportedScheme` if the config alone shows one, whether or not the layer is quantised."""
-    if isinstance(config, Mapping) and config.get("quant_method") == OWN_METHOD:
-        return _require(OWN_METHOD, "format_version", config.get("format_version"), FORMAT_VERSION)
     try:
         if not describes_fp8(config, layer):
             read_scheme(config or {}, layer)
@@ -289,3 +284,4 @@ _ENGINES_NAMES = {
     "modelopt_fp4": "modelopt",
     "modelopt_mixed": "modelopt",
 }
+METHODS = (*_READERS, *_ENGINES_NAMES, "moe_wna16", "fp8", "fbgemm_fp8")  # Each `quant_method` that is read

@@ -6,9 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from decodeops.linear._saving import wrap_save_pretrained
+
 
 class PackedBuffers(nn.Module):
-    """No cast of a model changes the buffers, and they can be pickled."""
+    """No cast of a model changes the buffers, they can be pickled, and `save_pretrained` knows them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        wrap_save_pretrained(PackedBuffers)
 
     def _buffers_in_fp8(self) -> list[str]:
         return []
@@ -32,5 +38,6 @@ class PackedBuffers(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        wrap_save_pretrained(PackedBuffers)
         for name in self._buffers_in_fp8():
             setattr(self, name, getattr(self, name).view(torch.float8_e4m3fn))

@@ -1,109 +1,73 @@
-"""From tensors as transformers stores them to a state dict as its models take it.
+"""Loads what transformers has stored into a model that is already built, which it cannot do itself.
 
 Its files hold a tied matrix once, have no computed buffers, and may name or stack tensors differently from
-the model. Its own rules do the renaming. Any other module's state dict is stored as it is.
+the model. Its own rules do the renaming and the stacking.
 """
 
 import copy
-import re
-import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from decodeops._dtypes import FLOATS
+from decodeops.formats.schemes import Config
+from decodeops.linear._stored_names import StoredNames, is_of_transformers
+from decodeops.linear.placement import plan, quantised_layers
 
 State = dict[str, Any]
 
 
-def _is_of_transformers(module: nn.Module) -> bool:
-    if "transformers.core_model_loading" not in sys.modules:  # Which each model of release 5 imports
-        return False
-    from transformers import PreTrainedModel
+def read_state(
+    names: StoredNames, config: Config | None, tensors: Mapping[str, Tensor], batch_invariant: bool
+) -> tuple[dict[str, nn.Module], State]:
+    """The new modules and the other tensors, by the model's names. The model stays as it is."""
+    replacements, homeless = plan(names, config, tensors, batch_invariant)
+    if homeless:
+        raise ValueError(
+            f"{homeless[0]} must be an nn.Linear of the model, as the checkpoint has quantised it, "
+            "got no module of that name"
+        )
+    taken = {key for each in replacements.values() for key in each.keys}
+    new: dict[str, nn.Module] = {}
+    state: State = {}
+    for name, tensor in _converted(names, {key: each for key, each in tensors.items() if key not in taken}):
+        if state.setdefault(name, tensor) is not tensor and not _are_equal(state[name], tensor):
+            raise ValueError(f"{name} must be stored once, got different values under two names")
+    for name, (keys, build, parameters) in replacements.items():
+        beside = [names.wanted[f"{name}.{key}"] for key in parameters]
+        beside = beside or [*names.model.get_submodule(name.rpartition(".")[0]).parameters()]
+        own = {key: tensors[key] if beside[0].is_meta else tensors[key].to(beside[0].device) for key in keys}
+        if isinstance(made := build(own), Tensor):
+            state[f"{name}.weight"] = made
+        else:
+            new[name] = made
+    return new, state
 
-    return isinstance(module, PreTrainedModel)
+
+def replace(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
+    _accept_stored_state(model)
+    for name, layer in layers.items():
+        model.set_submodule(name, layer.train(model.get_submodule(name).training))
 
 
-class StoredNames:
-    """Where in a model's state dict, `wanted`, the tensors of its checkpoint go."""
-
-    def __init__(self, model: Any) -> None:
-        self.model, self.wanted = model, model.state_dict(keep_vars=True)
-        self._buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
-        self._rename: Callable[[str], tuple[str, str | None]] = lambda key: (key, None)
-        if _is_of_transformers(model):
-            from transformers.conversion_mapping import get_model_conversion_mapping
-            from transformers.core_model_loading import WeightConverter, rename_source_key
-
-            rules: list[Any] = get_model_conversion_mapping(model)
-            converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-            renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
-            self._converters = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-            prefix = model.base_model_prefix
-            self._rename = lambda key: rename_source_key(key, renamings, converters, prefix, self.wanted)
-
-    def place(self, key: str) -> tuple[str, str | None]:
-        """The model's name for a tensor and, if it must be stacked or split first, the rule's pattern."""
-        target, pattern = self._rename(key)
-        if target not in self.wanted and (key in self.wanted or pattern is not None):
-            return key, None
-        return target, pattern
-
-    def is_unwanted(self, name: str) -> bool:
-        """Whether the model computes this tensor itself, or says that it has no use for it."""
-        is_listed = self._lists(name, "_keys_to_ignore_on_load_unexpected")
-        return name not in self.wanted and (is_listed or name in self._buffers)
-
-    def is_optional(self, name: str) -> bool:
-        return self._lists(name, "_keys_to_ignore_on_load_missing")
-
-    def kept_in_fp32(self) -> set[str]:
-        """The tensors that `from_pretrained` holds in fp32 in a 16-bit model, such as some routers'."""
-        if not _is_of_transformers(self.model) or self.model.dtype.itemsize != 2:
-            return set()
-        patterns = [*(self.model._keep_in_fp32_modules_strict or ())]
-        patterns += (self.model._keep_in_fp32_modules or ()) if self.model.dtype == torch.float16 else ()
-        return {
-            name
-            for name, own in self.wanted.items()
-            if getattr(own, "dtype", None) in FLOATS
-            and (
-                own.dtype == torch.float32
-                or any(re.search(each.replace("*", ".*"), name) for each in patterns)
-            )
-        }
-
-    def _lists(self, name: str, attribute: str) -> bool:
-        return any(re.search(pattern, name) for pattern in getattr(self.model, attribute, None) or ())
-
-    def convert(self, tensors: Mapping[str, Tensor | Callable[[], Tensor]]) -> State:
-        """The tensors by the model's names. One that is given as a function is made when it is needed."""
-        state: State = {}
-        for name, tensor in self._converted(tensors):
-            if state.setdefault(name, tensor) is not tensor and not _are_equal(state[name], tensor):
-                raise ValueError(f"{name} must be stored once, got different values under two names")
-        return state
-
-    def _converted(self, tensors: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
-        converters: dict[str, Any] = {}
-        for key in sorted(tensors, key=_in_numeric_order):  # In which experts are stacked
-            (target, pattern), tensor = self.place(key), tensors[key]
-            if pattern is None:
-                yield target, tensor
-                continue
-            if target not in converters:
-                converters[target] = copy.deepcopy(self._converters[pattern])
-            converters[target].add_tensor(target, key, pattern, tensor if callable(tensor) else tensor.detach)
-        for target, converter in converters.items():
-            try:
-                made = converter.convert(target, model=self.model, config=self.model.config)
-            except Exception as error:  # transformers raises no narrower type
-                raise ValueError(f"{target} cannot be put together from its stored parts: {error}") from error
-            made = made[0] if isinstance(made, tuple) else made  # The first releases of 5 add a log
-            yield from ((name, each[0] if isinstance(each, list) else each) for name, each in made.items())
+def _converted(names: StoredNames, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    converters: dict[str, Any] = {}
+    for key in sorted(tensors, key=_in_numeric_order):  # In which experts are stacked
+        (target, pattern), tensor = names.place(key), tensors[key]
+        if pattern is None:
+            yield target, tensor
+            continue
+        if target not in converters:
+            converters[target] = copy.deepcopy(names.converters[pattern])
+        converters[target].add_tensor(target, key, pattern, tensor.detach)
+    for target, converter in converters.items():
+        try:
+            made = converter.convert(target, model=names.model, config=names.model.config)
+        except Exception as error:  # transformers raises no narrower type
+            raise ValueError(f"{target} cannot be put together from its stored parts: {error}") from error
+        yield from ((name, each[0] if isinstance(each, list) else each) for name, each in made.items())
 
 
 def _in_numeric_order(key: str) -> list[str]:
@@ -142,9 +106,9 @@ def untie(model: nn.Module, names: list[str]) -> None:
         setattr(model.get_submodule(owner), attribute, copy.deepcopy(model.get_parameter(name)))
 
 
-def accept_stored_state(model: nn.Module) -> None:
+def _accept_stored_state(model: nn.Module) -> None:
     """Lets a transformers model's `load_state_dict` take what `save_pretrained` wrote."""
-    if _is_of_transformers(model) and not hasattr(model, "_computed_buffers"):
+    if is_of_transformers(model) and not hasattr(model, "_computed_buffers"):
         model._computed_buffers = _compute_buffers(model)  # type: ignore[assignment]
         model.register_load_state_dict_pre_hook(_complete)
 
@@ -163,7 +127,7 @@ def _compute_buffers(model: nn.Module) -> State:
     holders = {name.rpartition(".")[0] for name in blanks}
 
     def initialise(module: nn.Module, name: str, owner: Any) -> None:
-        owner = module if _is_of_transformers(module) else owner
+        owner = module if is_of_transformers(module) else owner
         for key, child in module.named_children():
             initialise(child, f"{name}.{key}".removeprefix("."), owner)
         if name in holders or module is owner:  # Falcon-H1's model fills in those of its layers
@@ -181,9 +145,16 @@ def _complete(model: Any, state_dict: State, prefix: str, *_: Any) -> None:
     """Runs before `load_state_dict` reads `state_dict`, which is its own copy."""
     names = StoredNames(model)
     own = {key.removeprefix(prefix): state_dict.pop(key) for key in [*state_dict] if key.startswith(prefix)}
-    state = {key: own.pop(key) for key in [*own] if key in names.wanted}
-    state = names.convert(own) | state
-    untie(model, fill_ties(names.wanted, state))
+    # A layer's own state dict is copied into it, as ever. One in the stored form takes its place.
+    in_stored_form = quantised_layers(own, names.wanted)
+    keys = [key for key in own if key in names.wanted and key.rpartition(".")[0] not in in_stored_form]
+    state = {key: own.pop(key) for key in keys}
+    new, converted = read_state(names, None, own, batch_invariant=False)
+    replace(model, new)
+    for name, module in new.items():
+        state |= module.state_dict(prefix=f"{name}.")
+    state = converted | state
+    untie(model, fill_ties(model.state_dict(keep_vars=True), state))
     state_dict.update({prefix + name: tensor for name, tensor in state.items()})
 
     devices = [each.device for each in state.values() if isinstance(each, Tensor) and each.dim()]

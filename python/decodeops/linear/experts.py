@@ -115,6 +115,15 @@ class ExpertStack(PackedBuffers):
             self.weight, self.weight_scales, self.zeros, self.alpha, self.group_size, self.bias
         )
 
+    def matrix(self, expert: int) -> Packed:
+        """A view of one expert of a quantised stack."""
+        own: list[Any] = [None if each is None else each[expert] for each in self.weights()[:4]]
+        weight, scales, zeros, alpha = own
+        if self.group_size is not None:
+            return Int4Weight(weight, scales, zeros, self.group_size)
+        fields = tuple(each for each in (weight, scales, alpha) if each is not None)
+        return Fp8Weight(*fields) if self.weight.dtype == torch.float8_e4m3fn else Nvfp4Weight(*fields)
+
 
 def expert_layer(
     x: Tensor,
@@ -174,7 +183,7 @@ def expert_layer(
         "quantize_x": quantize_x,
         "batch_invariant": batch_invariant,
     }
-    activations = _product(
+    activations = expert_product(
         gate_up,
         x,
         norm_weight=norm_weight,
@@ -185,7 +194,7 @@ def expert_layer(
         gate_layout=gate_layout,
         **shared,
     )
-    return _product(
+    return expert_product(
         down,
         activations,
         routing_weights=routing_weights,
@@ -195,7 +204,7 @@ def expert_layer(
     )
 
 
-def _product(experts: ExpertWeights, x: Tensor, expert_ids: Tensor, **options: Any) -> Tensor:
+def expert_product(experts: ExpertWeights, x: Tensor, expert_ids: Tensor, **options: Any) -> Tensor:
     weight, weight_scales, zeros, alpha, group_size, bias = experts
     return moe_gemv(
         weight, x, expert_ids, weight_scales, zeros, alpha, bias, group_size=group_size, **options

@@ -12,7 +12,6 @@ from decodeops.formats._checks import K_MULTIPLE, check_group_size, check_weight
 from decodeops.formats.checkpoints import Packed
 from decodeops.formats.int4 import round_to_int4, with_inferable_groups
 from decodeops.linear._buffers import PackedBuffers
-from decodeops.linear._saving import guard_save_pretrained
 from decodeops.ops.gemv import fp4_gemv, gemv_int4
 from decodeops.ops.scaled import scaled_gemv
 from decodeops.reference.codes import NVFP4_BLOCK
@@ -52,11 +51,6 @@ class PackedLinear(PackedBuffers):
             self.bias = nn.Parameter(
                 torch.zeros(out_features, device=device, dtype=dtype), requires_grad=False
             )
-        guard_save_pretrained(PackedLinear)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        guard_save_pretrained(PackedLinear)
 
     def extra_repr(self) -> str:
         return (

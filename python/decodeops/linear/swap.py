@@ -1,5 +1,6 @@
 """Replaces a model's `nn.Linear` layers. If a call raises, the model is as it was."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -7,8 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from decodeops._dtypes import FLOATS
-from decodeops.linear._stored_state import accept_stored_state
+from decodeops.formats.nvfp4 import quantize_nvfp4_together
+from decodeops.linear._stored_names import is_of_transformers
+from decodeops.linear._stored_state import replace
 from decodeops.linear.modules import Fp4Linear, Fp8Linear, Int4Linear, PackedLinear
+from decodeops.linear.placement import obstacle
 
 
 def quantize_linears(
@@ -36,23 +40,14 @@ def quantize_linears(
         raise ValueError(
             f"layer_type must be the class Int4Linear, Fp4Linear or Fp8Linear, got {layer_type!r}"
         )
-    patterns = [skip] if isinstance(skip, str) else list(skip)
     layers = linear_layers(model)
-    for pattern in patterns:
-        if not any(fnmatchcase(name, pattern) for name in layers):
-            raise ValueError(
-                f"skip must hold patterns that match a linear layer's full name, got {pattern!r}"
-            )
-    reasons = {
-        name: obstacle(model, name) or _unfit(linear, layer_type.k_multiple)
-        for name, linear in layers.items()
-    }
-    reasons |= {name: "skipped" for name in layers if any(fnmatchcase(name, each) for each in patterns)}
-    if not untie:
-        reasons |= _ties(model, {name: linear for name, linear in layers.items() if not reasons[name]})
-    chosen = {name: linear for name, linear in layers.items() if not reasons[name]}
+    skipped = dict.fromkeys(matching(skip, layers), "skipped")
+    reasons = reasons_to_leave(model, layer_type.k_multiple, skipped, untie)
+    chosen = {name: linear for name, linear in layers.items() if name not in reasons}
 
     by_weight: dict[Tensor, Any] = {}
+    if layer_type is Fp4Linear and is_of_transformers(model):
+        by_weight = _fp4_siblings(chosen, **options)
     by_linear: dict[nn.Linear, PackedLinear] = {}
     for linear in dict.fromkeys(chosen.values()):
         if (twin := by_weight.get(linear.weight)) is None:
@@ -62,7 +57,45 @@ def quantize_linears(
                 twin._as_stored(), linear.bias, batch_invariant=twin.batch_invariant
             )
     replace(model, {name: by_linear[linear] for name, linear in chosen.items()})
-    return {name: reason for name, reason in reasons.items() if reason}
+    return reasons
+
+
+def fusable(inputs: Mapping[str, int]) -> list[list[str]]:
+    """Groups layers, given with their K, that an engine may fuse, such as q, k and v."""
+    groups = defaultdict(list)
+    for name, k in inputs.items():
+        owner, _, own = name.rpartition(".")
+        groups[name if own in ("o_proj", "down_proj", "w2") else owner, k].append(name)
+    return list(groups.values())
+
+
+def _fp4_siblings(linears: Mapping[str, nn.Linear], **options: Any) -> dict[Tensor, Fp4Linear]:
+    """An engine needs one global scale in the layers that it fuses."""
+    inputs = {name: linear.in_features for name, linear in linears.items() if not linear.weight.is_meta}
+    return {
+        weight: Fp4Linear.from_packed(packed, **options)
+        for weights in ([linears[name].weight for name in names] for names in fusable(inputs))
+        for weight, packed in zip(weights, quantize_nvfp4_together(weights), strict=True)
+    }
+
+
+def matching(skip: Collection[str], names: Collection[str]) -> list[str]:
+    patterns = [skip] if isinstance(skip, str) else list(skip)
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise ValueError(
+                f"skip must hold patterns that match a linear layer's full name, got {pattern!r}"
+            )
+    return [name for name in names if any(fnmatchcase(name, each) for each in patterns)]
+
+
+def reasons_to_leave(model: nn.Module, multiple: int, known: dict[str, str], untie: bool) -> dict[str, str]:
+    """Adds to the `known` reasons those of the other linear layers that cannot be quantised."""
+    layers = linear_layers(model)
+    found = {name: obstacle(model, name) or _unfit(linear, multiple) for name, linear in layers.items()}
+    reasons = {name: reason for name, reason in found.items() if reason} | known
+    chosen = {name: linear for name, linear in layers.items() if name not in reasons}
+    return reasons if untie else reasons | _ties(model, chosen)
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
@@ -71,18 +104,6 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
         raise ValueError("model must be a module that holds linear layers, got a bare one: use from_linear")
     modules = model.named_modules(remove_duplicate=False)
     return {name: module for name, module in modules if isinstance(module, nn.Linear)}
-
-
-def obstacle(model: nn.Module, name: str) -> str | None:
-    """Why another module would not do what this one does."""
-    linear, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
-    if isinstance(parent, (nn.MultiheadAttention, nn.TransformerEncoderLayer)):
-        return f"{type(parent).__name__} reads its weight directly"
-    if type(linear) is not nn.Linear:
-        return f"it is a {type(linear).__name__}"
-    if linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear):
-        return "it has hooks"
-    return None
 
 
 def _unfit(linear: nn.Linear, multiple: int) -> str | None:
@@ -105,9 +126,3 @@ def _ties(model: nn.Module, chosen: Mapping[str, nn.Linear]) -> dict[str, str]:
     return {
         name: f"tied to {kept[linear.weight]}" for name, linear in chosen.items() if linear.weight in kept
     }
-
-
-def replace(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
-    accept_stored_state(model)
-    for name, layer in layers.items():
-        model.set_submodule(name, layer.train(model.get_submodule(name).training))

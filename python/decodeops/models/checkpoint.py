@@ -17,17 +17,6 @@ from decodeops.models.config import ModelConfig, Settings, UnsupportedModel, rea
 from decodeops.models.decoder import DTYPES, Decoder, check_cache_size
 from decodeops.models.projections import Quantizer, choose_quantizer
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_QUANTIZATION_FILES = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
-_VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json"
-_TOKENIZER_SETTINGS = (
-    "config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    "chat_template.jinja",
-)
 _DEFAULT_MAX_LENGTH = 4096
 # Unless these have their defaults, transformers' `generate` may choose another token than the likeliest.
 _GENERATION_DEFAULTS = {
@@ -61,17 +50,10 @@ class Checkpoint:
     """
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
-        self.name = os.path.expanduser(name)
-        if os.path.isfile(self.name):
-            raise NotADirectoryError(f"{self.name} is a file: give the folder that holds config.json")
-        if self._find("adapter_config.json"):
-            raise UnsupportedModel(
-                f"{self.name} has an adapter_config.json, and adapters are not supported: merge it into the "
-                "weights with PEFT's merge_and_unload and save those, or remove it to run the base model"
-            )
+        self.name = files.check_model_name(name)
         settings = files.read_json(files.fetch(self.name, "config.json"))
         self.config = ModelConfig.from_json(settings)
-        self._named_weights = str(settings.get("transformers_weights"))
+        self._settings = settings
         if self.config.quantization is not None:
             _refuse_unsupported(self.config.quantization, self.config)
         if path := self._find("generation_config.json"):
@@ -86,13 +68,13 @@ class Checkpoint:
 
     def tokenizer(self) -> Any:
         # Given no vocabulary, transformers would make an empty one.
-        if not any(map(self._find, _VOCABULARIES)):
+        if not any(map(self._find, files.VOCABULARIES)):
             raise FileNotFoundError(f"{self.name} has no tokenizer.json, nor any other vocabulary")
         if not os.path.isdir(self.name):
             return self._load_tokenizer(self.name)
         # transformers names no damaged file. A byte-order mark stops it, or ends up in the prompt.
         with tempfile.TemporaryDirectory() as folder:
-            for path in filter(None, map(self._find, _VOCABULARIES + _TOKENIZER_SETTINGS)):
+            for path in filter(None, map(self._find, files.VOCABULARIES + files.TOKENIZER_SETTINGS)):
                 files.write_plain_copy(path, Path(folder))
             tokenizer = self._load_tokenizer(folder)
         tokenizer.name_or_path = self.name
@@ -100,17 +82,8 @@ class Checkpoint:
 
     def tensors(self) -> dict[str, Tensor]:
         """Mapped from the files, so they take no memory until they are read."""
-        tensors: dict[str, Tensor] = {}
-        for path in self._shards():
-            for name, tensor in files.read_tensors(path).items():
-                if tensors.setdefault(name, tensor) is not tensor and not _is_copy(tensors[name], tensor):
-                    raise ValueError(f"{path} holds {name}, for which another shard has other values")
-        return layout.with_tied_embedding(self.config, tensors)
-
-    def separate_quantization(self) -> Settings | None:
-        """Older producers describe the quantisation in a file of its own, and not in config.json."""
-        path = next(filter(None, map(self._find, _QUANTIZATION_FILES)), None)
-        return files.read_json(path) if path else None
+        located = files.locate_tensors(files.find_shards(self.name, self._settings))
+        return layout.with_tied_embedding(self.config, {name: each for name, (_, each) in located.items()})
 
     def _load_tokenizer(self, source: str) -> Any:
         from transformers import AutoTokenizer
@@ -120,32 +93,6 @@ class Checkpoint:
         except Exception as error:  # The tokenizers library raises no narrower type
             reason = " ".join(str(error).replace(source, self.name).split())
             raise ValueError(f"transformers cannot load the tokenizer of {self.name}: {reason}") from error
-
-    def _shards(self) -> list[Path]:
-        if self._named_weights.endswith(".safetensors"):
-            return [files.fetch(self.name, self._named_weights)]
-        if self._named_weights.endswith(".safetensors.index.json"):
-            return self._indexed_shards(files.fetch(self.name, self._named_weights))
-        try:
-            return [files.fetch(self.name, _WEIGHTS)]
-        except FileNotFoundError as error:
-            if index := self._find(_INDEX):
-                return self._indexed_shards(index)
-            if isinstance(error, files.NotDownloaded):
-                raise
-        other = next((f", though it has {path.name}" for path in Path(self.name).glob("*.safetensors")), "")
-        raise FileNotFoundError(
-            f"found no {_WEIGHTS} or {_INDEX} in {self.name}{other}; GGUF files and pickles are not read"
-        )
-
-    def _indexed_shards(self, index: Path) -> list[Path]:
-        shards = files.read_json(index).get("weight_map")
-        if not (shards and isinstance(shards, dict) and all(isinstance(x, str) for x in shards.values())):
-            raise ValueError(f"{index} must have a weight_map from the tensors' names to their files")
-        try:
-            return [files.fetch(self.name, shard) for shard in sorted(set(shards.values()))]
-        except FileNotFoundError as error:
-            raise FileNotFoundError(f"a shard that {_INDEX} names is missing: {error}") from None
 
     def _find(self, file: str) -> Path | None:
         return files.find(self.name, file)
@@ -162,7 +109,7 @@ def load(
     batch_invariant: bool = False,
     progress: bool = False,
 ) -> Decoder:
-    """A Qwen2, Qwen3, Qwen3-MoE or Llama model. Its files are checked before any memory is taken.
+    """A Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE model. Its files are checked before any memory is taken.
 
     Args:
         model: A Hugging Face name or a folder.
@@ -188,7 +135,7 @@ def load(
     if config.quantization is None and any(
         not each.is_floating_point() or each.dtype == fp8.DTYPE for each in tensors.values()
     ):
-        config = dataclasses.replace(config, quantization=checkpoint.separate_quantization())
+        config = dataclasses.replace(config, quantization=files.separate_quantization(checkpoint.name))
     layout.check_model(config, tensors)
     dtype = dtype or tensors[layout.EMBEDDING].dtype
     if dtype not in DTYPES:
@@ -217,7 +164,3 @@ def _refuse_unsupported(quantization: Settings, config: ModelConfig) -> None:
         raise
     except ValueError:
         pass  # A config that lists its layers may leave this one unquantised
-
-
-def _is_copy(first: Tensor, second: Tensor) -> bool:
-    return first.dtype == second.dtype and first.equal(second)

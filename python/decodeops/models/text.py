@@ -6,19 +6,25 @@ from typing import Any
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # What the first bytes of a character decode to
 
 
-def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:
+def encode_prompt(tokenizer: Any, prompt: str, system: str | None = None) -> list[int]:
     """The prompt as a user's turn of the chat template, or as it is for a model that has none."""
-    try:
-        prompt.encode()
-    except UnicodeEncodeError as error:  # Bytes of another encoding on a command line end up so
-        raise ValueError(f"the prompt is not valid UTF-8, at character {error.start}") from None
+    for name, text in {"prompt": prompt, "system prompt": system or ""}.items():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:  # Bytes of another encoding on a command line end up so
+            raise ValueError(f"the {name} is not valid UTF-8, at character {error.start}") from None
     if not tokenizer.chat_template:
+        if system is not None:
+            raise ValueError("the model has no chat template, so it takes no system prompt")
         return tokenizer.encode(prompt, verbose=False)
-    turns = [{"role": "user", "content": prompt}]
+    turns = [] if system is None else [{"role": "system", "content": system}]
+    turns.append({"role": "user", "content": prompt})
     try:
         text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
     except Exception as error:  # A template is a program, and may raise anything
         raise ValueError(f"the model's chat template failed: {error}") from error
+    if system is not None and system.strip() not in text:
+        raise ValueError("the model's chat template leaves out the system prompt")
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 

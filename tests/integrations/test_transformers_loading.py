@@ -1,0 +1,181 @@
+"""`from_pretrained` puts quantised checkpoints on our layers, and quantises float ones."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+
+from decodeops import formats
+from decodeops.linear import Fp4Linear, Fp8Linear, Int4Linear, PackedLinear, quantize_linears
+from decodeops.linear.routed import ListedExperts, StackedExperts
+from support import backends
+from support.engines import CONFIGS, FP8_CONFIGS
+from support.models import edit_config, random_tokens
+from support.pretrained import assert_near, load, load_stock, small_model, write_quantised
+
+transformers = pytest.importorskip("transformers")
+safetensors = pytest.importorskip("safetensors.torch")
+DecodeopsConfig = pytest.importorskip("decodeops.integrations.transformers").DecodeopsConfig
+
+KINDS = CONFIGS | FP8_CONFIGS
+UP = "model.layers.1.mlp.up_proj"
+
+
+def edit_tensors(folder, changes):
+    path = folder / "model.safetensors"
+    tensors = safetensors.load(path.read_bytes()) | changes
+    safetensors.save_file({key: each for key, each in tensors.items() if each is not None}, path)
+
+
+@backends.on_public_ops
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_format_loads_onto_our_layers(backend, tmp_path, kind):
+    exact = write_quantised("qwen2", kind, KINDS[kind], tmp_path)
+    model = load(tmp_path, backend.device)
+    assert [name for name, each in model.named_modules() if isinstance(each, nn.Linear)] == ["lm_head"]
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert_near(model, exact, 0.005)
+
+
+@backends.on_public_ops
+@pytest.mark.parametrize(
+    ("family", "kind", "dtype", "experts"),
+    [
+        ("qwen3_moe", "gptq", torch.float16, StackedExperts),
+        ("qwen3_moe", "fp8-blocks", torch.float16, StackedExperts),
+        ("qwen3_moe", "modelopt", torch.float16, StackedExperts),
+        ("mixtral", "awq", torch.float16, StackedExperts),
+        ("mixtral", "gptq-reordered", torch.float16, ListedExperts),
+        ("qwen3_moe", "compressed", torch.float32, ListedExperts),
+    ],
+)
+def test_experts_stay_quantised(backend, tmp_path, family, kind, dtype, experts):
+    exact = write_quantised(family, kind, KINDS[kind], tmp_path)
+    model = load(tmp_path, backend.device, dtype=dtype)
+    assert type(model.model.layers[0].mlp.experts) is experts
+    assert_near(model, exact, 0.005)
+
+
+@pytest.mark.parametrize(("family", "layers"), [("mixtral", "self_attn"), ("qwen3_moe", r"gate\.|_proj")])
+def test_the_experts_may_be_floats_and_the_router_quantised(tmp_path, family, layers):
+    exact = write_quantised(family, "gptq", KINDS["gptq"], tmp_path, layers)
+    assert_near(load(tmp_path, dtype=torch.float32), exact, 1e-4)
+
+
+@pytest.mark.parametrize("method", ["auto-round", "gptq_marlin"])
+def test_other_spellings(tmp_path, method):
+    exact = write_quantised("qwen2", "gptq", KINDS["gptq"] | {"quant_method": method}, tmp_path)
+    assert_near(load(tmp_path), exact, 0.005)
+
+
+def test_a_config_in_a_file_of_its_own(tmp_path):
+    exact = write_quantised("qwen2", "modelopt", None, tmp_path)
+    config = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4", "group_size": 16}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(config))
+    model = load(tmp_path, quantization_config=DecodeopsConfig(batch_invariant=True))
+    assert model.get_submodule(UP).batch_invariant
+    assert_near(model, exact, 0.005)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model.norm.weight": None}, "lacks model.norm.weight"),
+        ({f"{UP}.scales": None}, f"{UP}.scales must be among"),
+        (dict.fromkeys(f"{UP}.{key}" for key in ("qweight", "qzeros", "scales", "g_idx")), f"lacks {UP}"),
+        ({f"{UP}.pre_quant_scale": torch.ones(128)}, "pre_quant_scale is not supported"),
+        ({"model.norm.weight": torch.ones(1)}, "model.norm.weight must be of shape"),
+    ],
+)
+def test_no_layer_is_left_random_or_misread(tmp_path, changes, message):
+    write_quantised("qwen2", "gptq", KINDS["gptq"], tmp_path)
+    edit_tensors(tmp_path, changes)
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path)
+
+
+def test_a_scheme_that_we_cannot_run_is_left_to_transformers(tmp_path):
+    from transformers.quantizers import AutoHfQuantizer
+
+    small_blocks = KINDS["fp8-blocks"] | {"weight_block_size": [64, 64]}
+    merged = AutoHfQuantizer.merge_quantization_configs(small_blocks, None)
+    assert type(merged) is transformers.FineGrainedFP8Config
+    write_quantised("qwen2", "gptq", KINDS["gptq"] | {"bits": 8}, tmp_path)
+    with pytest.raises(formats.UnsupportedScheme, match="bits=8"):
+        load(tmp_path, quantization_config=DecodeopsConfig())
+    edit_config(tmp_path, quantization_config=KINDS["gptq"])
+    with pytest.raises(ValueError, match="quantised already"):
+        load(tmp_path, quantization_config=DecodeopsConfig("fp8"))
+
+
+@backends.on_public_ops
+@pytest.mark.parametrize(
+    ("weights", "layer_type", "options"),
+    [
+        ("int4", Int4Linear, {"group_size": 64, "symmetric": False}),
+        ("nvfp4", Fp4Linear, {}),
+        ("fp8", Fp8Linear, {}),
+    ],
+)
+def test_quantising_at_load_is_quantize_linears(backend, tmp_path, weights, layer_type, options):
+    small_model("llama-biases").bfloat16().save_pretrained(tmp_path, max_shard_size="100KB")
+    model = load(
+        tmp_path, backend.device, quantization_config=DecodeopsConfig(weights, skip=["*.0.mlp.down*"])
+    )
+    twin = load(tmp_path)
+    quantize_linears(twin, layer_type, skip=["*.0.mlp.down*", "lm_head"], **options)
+    assert_near(model, twin.to(backend.device), 0)
+
+
+@pytest.mark.parametrize("weights", ["int4", "nvfp4", "fp8"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_experts_are_quantised_at_load_and_saved(tmp_path, family, weights):
+    (source := small_model(family).bfloat16()).save_pretrained(tmp_path / "floats")
+    model = load(tmp_path / "floats", quantization_config=DecodeopsConfig(weights))
+    assert isinstance(model.model.layers[0].mlp.experts, StackedExperts)
+    assert_near(model, source, 0.15 if weights == "fp8" else 0.5)
+    model.save_pretrained(tmp_path / "packed")
+    assert_near(load(tmp_path / "packed"), model, 0)
+    if weights != "nvfp4":  # The stock quantizer drops the experts' global scales, whoever wrote them
+        assert_near(load_stock(tmp_path / "packed"), model, 0.15 if weights == "fp8" else 0.04)
+
+
+def test_transposed_experts_with_biases_are_quantised_at_load(tmp_path):
+    (source := small_model("gpt_oss").bfloat16()).save_pretrained(tmp_path)
+    model = load(tmp_path, quantization_config=DecodeopsConfig("fp8", skip=["*attn*"]))
+    assert model.model.layers[0].mlp.experts.fusions["activation"] == "swiglu_oai"
+    assert_near(model, source, 0.06)
+
+
+@backends.on_public_ops
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+def test_generate_compiles_a_quantised_model_whole(backend, tmp_path, family):
+    write_quantised(family, "gptq", KINDS["gptq"], tmp_path)
+    model, graphs = load(tmp_path, backend.device, attn_implementation="decodeops"), []
+    config = transformers.CompileConfig(
+        fullgraph=True, backend=lambda graph, inputs, **_: graphs.append(graph.code) or graph, mode=None
+    )
+    config._compile_all_devices = True
+    prompt, options = random_tokens(1, 5).to(backend.device), {"cache_implementation": "static"}
+    torch.compiler.reset()
+    tokens = model.generate(prompt, max_new_tokens=4, compile_config=config, **options)
+    assert tokens.equal(model.generate(prompt, max_new_tokens=4, disable_compile=True, **options))
+    (code,) = graphs
+    assert code.count("decodeops.gemv_int4") == sum(
+        isinstance(each, PackedLinear) for each in model.modules()
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", ["gptq", "modelopt", "fp8-blocks", None])
+def test_a_device_map_loads_straight_onto_the_gpu(tmp_path, kind):
+    pytest.importorskip("accelerate")
+    if kind:
+        exact, options = write_quantised("qwen3_moe", kind, KINDS[kind], tmp_path), {}
+    else:
+        small_model("qwen3_moe").half().save_pretrained(tmp_path)
+        exact = load(tmp_path, **(options := {"quantization_config": DecodeopsConfig("nvfp4")}))
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cuda", **options)
+    assert all(tensor.is_cuda for tensor in [*model.parameters(), *model.buffers()])
+    assert_near(model, exact, 0.005)
