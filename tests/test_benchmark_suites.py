@@ -13,6 +13,7 @@ from benchmark.cases import FAMILIES, experts
 from benchmark.cases.attention import Attention
 from benchmark.cases.gated_delta import DeltaStep
 from benchmark.cases.gemv import Unquantized
+from benchmark.cases.indexer import Indexer
 from benchmark.cases.latent import LatentAttention
 from benchmark.cases.linear import Layer
 from benchmark.contenders import CONTENDERS, Call
@@ -58,6 +59,8 @@ def shrunk(case):
         return dataclasses.replace(
             case, lengths=(70, 70) if case.page_size is None else (70, 33), host_time=False
         )
+    if isinstance(case, Indexer):
+        return dataclasses.replace(case, batch=2, length=2560, columns=4096)
     if isinstance(case, DeltaStep):
         return dataclasses.replace(case, batch=2, key_heads=1, heads=2)
     return dataclasses.replace(case, model=TINY_EXPERTS, tokens=3)
@@ -77,7 +80,7 @@ def test_results_can_be_stored_under_the_names():
     "name",
     [
         suite.name
-        for family in ("linear", "attention", "latent", "experts", "gated-delta")
+        for family in ("linear", "attention", "latent", "experts", "gated-delta", "sparse-latent")
         for suite in FAMILIES[family].suites
         if not suite.name.startswith(("attention-chunks", "merge"))
     ],

@@ -66,7 +66,7 @@ def cutlass(case: Scaled, inputs: LinearInputs) -> Iterator[Call]:
 
 
 @functools.cache
-def _deep_gemm() -> ModuleType:
+def deep_gemm_module() -> ModuleType:
     from vllm.third_party import deep_gemm  # Only this contender needs the package
 
     deep_gemm.set_pdl(True)
@@ -74,7 +74,7 @@ def _deep_gemm() -> ModuleType:
 
 
 def deepgemm(case: Scaled, inputs: LinearInputs) -> Iterator[Call]:
-    gemm = _deep_gemm().fp8_gemm_nt
+    gemm = deep_gemm_module().fp8_gemm_nt
 
     def multiply(weight: Tensor, weight_scales: Tensor, x: Tensor, x_scales: Tensor) -> Tensor:
         out = x.new_empty((case.m, case.n), dtype=case.dtype)

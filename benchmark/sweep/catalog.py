@@ -1,8 +1,8 @@
 """Every sweep, and the ops that have none."""
 
-from benchmark.sweep import attention, layers, products, sampling
+from benchmark.sweep import attention, layers, products, sampling, sparse_latent
 
-SWEEPS = [*products.SWEEPS, *attention.SWEEPS, *sampling.SWEEPS, *layers.SWEEPS]
+SWEEPS = [*products.SWEEPS, *attention.SWEEPS, *sparse_latent.SWEEPS, *sampling.SWEEPS, *layers.SWEEPS]
 
 _OUT_FORMS = (
     "flash_decode",

@@ -142,6 +142,14 @@ class Cluster {
     }));
   }
 
+  __device__ uint2 greatest(uint2 mine) {
+    return bits_as<uint2>(reduce(bits_as<unsigned long long>(mine), [](unsigned long long word) {
+      const auto pair = bits_as<uint2>(word);
+      return bits_as<unsigned long long>(
+          uint2{__reduce_max_sync(kAllLanes, pair.x), __reduce_max_sync(kAllLanes, pair.y)});
+    }));
+  }
+
   // As cross_in_block, for the sums of the blocks' outboxes.
   template <class Goal>
   __device__ Crossing cross_outboxes(Goal goal_of) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/gpu.h"
-#include "core/views.h"
+#include "core/token_table.h"
 
 namespace decodeops::sampling {
 
@@ -45,6 +45,18 @@ struct RenormParams : FilterParams {
 };
 
 void renorm_probs(const RenormParams& params, const Gpu& gpu);
+
+// Stands for a key whose length or page is bad. No cache has this slot, so attention to it gives NaN.
+constexpr int32_t kBadSlot = INT32_MAX;
+
+struct TopkParams {
+  Rows<1> logits;  // [tokens, columns]; any alignment
+  TokenTable table;
+  int32_t* out = nullptr;  // [tokens, k]
+  int k = 0;
+};
+
+void topk_indices(const TopkParams& params, const Gpu& gpu);
 
 struct BitmaskParams {
   Rows<1> logits;  // Any alignment

@@ -5,6 +5,7 @@
 #include "binding/in_place.h"
 #include "binding/registry.h"
 #include "binding/to_views.h"
+#include "binding/token_table.h"
 #include "sampling/kernels.h"
 
 namespace decodeops::sampling {
@@ -96,6 +97,23 @@ void renorm_probs_op(Call& call) {
   renorm_probs({filter_params(call, probs), rows<1>(out)}, call.gpu());
 }
 
+void topk_indices_op(Call& call) {
+  Tensor& logits = call.tensor("logits");
+  expect_float(logits);
+  const int page_size = expect_within(call, "page_size", kPageSizeStep, kMaxTableLength);
+  if (page_size % kPageSizeStep != 0) call.label("page_size").must_be("a multiple of 16, got ", page_size);
+  TopkParams params;
+  params.table = check_token_table(call, page_size);
+  params.k = expect_within(call, "k", 1, kMaxTableLength);
+  if (!call.runs_kernels()) return;
+
+  const Tensor& out = call.output(0, {params.table.tokens, params.k}, Type::i32);
+  if (out.elements() == 0) return;
+  params.logits = aligned_rows<1>(logits, 1);
+  params.out = static_cast<int32_t*>(out.data());
+  topk_indices(params, call.gpu());
+}
+
 void apply_token_bitmask_op(Call& call) {
   const Tensor& logits = call.tensor("logits");
   const Tensor& bitmask = call.tensor("bitmask");
@@ -133,6 +151,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
   define<renorm_probs_op>(
       m,
       "renorm_probs(Tensor probs, *, Tensor? top_k=None, Tensor? top_p=None, Tensor? min_p=None) -> Tensor");
+  define<topk_indices_op>(m,
+                          "topk_indices(Tensor logits, int k, Tensor? seq_lens=None, *, "
+                          "Tensor? block_table=None, int page_size=64) -> Tensor");
   define<apply_token_bitmask_op>(
       m, "apply_token_bitmask(Tensor(a!) logits, Tensor bitmask, Tensor? indices=None) -> ()");
 }

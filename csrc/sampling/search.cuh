@@ -58,8 +58,8 @@ __device__ inline void add_atomically(Amount& sum, Amount amount) {
   if (high != 0) atomicAdd(words + 1, high);
 }
 
-// `Measure` gives a value's amount.
-template <class Measure>
+// `Measure` gives a value's amount, and `Tokens` has Row's for_each_between().
+template <class Measure, class Tokens = Row>
 class Search {
  public:
   // The token sought is in the bracket, where the sum has `remaining` to go.
@@ -67,7 +67,7 @@ class Search {
   Amount remaining, passed = 0;
   bool is_crowded = false;  // Whether the bracket is known to have too many tokens for a list
 
-  __device__ Search(Cluster& cluster, const Row& row, Measure measure, bool are_probs, Rank low, Rank high,
+  __device__ Search(Cluster& cluster, const Tokens& row, Measure measure, bool are_probs, Rank low, Rank high,
                     Amount goal = 0)
       : low(low),
         high(high),
@@ -156,7 +156,7 @@ class Search {
   }
 
   Cluster& cluster_;
-  const Row& row_;
+  const Tokens& row_;
   Measure measure_;
   int linear_rounds_;
 };

@@ -18,6 +18,7 @@ from decodeops.ops.attention import (
 )
 from decodeops.ops.experts import moe_gemv
 from decodeops.ops.gemv import fp4_gemv, gemv, gemv_int4
+from decodeops.ops.indexer import append_latent, indexer_logits, topk_indices
 from decodeops.ops.layers import decoder_layers
 from decodeops.ops.lightning import gated_delta_decode, lightning_attention_decode
 from decodeops.ops.mla import mla_paged_decode, mla_paged_decode_out
@@ -44,6 +45,7 @@ __version__ = "0.1.0"
 __all__ = [
     "all_reduce",
     "append_kv",
+    "append_latent",
     "apply_token_bitmask",
     "argmax",
     "build_tree",
@@ -62,6 +64,7 @@ __all__ = [
     "gemv_int4",
     "gqa_paged_decode",
     "gqa_paged_decode_out",
+    "indexer_logits",
     "lightning_attention_decode",
     "merge_state",
     "merge_state_out",
@@ -86,6 +89,7 @@ __all__ = [
     "silu_and_mul",
     "sparse_attention",
     "sparse_attention_out",
+    "topk_indices",
     "transfer_kv",
     "verify_tree_greedy",
     "verify_tree_sampling",

@@ -16,6 +16,8 @@ OPS = (
     "moe_gemv",
     "gqa_paged_decode",
     "mla_paged_decode",
+    "indexer_logits",
+    "topk_indices",
     "sparse_attention",
     "gated_delta_decode",
     "decoder_layers",

@@ -10,12 +10,14 @@ def is_resident(op, name):
     """Whether it is a cache or a weight: never copied, so its rows must be dense and aligned."""
     if name == "weight":
         return not op.endswith("rmsnorm")
+    if name == "weights":
+        return op == "decoder_layers"
     return name in (
         "k_cache",
         "v_cache",
         "k_caches",
         "v_caches",
-        "weights",
+        "cache",
         "latent_cache",
         "rope_cache",
         "dst",

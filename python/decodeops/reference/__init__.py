@@ -10,6 +10,7 @@ from decodeops.reference.attention import append_kv, flash_decode, gqa_paged_dec
 from decodeops.reference.experts import moe_gemv
 from decodeops.reference.gated_delta import gated_delta_decode
 from decodeops.reference.gemv import fp4_gemv, gemv, gemv_int4
+from decodeops.reference.indexer import append_latent, indexer_logits, topk_indices
 from decodeops.reference.layers import decoder_layers
 from decodeops.reference.lightning import lightning_attention_decode
 from decodeops.reference.mla import mla_paged_decode
@@ -28,6 +29,7 @@ from decodeops.reference.trees import build_tree, segment_packbits, verify_tree_
 __all__ = [
     "all_reduce",
     "append_kv",
+    "append_latent",
     "apply_token_bitmask",
     "argmax",
     "build_tree",
@@ -43,6 +45,7 @@ __all__ = [
     "gemv",
     "gemv_int4",
     "gqa_paged_decode",
+    "indexer_logits",
     "lightning_attention_decode",
     "merge_state",
     "merge_states",
@@ -64,6 +67,7 @@ __all__ = [
     "segment_packbits",
     "silu_and_mul",
     "sparse_attention",
+    "topk_indices",
     "transfer_kv",
     "verify_tree_greedy",
     "verify_tree_sampling",
