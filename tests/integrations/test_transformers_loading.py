@@ -11,7 +11,7 @@ from decodeops.linear import Fp4Linear, Fp8Linear, Int4Linear, PackedLinear, qua
 from decodeops.linear.routed import ListedExperts, StackedExperts
 from support import backends
 from support.engines import CONFIGS, FP8_CONFIGS
-from support.models import edit_config, random_tokens
+from support.models import edit_config, random_tokens, randomised
 from support.pretrained import assert_near, load, load_stock, small_model, write_quantised
 
 transformers = pytest.importorskip("transformers")
@@ -139,6 +139,15 @@ def test_experts_are_quantised_at_load_and_saved(tmp_path, family, weights):
     assert_near(load(tmp_path / "packed"), model, 0)
     if weights != "nvfp4":  # The stock quantizer drops the experts' global scales, whoever wrote them
         assert_near(load_stock(tmp_path / "packed"), model, 0.15 if weights == "fp8" else 0.04)
+
+
+def test_a_layer_whose_weight_the_model_reads_is_left(tmp_path):
+    source = randomised("mamba", vocab_size=96, hidden_size=64, num_hidden_layers=1, time_step_rank=32)
+    source.save_pretrained(tmp_path)
+    model = load(tmp_path, quantization_config=DecodeopsConfig("fp8"))
+    mixer = model.backbone.layers[0].mixer
+    assert type(mixer.dt_proj) is nn.Linear and type(mixer.in_proj) is Fp8Linear
+    assert_near(model, source, 0.1)
 
 
 def test_transposed_experts_with_biases_are_quantised_at_load(tmp_path):

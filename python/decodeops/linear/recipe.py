@@ -1,7 +1,9 @@
 """Which matrices of a transformers model are quantised as they are read, and how."""
 
+import inspect
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 from torch import Tensor, nn
 
@@ -52,6 +54,7 @@ class Rounding:
         experts = {name: each for name, each in experts.items() if isinstance(each.down_proj, nn.Parameter)}
         left = {name: "it is the head" for name in linears if linears[name] is model.get_output_embeddings()}
         left |= {name: "it is a router" for name in linears if is_router(model, name)}
+        left |= {name: "the model reads its weight" for name in linears if _is_read(model, name)}
         left |= {name: "kept in fp32" for each in names.kept_in_fp32() if (name := _owner(each)) in linears}
         left |= {name: reason for name, each in experts.items() if (reason := _unfit(each))}
         left |= dict.fromkeys(matching(recipe.skip, [*linears, *experts]), "skipped")
@@ -90,6 +93,17 @@ class Rounding:
 
 def _owner(name: str) -> str:
     return name.rpartition(".")[0]
+
+
+def _is_read(model: nn.Module, name: str) -> bool:
+    """As in Mamba's mixers and DeepSeek's indexer. Nothing but the source tells before the model runs."""
+    owner, _, own = name.rpartition(".")
+    return f"self.{own}.weight" in _source(type(model.get_submodule(owner)))
+
+
+@cache
+def _source(module_type: type) -> str:
+    return inspect.getsource(module_type) if module_type.__module__.startswith("transformers.") else ""
 
 
 def _unfit(experts: nn.Module) -> str | None:
