@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import decodeops
-from decodeops import cli
+from decodeops import check, cli
 from support import backends
 from support.registry import OPS
 
@@ -18,7 +18,9 @@ def test_check_passes_and_covers_every_op(backend, capsys):
     assert cli.main(["check", "--device", backend.device]) == 0
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert sorted(words[0] for words in lines if words[1:] == ["ok"]) == OPS
-    assert {"decodeops", "torch", "architectures", "device"} <= {words[0] for words in lines if words}
+    assert {"decodeops", "torch", "architectures", "device", "vllm", "sglang"} <= {
+        words[0] for words in lines if words
+    }
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -38,8 +40,28 @@ def test_check_fails_when_an_op_is_wrong(op, monkeypatch, capsys):
         return results
 
     monkeypatch.setattr(decodeops, op, wrong)
+    monkeypatch.setattr(check, "_ENGINES", {})  # Importing one takes many seconds
     assert cli.main(["check", "--device", "cpu"]) == 1
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines() if "FAILED" in line] == [op]
+
+
+@pytest.mark.parametrize(
+    ("has_entry_point", "allowed", "verdict"),
+    [
+        (False, "decodeops", "does not register: decodeops has no entry points"),
+        (True, "other", "does not register: VLLM_PLUGINS does not list decodeops"),
+        (True, "other, decodeops", "does not register: ImportError: too old"),
+    ],
+)
+def test_check_says_why_a_plugin_does_not_register(tmp_path, monkeypatch, has_entry_point, allowed, verdict):
+    (tmp_path / "vllm.py").write_text("raise ImportError('too old')")
+    (tmp_path / "vllm-9.9.dist-info").mkdir()
+    (tmp_path / "vllm-9.9.dist-info" / "METADATA").write_text("Name: vllm\nVersion: 9.9\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("VLLM_PLUGINS", allowed)
+    monkeypatch.setattr(check.metadata, "entry_points", lambda **_: [object()] * has_entry_point)
+    assert check._describe_engine("vllm").startswith(f"9.9: the plugin {verdict}")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")

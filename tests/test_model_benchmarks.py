@@ -94,7 +94,16 @@ def test_a_run_is_stored_with_its_flags_environment_and_versions(tmp_path, run_f
     for fact in ["vLLM 9.9", "--extra 7", "VLLM_USE_DEEP_GEMM=0", "VLLM_HOST_IP=127.0.0.1"]:
         assert fact in page
     assert "Marlin adds `--linear-backend marlin`" in page
-    assert "decodeops adds `--attention-backend CUSTOM --quantization decodeops`" in page
+    assert "decodeops adds `DECODEOPS=1`" in page and "Humming" not in page
+
+
+def test_a_mixture_is_timed_in_fp8_blocks_against_the_settings_that_apply(tmp_path, run_fake_vllm):
+    run_fake_vllm("--shape", "Qwen3-30B-A3B", "--weights", "fp8", "--stock", "Marlin", "Humming")
+    (run,) = saved_runs(tmp_path)
+    assert list(run.commands) == [OURS, "default", "Humming"] and "--moe-backend" in run.commands["Humming"]
+    config = json.loads((tmp_path / "logs" / "vllm-fp8" / "config.json").read_text())
+    assert config["quantization_config"]["weight_block_size"] == [128, 128]
+    assert "Qwen3-30B-A3B, FP8" in serving_report.section(tmp_path)
 
 
 @pytest.fixture

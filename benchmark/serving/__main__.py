@@ -15,8 +15,8 @@ from benchmark.results import OURS, RESULTS_FOLDER
 from benchmark.serving import measure, report, workload
 from benchmark.serving.results import ServingRun
 from benchmark.serving.server import SERVERS, Server, side_by_side
-from benchmark.serving.workload import LIMITS, PREFILLS, STEPS
-from benchmark.step.workload import SHAPES, TIMED_STEPS, UNTIMED_TOKENS
+from benchmark.serving.workload import LIMITS, PREFILLS, STEPS, STOCK_NAMES
+from benchmark.step.workload import ALL_SHAPES, TIMED_STEPS, UNTIMED_TOKENS
 
 PROGRAM = "python -m benchmark.serving"
 SPARE_TOKENS = 32  # For each request: a part-filled page, and what a scheduler holds back
@@ -29,8 +29,9 @@ def _model_folder(folder: Path, config: dict[str, Any]) -> Path:
 
 
 @contextmanager
-def _servers(engine: str, shape: str, weights: str, drafts: int, logs: Path) -> Iterator[dict[str, Server]]:
+def _servers(options: argparse.Namespace, weights: str) -> Iterator[dict[str, Server]]:
     """One for each setting. Their caches hold the largest load and no more, so that all fit one GPU."""
+    engine, shape, drafts, logs = options.engine, options.shape, options.drafts, options.logs
     model = _model_folder(logs / f"{engine}-{weights}", workload.model_config(shape, weights))
     kind, growth = SERVERS[engine], UNTIMED_TOKENS + TIMED_STEPS + SPARE_TOKENS + 2 * drafts
     tokens = max(
@@ -44,13 +45,13 @@ def _servers(engine: str, shape: str, weights: str, drafts: int, logs: Path) -> 
         draft_model = _model_folder(logs / f"{engine}-draft", workload.draft_config(shape))
         speculation, environment = kind.speculation(drafts, draft_model)
         common += f" {speculation}"
-    settings = {OURS: "", "default": ""} | workload.MORE_STOCK_SETTINGS.get((engine, weights), {})
+    settings = {OURS: ""} | workload.stock_settings(engine, shape, weights, options.stock)
     with side_by_side(
         kind(
             model,
             logs / f"{engine}-{weights}-{name}",
             f"{common} {flags}",
-            plugin=name == OURS,
+            plugin="switch" if name == OURS else None,
             environment=environment,
         )
         for name, flags in settings.items()
@@ -61,10 +62,11 @@ def _servers(engine: str, shape: str, weights: str, drafts: int, logs: Path) -> 
 def _measure(options: argparse.Namespace, weights: str) -> ServingRun:
     engine, shape, drafts = options.engine, options.shape, options.drafts
     prefills = [] if drafts else PREFILLS[weights]
-    with _servers(engine, shape, weights, drafts, options.logs) as servers:
+    with _servers(options, weights) as servers:
         for server in servers.values():
             measure.warm_up(server, shape, STEPS[weights], prefills)
-        if "decodeops leaves" in servers[OURS].log.read_text():
+        log = servers[OURS].log.read_text()
+        if log.count("decodeops leaves") > log.count("steps to the engine: speculative decoding"):
             raise RuntimeError(f"the plugin must run every layer, but see {servers[OURS].log}")
         conditions = Conditions.current(PROGRAM)
         conditions.environment.update(servers[OURS].environment)
@@ -87,8 +89,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog=PROGRAM, description=__doc__)
     option = parser.add_argument
     option("engine", choices=SERVERS)
-    option("--shape", choices=SHAPES, default="Llama-3.1-8B", help="default: %(default)s")
-    option("--weights", nargs="+", choices=STEPS, default=list(STEPS), help="default: both")
+    option("--shape", choices=ALL_SHAPES, default="Llama-3.1-8B", help="default: %(default)s")
+    option("--weights", nargs="+", choices=STEPS, default=list(STEPS), help="default: all")
+    option("--stock", nargs="*", choices=STOCK_NAMES, default=["Marlin"], help="settings beside the default")
     option("--drafts", type=int, default=0, help="speculate, with so many drafts in each step")
     option("--rounds", type=int, default=5, help="default: %(default)s")
     option("--pause", action="store_true", help="wait for Enter between loading and timing")

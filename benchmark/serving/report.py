@@ -8,11 +8,12 @@ from pathlib import Path
 from benchmark.conditions import NOT_MEASURED
 from benchmark.results import OURS, RESULTS_FOLDER, is_loss
 from benchmark.serving.results import ServingRun, saved_runs
+from benchmark.serving.server import SWITCH
 from benchmark.serving.workload import STEPS
 from benchmark.step.workload import MEAN_CONTEXT
 from benchmark.tables import ratio, table
 
-WEIGHT_NAMES = {"int4": "INT4", "bf16": "bf16"}
+WEIGHT_NAMES = {"int4": "INT4", "fp8": "FP8", "bf16": "bf16"}
 # These name a port or a folder. They are stored, but left out of the page.
 _LOCAL_FLAGS = "--port", "--model-path", "--speculative-draft-model-path", "--profiler-config"
 
@@ -39,9 +40,9 @@ def _row(run: ServingRun, kind: str, load: str) -> dict[str, str]:
 
 
 def _flags(command: Sequence[str]) -> list[str]:
-    """Each with its values."""
+    """Each with its values, after the switch if that is on."""
     _, *flags = re.split(r" (?=--)", shlex.join(command))
-    return [flag for flag in flags if flag.split()[0] not in _LOCAL_FLAGS]
+    return [SWITCH] * (SWITCH in command) + [flag for flag in flags if flag.split()[0] not in _LOCAL_FLAGS]
 
 
 def _code(words: Iterable[str]) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import gzip
 import json
 import os
-import re
 import shlex
 import signal
 import socket
@@ -15,7 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from http.client import HTTPConnection
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 HOST = "127.0.0.1"
 ROOT = Path(__file__).parents[2]
@@ -30,7 +29,8 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
-_PLUGIN_FLAGS = re.compile(r" --[\w-]+ (CUSTOM|decodeops)\b")
+SWITCH = "DECODEOPS=1"
+Plugin = Literal["switch", "flags"] | None  # How the plugin is turned on, if at all
 
 
 class Answer(NamedTuple):
@@ -49,7 +49,7 @@ class Server(ABC):
         folder: Path,
         flags: str = "",
         *,
-        plugin: bool,
+        plugin: Plugin,
         environment: dict[str, str] | None = None,
     ) -> None:
         with socket.create_server((HOST, 0)) as probe:
@@ -66,16 +66,21 @@ class Server(ABC):
                 words,
                 stdout=log,
                 stderr=subprocess.STDOUT,
-                env=os.environ | self.environment,
+                env=os.environ | {"DECODEOPS": "0"} | self.environment,
                 start_new_session=True,
             )
 
-    def _documented_command(self, model: Path, plugin: bool) -> list[str]:
-        """The page's first command, or its second for a quantised model. Only the model is another."""
-        block = (DOCS / f"{self.name}.md").read_text().split("```")[1]
-        commands = [line for line in block.splitlines() if f"--host {HOST}" in line]
-        command = commands["quantization_config" in json.loads((model / "config.json").read_text())]
-        words = shlex.split(command if plugin else _PLUGIN_FLAGS.sub("", command), comments=True)
+    def _documented_command(self, model: Path, plugin: Plugin) -> list[str]:
+        """The page's command with the switch, or with this kind of model's flags. The model is another."""
+        lines = (DOCS / f"{self.name}.md").read_text().splitlines()
+        switched, *flagged = (line for line in lines if f"--host {HOST}" in line)
+        is_quantized = "quantization_config" in json.loads((model / "config.json").read_text())
+        commands = {
+            "switch": f"env {switched}",
+            "flags": flagged[is_quantized],
+            None: switched.removeprefix(SWITCH),
+        }
+        words = shlex.split(commands[plugin], comments=True)
         return [str(model) if "/" in word else sys.executable if word == "python" else word for word in words]
 
     def __enter__(self) -> "Server":

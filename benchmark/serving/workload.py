@@ -4,18 +4,49 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from benchmark.cases.attention import BATCHES
-from benchmark.step.workload import GROUP_SIZE, PROMPT_LENGTH, SHAPES
+from benchmark.step.workload import ALL_SHAPES, GROUP_SIZE, MIXTURES, PROMPT_LENGTH
 
 LIMITS = {"requests": 128, "length": 4096, "chunk": 8192}
 # Of the formats, only this one has no zero points, which dummy weights would fill with noise.
 _WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP_SIZE}
-INT4 = {
-    "quant_method": "compressed-tensors",
-    "format": "pack-quantized",
-    "config_groups": {"group_0": {"targets": ["Linear"], "weights": _WEIGHTS}},
-    "ignore": ["lm_head"],
+_FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_FP8_ROWS = {
+    "weights": _FP8 | {"strategy": "channel"},
+    "input_activations": _FP8 | {"strategy": "token", "dynamic": True},
 }
-MORE_STOCK_SETTINGS = {("vllm", "int4"): {"Marlin": "--linear-backend marlin"}}  # Hopper's default is Machete
+STOCK_NAMES = "Marlin", "Humming"
+
+
+def _compressed(layout: str, group: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "quant_method": "compressed-tensors",
+        "format": layout,
+        "config_groups": {"group_0": {"targets": ["Linear"], **group}},
+        "ignore": ["lm_head", r"re:.*mlp\.gate$"],
+    }
+
+
+def _quantization(shape: str, weights: str) -> dict[str, Any]:
+    """FP8 is as such models are published: by row, but by block with experts."""
+    if weights == "int4":
+        return _compressed("pack-quantized", {"weights": _WEIGHTS})
+    if shape not in MIXTURES:
+        return _compressed("float-quantized", _FP8_ROWS)
+    routers = [f"model.layers.{index}.mlp.gate" for index in range(MIXTURES[shape]["num_hidden_layers"])]
+    blocks = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    return blocks | {"modules_to_not_convert": ["lm_head", *routers]}
+
+
+def stock_settings(engine: str, shape: str, weights: str, names: Sequence[str]) -> dict[str, str]:
+    """The flags of the default, and of those named settings that differ from it for these weights."""
+    flags = {}
+    if engine == "vllm" and weights == "int4":  # Hopper's default is Machete there, and Marlin in SGLang
+        flags["Marlin"] = "--linear-backend marlin"
+    if engine == "vllm" and weights != "bf16":
+        flags["Humming"] = "--linear-backend humming" + " --moe-backend humming" * (shape in MIXTURES)
+    elif weights != "bf16":
+        flags["Humming"] = "--quantization humming"
+    return {"default": ""} | {name: flags[name] for name in names if name in flags}
 
 
 class Load(NamedTuple):
@@ -28,14 +59,14 @@ def uniform_batch(batch: int) -> Load:
 
 
 _UNIFORM = [uniform_batch(batch) for batch in (1, 8, 32, 128)]
-STEPS = {"int4": _UNIFORM, "bf16": [*_UNIFORM, Load("trace64", BATCHES["trace64"])]}
-# With bf16 weights, the plugins take no part in a prefill.
-PREFILLS = {"int4": [Load("4 x 2048 tokens", [2048] * 4)], "bf16": []}
+STEPS = {"int4": _UNIFORM, "fp8": _UNIFORM, "bf16": [*_UNIFORM, Load("trace64", BATCHES["trace64"])]}
+PREFILLS = {weights: [Load("4 x 2048 tokens", [2048] * 4)] for weights in STEPS}
 
 
 def model_config(shape: str, weights: str) -> dict[str, Any]:
-    config = SHAPES[shape] | {"dtype": "bfloat16", "max_position_embeddings": LIMITS["length"]}
-    return config | ({"quantization_config": INT4} if weights == "int4" else {})
+    config: dict[str, Any] = {"architectures": ["Qwen3MoeForCausalLM"]} if shape in MIXTURES else {}
+    config |= ALL_SHAPES[shape] | {"dtype": "bfloat16", "max_position_embeddings": LIMITS["length"]}
+    return config | ({} if weights == "bf16" else {"quantization_config": _quantization(shape, weights)})
 
 
 def draft_config(shape: str) -> dict[str, Any]:
@@ -46,6 +77,6 @@ def draft_config(shape: str) -> dict[str, Any]:
 
 def token_bytes(shape: str) -> int:
     """K and V in bf16, for every layer."""
-    config = SHAPES[shape]
-    head_size = config["hidden_size"] // config["num_attention_heads"]
+    config = ALL_SHAPES[shape]
+    head_size = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
     return config["num_hidden_layers"] * 2 * config["num_key_value_heads"] * head_size * 2

@@ -29,7 +29,6 @@ SHAPES: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
     },
 }
-# The servers are not timed on these.
 MIXTURES: dict[str, dict[str, Any]] = {
     "Qwen3-30B-A3B": {
         "model_type": "qwen3_moe",

@@ -1,4 +1,9 @@
-"""`decodeops check`: runs each op against its reference."""
+"""`decodeops check`: runs each op against its reference, and tries the plugins in any installed engine."""
+
+import os
+import subprocess
+import sys
+from importlib import metadata
 
 import torch
 from torch import Tensor
@@ -7,6 +12,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import decodeops
 from decodeops import _library, _samples, reference
 from decodeops._samples import Arguments
+
+_ENGINES = {
+    "vllm": ("vllm.general_plugins", "VLLM_PLUGINS"),
+    "sglang": ("sglang.srt.plugins", "SGLANG_PLUGINS"),
+}
+_IMPORT_SECONDS = 300
 
 
 def check(device: str) -> bool:
@@ -24,7 +35,41 @@ def check(device: str) -> bool:
         except (AssertionError, RuntimeError) as error:
             print(f"{op:28}FAILED: {error}")
             passed = False
+    print()
+    for engine in _ENGINES:
+        print(f"{engine:28}{_describe_engine(engine)}")
     return passed
+
+
+def _describe_engine(engine: str) -> str:
+    try:
+        version = metadata.version(engine)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+    obstacle = _obstacle_in(engine)
+    return f"{version}: the plugin " + (f"does not register: {obstacle}" if obstacle else "registers")
+
+
+def _obstacle_in(engine: str) -> str | None:
+    group, variable = _ENGINES[engine]
+    if not metadata.entry_points(group=group, name="decodeops"):
+        return "decodeops has no entry points here, so install it with pip"
+    if "decodeops" not in map(str.strip, os.environ.get(variable, "decodeops").split(",")):
+        return f"{variable} does not list decodeops"
+    # In a process of its own, since an engine changes the one that imports it.
+    command = [sys.executable, "-c", f"from decodeops.integrations.{engine} import install; install()"]
+    try:
+        result = subprocess.run(
+            command,
+            env=os.environ | {"DECODEOPS": "1"},
+            capture_output=True,
+            text=True,
+            timeout=_IMPORT_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return f"the engine did not load in {_IMPORT_SECONDS} s"
+    lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
+    return lines[-1] if result.returncode else None
 
 
 def _describe(device: str) -> str:

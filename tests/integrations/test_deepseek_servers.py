@@ -67,7 +67,13 @@ def servers(setting, tmp_path_factory):
     if setting.has_stock:
         flags["stock"] = f"{limits} {EAGER[setting.engine]}"
     with side_by_side(
-        kind(model, folder / name, own, plugin=name == "plugin", environment=setting.environment)
+        kind(
+            model,
+            folder / name,
+            own,
+            plugin="flags" if name == "plugin" else None,
+            environment=setting.environment,
+        )
         for name, own in flags.items()
     ) as started:
         yield started

@@ -35,7 +35,7 @@ def servers(kind, tmp_path_factory):
     limits = sglang.limits(**LIMITS | {"length": 8192, "chunk": 2048})
     flags = {"plugin": sglang.graphs(GRAPHS), "stock": EAGER["sglang"]}
     with side_by_side(
-        sglang(model, folder / name, f"{limits} {own}", plugin=name == "plugin")
+        sglang(model, folder / name, f"{limits} {own}", plugin="flags" if name == "plugin" else None)
         for name, own in flags.items()
     ) as pair:
         yield pair

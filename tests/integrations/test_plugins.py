@@ -8,8 +8,10 @@ from torch import nn
 
 from decodeops.integrations import _shared_weights
 from decodeops.integrations import vllm as vllm_plugin
-from decodeops.integrations._quantized import Engine, Takeover
+from decodeops.integrations._layers import Engine
+from decodeops.integrations._quantized import Takeover
 from decodeops.integrations._shared_weights import share_fp8_linear
+from decodeops.integrations._switch import is_switched_on
 from support import engines
 from support.tensors import BF16, E4M3, Random
 
@@ -44,7 +46,7 @@ class Linear(nn.Module):
 def finish_loading(config, layer, prefix="layers.0.gate_up_proj", deterministic=False):
     """Returns whether the engine's own method got the layer."""
     stock = StockConfig()
-    engine = Engine(Linear, nn.ModuleList, None, lambda: deterministic, bool)
+    engine = Engine(Linear, nn.ModuleList, None, None, None, lambda: deterministic, bool)
     layer.quant_method = Takeover(stock, config, engine)(layer, prefix)
     layer.quant_method.process_weights_after_loading(layer)
     return stock.repacked == [layer]
@@ -63,8 +65,8 @@ def test_a_loaded_layer_is_converted(fallbacks, kind):
     layer = Linear({name: torch.atleast_1d(tensor) for name, tensor in tensors.items()})
     assert not finish_loading(engines.CONFIGS[kind], layer) and fallbacks() == []
     assert_computes(layer, weight)
-    with pytest.raises(RuntimeError, match="cannot load weights again"):
-        layer.quant_method.process_weights_after_loading(layer)
+    layer.quant_method.process_weights_after_loading(layer)  # As after an update of other layers
+    assert_computes(layer, weight)
 
 
 @pytest.mark.parametrize("dynamic", [None, {"-:lm_head": {}, "+:.*down_proj": {"sym": False}}], ids=bool)
@@ -123,6 +125,17 @@ def test_a_vllm_that_the_plugin_does_not_fit_still_starts(monkeypatch, fallbacks
     assert "does not fit" in line
 
 
+def test_the_switch_is_off_unless_it_is_set_and_refuses_other_values(monkeypatch):
+    monkeypatch.delenv("DECODEOPS", raising=False)
+    assert not is_switched_on()
+    for value, is_on in [("1", True), ("True ", True), ("0", False), ("", False)]:
+        monkeypatch.setenv("DECODEOPS", value)
+        assert is_switched_on() == is_on
+    monkeypatch.setenv("DECODEOPS", "attention")
+    with pytest.raises(ValueError, match="DECODEOPS must be 1 or 0, got 'attention'"):
+        is_switched_on()
+
+
 def test_a_fused_layer_has_the_scheme_of_its_parts():
     groups = {
         target: engines.CONFIGS[kind]["config_groups"]["group_0"] | {"targets": [target]}
@@ -176,10 +189,10 @@ def test_one_trace_of_an_fp8_layer_leaves_large_batches_to_the_engine(determinis
         fullgraph=True,
         backend=lambda graph, _: graphs.append(graph) or graph,
     )
-    for rows in (300, 2, 16, 17):
+    for rows in (300, 2, 64, 65):
         x = Random().normal((rows, 128))
         torch._dynamo.mark_dynamic(x, 0)
-        assert compiled(x).any() == (deterministic or rows <= 16)
+        assert compiled(x).any() == (deterministic or rows <= 64)
     assert len(graphs) == 1
 
 

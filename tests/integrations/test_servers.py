@@ -1,5 +1,6 @@
 """SmolLM2 in real vLLM and SGLang servers on a GPU, started by the docs' commands, beside stock ones."""
 
+import functools
 import os
 import random
 import subprocess
@@ -19,6 +20,8 @@ from support.servers import (
     GRAPHS,
     LIMITS,
     SERVERS,
+    SWITCH_GRAPHS,
+    assert_a_batch_may_grow_and_shrink,
     errors_from,
     from_clients,
     in_transformers,
@@ -45,6 +48,7 @@ class Setting(NamedTuple):
     is_stock_dequantized: bool = False  # Where the engine's 4-bit kernel cannot run this checkpoint exactly
     environment: dict | None = None
     has_stock: bool = True  # Or else Transformers in fp32 is the judge
+    plugin: str = "flags"
 
     @property
     def has_fp8_cache(self):
@@ -54,7 +58,14 @@ class Setting(NamedTuple):
 # So that FlashInfer compiles one module and not three.
 ONE_MODULE = {"SGLANG_FLASHINFER_USE_PAGED": "1", "SGLANG_FLASHINFER_USE_TENSOR_CORE": "true"}
 FLASHINFER, TRITON = "--attention-backend flashinfer", "--attention-backend triton"
+SWITCHED = functools.partial(Setting, plugin="switch")
 SETTINGS = {
+    "vllm-switch-bf16": SWITCHED("vllm", has_stock=False),
+    "vllm-switch-gptq": SWITCHED("vllm", "", "gptq", True),
+    "vllm-switch-drafts": SWITCHED("vllm", f"--speculative-config '{DRAFTS}'", has_stock=False),
+    "vllm-switch-eager": SWITCHED("vllm", EAGER["vllm"], has_stock=False),
+    "sglang-switch-bf16": SWITCHED("sglang", "--page-size 16", has_stock=False),
+    "sglang-switch-gptq": SWITCHED("sglang", "", "gptq", True),
     "vllm-eager": Setting("vllm", EAGER["vllm"]),
     "vllm-graphs": Setting("vllm"),
     "vllm-fp8": Setting("vllm", "--kv-cache-dtype fp8"),
@@ -100,7 +111,8 @@ def source(setting):
 def servers(setting, source, tmp_path_factory):
     """By name: with the plugin, without it, and with a planted fault. Only the first needs graphs."""
     kind, folder = SERVERS[setting.engine], tmp_path_factory.mktemp("servers")
-    flags = f"{kind.limits(**LIMITS)} {kind.graphs(GRAPHS)} {setting.flags}".replace("{model}", str(source))
+    graphs = kind.graphs(SWITCH_GRAPHS if setting.plugin == "switch" else GRAPHS)
+    flags = f"{kind.limits(**LIMITS)} {graphs} {setting.flags}".replace("{model}", str(source))
 
     def start(name):
         model, dequantized = source, name == "stock" and setting.is_stock_dequantized
@@ -111,7 +123,13 @@ def servers(setting, source, tmp_path_factory):
         if name == "faulty":
             paths = [str(lost_page.install(folder / "fault")), *os.environ.get("PYTHONPATH", "").split(":")]
             environment["PYTHONPATH"] = ":".join(filter(None, paths))
-        return kind(model, folder / name, own, plugin=name != "stock", environment=environment)
+        return kind(
+            model,
+            folder / name,
+            own,
+            plugin=None if name == "stock" else setting.plugin,
+            environment=environment,
+        )
 
     names = ["plugin"] + ["stock"] * setting.has_stock + ["faulty"] * setting.has_fp8_cache
     with side_by_side(map(start, names)) as started:
@@ -173,10 +191,19 @@ def test_our_kernels_run(setting, servers, text, record_property):
     kernels = ours.kernels_of(lambda: ours.generate([text[:20]], 4))
     own = sorted(name for name in kernels if "decodeops::" in name)
     record_property("kernels", f"{len(own)} of {len(kernels)} are ours")
-    assert any("decode_kernel" in name for name in own), kernels
-    assert any("gemv" in name for name in own) == bool(setting.weights), kernels
+    is_switched = setting.plugin == "switch"
+    assert any(("layers::" if is_switched else "decode_kernel") in name for name in own), kernels
+    assert any("gemv" in name for name in own) == bool(setting.weights or is_switched), kernels
+    assert ("121 of 121 linear layers" in ours.log.read_text()) == is_switched
     assert not [name for name in kernels if "marlin" in name.lower() or "machete" in name.lower()]
     assert "decodeops leaves" not in ours.log.read_text()
+
+
+def test_a_batch_that_grows_and_shrinks_keeps_its_answers(setting, servers, judge, text, record_property):
+    if setting.plugin != "switch":
+        pytest.skip("only the switch has whole steps")
+    prompts = [text[60 * i : 63 * i + 5] for i in range(28)]
+    assert_a_batch_may_grow_and_shrink(servers["plugin"], judge, prompts, BF16_NOISE, record_property)
 
 
 def test_a_deterministic_answer_ignores_the_batch(setting, servers, text):

@@ -29,6 +29,7 @@ from decodeops.integrations.sglang import experts, register
 from support.sglang_setup import configure, hopper, plugins  # noqa: F401
 
 KINDS = [kind for kind in engines.CONFIGS if kind != "compressed-nvfp4"]  # SGLang has no scheme for it
+PACKED_EXPERTS = ["gptq", "awq", "compressed", "modelopt"]  # It cannot load compressed-tensors' zero points
 
 
 def test_the_flags_parse_and_are_added_once():
@@ -75,9 +76,7 @@ def make_layer(tmp_path, monkeypatch, configure):
 
     def make(kind, name, rank=0, **arguments):
         configure(rank, engines.RANKS, **arguments)
-        return engines.make_layer(
-            linear, quant_config(tmp_path, (engines.CONFIGS | engines.FP8_CONFIGS)[kind]), name
-        )
+        return engines.make_layer(linear, quant_config(tmp_path, engines.ALL_CONFIGS[kind]), name)
 
     return make
 
@@ -85,19 +84,35 @@ def make_layer(tmp_path, monkeypatch, configure):
 @pytest.mark.parametrize("rank", range(engines.RANKS))
 @pytest.mark.parametrize("name", engines.PROJECTIONS)
 @pytest.mark.parametrize("kind", KINDS)
-def test_shards_run_on_the_gemvs(make_layer, fallbacks, kind, name, rank):
+@engines.on_each_device
+def test_shards_run_on_the_gemvs(make_layer, fallbacks, kind, name, rank, device):
     if (kind, name) == ("gptq-reordered", "mlp.down_proj"):
         pytest.skip("SGLang keeps this one")
-    layer = make_layer(kind, name, rank, enable_deterministic_inference=rank == 1)
+    layer = make_layer(kind, name, rank, enable_deterministic_inference=rank == 1).to(device)
     engines.assert_takes_over(layer, *engines.load_shard(layer, kind, name, rank))
-    assert fallbacks() == [] and layer.packed.batch_invariant == (rank == 1)
+    assert fallbacks() == [] and layer.quant_method.batch_invariant == (rank == 1)
 
 
-def test_loading_4_bit_weights_again_is_refused(make_layer):
-    layer = make_layer("gptq", "mlp.down_proj")
-    engines.assert_takes_over(layer, *engines.load_shard(layer, "gptq", "mlp.down_proj", 0))
-    with pytest.raises(RuntimeError, match="cannot load weights again"):
-        engines.load_shard(layer, "gptq", "mlp.down_proj", 0)
+@pytest.mark.parametrize("name", engines.PROJECTIONS)
+@pytest.mark.parametrize("kind", ["gptq", "awq", "compressed", "modelopt"])
+def test_new_4_bit_weights_go_where_the_graphs_read(make_layer, kind, name):
+    """An update from tensors only loads them. One from disk then processes them too."""
+    layer = make_layer(kind, name, rank=1)
+    engines.assert_takes_over(layer, *engines.load_shard(layer, kind, name, 1))
+    captured = layer.packed_weight.data_ptr(), layer.packed_scales.data_ptr()
+    engines.assert_computes(layer, *engines.load_shard(layer, kind, name, 1, seed=1))
+    engines.assert_takes_over(layer, *engines.load_shard(layer, kind, name, 1, seed=2))
+    assert (layer.packed_weight.data_ptr(), layer.packed_scales.data_ptr()) == captured
+
+
+def test_new_weights_that_lack_a_part_are_refused(make_layer):
+    layer = make_layer("gptq", "mlp.gate_up_proj")
+    weight, bias = engines.load_shard(layer, "gptq", "mlp.gate_up_proj", 0)
+    engines.assert_takes_over(layer, weight, bias)
+    layer.qweight.weight_loader(layer.qweight, torch.zeros(engines.INPUTS // 8, 256, dtype=torch.int32), 0)
+    with pytest.raises(RuntimeError, match=r"lack parts of \['qweight', 'scales'\]"):
+        layer.quant_method.process_weights_after_loading(layer)
+    engines.assert_computes(layer, weight, bias)
 
 
 def test_offloaded_layers_stay_sglangs(make_layer, fallbacks):
@@ -119,20 +134,21 @@ def test_fp8_shards_decode_on_the_gemv(make_layer, fallbacks, kind, name, rank):
 
 @pytest.fixture
 def make_experts(tmp_path, monkeypatch, configure):
-    monkeypatch.setattr(standard, "get_device", lambda: "cpu", raising=False)
 
-    def make(kind, rank=0, flag="decodeops", arguments=None, **options):
+    def make(kind, rank=0, flag="decodeops", arguments=None, device="cpu", **options):
+        monkeypatch.setattr(standard, "get_device", lambda: device, raising=False)
         configure(rank, engines.RANKS, **arguments or {})
         layer = FusedMoE(
             engines.EXPERTS, engines.INPUTS, engines.EXPERT_SIZE, 0, engines.TOP_K, params_dtype=BF16,
-            quant_config=quant_config(tmp_path, engines.FP8_CONFIGS.get(kind), flag),
+            quant_config=quant_config(tmp_path, engines.ALL_CONFIGS.get(kind), flag),
             prefix="model.layers.0.mlp.experts", **options,
-        )  # fmt: skip
+        ).to(device)  # fmt: skip
         if kind is None:
             layer.quant_method.forward = layer.quant_method.forward_cuda
         layer.stock_tokens = []
-        runner = (getattr(layer, "scheme", None) or layer.quant_method).runner
-        runner.fused_func = lambda tokens, *_: layer.stock_tokens.append(len(tokens.hidden_states))
+        if kind not in PACKED_EXPERTS:
+            runner = (getattr(layer, "scheme", None) or layer.quant_method).runner
+            runner.fused_func = lambda tokens, *_: layer.stock_tokens.append(len(tokens.hidden_states))
         matrices = engines.load_experts(layer, kind, options.get("is_gated", True))
         layer.quant_method.process_weights_after_loading(layer)
         return layer, matrices
@@ -145,16 +161,34 @@ def run_experts(layer, x, weights, ids):
 
 
 @pytest.mark.parametrize("is_expert_parallel", [False, True])
-@pytest.mark.parametrize("kind", [None, "fp8-blocks"])
-def test_the_ranks_experts_sum_to_the_layer(make_experts, fallbacks, kind, is_expert_parallel):
+@pytest.mark.parametrize("kind", [None, "fp8-blocks", "fp8-rows", "fp8-tensor", *PACKED_EXPERTS])
+@engines.on_each_device
+def test_the_ranks_experts_sum_to_the_layer(make_experts, fallbacks, kind, is_expert_parallel, device):
+    if kind == "gptq" and not is_expert_parallel:
+        pytest.skip("SGLang gives each shard the scales of all, so they stay its own")
     (x, weights, ids), outputs = engines.routed_tokens(9), []
     for rank in range(engines.RANKS):
         arguments = {"is_expert_parallel": is_expert_parallel}
-        layer, matrices = make_experts(kind, rank, arguments=arguments, routed_scaling_factor=2.5)
-        outputs.append(run_experts(layer, x, weights, ids).hidden_states)
-    assert len(layer.w2_weight) == engines.EXPERTS // (engines.RANKS if is_expert_parallel else 1)
+        layer, matrices = make_experts(
+            kind, rank, arguments=arguments, device=device, routed_scaling_factor=2.5
+        )
+        outputs.append(run_experts(layer, *(each.to(device) for each in (x, weights, ids))).hidden_states)
+    _, down = layer.decodeops.operands(layer)
+    assert len(down.weight) == engines.EXPERTS // (engines.RANKS if is_expert_parallel else 1)
     engines.assert_ranks_sum_to_the_experts(outputs, matrices, x, 2.5 * weights, ids)
     assert fallbacks() == []
+
+
+@pytest.mark.parametrize(("kind", "is_expert_parallel"), [("gptq", True), ("compressed", False)])
+def test_new_4_bit_experts_go_where_the_graphs_read(make_experts, kind, is_expert_parallel):
+    tokens, outputs = engines.routed_tokens(9), []
+    for rank in range(engines.RANKS):
+        layer, _ = make_experts(kind, rank, arguments={"is_expert_parallel": is_expert_parallel})
+        captured = layer.packed_w13_weight.data_ptr()
+        matrices = engines.load_experts(layer, kind, seed=1)
+        outputs.append(run_experts(layer, *tokens).hidden_states)
+        assert layer.packed_w13_weight.data_ptr() == captured
+    engines.assert_ranks_sum_to_the_experts(outputs, matrices, *tokens)
 
 
 @pytest.mark.parametrize(
@@ -187,10 +221,10 @@ def test_a_large_batch_has_sglangs_experts_unless_it_is_deterministic(
         "expert_layer",
         lambda *_, **options: calls.append((options["batch_invariant"], options["quantize_x"])),
     )
-    for tokens in (64, 65):
+    for tokens in (256, 257):
         run_experts(layer, *engines.routed_tokens(tokens))
     assert (calls, layer.stock_tokens) == (
-        ([(True, "group")] * 2, []) if deterministic else ([(False, "group")], [65])
+        ([(True, "group")] * 2, []) if deterministic else ([(False, "group")], [257])
     )
 
 
@@ -207,7 +241,6 @@ def test_tokens_that_the_model_has_quantised_have_sglangs_experts(make_experts, 
     ("kind", "options", "reason"),
     [
         ("fp8-blocks", {"flag": None}, None),
-        ("fp8-rows", {}, "scales of"),
         (None, {"activation": "situ"}, "situ"),
         (None, {"swiglu_limit": 10.0}, "swiglu_limit"),
         (None, {"apply_router_weight_on_input": True}, "apply_router_weight_on_input"),

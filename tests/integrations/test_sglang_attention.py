@@ -2,10 +2,8 @@
 
 # ruff: noqa: E402, F811  The engine is imported only if it is there, and so are its fixtures
 
-import importlib
 import inspect
 import pickle
-import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -22,7 +20,6 @@ from sglang.kernels.ops.attention.decode_attention import decode_attention_fwd
 from sglang.kernels.ops.attention.extend_attention import extend_attention_fwd, extend_attention_fwd_unified
 from sglang.srt import server_args
 from sglang.srt.arg_groups import overrides
-from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 from sglang.srt.layers.attention import attention_registry
 from sglang.srt.layers.attention.flashinfer_backend import FlashInferAttnBackend
 from sglang.srt.layers.attention.hybrid_attn_backend import HybridAttnBackend
@@ -33,9 +30,9 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_context
 
 from decodeops.integrations.sglang import cache, drafts, triton
-from support.sglang_setup import configure, hopper, plugins  # noqa: F401
+from support.sglang_setup import SLOTS, configure, flash_attention, hopper, make_runner, plugins  # noqa: F401
 
-HEADS, KV_HEADS, HEAD_SIZE, SLOTS = 4, 2, 32, 64
+HEADS, KV_HEADS, HEAD_SIZE = 4, 2, 32
 builds_a_backend = pytest.mark.skipif(VERSION >= (1, 0), reason="that needs a whole scheduler's state")
 
 
@@ -129,44 +126,6 @@ def test_the_prefill_kernel_takes_sglangs_arguments_and_their_defaults(fallbacks
     triton.PrefillKernel(stock, False)(*tensors, **options | {"is_causal": False})
     stock.assert_called_once_with(*tensors, **options | {"is_causal": False})
     assert ["not causal" in line for line in fallbacks()] == [True]
-
-
-def make_runner(folder, arguments, pool=None, window=None):
-    config, has_mla = ModelConfig(engines.write_config(folder)), isinstance(pool, MLATokenToKVPool)
-    config.attention_arch = AttentionArch.MLA if has_mla else AttentionArch.MHA
-    dtype, page_size = (pool.dtype, pool.page_size) if pool else (BF16, 1)
-    pages = Random("pages").permutation(SLOTS // page_size).view(2, -1, 1) + 1
-    slots = (pages * page_size + torch.arange(page_size)).flatten(1).int()
-    return SimpleNamespace(
-        model_config=config,
-        server_args=arguments,
-        req_to_token_pool=SimpleNamespace(size=4, req_to_token=slots),
-        token_to_kv_pool=pool,
-        token_to_kv_pool_allocator=None,
-        kv_cache_dtype=dtype,
-        kv_cache_dtype_str="fp8_e4m3" if dtype == E4M3 else "auto",
-        page_size=page_size,
-        sliding_window_size=window,
-        use_mla_backend=has_mla,
-        ps=SimpleNamespace(attn_cp_size=1, tp_size=1),
-        device="cpu",
-        gpu_id=0,
-        is_draft_worker=False,
-    )
-
-
-@pytest.fixture
-def flash_attention(monkeypatch):
-    """SGLang's module. The kernels of sgl-kernel need a GPU, so its own only records its calls."""
-    name = "sglang.srt.layers.attention.flashattention_backend"
-    for missing in ("sgl_kernel", "sgl_kernel.flash_attn"):
-        monkeypatch.setitem(sys.modules, missing, mock.Mock(get_scheduler_metadata=None))
-    module = importlib.import_module(name)
-    monkeypatch.setattr(module, "flash_attn_with_kvcache", mock.Mock(side_effect=lambda q, **_: q))
-    for merge in ("merge_state_v2", "merge_state_v2_wrapper"):
-        monkeypatch.setattr(module, merge, decodeops.merge_state)
-    monkeypatch.setattr(attention_registry, "get_device_capability", lambda: (9, 0))
-    return module
 
 
 @pytest.fixture

@@ -166,7 +166,9 @@ def test_sglang_keeps_the_drafts_that_we_cannot_take(fallbacks, drafts, options,
 
 def call_flashinfer(q, caches, wrapper, **options):
     query = Query([q], q.shape[1], caches[0].dtype)
-    kernel = flashinfer.Kernel(wrapper, query, hasattr(wrapper, "_max_q_len"), False)
+    kernel = flashinfer.Kernel(
+        wrapper, query, "verify" if hasattr(wrapper, "_max_q_len") else "decode", False
+    )
     return kernel(query.blanks[0], caches, **options)
 
 

@@ -10,24 +10,24 @@ import torch
 import torch.nn.functional as F
 
 from support import engines
-from support.tensors import BF16, E4M3, Random, assert_same_bits
+from support.tensors import BF16, Random, assert_same_bits
 
 VERSION = engines.require_plugin("vllm")
 
-from vllm import _custom_ops
 from vllm import config as configs
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers import fused_moe, linear
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.weight_utils import get_quant_config
-from vllm.platforms import current_platform
 
 from decodeops.integrations.vllm import experts
 from support.vllm_setup import (
     model_config,
+    with_kernels_for,
 )
 
+PACKED_EXPERTS = [kind for kind in engines.CONFIGS if kind != "gptq-reordered"]
 pytestmark = pytest.mark.usefixtures("vllm_config")
 
 
@@ -61,12 +61,13 @@ def make_layer(quant_config):
 @pytest.mark.parametrize("rank", range(engines.RANKS))
 @pytest.mark.parametrize("name", engines.PROJECTIONS)
 @pytest.mark.parametrize("kind", engines.CONFIGS)
-def test_shards_run_on_the_gemvs(make_layer, fallbacks, kind, name, rank):
+@engines.on_each_device
+def test_shards_run_on_the_gemvs(make_layer, fallbacks, kind, name, rank, device):
     if (kind, name) == ("gptq-reordered", "mlp.down_proj"):
         pytest.skip("vLLM keeps this one")
-    layer = make_layer(engines.CONFIGS[kind], name, rank)
+    layer = make_layer(engines.CONFIGS[kind], name, rank).to(device)
     engines.assert_takes_over(layer, *engines.load_shard(layer, kind, name, rank))
-    assert fallbacks() == [] and not layer.packed.batch_invariant
+    assert fallbacks() == [] and not layer.quant_method.batch_invariant
 
 
 @pytest.mark.parametrize("kind", ["gptq", "modelopt"])
@@ -82,16 +83,22 @@ def test_one_trace_of_a_layer_serves_every_batch_size(make_layer, kind):
     assert len(graphs) == 1
 
 
-def test_a_reload_is_refused_before_it_touches_the_model(make_layer):
-    layer = make_layer(engines.CONFIGS["gptq"], "mlp.down_proj")
-    model = torch.nn.Sequential(torch.nn.LayerNorm(engines.INPUTS // engines.RANKS, dtype=BF16), layer)
-    reload.record_metadata_for_reloading(model)
-    engines.assert_takes_over(layer, *engines.load_shard(layer, "gptq", "mlp.down_proj", 0))
-    x = Random().normal((3, engines.INPUTS // engines.RANKS), BF16)
-    before, _ = model(x)
-    with pytest.raises(RuntimeError, match="cannot load weights again"):
-        reload.initialize_layerwise_reload(model)
-    assert_same_bits(model(x)[0], before)
+@pytest.mark.parametrize("is_layerwise", [False, True])
+@pytest.mark.parametrize("name", engines.PROJECTIONS)
+@pytest.mark.parametrize("kind", ["gptq", "awq", "compressed", "modelopt"])
+def test_new_4_bit_weights_go_where_the_graphs_read(vllm_config, make_layer, kind, name, is_layerwise):
+    layer = make_layer(engines.CONFIGS[kind], name, rank=1)
+    reload.record_metadata_for_reloading(layer)
+    engines.assert_takes_over(layer, *engines.load_shard(layer, kind, name, 1))
+    captured = layer.packed_weight.data_ptr(), layer.packed_scales.data_ptr()
+    for seed in (1, 2):
+        if is_layerwise:
+            reload.initialize_layerwise_reload(layer)
+        weight, bias = engines.load_shard(layer, kind, name, 1, seed)
+        if is_layerwise:
+            reload.finalize_layerwise_reload(layer, vllm_config.model_config)
+        engines.assert_computes(layer, weight, bias)
+        assert (layer.packed_weight.data_ptr(), layer.packed_scales.data_ptr()) == captured
 
 
 def test_a_model_with_no_4_bit_layer_can_be_reloaded(quant_config):
@@ -122,7 +129,7 @@ def test_batch_invariance_reaches_the_gemvs(make_layer, monkeypatch):
     layer = make_layer(engines.CONFIGS["gptq"], "mlp.down_proj")
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     engines.assert_takes_over(layer, *engines.load_shard(layer, "gptq", "mlp.down_proj", 0))
-    assert layer.packed.batch_invariant
+    assert layer.quant_method.batch_invariant
 
 
 @pytest.mark.parametrize(
@@ -149,37 +156,28 @@ def test_other_checkpoints_stay_vllms(tmp_path, fallbacks):
     assert "torchao checkpoints" in line
 
 
-@pytest.fixture
-def fp8_gpu(vllm_config, monkeypatch):
-    """So that vLLM chooses the FP8 kernels that it would on Hopper, without DeepGEMM."""
-    vllm_config.kernel_config.moe_backend = "triton"
-    monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")
-    monkeypatch.setattr(type(current_platform), "supports_fp8", lambda *_: True)
-    for query in ("cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block_fp8"):
-        monkeypatch.setattr(_custom_ops, query, lambda _: True)
-    monkeypatch.setattr(_custom_ops, "scaled_fp8_quant", lambda x, scale: ((x / scale).to(E4M3), scale))
-
-
 @pytest.mark.parametrize("rank", range(engines.RANKS))
 @pytest.mark.parametrize("name", engines.PROJECTIONS)
 @pytest.mark.parametrize("kind", engines.FP8_CONFIGS)
-def test_fp8_shards_decode_on_the_gemv(fp8_gpu, vllm_config, make_layer, fallbacks, kind, name, rank):
-    vllm_config.kernel_config.linear_backend = "triton" if kind == "fp8-blocks" else "cutlass"
+def test_fp8_shards_decode_on_the_gemv(vllm_config, monkeypatch, make_layer, fallbacks, kind, name, rank):
+    with_kernels_for(kind, vllm_config, monkeypatch)
     layer = make_layer(engines.FP8_CONFIGS[kind], name, rank)
     engines.assert_shares_fp8(layer, kind, *engines.load_shard(layer, kind, name, rank))
     assert fallbacks() == []
 
 
 @pytest.fixture
-def make_experts(fp8_gpu, vllm_config, quant_config):
-    def make(kind, rank=0, flag="decodeops", **options):
+def make_experts(vllm_config, monkeypatch, quant_config):
+    def make(kind, rank=0, flag="decodeops", device="cpu", **options):
+        with_kernels_for(kind, vllm_config, monkeypatch)
         vllm_config.compilation_config.static_forward_context.clear()
-        config = quant_config(engines.FP8_CONFIGS.get(kind), rank, flag)
+        config = quant_config(engines.ALL_CONFIGS.get(kind), rank, flag)
         factory = fused_moe.FusedMoEFactory if VERSION >= (0, 36) else fused_moe.FusedMoE
         layer = factory(
             engines.EXPERTS, engines.TOP_K, engines.INPUTS, engines.EXPERT_SIZE, params_dtype=BF16,
             quant_config=config, dp_size=1, pcp_size=1, prefix="model.layers.0.mlp.experts", **options,
-        ).routed_experts  # fmt: skip
+        ).routed_experts.to(device)  # fmt: skip
+        reload.record_metadata_for_reloading(layer)
         matrices = engines.load_experts(layer, kind, layer.activation.is_gated)
         layer.quant_method.process_weights_after_loading(layer)
         return layer, matrices
@@ -188,14 +186,34 @@ def make_experts(fp8_gpu, vllm_config, quant_config):
 
 
 @pytest.mark.parametrize("is_expert_parallel", [False, True])
-@pytest.mark.parametrize("kind", [None, "fp8-blocks"])
-def test_the_ranks_experts_sum_to_the_layer(vllm_config, make_experts, fallbacks, kind, is_expert_parallel):
+@pytest.mark.parametrize("kind", [None, "fp8-blocks", "fp8-rows", "fp8-tensor", *PACKED_EXPERTS])
+@engines.on_each_device
+def test_the_ranks_experts_sum_to_the_layer(
+    vllm_config, make_experts, fallbacks, kind, is_expert_parallel, device
+):
     vllm_config.parallel_config.enable_expert_parallel = is_expert_parallel
-    layers, (matrices, _) = zip(*(make_experts(kind, rank) for rank in range(engines.RANKS)), strict=True)
-    assert len(layers[1].w2_weight) == engines.EXPERTS // (engines.RANKS if is_expert_parallel else 1)
+    ranks = (make_experts(kind, rank, device=device) for rank in range(engines.RANKS))
+    layers, (matrices, _) = zip(*ranks, strict=True)
+    _, down = layers[1].decodeops.operands(layers[1])
+    assert len(down.weight) == engines.EXPERTS // (engines.RANKS if is_expert_parallel else 1)
     tokens = engines.routed_tokens(9)
-    engines.assert_ranks_sum_to_the_experts([x.forward_modular(*tokens) for x in layers], matrices, *tokens)
+    outputs = [layer.forward_modular(*(x.to(device) for x in tokens)) for layer in layers]
+    engines.assert_ranks_sum_to_the_experts(outputs, matrices, *tokens)
     assert fallbacks() == []
+
+
+@pytest.mark.parametrize("kind", ["gptq", "compressed"])
+def test_new_4_bit_experts_go_where_the_graphs_read(vllm_config, make_experts, kind):
+    tokens, outputs = engines.routed_tokens(9), []
+    for rank in range(engines.RANKS):
+        layer, _ = make_experts(kind, rank)
+        captured = layer.packed_w13_weight.data_ptr()
+        reload.initialize_layerwise_reload(layer)
+        matrices = engines.load_experts(layer, kind, seed=1)
+        reload.finalize_layerwise_reload(layer, vllm_config.model_config)
+        outputs.append(layer.forward_modular(*tokens))
+        assert layer.packed_w13_weight.data_ptr() == captured
+    engines.assert_ranks_sum_to_the_experts(outputs, matrices, *tokens)
 
 
 @pytest.mark.parametrize(
@@ -232,7 +250,7 @@ def test_a_large_batch_has_vllms_experts_unless_it_is_invariant(make_experts, mo
         "expert_layer",
         lambda *_, **options: calls.append((options["batch_invariant"], options["quantize_x"])),
     )
-    for tokens in (64, 65):
+    for tokens in (256, 257):
         layer.forward_modular(*engines.routed_tokens(tokens))
     assert calls == ([(True, "group")] * 2 if invariant else [(False, "group"), "vLLM"])
 
@@ -250,7 +268,6 @@ def test_experts_that_the_model_hooks_after_loading_stay_vllms(make_experts, fal
     ("kind", "options", "reason"),
     [
         ("fp8-blocks", {"flag": None}, None),
-        ("fp8-rows", {}, "scales of"),
         (None, {"activation": "swiglustep"}, "swiglustep"),
         (None, {"swiglu_limit": 10.0}, "clamp"),
         (None, {"apply_router_weight_on_input": True}, "on the input"),

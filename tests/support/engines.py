@@ -10,14 +10,16 @@ import torch
 import torch.nn.functional as F
 
 from decodeops import formats
-from decodeops.linear import PackedLinear
+from decodeops.integrations._packed import PackedMethod
 from decodeops.reference.codes import join_nibbles
 from support.models import SIZES
 from support.tensors import BF16, E4M3, F32, Random
 from support.weights import dequantize
 
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 GROUP = 64  # SmolLM2's hidden size is no multiple of 128
 _PROJECTIONS = [*(f"self_attn.{x}_proj" for x in "qkvo"), *(f"mlp.{x}_proj" for x in ("gate", "up", "down"))]
+_PROJECTIONS += [f"mlp.experts.0.{x}_proj" for x in ("gate", "up", "down")]
 _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True, "desc_act": False}
 _GPTQ["modules_in_block_to_quantize"] = _PROJECTIONS
 
@@ -29,7 +31,7 @@ def _compressed(layout, **weights):
         "quant_method": "compressed-tensors",
         "format": layout,
         "config_groups": {"group_0": group},
-        "ignore": ["lm_head"],
+        "ignore": ["lm_head", r"re:.*mlp\.gate$"],
     }
 
 
@@ -56,6 +58,9 @@ FP8_CONFIGS = {
     "fp8-rows": _FP8_ROWS,
     "fp8-static": _FP8 | {"activation_scheme": "static"},
 }
+ALL_CONFIGS = CONFIGS | FP8_CONFIGS
+MIXED = "modelopt-mixed"  # For whole models: attention in FP8, and the rest in NVFP4
+FP8_LIMITS = dict.fromkeys(FP8_CONFIGS, 256) | {"fp8-blocks": 64}
 X_SCHEMES = {"fp8-blocks": "group", "fp8-tensor": "row", "fp8-rows": "row", "fp8-static": "tensor"}
 
 
@@ -134,18 +139,24 @@ def write_config(folder, quantization=None):
 
 
 def write_model(kind, source, folder, dequantized):
-    """A copy of a one-file checkpoint in 4 bits, or with the values that those have, in bf16."""
+    """A copy of a one-file checkpoint in 4 or 8 bits, or with the values that those have, in bf16."""
     from safetensors.torch import load_file, save_file
 
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    tensors = load_file(source / "model.safetensors")
+    tensors, algorithms = load_file(source / "model.safetensors"), {}
     for key in [key for key in tensors if key.endswith("_proj.weight")]:
-        stored, values = store(kind, tensors.pop(key))
+        own = ("fp8-static" if "self_attn" in key else "modelopt") if kind == MIXED else kind
+        algorithms[key.removesuffix(".weight")] = {"quant_algo": "NVFP4" if own == "modelopt" else "FP8"}
+        stored, values = store(own, tensors.pop(key))
         stored = {"weight": values.to(BF16).contiguous()} if dequantized else stored
         tensors |= {key.removesuffix("weight") + name: tensor for name, tensor in stored.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     if not dequantized:
-        config = json.loads((source / "config.json").read_text()) | {"quantization_config": CONFIGS[kind]}
+        mixed = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": algorithms}
+        config = json.loads((source / "config.json").read_text())
+        if kind == MIXED:  # Where SGLang looks
+            (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": mixed}))
+        config["quantization_config"] = mixed if kind == MIXED else ALL_CONFIGS[kind]
         (folder / "config.json").write_text(json.dumps(config))
     return folder
 
@@ -173,11 +184,11 @@ def make_layer(linear_module, quant_config, name):
     return layer
 
 
-def load_shard(layer, kind, name, rank):
+def load_shard(layer, kind, name, rank, seed=0):
     """Loads a layer as the engine's models do. Returns this rank's share of the weight and of the bias."""
     weights, biases = [], []
     for index, (shard_id, outputs) in enumerate(PROJECTIONS[name].parts.items()):
-        random = Random((name, shard_id))
+        random = Random((name, shard_id, seed))
         tensors, weight = store(
             kind, random.normal((outputs, INPUTS), BF16) * 3**index
         )  # Unlike global scales
@@ -195,10 +206,14 @@ def load_shard(layer, kind, name, rank):
 
 def assert_takes_over(layer, weight, bias):
     layer.quant_method.process_weights_after_loading(layer)
-    assert isinstance(layer.packed, PackedLinear)
-    assert [name for name, parameter in layer.named_parameters() if parameter.numel()] == ["bias"]
+    assert isinstance(layer.quant_method, PackedMethod) and not list(layer.buffers())  # Sleep copies buffers
+    assert {name.partition("_")[0] for name, x in layer.named_parameters() if x.numel()} == {"bias", "packed"}
+    assert_computes(layer, weight, bias)
+
+
+def assert_computes(layer, weight, bias):
     x = Random("x").normal((3, weight.shape[1]), BF16)
-    out, _ = layer(x)
+    out = layer(x.to(layer.bias.device))[0].cpu()
     torch.testing.assert_close(out.to(F32), x.to(F32) @ weight.T + bias, rtol=2**-8, atol=1e-3)
 
 
@@ -206,26 +221,29 @@ def assert_shares_fp8(layer, kind, weight, bias):
     stock_rows = []
     layer.quant_method.apply = lambda layer, x, bias: stock_rows.append(len(x))
     layer.quant_method.process_weights_after_loading(layer)
-    for rows in (1, 16):
+    limit = FP8_LIMITS[kind]
+    for rows in (1, limit):
         x = Random("x").normal((rows, weight.shape[1]), BF16)
         torch.testing.assert_close(layer(x)[0].to(F32), x.to(F32) @ weight.T + bias, rtol=2**-8, atol=1e-3)
-    layer(x.new_zeros(17, weight.shape[1]))
-    assert stock_rows == [17]
+    layer(x.new_zeros(limit + 1, weight.shape[1]))
+    assert stock_rows == [limit + 1]
     assert layer.quant_method.apply.quantize_x == X_SCHEMES[kind]
 
 
 EXPERTS, TOP_K, EXPERT_SIZE = 4, 2, 256
 
 
-def load_experts(layer, kind, gated=True):
+def load_experts(layer, kind, gated=True, seed=0):
     """Loads every expert as the engines' models do. Returns any gate, up and down in fp32, unsharded."""
     matrices = []
     for shard_id, stack in [("w1", "w13"), *[("w3", "w13")] * gated, ("w2", "w2")]:
         shape = (INPUTS, EXPERT_SIZE) if stack == "w2" else (EXPERT_SIZE, INPUTS)
         for expert in range(EXPERTS):
-            tensors, weight = store(kind, Random((shard_id, expert)).normal(shape, BF16) / 16)
+            tensors, weight = store(kind, Random((shard_id, expert, seed)).normal(shape, BF16) / 16)
             matrices.append(weight)
             for key, tensor in tensors.items():
+                if key == "g_idx" and not hasattr(layer, f"{stack}_{key}"):  # vLLM 0.36 has dropped it
+                    continue
                 parameter = getattr(layer, f"{stack}_{key}")
                 parameter.weight_loader(parameter, tensor, f"experts.{stack}_{key}", shard_id, expert)
     return [torch.stack(matrices[i : i + EXPERTS]) for i in range(0, len(matrices), EXPERTS)]
@@ -254,5 +272,5 @@ def assert_ranks_sum_to_the_experts(outputs, matrices, x, weights, ids, activati
     gate, *up = (matrix @ x.to(F32)[:, None, :, None] for matrix in firsts)
     hidden = activation(gate) * (up[0] if up else 1)
     expected = (weights[..., None] * (down @ hidden)[..., 0]).sum(dim=1)
-    error = sum(out.to(F32) for out in outputs) - expected
+    error = sum(out.to("cpu", F32) for out in outputs) - expected
     assert (error.norm(dim=1) < 2**-7 * expected.norm(dim=1)).all()

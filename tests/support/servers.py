@@ -11,6 +11,7 @@ from support.tensors import Random
 # Prompts outgrow the chunk, so prefills mix with decodes. Few batch sizes have a graph, so most are padded.
 LIMITS = {"requests": 32, "length": 1024, "chunk": 256, "cache_tokens": 16384, "token_bytes": 23040}
 GRAPHS = (1, 4, 16, 32)
+SWITCH_GRAPHS = (1, 4, 8, 16, 32)  # With the persistent kernel's largest batch
 EAGER = {
     "vllm": "--enforce-eager",
     "sglang": "--cuda-graph-backend-decode disabled --cuda-graph-backend-prefill disabled",
@@ -60,3 +61,26 @@ def errors_from(score, prompts, answers, record_property, name="log-probabilitie
     errors = (logprobs_of(answers) - scores_of(score, prompts, answers)).abs()
     record_property(name, f"mean error {errors.mean():.4f}, largest {errors.max():.3f}")
     return errors
+
+
+def assert_a_batch_may_grow_and_shrink(server, judge, prompts, noise, record_property):
+    """One long answer runs alone, then beside a crowd that thins out, twice over, and then alone again."""
+    first, *others = prompts
+    counts, answers = [120 + 3 * index for index in range(len(others))], []
+
+    def work():
+        with ThreadPoolExecutor(1) as pool:
+            long = pool.submit(server.generate, [first], 600, temperature=1, logprobs=True)
+            for crowd in (slice(0, len(others) // 2), slice(len(others) // 2, None)):
+                answers.extend(
+                    from_clients(
+                        server, others[crowd], counts[crowd], len(others), temperature=1, logprobs=True
+                    )
+                )
+        answers.insert(0, *long.result())
+
+    kernels = [name for name in server.kernels_of(work) if "decodeops::" in name]
+    errors = errors_from(judge, prompts, answers, record_property, "growing and shrinking")
+    assert errors.mean() < noise and max(each.mean() for each in errors.split([600, *counts])) < 3 * noise
+    # Only whole steps run either, on the two sides of the limit.
+    assert any("layers::" in name for name in kernels) and any("rope::" in name for name in kernels), kernels

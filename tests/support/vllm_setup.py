@@ -5,7 +5,7 @@ import functools
 from types import SimpleNamespace
 
 import torch
-from vllm import ModelRegistry
+from vllm import ModelRegistry, _custom_ops
 from vllm import config as configs
 from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
 from vllm.model_executor.models.llama import LlamaForCausalLM
@@ -16,7 +16,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends import flash_attn
 
 from support import engines
-from support.tensors import Random
+from support.tensors import E4M3, Random
 
 HEADS, KV_HEADS, HEAD_SIZE, BLOCK, PAGES = 4, 2, 32, 16, 8
 BATCHES = {  # Draft tokens, requests, padding rows, and the tokens that FlashAttention must get
@@ -54,6 +54,22 @@ def config_on_hopper(folder, monkeypatch):
     monkeypatch.setattr(flash_attn, "get_flash_attn_version", lambda **_: 3)
     with configs.set_current_vllm_config(config):
         yield config
+
+
+def with_kernels_for(kind, config, monkeypatch):
+    """So that vLLM chooses the kernels that it would on Hopper for such weights, without DeepGEMM."""
+    config.kernel_config.moe_backend = "marlin" if kind in (*engines.CONFIGS, engines.MIXED) else "triton"
+    if kind in engines.FP8_CONFIGS:
+        config.kernel_config.linear_backend = "triton" if kind == "fp8-blocks" else "cutlass"
+    elif kind == engines.MIXED:
+        config.kernel_config.linear_backend = "auto"
+        monkeypatch.setattr(torch.ops._C, "cutlass_scaled_mm_supports_fp4", lambda _: False, raising=False)
+    monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")
+    monkeypatch.setattr(type(current_platform), "supports_fp8", lambda *_: True)
+    monkeypatch.setattr(type(current_platform), "num_compute_units", lambda *_: 132)
+    for query in ("cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block_fp8"):
+        monkeypatch.setattr(_custom_ops, query, lambda _: True)
+    monkeypatch.setattr(_custom_ops, "scaled_fp8_quant", lambda x, scale: ((x / scale).to(E4M3), scale))
 
 
 def common_metadata(requests, padding=0):

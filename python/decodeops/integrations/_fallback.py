@@ -18,9 +18,14 @@ def first_set_option(options: dict[str, object], known: tuple[str, ...]) -> str 
     return next((name for name in set_names if not name.startswith(known)), None)
 
 
+def fallback_line(what: str, reason: object) -> str:
+    """Layers that differ only in their number share a line."""
+    return re.sub(r"\.\d+\.", ".*.", f"decodeops leaves {what} to the engine: {reason}")
+
+
 def log_fallback(what: str, reason: object) -> None:
-    """Warns once in a process. Layers that differ only in their number share a line."""
-    _warn_once(re.sub(r"\.\d+\.", ".*.", f"decodeops leaves {what} to the engine: {reason}"))
+    """Warns once in a process."""
+    _warn_once(fallback_line(what, reason))
 
 
 @cache

@@ -1,8 +1,17 @@
-"""The rows of an engine's batch that go to `gqa_paged_decode`."""
+"""The rows of an engine's batch that go to `gqa_paged_decode`, and the caches that they read."""
 
 from typing import NamedTuple
 
 from torch import Tensor
+
+
+class Cache(NamedTuple):
+    """A layer's. The scales are those of an FP8 cache."""
+
+    k: Tensor
+    v: Tensor
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
 
 
 class Rows(NamedTuple):

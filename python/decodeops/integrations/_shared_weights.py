@@ -1,17 +1,17 @@
-"""FP8 linear layers and experts, whose weights our kernels and the engine's both read where they lie.
+"""FP8 and 16-bit layers, whose weights our kernels and the engine's both read where they lie.
 
 So the engine keeps the large batches, for which it has real GEMMs, and can still move and reload the weights.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from decodeops import scaled_gemv
+from decodeops import gemv, scaled_gemv
 from decodeops.formats import UnsupportedScheme
 from decodeops.formats._checks import K_MULTIPLE
 from decodeops.integrations._fallback import log_fallback
@@ -19,10 +19,19 @@ from decodeops.linear import ExpertWeights
 from decodeops.reference.codes import SCALE_BLOCK, Quantization
 from decodeops.reference.moe import MAX_EXPERTS
 
-# The largest batches that are ours. Beyond them the engines' GEMMs are faster.
-LINEAR_TOKENS, EXPERT_TOKENS = 16, 64
+# The largest batches that are ours, from an H200. Beyond them the engines' GEMMs are as fast, or faster.
+FLOAT_TOKENS, FP8_BLOCK_TOKENS, FP8_ROW_TOKENS, EXPERT_TOKENS = 16, 64, 256, 256
 FP8 = torch.float8_e4m3fn
-_PLAIN_METHODS = ("Fp8LinearMethod", "CompressedTensorsLinearMethod")  # Others may first rotate the input
+_HALVES = (torch.float16, torch.bfloat16)
+# Others may first rotate the input.
+_PLAIN_METHODS = (
+    "Fp8LinearMethod",
+    "CompressedTensorsLinearMethod",
+    "ModelOptLinearMethod",
+    "ModelOptFp8LinearMethod",
+    "ModelOptFp8PcPtLinearMethod",
+)
+_FLOAT_METHODS = ("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
 
 # A compiled graph holds tensors alone, so its op finds a layer by the address of the weight.
 _layers: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -47,12 +56,34 @@ def _check(weight: Tensor, scales: Tensor | None, are_known: bool) -> None:
 
 def read_experts(weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> ExpertWeights:
     """One projection of a rank's experts, as the engines' Triton kernels take it, or UnsupportedScheme."""
-    if weight.dtype not in ((torch.float16, torch.bfloat16) if scales is None else (FP8,)):
+    if weight.dtype not in (_HALVES if scales is None else (FP8,)):
         raise UnsupportedScheme(f"{weight.dtype} experts are not supported")
     if len(weight) > MAX_EXPERTS:
         raise UnsupportedScheme(f"more than {MAX_EXPERTS} experts are not supported")
-    _check(weight, scales, scales is not None and _are_block_scales(scales, weight))
-    return ExpertWeights(weight, scales, bias=bias)
+    if scales is None or _are_block_scales(scales, weight):
+        _check(weight, scales, True)
+        return ExpertWeights(weight, scales, bias=bias)
+    experts, outputs, _ = weight.shape
+    _check(weight, scales, scales.shape in ((experts,), (experts, 1, 1), (experts, outputs, 1)))
+    return ExpertWeights(weight, alpha=scales.view(experts, -1), bias=bias)
+
+
+@dataclass
+class SharedExperts:
+    """A rank's FP8 or 16-bit experts."""
+
+    options: dict[str, Any]  # Of `expert_layer`
+    tokens: ClassVar = EXPERT_TOKENS
+
+    def operands(self, layer: Any) -> list[ExpertWeights]:
+        """By the names that both engines give them."""
+
+        def find(stack: str, *keys: str) -> Any:
+            tensors = (getattr(layer, f"{stack}_{key}", None) for key in keys)
+            return next((tensor for tensor in tensors if tensor is not None), None)
+
+        keys = ["weight"], ["weight_scale_inv", "weight_scale"], ["bias", "weight_bias"]
+        return [read_experts(*(find(stack, *each) for each in keys)) for stack in ("w13", "w2")]
 
 
 def quantization_of_experts(weight: Tensor, quantize_x: Quantization | None) -> Quantization | None:
@@ -62,7 +93,7 @@ def quantization_of_experts(weight: Tensor, quantize_x: Quantization | None) -> 
 
 def share_fp8_linear(
     layer: Any, loaded: Tensor, quantize_x: Quantization | None, batch_invariant: bool
-) -> None:
+) -> "Fp8Apply":
     """Follows the engine's processing of the weight `loaded`, or raises UnsupportedScheme."""
     method = layer.quant_method
     if type(method).__name__ not in _PLAIN_METHODS:
@@ -79,9 +110,11 @@ def share_fp8_linear(
     if quantize_x == "tensor" and (input_scale is None or input_scale.numel() != 1):
         quantize_x = None  # The engine's kernel leaves activations in 16 bits
     if not isinstance(method.apply, Fp8Apply):  # It is, when weights are loaded again
-        method.apply = Fp8Apply(method.apply, len(weight), quantize_x, batch_invariant)
+        tokens = FP8_BLOCK_TOKENS if _are_block_scales(scales, weight) else FP8_ROW_TOKENS
+        method.apply = Fp8Apply(method.apply, len(weight), tokens, quantize_x, batch_invariant)
     layer.requires_unquantized_input = True  # Or vLLM may quantise it in the kernel before
     _layers[weight.data_ptr()] = layer
+    return method.apply
 
 
 def _read_fp8_linear(layer: Any) -> tuple[Tensor, Tensor]:
@@ -98,6 +131,7 @@ class Fp8Apply:
 
     stock: Callable[..., Tensor]
     outputs: int
+    tokens: int
     quantize_x: Quantization | None
     batch_invariant: bool
 
@@ -112,8 +146,17 @@ class Fp8Apply:
         return self.run(layer, x, bias)
 
     def run(self, layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
-        if not is_ours(x.shape[:-1].numel(), LINEAR_TOKENS, self.batch_invariant):
+        if not is_ours(x.shape[:-1].numel(), self.tokens, self.batch_invariant):
             return self.stock(layer, x, bias)
+        return self.multiply(layer, x, bias)
+
+    def operands(self, layer: Any) -> ExpertWeights:
+        weight, scales = _read_fp8_linear(layer)
+        if _are_block_scales(scales, weight):
+            return ExpertWeights(weight, scales, bias=layer.bias)
+        return ExpertWeights(weight, alpha=scales, bias=layer.bias)
+
+    def multiply(self, layer: Any, x: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
         weight, scales = _read_fp8_linear(layer)
         x_scales = layer.input_scale if self.quantize_x == "tensor" else None
         return scaled_gemv(
@@ -124,15 +167,52 @@ class Fp8Apply:
             bias,
             quantize_x=self.quantize_x,
             batch_invariant=self.batch_invariant,
+            **options,
         )
 
 
 @torch.library.custom_op("decodeops_plugins::fp8_linear", mutates_args=())
 def _choose_at_run_time(weight: Tensor, x: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
     layer = _layers[weight.data_ptr()]
-    return layer.quant_method.apply.run(layer, x.contiguous(), bias).contiguous()
+    return layer.decodeops.run(layer, x.contiguous(), bias).contiguous()
 
 
 @_choose_at_run_time.register_fake
 def _(weight: Tensor, x: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
     return x.new_empty(*x.shape[:-1], outputs)
+
+
+def share_float_linear(layer: Any) -> "FloatApply":
+    """For a loaded linear layer or output head, or UnsupportedScheme."""
+    method = layer.quant_method
+    if type(method).__name__ not in _FLOAT_METHODS:
+        raise UnsupportedScheme(f"{type(method).__name__} is not supported")
+    weight = layer.weight
+    if weight.dtype not in _HALVES or weight.dim() != 2 or not weight.is_contiguous() or weight.shape[1] % 8:
+        raise UnsupportedScheme(f"a {weight.dtype} weight of {list(weight.shape)} is not supported")
+    if not isinstance(method.apply, FloatApply):
+        method.apply = FloatApply(method.apply)
+    return method.apply
+
+
+@dataclass
+class FloatApply:
+    """Stands in for `apply` on an engine's method for 16-bit weights."""
+
+    stock: Callable[..., Tensor]
+    tokens: ClassVar = FLOAT_TOKENS
+
+    def __call__(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self.multiply(layer, x, bias) if self.takes(layer, x) else self.stock(layer, x, bias)
+
+    def takes(self, layer: Any, x: Tensor) -> bool:
+        """One trace serves all batch sizes, and there `gemv` hands the large ones to cuBLAS."""
+        if not isinstance(x, Tensor) or x.dtype != layer.weight.dtype:
+            return False
+        return torch.compiler.is_compiling() or x.shape[:-1].numel() <= self.tokens
+
+    def operands(self, layer: Any) -> ExpertWeights:
+        return ExpertWeights(layer.weight, bias=layer.bias)
+
+    def multiply(self, layer: Any, x: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+        return gemv(layer.weight, x, bias, **options)

@@ -1,8 +1,10 @@
-"""The SGLang plugin: `--decode-attention-backend decodeops` and `--quantization decodeops`."""
+"""The SGLang plugin: `DECODEOPS=1`, `--decode-attention-backend decodeops`, `--quantization decodeops`."""
+
+from decodeops.integrations._switch import is_switched_on
 
 
 def register() -> None:
-    """The entry point, which SGLang calls in each of its processes. Without the flags it changes nothing."""
+    """The entry point, which SGLang calls in each of its processes. By itself it changes nothing."""
     from sglang.srt import server_args
     from sglang.srt.layers.quantization import QUANTIZATION_METHODS
 
@@ -17,3 +19,17 @@ def register() -> None:
     ours_first = {**CONFIGS, **QUANTIZATION_METHODS}
     QUANTIZATION_METHODS.clear()
     QUANTIZATION_METHODS.update(ours_first)
+    if is_switched_on():
+        from decodeops.integrations.sglang.switch import switch_on
+
+        switch_on()
+
+
+def install() -> None:
+    """Registers and applies the hooks. SGLang would only log one that does not fit, but this raises."""
+    from sglang.srt.plugins.hook_registry import HookRegistry
+
+    register()
+    HookRegistry.apply_hooks()
+    if missing := set(HookRegistry._hooks) - HookRegistry._patched:
+        raise RuntimeError(f"this release of SGLang has no {', '.join(sorted(missing))}")

@@ -24,8 +24,13 @@ _BACKENDS = {
 _POOLS = ("MHATokenToKVPool", "MLATokenToKVPool", "SWAKVPool", "HybridLinearKVPool")
 
 
-def take_over(runner: Any, backend: Any) -> None:
-    """Changes this instance of a back end in place, so SGLang's checks of its class hold as before."""
+def decoding_part(backend: Any) -> Any:
+    is_pair = type(backend).__name__ == "HybridAttnBackend"  # One for prefill, one for decode
+    return backend.decode_backend if is_pair else backend
+
+
+def take_over(runner: Any, backend: Any) -> str | None:
+    """Changes this instance in place, so SGLang's checks of its class hold as before. Or says why not."""
     kind, pool = type(backend).__name__, type(runner.token_to_kv_pool).__name__
     features = {
         f"the back end {kind}": kind not in _BACKENDS,
@@ -34,15 +39,17 @@ def take_over(runner: Any, backend: Any) -> None:
         "decode context parallelism": get_parallel().attn_dcp_size > 1,
     }
     if feature := first_used(features):
-        log_fallback("attention", f"{feature} is not supported")
-        return
+        return f"{feature} is not supported"
     batch_invariant = get_exec().deterministic.enable_deterministic_inference
     backend.forward_decode = _BACKENDS[kind].decode(backend, batch_invariant)
     if batch_invariant:  # A token then has the same bits whether it is decoded or is part of a prompt
         _extend_with(backend, _BACKENDS[kind].prefill(backend), ForwardMode.EXTEND, ForwardMode.MIXED)
-    if not get_spec().speculative_num_draft_tokens:
-        return
+    if get_spec().speculative_num_draft_tokens:
+        _take_verification(backend, batch_invariant)
+    return None
 
+
+def _take_verification(backend: Any, batch_invariant: bool) -> None:
     reasons = {
         "it needs --speculative-attention-mode decode": get_spec().speculative_attention_mode != "decode",
         "deterministic inference is not supported": batch_invariant,
@@ -51,7 +58,7 @@ def take_over(runner: Any, backend: Any) -> None:
     if reason := first_used(reasons):
         log_fallback("the verification of drafts", reason)
     else:
-        _extend_with(backend, _BACKENDS[kind].verify(backend), ForwardMode.TARGET_VERIFY)
+        _extend_with(backend, _BACKENDS[type(backend).__name__].verify(backend), ForwardMode.TARGET_VERIFY)
 
 
 def _extend_with(backend: Any, ours: Forward, *modes: ForwardMode) -> None:

@@ -10,9 +10,13 @@ from sglang.srt import server_args
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+from decodeops.integrations._fallback import log_fallback
 from decodeops.integrations._quantized import NAME
+from decodeops.integrations._switch import is_switched_on
 
 _MARK = "_decodeops_attention"
+# SGLang passes each back end that it has built to this, for the parts that a hybrid model adds.
+BACKEND_BUILT = "sglang.srt.layers.attention.attention_registry.attn_backend_wrapper"
 
 
 def add_attention_flag() -> None:
@@ -20,9 +24,7 @@ def add_attention_flag() -> None:
     register_attention_backend(NAME)(_refuse)
     resolve = "resolve_once" if hasattr(server_args.ServerArgs, "resolve_once") else "__post_init__"  # 0.5
     HookRegistry.register(f"sglang.srt.server_args.ServerArgs.{resolve}", _hide_name, HookType.BEFORE)
-    # SGLang passes each back end that it has built to this, for the parts that a hybrid model adds.
-    built = "sglang.srt.layers.attention.attention_registry.attn_backend_wrapper"
-    HookRegistry.register(built, _take_over_if_marked, HookType.BEFORE)
+    HookRegistry.register(BACKEND_BUILT, _take_over_if_marked, HookType.BEFORE)
 
 
 def _hide_name(arguments: Any) -> None:
@@ -33,11 +35,11 @@ def _hide_name(arguments: Any) -> None:
 
 
 def _take_over_if_marked(runner: Any, full_attn_backend: Any) -> None:
-    if getattr(runner.server_args, _MARK, False) and not runner.is_draft_worker:
-        from decodeops.integrations.sglang.attention import take_over
+    if getattr(runner.server_args, _MARK, False) and not runner.is_draft_worker and not is_switched_on():
+        from decodeops.integrations.sglang.attention import decoding_part, take_over
 
-        is_pair = type(full_attn_backend).__name__ == "HybridAttnBackend"  # One for prefill, one for decode
-        take_over(runner, full_attn_backend.decode_backend if is_pair else full_attn_backend)
+        if reason := take_over(runner, decoding_part(full_attn_backend)):
+            log_fallback("attention", reason)
 
 
 def _refuse(runner: Any) -> NoReturn:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from decodeops import gqa_paged_decode_out, mla_paged_decode_out
 from decodeops.integrations._fallback import first_set_option, first_used
+from decodeops.integrations._replace import replaced
 from decodeops.integrations._rows import leading_rows
 from decodeops.integrations.sglang.cache import unreadable
-from decodeops.integrations.sglang.substitute import Declined, Forward, Query, replaced, with_kernel
+from decodeops.integrations.sglang.substitute import Declined, Forward, Query, with_kernel
 from decodeops.reference.attention import MAX_TREE_TOKENS
 from decodeops.reference.mla import split_latent
 

@@ -6,9 +6,10 @@ from typing import Any, Literal
 from torch import Tensor
 
 from decodeops.integrations._fallback import first_set_option, first_used, log_fallback
+from decodeops.integrations._replace import replaced
 from decodeops.integrations.sglang.cache import attend, unsupported
 from decodeops.integrations.sglang.drafts import places_among_drafts
-from decodeops.integrations.sglang.substitute import Declined, Forward, Query, replaced, with_kernel
+from decodeops.integrations.sglang.substitute import Declined, Forward, Query, with_kernel
 from decodeops.reference.attention import MAX_TREE_TOKENS
 
 Phase = Literal["decode", "verify", "prefill"]

@@ -9,7 +9,8 @@ from sglang.srt.layers.quantization.base_config import QuantizationConfig
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod, UnquantizedLinearMethod
 from sglang.srt.runtime_context import get_exec
 
-from decodeops.integrations._quantized import NAME, NVFP4, ConfigFacts, Engine, Takeover, claim, stock_method
+from decodeops.integrations._layers import Engine
+from decodeops.integrations._quantized import NAME, NVFP4, ConfigFacts, Takeover, claim, stock_method
 
 _NAME_WITH_FILE = f"{NAME}-with-file"
 
@@ -19,7 +20,7 @@ class DecodeopsConfig(ConfigFacts, QuantizationConfig):
 
     def __init__(self) -> None:
         super().__init__()
-        self.get_quant_method = Takeover(self, {}, _engine())  # type: ignore[method-assign]
+        self.get_quant_method = Takeover(self, {}, engine())  # type: ignore[method-assign]
 
     @classmethod
     def override_quantization_method(cls, hf_quant_cfg: dict[str, Any], user_quant: str | None) -> str | None:
@@ -31,14 +32,14 @@ class DecodeopsConfig(ConfigFacts, QuantizationConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> QuantizationConfig:
         stock = get_quantization_config(_stock_method(config)).from_config(config)
-        stock.get_quant_method = Takeover(stock, config, _engine())
+        stock.get_quant_method = Takeover(stock, config, engine())
         return stock
 
     def get_scaled_act_names(self) -> list[str]:
         return []
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
-        if isinstance(layer, _engine().experts_class):
+        if isinstance(layer, engine().experts_class):
             settings = inspect.signature(UnquantizedFusedMoEMethod).parameters  # They differ between releases
             return UnquantizedFusedMoEMethod(*(getattr(layer, name) for name in settings))
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
@@ -55,12 +56,13 @@ class ConfigWithFile(DecodeopsConfig):
 CONFIGS = {NAME: DecodeopsConfig, _NAME_WITH_FILE: ConfigWithFile}
 
 
-def _engine() -> Engine:
+def engine() -> Engine:
     from sglang.srt.layers.moe.fused_moe_triton import FusedMoE  # Too heavy to import with every plugin
 
-    from decodeops.integrations.sglang.experts import share_experts
+    from decodeops.integrations.sglang.experts import pack_experts, share_experts
 
-    return Engine(LinearBase, FusedMoE, share_experts, _is_deterministic, _is_offloading)
+    experts = share_experts, pack_experts, lambda _: None  # Triton is its default on Hopper
+    return Engine(LinearBase, FusedMoE, *experts, _is_deterministic, _is_offloading)
 
 
 def _stock_method(config: dict[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """Runs a back end's own `forward_decode` or `forward_extend` with another kernel at its end."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -14,17 +14,6 @@ Forward = Callable[..., Tensor]
 
 class Declined(Exception):
     """Names what our kernel does not support in a call."""
-
-
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """For one call, so that prefills and draft models, which share the owner, keep their kernel."""
-    stock = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, stock)
 
 
 class Query:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from decodeops.integrations._fallback import first_used, log_fallback
+from decodeops.integrations._replace import replaced
 from decodeops.integrations.sglang.cache import attend, unsupported
 from decodeops.integrations.sglang.drafts import DraftKernel
-from decodeops.integrations.sglang.substitute import Forward, replaced
+from decodeops.integrations.sglang.substitute import Forward
 
 
 def decode(backend: Any, batch_invariant: bool) -> Forward:

@@ -18,7 +18,7 @@ from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
 from decodeops import gqa_paged_decode_out
 from decodeops.integrations._fallback import first_used, log_fallback
-from decodeops.integrations._rows import Rows, leading_rows
+from decodeops.integrations._rows import Cache, Rows, leading_rows
 
 _FP8 = torch.float8_e4m3fn
 
@@ -141,25 +141,33 @@ class DecodeopsImpl(FlashAttentionImpl):
             self._flash_attention(layer, query[rest], key, value, kv_cache, attn_metadata.rest, output[rest])
         return output
 
-    def _decode(self, layer: Any, query: Tensor, kv_cache: Tensor, rows: Rows, output: Tensor) -> None:
+    def cache_of(self, layer: Any, kv_cache: Tensor) -> Cache:
         cache = kv_cache.view(_FP8) if self.has_fp8_cache else kv_cache
-        k_cache, v_cache = cache.transpose(1, 2).split(self.head_size, dim=-1)
+        k, v = cache.transpose(1, 2).split(self.head_size, dim=-1)
+        return Cache(k, v, layer._k_scale, layer._v_scale) if self.has_fp8_cache else Cache(k, v)
+
+    @property
+    def window(self) -> int | None:
         earlier_keys, _ = self.sliding_window
+        return earlier_keys + 1 if earlier_keys >= 0 else None
+
+    def _decode(self, layer: Any, query: Tensor, kv_cache: Tensor, rows: Rows, output: Tensor) -> None:
+        cache = self.cache_of(layer, kv_cache)
         gqa_paged_decode_out(
             output[: rows.tokens],
             None,
             query[: rows.tokens],
-            k_cache,
-            v_cache,
+            cache.k,
+            cache.v,
             None,
             rows.table,
             self.scale,
             seq_lens=rows.seq_lens,
             q_indptr=rows.q_indptr,
             max_q_len=rows.max_q_len,
-            k_scale=layer._k_scale if self.has_fp8_cache else None,
-            v_scale=layer._v_scale if self.has_fp8_cache else None,
-            window=earlier_keys + 1 if earlier_keys >= 0 else None,
+            k_scale=cache.k_scale,
+            v_scale=cache.v_scale,
+            window=self.window,
             soft_cap=self.logits_soft_cap or None,
             sinks=self.sinks,
             alibi_slopes=self.alibi_slopes,

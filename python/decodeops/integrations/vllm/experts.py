@@ -1,59 +1,114 @@
-"""`expert_layer` in the place of vLLM's Triton experts. The routing and the shared experts stay vLLM's."""
+"""`expert_layer` in the place of vLLM's experts. The routing and the shared experts stay vLLM's."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from decodeops.formats import UnsupportedScheme
+from decodeops.formats.schemes import Config
 from decodeops.integrations._fallback import first_used, log_fallback
+from decodeops.integrations._packed import PackedExperts
 from decodeops.integrations._shared_weights import (
     EXPERT_TOKENS,
+    SharedExperts,
     is_ours,
     quantization_of_experts,
     read_experts,
 )
-from decodeops.linear import ExpertWeights, expert_layer
+from decodeops.linear import expert_layer
 from decodeops.reference.codes import Quantization
 from decodeops.reference.moe import MAX_CHOICES
 
-_READABLE = ("TritonExperts", "TritonOrDeepGemmExperts")  # The others reorder the weights
+# The others reorder the weights.
+_READABLE = ("TritonExperts", "TritonOrDeepGemmExperts", "CutlassExpertsFp8", "TritonOrCutlassExperts")
 _NO_GATE = "_no_mul"
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")  # vLLM's names are ours
 
 
-def share_experts(layer: Any, quantize_x: Quantization | None, batch_invariant: bool) -> None:
+def prefer_triton(layer: Any) -> None:
+    """On Hopper vLLM 0.36 prefers a kernel of FlashInfer's that shuffles gates and ups. Triton's does not."""
+    from vllm.model_executor.layers.fused_moe.oracle.unquantized import select_unquantized_moe_backend
+
+    method, sizes = layer.quant_method, layer.moe_config
+    if getattr(getattr(method, "unquantized_backend", None), "name", None) != "FLASHINFER_CUTEDSL":
+        return
+    is_padded = sizes.intermediate_size_per_partition != sizes.intermediate_size_per_partition_unpadded
+    try:
+        _options(layer, _exchange(sizes) | {"a choice": sizes.moe_backend != "auto" or is_padded}, False)
+    except UnsupportedScheme:  # They will not be ours
+        return
+    triton = select_unquantized_moe_backend(replace(sizes, moe_backend="triton"))
+    method.unquantized_backend, method.experts_cls = triton
+
+
+def _exchange(sizes: Any) -> dict[str, object]:
+    parallel = sizes.moe_parallel_config
+    return {
+        "an exchange of tokens between ranks": parallel.dp_size * parallel.pcp_size * parallel.sp_size > 1
+    }
+
+
+def share_experts(layer: Any, quantize_x: Quantization | None, batch_invariant: bool) -> SharedExperts:
     kernel = layer.quant_method.moe_kernel
     name = type(kernel.fused_experts if kernel else layer.quant_method).__name__
     if name not in _READABLE:
         raise UnsupportedScheme(f"they are laid out for {name}, and not for --moe-backend triton")
-    quantization, first_expert = kernel.fused_experts.quant_config, _first_expert(layer.expert_map)
-    activation = layer.activation.value.removesuffix(_NO_GATE)
+    quantization = kernel.fused_experts.quant_config
     features = {
         "an exchange of tokens between ranks": "NoDPEP" not in type(kernel.prepare_finalize).__name__,
+        "a clamp": quantization.gemm1_clamp_limit is not None,
+        "a bias that the kernel is not given": layer.moe_config.has_bias and quantization.w1_bias is None,
+    }
+    options = _options(layer, features, batch_invariant)
+    options["quantize_x"] = quantization_of_experts(layer.w13_weight, quantize_x)
+    read_experts(layer.w13_weight, quantization.w1_scale, quantization.w1_bias)
+    read_experts(layer.w2_weight, quantization.w2_scale, quantization.w2_bias)
+    if not isinstance(kernel.apply, ExpertsApply):  # It may be, when weights are loaded again
+        kernel.apply = ExpertsApply(kernel.apply, kernel, options)
+    return SharedExperts(options)
+
+
+def pack_experts(layer: Any, config: Config, name: str, batch_invariant: bool) -> PackedExperts:
+    """The method keeps its class, by whose name vLLM's loader lays out the weights."""
+    method, sizes = layer.quant_method, layer.moe_config
+    features = _exchange(sizes) | {
+        "moving 4-bit experts between ranks": sizes.moe_parallel_config.enable_eplb,
+        "a kernel that routes the tokens itself": method.is_monolithic,
+        "a padded hidden size": sizes.hidden_dim != sizes.hidden_dim_unpadded,
+    }
+    options = _options(layer, features, batch_invariant)
+    packed = PackedExperts.convert(config, layer, name, layer.global_num_experts, options)
+
+    def apply(layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:
+        return expert_layer(x, *packed.operands(layer), topk_weights, topk_ids, **options)
+
+    method.apply = apply
+    method.get_fused_moe_quant_config = method.maybe_make_prepare_finalize = lambda *_, **__: None
+    return packed
+
+
+def _options(layer: Any, features: dict[str, object], batch_invariant: bool) -> dict[str, Any]:
+    """Those of `expert_layer`, unless the layer has one of these features or another that we lack."""
+    first_expert, activation = _first_expert(layer.expert_map), layer.activation.value.removesuffix(_NO_GATE)
+    features = features | {
         "a placement that is not contiguous": first_expert is None,
         f"the activation {layer.activation.value}": activation not in _ACTIVATIONS,
-        "a clamp": layer.swiglu_limit is not None or quantization.gemm1_clamp_limit is not None,
-        "a bias that the kernel is not given": layer.moe_config.has_bias and quantization.w1_bias is None,
+        "a clamp of the gate": layer.swiglu_limit is not None,
         "a routing weight on the input": layer.apply_router_weight_on_input,
         f"a choice of {layer.top_k} experts": layer.top_k > MAX_CHOICES,
         "LoRA": layer.moe_config.is_lora_enabled,
     }
     if feature := first_used(features):
         raise UnsupportedScheme(f"{feature} is not supported")
-    read_experts(layer.w13_weight, quantization.w1_scale, quantization.w1_bias)
-    read_experts(layer.w2_weight, quantization.w2_scale, quantization.w2_bias)
-    if not isinstance(kernel.apply, ExpertsApply):  # It may be, when weights are loaded again
-        options = {
-            "first_expert": first_expert,
-            "activation": activation,
-            "gated": not layer.activation.value.endswith(_NO_GATE),
-            "quantize_x": quantization_of_experts(layer.w13_weight, quantize_x),
-            "batch_invariant": batch_invariant,
-        }
-        kernel.apply = ExpertsApply(kernel.apply, kernel, options)
+    return {
+        "first_expert": first_expert,
+        "activation": activation,
+        "gated": not layer.activation.value.endswith(_NO_GATE),
+        "batch_invariant": batch_invariant,
+    }
 
 
 def _first_expert(local_ids: Tensor | None) -> int | None:
@@ -89,6 +144,6 @@ class ExpertsApply:
         if has_hook or not is_ours(len(hidden_states), EXPERT_TOKENS, self.options["batch_invariant"]):
             return self.stock(hidden_states, w1, w2, topk_weights, topk_ids, *settings, **named_settings)
         config = experts.quant_config
-        gate_up = ExpertWeights(w1, config.w1_scale, bias=config.w1_bias)
-        down = ExpertWeights(w2, config.w2_scale, bias=config.w2_bias)
+        gate_up = read_experts(w1, config.w1_scale, config.w1_bias)
+        down = read_experts(w2, config.w2_scale, config.w2_bias)
         return expert_layer(hidden_states, gate_up, down, topk_weights, topk_ids, **self.options)

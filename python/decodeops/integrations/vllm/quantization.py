@@ -4,16 +4,20 @@ from typing import Any
 
 from vllm import envs
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
-from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
 
-from decodeops.integrations._quantized import NAME, ConfigFacts, Engine, Takeover, claim, stock_method
-from decodeops.integrations.vllm.experts import share_experts
-from decodeops.integrations.vllm.loading import guard_loaders
+from decodeops.integrations._layers import Engine
+from decodeops.integrations._packed import PackedMethod
+from decodeops.integrations._quantized import NAME, ConfigFacts, Takeover, claim, stock_method
+from decodeops.integrations.vllm.experts import pack_experts, prefer_triton, share_experts
+from decodeops.integrations.vllm.loading import check_for_missing_weights
+
+QuantizeMethodBase.register(PackedMethod)  # A reload processes the weights of no other methods
 
 
 class GuardedTakeover(Takeover):
     def __call__(self, layer: Any, prefix: str) -> Any:
-        guard_loaders()  # Here, so that it happens in each worker, and only under the flag
+        check_for_missing_weights()  # Here, so that it happens in each worker, and only under the flag
         return super().__call__(layer, prefix)
 
 
@@ -22,7 +26,7 @@ class DecodeopsConfig(ConfigFacts, QuantizationConfig):
 
     def __init__(self) -> None:
         super().__init__()
-        self.get_quant_method = GuardedTakeover(self, {}, _engine())  # type: ignore[method-assign]
+        self.get_quant_method = GuardedTakeover(self, {}, engine())  # type: ignore[method-assign]
 
     @classmethod
     def override_quantization_method(
@@ -33,7 +37,7 @@ class DecodeopsConfig(ConfigFacts, QuantizationConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> QuantizationConfig:
         stock = get_quantization_config(_stock_method(config)).from_config(config)
-        stock.get_quant_method = GuardedTakeover(stock, config, _engine())
+        stock.get_quant_method = GuardedTakeover(stock, config, engine())
         return stock
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
@@ -45,11 +49,12 @@ class DecodeopsConfig(ConfigFacts, QuantizationConfig):
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
 
 
-def _engine() -> Engine:
+def engine() -> Engine:
     from vllm.model_executor.layers.fused_moe import RoutedExperts  # Too heavy to import with every plugin
     from vllm.model_executor.layers.linear import LinearBase
 
-    return Engine(LinearBase, RoutedExperts, share_experts, _is_deterministic, _is_offloading)
+    experts = share_experts, pack_experts, prefer_triton
+    return Engine(LinearBase, RoutedExperts, *experts, _is_deterministic, _is_offloading)
 
 
 def _stock_method(config: dict[str, Any], hf_config: Any = None) -> str:

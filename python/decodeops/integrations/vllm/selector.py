@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
@@ -20,7 +21,9 @@ class Selector(DecodeopsBackend):
         ours = MlaBackend if layer["use_mla"] else DecodeopsBackend
         if reasons := ours.validate_configuration(device_capability=device_capability, **layer):
             log_fallback("attention", ", ".join(reasons))
-            path = current_platform.get_attn_backend_cls(None, AttentionSelectorConfig(**layer))
+            config = get_current_vllm_config()  # vLLM does not pass on the heads, which its choice depends on
+            heads = config.model_config.get_num_attention_heads(config.parallel_config)
+            path = current_platform.get_attn_backend_cls(None, AttentionSelectorConfig(**layer), heads)
             module, _, name = path.rpartition(".")
             cls._chosen = module, name
         else:
