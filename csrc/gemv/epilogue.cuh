@@ -103,8 +103,8 @@ class Outputs {
   __device__ Outputs(const Call& call, int matrix, int first_row, int live)
       : first_(first_row >> call.gate_shift),
         live_(min(live, kCount) >> call.gate_shift),
-        out_(static_cast<char*>(call.epilogue.out.data) + matrix * call.out_matrix_bytes +
-             (int64_t{first_} << (!kIsUsual && call.has(kFp32Out) ? 2 : 1))) {}
+        out_(static_cast<char*>(call.epilogue.out.data) + ((matrix * call.epilogue.out.stride[0] + first_)
+                                                           << (!kIsUsual && call.has(kFp32Out) ? 2 : 1))) {}
 
   // Starts to load what write() would otherwise wait for. Adding -0 changes nothing.
   __device__ Residual fetch_residual(const Call& call, uint32_t out_row) const {

@@ -102,7 +102,7 @@ enum class WeightFormat : uint8_t { plain, bytes, int4, fp4 };
 struct Weights {
   WeightFormat format = WeightFormat::plain;
   DType dtype = DType::e4m3;  // Of 8-bit weights. Plain ones have x's, fp16 or bf16
-  Rows<2> scales;             // Of 4-bit weights: [L, N, groups], with dense rows. FP4's are 4-byte aligned
+  Rows<2> scales;             // Of 4-bit weights: [L, N, groups], with dense rows. FP4's are 2-byte aligned
   Strided<const int8_t, 2> zeros;  // Of INT4, shaped as `scales`; optional
   int group_size = 0;              // 16 for FP4, and otherwise a multiple of 32
 };

@@ -7,7 +7,7 @@
 
 namespace decodeops::gemv {
 
-constexpr int kFp4ScaleAlignment = 4;
+constexpr int kFp4ScaleAlignment = 2;
 
 constexpr int64_t scale_blocks(int size) { return (size + kScaleBlock - 1) / kScaleBlock; }
 

@@ -65,12 +65,35 @@ class ManyRowsBlock {
 
   static constexpr int kBarriersReady = 6;  // The id of a barrier, at which the producer waits for them
 
+  __device__ Window window_from(const Tile& tile, int first_k_tile) const {
+    return {stage_address(call_.stages) + windows_.stage() * call_.window_bytes, tile, first_k_tile,
+            uniform_min(tile.end_k_tile, first_k_tile + call_.window_k_tiles)};
+  }
+
   template <class Visit>
   __device__ void for_each_window(const Tile& tile, Visit visit) const {
 #pragma unroll 1
-    for (int first = tile.first_k_tile; first < tile.end_k_tile; first += call_.window_k_tiles) {
-      visit(Window{stage_address(call_.stages) + windows_.stage() * call_.window_bytes, tile, first,
-                   uniform_min(tile.end_k_tile, first + call_.window_k_tiles)});
+    for (int first = tile.first_k_tile; first < tile.end_k_tile; first += call_.window_k_tiles)
+      visit(window_from(tile, first));
+  }
+
+  // By whole warps.
+  template <class Format>
+  __device__ void request_window(const Window& window, uint32_t thread, int threads) const {
+    if constexpr (Format::Scales::kKind == ScaleKind::groups) {
+      GroupWindow::request(call_, window, 0, window.item.rows, thread, threads);
+    } else {
+      const int k_tile = window.first_k_tile + thread % kBlockWindowKTiles,
+                first = thread / kBlockWindowKTiles, step = threads / kBlockWindowKTiles;
+      if (k_tile >= window.end_k_tile) return;
+#pragma unroll 1
+      for (int i = first; i < scheduler_.tile_rows / 8; i += step)
+        BlockScales::request_block(call_, window, k_tile, i / 2 * kWarpRows, i % 2);
+      if (!call_.has(kXGroupScales)) return;
+      if (!call_.has(kExperts)) return BlockScales::request_columns(call_, window, k_tile, first, step);
+#pragma unroll 2
+      for (int column = first; column < window.item.columns; column += step)
+        BlockScales::request_column(call_, window, k_tile, column, x_row(window.item.first_column + column));
     }
   }
 

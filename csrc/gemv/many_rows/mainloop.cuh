@@ -15,7 +15,6 @@ template <class Format, int kMostColumns>
 class Consumer : TileOutputs {
   using Scales = typename Format::Scales;
   using Sums = float[kMostColumns / 8][4];
-  static constexpr bool kHasGroups = Scales::kKind == ScaleKind::groups;
   static constexpr int kRowBytes = kTileRowBytes<Format>;
 
  public:
@@ -65,19 +64,18 @@ class Consumer : TileOutputs {
     fence_barrier_init();
   }
 
-  // The consumers have nothing else to do yet, and are many. So they fetch the block's first window of group
-  // scales.
+  // The consumers have nothing else to do yet, and are many. So they fetch the block's first window.
   __device__ void start(const Tile& tile) const {
-    if constexpr (kHasGroups) {
-      if (!call_.has(kConstantWeights)) wait_for_prior_kernels();
-      GroupWindow::request(call_, {stage_address(call_.stages), tile, tile.first_k_tile, 0}, 0, tile.rows,
-                           thread_afresh() - kWarpgroupThreads, call_.consumer_warps * kWarpSize);
+    if (has_windows<Format>()) {
+      if (!call_.has(kConstantWeights) || call_.has(kXGroupScales)) wait_for_prior_kernels();
+      request_window<Format>(window_from(tile, tile.first_k_tile), thread_afresh() - kWarpgroupThreads,
+                             call_.consumer_warps * kWarpSize);
       commit_copies();
     }
     wait_for_prior_kernels();
     let_next_kernel_start();
     if (scheduler_.sharers > 1) wait_for_cluster();
-    if constexpr (kHasGroups) wait_for_copies<0>();
+    if (has_windows<Format>()) wait_for_copies<0>();
     sync_consumers();  // The barriers and the first window are ready
   }
 

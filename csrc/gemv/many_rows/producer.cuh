@@ -8,7 +8,6 @@ namespace decodeops::gemv {
 
 template <class Format>
 class Producer : ManyRowsBlock {
-  static constexpr bool kHasGroups = Format::Scales::kKind == ScaleKind::groups;
   static constexpr int kXSlabs = sizeof(typename Format::Operand), kRowBytes = kTileRowBytes<Format>;
 
  public:
@@ -98,7 +97,8 @@ class Producer : ManyRowsBlock {
   __device__ void copy_windows(const Tile& tile) {
     for_each_window(tile, [&](const Window& window) {
       windows_.produce([&](int, Barrier& full) {
-        request_window(window, tile.is_first && window.first_k_tile == tile.first_k_tile);
+        if (!tile.is_first || window.first_k_tile != tile.first_k_tile)
+          request_window<Format>(window, thread_afresh() % kScaleThreads, kScaleThreads);
         arrive_after_both(full);
       });
     });
@@ -137,26 +137,6 @@ class Producer : ManyRowsBlock {
     for (int row = 0; row < 4 * kScaleThreads; row += kScaleThreads) {
       if (row + thread < tile.rows) prefetch_line(line);
       line += (kScaleThreads >> call_.stack_shift) * call_.weight.stride[1];
-    }
-  }
-
-  __device__ void request_window(const Window& window, bool is_first) const {
-    const int thread = thread_afresh() % kScaleThreads;
-    if constexpr (kHasGroups) {
-      if (!is_first) GroupWindow::request(call_, window, 0, window.item.rows, thread, kScaleThreads);
-    } else {
-      const int k_tile = window.first_k_tile + thread % kBlockWindowKTiles,
-                first = thread / kBlockWindowKTiles;
-      constexpr int kStep = kScaleThreads / kBlockWindowKTiles;
-      if (k_tile >= window.end_k_tile) return;
-#pragma unroll 1
-      for (int i = first; i < scheduler_.tile_rows / 8; i += kStep)
-        BlockScales::request_block(call_, window, k_tile, i / 2 * kWarpRows, i % 2);
-      if (!call_.has(kXGroupScales)) return;
-      if (!call_.has(kExperts)) return BlockScales::request_columns(call_, window, k_tile, first, kStep);
-#pragma unroll 2
-      for (int column = first; column < window.item.columns; column += kStep)
-        BlockScales::request_column(call_, window, k_tile, column, x_row(window.item.first_column + column));
     }
   }
 
