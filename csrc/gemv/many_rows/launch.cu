@@ -22,7 +22,7 @@ void many_rows(const Problem& problem, const Weights& weights, const Route& rout
                   call.epilogue.gated, call.gate_shift * stride * call.matrix_row(1)},
                  gpu.device);
   if (call.has_experts()) {
-    sort_pairs(call, scratch, gpu);
+    sort_pairs(call, shape.grid.x, scratch, gpu);
   } else {
     const auto x = in_bytes(call.x);
     call.x_tiles = tensor_map({x.data, x.stride[1], x.stride[0], call.x_length * format.operand_bytes,

@@ -82,13 +82,13 @@ class Consumer : TileOutputs {
   // By the narrowest MMAs that cover the tile.
   template <int kN8>
   __device__ void multiply(Sums& sums, const Tile& tile, const Lane& lane) {
+    if constexpr (8 * kN8 == kNarrowColumns && kMostColumns == kNarrowColumns && Format::kWeightBits == 4) {
+      if (tile.width == 8) return multiply<1>(sums, tile, lane);  // First, since such tiles are the briefest
+    }
     constexpr int kNarrower = kN8 - (Format::kIsSwapped ? kChunkWidth : kMostColumns / kWidths) / 8;
     if constexpr (8 * kNarrower >= (Format::kIsSwapped ? kLeastSwappedRows : kChunkWidth)) {
       if ((Format::kIsSwapped ? scheduler_.tile_rows : tile.width) < 8 * kN8)
         return multiply<kNarrower>(sums, tile, lane);
-    }
-    if constexpr (kN8 == 2 && Format::kWeightBits == 4) {
-      if (tile.width == 8) return multiply<1>(sums, tile, lane);
     }
 #pragma unroll
     for (int i = 0; i < 4 * round_up(kN8, 2); ++i) sums[i / 4][i % 4] = 0;

@@ -39,11 +39,19 @@ class TileOutputs : protected FixUp {
     const TileFacts& facts = shared_.facts[facts_.stage()];
     facts_.wait_until_full();
     const int upper = group_ * kWarpgroupRows + warp * kWarpRows + thread % kWarpSize / 4;
-    Factors factors;
+    Factors factors = {};
     for (int half = 0; half < 2; ++half) {
       if (is_swapped_)
         factors.x_scales[half][0] = factors.x_scales[half][1] = facts.x_scales[upper + 8 * half];
       if (!is_swapped_) factors.affines[half][0] = factors.affines[half][1] = facts.affines[upper + 8 * half];
+    }
+    if (kIsUsual && !is_swapped_ && tile.columns <= 8 &&
+        !call_.has(kResidual)) {  // Too few to be worth staging
+      load_pair(factors.x_scales[0], facts.x_scales + thread % 4 * 2);
+      float values[2][4];
+      find_values<kKind>(values, sums, factors);
+      if (chunks.first == 0) write_each<kKind>(values, tile, facts, 0);
+      return facts_.release_by_lanes();
     }
 #pragma unroll kUnrolled
     for (int round = 0; round < kRounds; ++round, chunks.first = chunks[kStagedChunks]) {
@@ -66,7 +74,7 @@ class TileOutputs : protected FixUp {
                 is_swapped_ ? Slab::skip_chunks(first_side, i * sides) : first_side + i * kStagedRowsBytes,
                 sides);
         } else {
-          write_each(values, tile, facts, chunks[i]);
+          write_each<kKind>(values, tile, facts, chunks[i]);
         }
         // A loop that is not unrolled cannot index registers.
 #pragma unroll
@@ -102,6 +110,8 @@ class TileOutputs : protected FixUp {
   __device__ static void load_pair(T (&pair)[2], const T* aligned) {
     memcpy(pair, __builtin_assume_aligned(aligned, sizeof(pair)), sizeof(pair));
   }
+
+  __device__ DType rounded_dtype() const { return call_.has(kFp16Out) ? DType::f16 : DType::bf16; }
 
   __device__ SharedAddress staged() const {
     return first_stage_ + call_.consumers_offset + consumer_ * kStagedBytes;
@@ -142,7 +152,7 @@ class TileOutputs : protected FixUp {
   }
 
   __device__ void stage(float (&values)[2][4], SharedAddress first_side, int sides) const {
-    const DType dtype = call_.has(kFp16Out) ? DType::f16 : DType::bf16;
+    const DType dtype = rounded_dtype();
 #pragma unroll
     for (int side = 0; side < 2 && side < sides && call_.has(kResidual); ++side) {
       uint32_t pairs[2];
@@ -160,25 +170,32 @@ class TileOutputs : protected FixUp {
     }
   }
 
-  // For outputs in fp32, or in rows that are not whole vectors. Such tiles are never swapped.
+  // For outputs in fp32 or in rows that are not whole vectors, and for the usual ones of up to 8 columns
+  // without a residual. Such tiles are never swapped.
+  template <OutputKind kKind>
   __device__ void write_each(const float (&values)[2][4], const Tile& tile, const TileFacts& facts,
                              int first_column) const {
-    const int thread = consumer_thread(), shift = call_.gate_shift;
+    constexpr bool kIsUsual = kKind != OutputKind::any;
+    const uint32_t thread = consumer_thread(), shift = is_gated<kKind>(call_);
     const int upper =
         ((group_ * kWarpgroupRows + thread / kWarpSize * kWarpRows) >> shift) + thread % kWarpSize / 4;
     const Floats residual = {call_.epilogue.residual.data, 1, call_.epilogue.out.dtype};
 #pragma unroll
-    for (int i = 0; i < 4 && !is_swapped_; ++i) {
+    for (int i = 0; i < (kIsUsual ? 2 : 4) && !is_swapped_; ++i) {
       const int column = first_column + i / 2 * 8 + thread % 4 * 2 + i % 2;
-      if (column >= tile.columns || column & ((1 << call_.terms_log2) - 1)) continue;
+      if (column >= tile.columns || (!kIsUsual && column & ((1 << call_.terms_log2) - 1))) continue;
       char* outputs = pinned(facts.outputs[column]);
-      const int64_t first = call_.has(kResidual) ? residual_index(tile, column) : 0;
+      const int64_t first = !kIsUsual && call_.has(kResidual) ? residual_index(tile, column) : 0;
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         const int output = upper + 8 * side;
         if (side & shift || output >= tile.rows >> shift) continue;
-        store_float(outputs, output, residual.dtype,
-                    __fadd_rn(values[side][i], load_float(residual, first + output, -0.0f)));
+        if constexpr (kIsUsual) {
+          at<uint16_t>(outputs + 2 * output) = pack(values[side][i], 0, rounded_dtype());
+        } else {
+          store_float(outputs, output, residual.dtype,
+                      __fadd_rn(values[side][i], load_float(residual, first + output, -0.0f)));
+        }
       }
     }
   }

@@ -27,12 +27,12 @@ int schedule(TileCall& call, const TileShape& shape, const DeviceFacts& device) 
   scheduler.k_tiles = ceil_div(call.k, kTileInputs), scheduler.slices = shape.slices;
   scheduler.splits = Divisor(shape.splits),
   scheduler.split_k_tiles = ceil_div(scheduler.k_tiles, shape.splits);
-  if (call.has_experts()) return device.multiprocessors;
+  if (call.has_experts()) return device.clusters[shape.splits];
   if (scheduler.column_step * (column_tiles - 1) >= scheduler.columns) return 0;
 
-  scheduler.tiles = call.batches * scheduler.row_tiles.value * scheduler.column_tiles.value;
-  const Waves waves = plan_waves(call, shape, scheduler.tiles, device);
-  scheduler.whole_tiles = static_cast<int>(waves.whole_tiles);
+  const int tiles = call.batches * scheduler.row_tiles.value * scheduler.column_tiles.value;
+  const Waves waves = plan_waves(call, shape, tiles, device);
+  scheduler.counts = {static_cast<int>(waves.whole_tiles), tiles};
   return static_cast<int>(waves.clusters);
 }
 
@@ -45,9 +45,9 @@ void size_windows(TileCall& call, const FormatFacts& format) {
         call.scheduler.tile_columns <= kNarrowColumns && call.scales.entry_shift == 0 ? kLeastGroupKTiles : 1,
         k_tiles));
   if (format.scales == ScaleKind::groups && scheduler.slices > 1) k_tiles *= 2;
-  call.window_k_tiles = k_tiles =
-      std::min(round_up(k_tiles, scheduler.slices),
-               scheduler.whole_tiles > 0 || call.has_experts() ? scheduler.k_tiles : scheduler.split_k_tiles);
+  call.window_k_tiles = k_tiles = std::min(
+      round_up(k_tiles, scheduler.slices),
+      scheduler.counts.whole > 0 || call.has_experts() ? scheduler.k_tiles : scheduler.split_k_tiles);
   const int step = std::gcd(k_tiles < scheduler.k_tiles ? k_tiles : 0,
                             scheduler.splits.value > 1 ? scheduler.split_k_tiles : 0);
   call.window_bytes =

@@ -73,6 +73,6 @@ LaunchShape lay_out(TileCall& call, const FormatFacts& format, const TileShape& 
                     const DeviceFacts& device);
 
 // Launches the sorting of the pairs by expert into `scratch`, and points the call at the result.
-void sort_pairs(TileCall& call, char* scratch, const Gpu& gpu);
+void sort_pairs(TileCall& call, int clusters, char* scratch, const Gpu& gpu);
 
 }  // namespace decodeops::gemv

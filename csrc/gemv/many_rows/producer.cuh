@@ -13,10 +13,7 @@ class Producer : ManyRowsBlock {
  public:
   using ManyRowsBlock::ManyRowsBlock;
 
-  __device__ void run(int warp) {
-    warp == 0 ? copy_weights() : warp == 1 ? copy_x() : copy_scales();
-    if (scheduler_.has_split_tile()) meet_cluster();  // The one in the consumers' fix-up
-  }
+  __device__ void run(int warp) { warp == 0 ? copy_weights() : warp == 1 ? copy_x() : copy_scales(); }
 
  private:
   // A dense block finds its first tile while the consumers set the barriers up. With experts it may have
@@ -27,10 +24,11 @@ class Producer : ManyRowsBlock {
       scheduler_.sharers > 1 ? meet_cluster() : sync_group(kBarriersReady, blockDim.x);
     };
     if (scheduler_.experts) wait_for_barriers();
-    scheduler_.for_each_tile([&](const Tile& tile) {
+    const bool has_split = scheduler_.for_each_tile([&](const Tile& tile) {
       if (tile.is_first && !scheduler_.experts) wait_for_barriers();
       visit(tile);
     });
+    if (has_split) meet_cluster();  // The one in the consumers' fix-up
   }
 
   // Memory serves requests roughly in order. So only a few go out before the first stage has landed, or its x

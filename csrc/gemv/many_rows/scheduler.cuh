@@ -16,8 +16,13 @@ struct alignas(8) ExpertTile {
   bool is_alone;  // The expert has no other tile
 };
 
+// The tiles after the whole ones are split.
+struct alignas(8) TileCounts {
+  int whole, all;
+};
+
 struct ExpertTiles {
-  int count;
+  TileCounts counts;
   ExpertTile tiles[1];  // And so on
 };
 
@@ -38,40 +43,37 @@ struct Scheduler {
   int slices = 1;  // So many consumers, 1, 2 or 4, take turns at the k-tiles. A block then has only one tile
   int sharers = 1;
   Divisor splits, column_tiles, row_tiles;
-  int whole_tiles = 0, tiles = 0;        // In these four, the two tiles of a sharing cluster count as one
-  const ExpertTiles* experts = nullptr;  // Written by the kernel before, in place of the column tiles
+  TileCounts counts = {};  // Here and in `column_tiles`, the two tiles of a sharing cluster count as one
+  const ExpertTiles* experts = nullptr;  // Written by the kernel before, in place of those two
 
-  // By a whole warp. With experts it waits for the kernels before.
+  // By a whole warp. With experts it waits for the kernels before. Returns whether the last tile was split.
   template <class Visit>
-  __device__ void for_each_tile(Visit visit) const {
-    int end = whole_tiles;
-    if (experts) wait_for_prior_kernels(), end = from_lane(experts->count, 0) * row_tiles.value;
-    const int step = gridDim.x * splits.value;
+  __device__ bool for_each_tile(Visit visit) const {
+    TileCounts own = counts;
+    if (experts)
+      wait_for_prior_kernels(), own = bits_as<TileCounts>(from_lane(at<uint64_t>(&experts->counts), 0));
+    const int step = gridDim.x * splits.value, split_tile = own.whole + blockIdx.x;
 #pragma unroll 1
-    for (int index = blockIdx.x * splits.value + split(); index < end || has_split_tile(); index += step) {
+    for (int turn = blockIdx.x * splits.value + split(); turn < own.whole || split_tile < own.all;
+         turn += step) {
+      const bool is_split = turn >= own.whole;
+      const int index = is_split ? split_tile : turn;
       Tile tile = experts ? expert_tile(index) : dense_tile(index);
-      tile.is_first = index < step, tile.is_split = index >= end;
+      tile.rows = uniform_min(tile_rows, rows - tile.first_row);
+      tile.first_k_tile = is_split ? split() * split_k_tiles : 0;
+      tile.end_k_tile = is_split ? uniform_min(k_tiles, tile.first_k_tile + split_k_tiles) : k_tiles;
+      tile.is_first = turn < step, tile.is_split = is_split;
       visit(tile);
-      if (tile.is_split) return;
+      if (is_split) return true;
     }
+    return false;
   }
-
-  __device__ bool has_split_tile() const { return whole_tiles + static_cast<int>(blockIdx.x) < tiles; }
 
  private:
   __device__ int split() const { return splits.value > 1 ? blockIdx.y : 0; }
 
-  __device__ Tile completed(Tile tile, bool is_split) const {
-    tile.rows = uniform_min(tile_rows, rows - tile.first_row);
-    tile.first_k_tile = is_split ? split() * split_k_tiles : 0;
-    tile.end_k_tile = is_split ? uniform_min(k_tiles, tile.first_k_tile + split_k_tiles) : k_tiles;
-    return tile;
-  }
-
   // Columns vary fastest, so that blocks that share weights run together.
   __device__ Tile dense_tile(int index) const {
-    const bool is_split = index >= whole_tiles;
-    if (is_split) index = whole_tiles + blockIdx.x;
     const int row_tile = column_tiles.divide(index), matrix = row_tiles.divide(row_tile);
     Tile tile = {};
     tile.matrix = tile.x_matrix = matrix;
@@ -81,7 +83,7 @@ struct Scheduler {
     tile.columns = uniform_min(column_step, columns - tile.first_column);
     tile.width = column_step <= least_width ? least_width : tile_columns;
     tile.reads_weights_once = column_tiles.value == 1;
-    return completed(tile, is_split);
+    return tile;
   }
 
   __device__ Tile expert_tile(int index) const {
@@ -93,7 +95,7 @@ struct Scheduler {
     tile.first_column = entry.first_column, tile.columns = entry.columns;
     tile.width = entry.columns <= least_width ? least_width : (entry.columns + width_step - 1) & -width_step;
     tile.reads_weights_once = entry.is_alone;
-    return completed(tile, false);
+    return tile;
   }
 };
 

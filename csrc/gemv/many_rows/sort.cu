@@ -10,7 +10,8 @@ namespace {
 constexpr int kThreads = kMaxExperts;
 
 struct SortCall : Problem {
-  int tile_columns = 0;
+  int tile_columns = 0, row_tiles = 0;
+  int clusters = 0, splits = 1;  // Of the product
   ExpertTiles* tiles = nullptr;
   int* sorted_pairs = nullptr;
 };
@@ -35,6 +36,17 @@ __device__ inline void for_each_pair(const SortCall& call, Visit visit) {
       if (first + i * kThreads < call.pairs()) visit(first + i * kThreads, local_expert(call, ids[i].get()));
     }
   }
+}
+
+// For an expert with the listed tiles from `first` up to `end`, of `listed` in all. A last wave is split if
+// there is a cluster for each of its tiles, but not from amid an expert of several: which of those has a pair
+// changes from run to run, and a split changes its bits.
+__device__ inline void count_tiles(const SortCall& call, int first, int end, int listed) {
+  const int all = listed * call.row_tiles, last_wave = all % (call.clusters * call.splits);
+  const int whole = call.splits > 1 && last_wave <= call.clusters ? all - last_wave : all;
+  const bool decides =
+      whole == all ? threadIdx.x == 0 : first * call.row_tiles <= whole && whole < end * call.row_tiles;
+  if (decides) call.tiles->counts = {end - first == 1 ? whole : all, all};
 }
 
 // A thread takes an expert. An expert's pairs come in any order: a column's place changes none of its bits.
@@ -63,7 +75,7 @@ __device__ inline void sort(const SortCall& call, SortShared& shared) {
   for (int first = end.x - count; first < end.x; first += call.tile_columns)
     *tile++ = {first, static_cast<int16_t>(expert),
                static_cast<uint8_t>(min(call.tile_columns, end.x - first)), tiles == 1};
-  if (expert == kThreads - 1) call.tiles->count = end.y;
+  count_tiles(call, end.y - tiles, end.y, sum_lanes(shared.by_warp[lane_id()].y));
   for_each_pair(call, [&](int pair, int chosen) {
     if (chosen >= 0) call.sorted_pairs[atomicAdd(shared.places + chosen, 1)] = pair;
     if (call.routing.kept_pairs) call.routing.kept_pairs[pair] = chosen >= 0 ? pair : -1;
@@ -101,8 +113,14 @@ int64_t sorting_bytes(const Problem& problem) {
   return tile_list_bytes(problem) + problem.pairs() * sizeof(int);
 }
 
-void sort_pairs(TileCall& product, char* scratch, const Gpu& gpu) {
-  const SortCall call = {product, product.scheduler.tile_columns, reinterpret_cast<ExpertTiles*>(scratch),
+void sort_pairs(TileCall& product, int clusters, char* scratch, const Gpu& gpu) {
+  const Scheduler& scheduler = product.scheduler;
+  const SortCall call = {product,
+                         scheduler.tile_columns,
+                         scheduler.row_tiles.value,
+                         clusters,
+                         scheduler.splits.value,
+                         reinterpret_cast<ExpertTiles*>(scratch),
                          reinterpret_cast<int*>(scratch + tile_list_bytes(product))};
   const int zeroing_blocks = call.routing.kept_pairs ? 0
                                                      : std::min(ceil_div(call.pairs(), kThreads / kWarpSize),
