@@ -132,6 +132,10 @@ def _cases_of_each_format():
             f"{name}-sorted-gated", n=352, gated=True, alpha=(4, 352), sanitize=True, **many, **setting
         )
         combined = {"x_for_each": True, "routing_weights": F32, "residual": True, "input_scales": True}
+        # The last wave's tiles are split along K, unless it starts amid an expert with several.
+        for count, crowded in ((3, 0), (14, 0), (3, 70)):
+            waves = {"experts": count, "n": 32, "k": 1056, "batch": 70, "top_k": 1, "crowded": crowded}
+            yield _case(f"{name}-last-wave-{count}-{crowded}", sanitize=count == 14, **waves, **setting)
         yield _case(f"{name}-sorted-combined", n=200, dtype=F16, **many, **combined, **setting)
 
 

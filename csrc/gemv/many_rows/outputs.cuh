@@ -45,8 +45,8 @@ class TileOutputs : protected FixUp {
         factors.x_scales[half][0] = factors.x_scales[half][1] = facts.x_scales[upper + 8 * half];
       if (!is_swapped_) factors.affines[half][0] = factors.affines[half][1] = facts.affines[upper + 8 * half];
     }
-    if (kIsUsual && !is_swapped_ && tile.columns <= 8 &&
-        !call_.has(kResidual)) {  // Too few to be worth staging
+    // So few are not worth staging.
+    if (kIsUsual && !is_swapped_ && tile.columns <= 8 && !call_.has(kResidual)) {
       load_pair(factors.x_scales[0], facts.x_scales + thread % 4 * 2);
       float values[2][4];
       find_values<kKind>(values, sums, factors);

@@ -8,7 +8,7 @@
 namespace decodeops::gemv {
 namespace {
 
-constexpr int kLeastRows = 32;
+constexpr int kLeastRows = 32, kLeastSplitKTiles = 8;
 constexpr size_t kMostKnownShapes = 4096;
 
 // How K is shared, which sets the order of a column's sums.
@@ -148,18 +148,24 @@ Parts invariant_parts(TileCall call, const FormatFacts& format, const DeviceFact
   return best;
 }
 
+TileShape expert_tiles(const Search& search, const TileCall& call, const DeviceFacts& device) {
+  TileShape shape = search.cheapest(columns_of(call), {1, 1}, {1, 1}).shape;
+  // Each tile has a width of its own. So room for more columns costs nothing, and serves uneven routing.
+  const TileShape roomy = {shape.rows, shape.most_width()};
+  if (shape.columns < kNarrowColumns && search.fits(roomy)) shape = roomy;
+  // Only the sort kernel knows the last wave. Clusters of two let it split that one, and leave no SM out.
+  const TileShape paired = {shape.rows, shape.columns, 1, 2};
+  const bool may_split = !call.batch_invariant && call.k >= kLeastSplitKTiles * kTileInputs &&
+                         2 * device.clusters[2] == device.multiprocessors;
+  return may_split && search.fits(paired) ? paired : shape;
+}
+
 TileShape search_tiles(const TileCall& call, const FormatFacts& format, const DeviceFacts& device) {
   const Search search(call, format, device);
-  const bool is_free = !call.batch_invariant && !call.has_experts();
-  const Parts least =
-      call.batch_invariant && !call.has_experts() ? invariant_parts(call, format, device) : Parts{1, 1};
-  const TileShape shape =
-      search.cheapest(columns_of(call), least, is_free ? Parts{kMostConsumers, kMaxClusterSize} : least)
-          .shape;
-  // Each tile of an expert has a width of its own. So room for more columns costs nothing, and serves uneven
-  // routing.
-  const TileShape roomy = {shape.rows, shape.most_width()};
-  return call.has_experts() && shape.columns < kNarrowColumns && search.fits(roomy) ? roomy : shape;
+  if (call.has_experts()) return expert_tiles(search, call, device);
+  const Parts least = call.batch_invariant ? invariant_parts(call, format, device) : Parts{1, 1};
+  const Parts most = call.batch_invariant ? least : Parts{kMostConsumers, kMaxClusterSize};
+  return search.cheapest(columns_of(call), least, most).shape;
 }
 
 }  // namespace
