@@ -12,7 +12,7 @@ constexpr int kMostCombinedChoices = 12;
 // Up to here, decoding INT4 in x's own order costs less than a launch that arranges x.
 constexpr int64_t kMostWeightsInOrder = 1 << 26;
 constexpr int kMostRowsInOrderWithZeros = 128;  // That format has no wide tiles
-// Without experts, more rows go in passes. That bounds the scratch memory, and the counts of tiles.
+// More rows go in passes. That bounds the scratch memory, and the counts of tiles.
 constexpr int kMostPackedColumns = 8192, kMostPlainColumns = 1 << 24;
 constexpr int64_t kMostPackedBytes = 128 << 20;
 
@@ -89,15 +89,23 @@ int most_rows_in_pass(Problem problem, const Route& route) {
                                               kMostPackedColumns >> problem.terms_log2));
 }
 
+void skip(Floats& floats, int64_t count) {
+  if (floats.data) floats.data = static_cast<const char*>(floats.data) + count * bytes_of(floats.dtype);
+}
+
 void skip_rows(Problem& problem, int rows) {
-  problem.x.data = row_at(problem.x, 0, rows);
+  Routing& routing = problem.routing;
   Epilogue& epilogue = problem.epilogue;
-  epilogue.out.data = row_at(epilogue.out, 0, rows);
-  if (auto& scales = problem.prologue.fp4_scales; scales.data) scales.data += rows * scales.stride[1];
-  if (auto& scales = problem.x_scales; scales.data) scales.data += rows * scales.stride[1];
-  if (Floats& residual = epilogue.residual; residual.data)
-    residual.data = static_cast<const char*>(residual.data) +
-                    rows * epilogue.residual_row_stride * bytes_of(residual.dtype);
+  const int pairs = rows * routing.top_k, x_rows = routing.has_x_for_each_pair ? pairs : rows;
+  problem.x.data = row_at(problem.x, 0, x_rows);
+  if (auto& scales = problem.prologue.fp4_scales; scales.data) scales.data += x_rows * scales.stride[1];
+  if (auto& scales = problem.x_scales; scales.data) scales.data += x_rows * scales.stride[1];
+  epilogue.out.data = row_at(epilogue.out, 0, routing.weights.row.data ? rows : pairs);
+  skip(epilogue.residual, rows * epilogue.residual_row_stride);
+  skip(routing.weights.row, rows * routing.weights.row_stride);
+  if (Indices& ids = routing.ids; ids.data)
+    ids.data = static_cast<const char*>(ids.data) + pairs * (ids.is_64_bit ? 8 : 4);
+  routing.first_pair += pairs;
 }
 
 }  // namespace
@@ -123,8 +131,7 @@ void multiply(const Problem& problem, const Weights& weights, const Route& route
   pass.terms_log2 = route.quantizes_x ? 0 : terms_log2(problem), pass.x_length = problem.k;
   pass.x_is_in_order = route.kernel == Kernel::many_rows && !route.packs_x;
   if (!route.quantizes_x && !problem.has_byte_x()) pass.x_scales = {};  // The scale that it might have had
-  if (!problem.has_experts())
-    pass.m = ceil_div<int64_t>(problem.m, ceil_div<int64_t>(problem.m, most_rows_in_pass(pass, route)));
+  pass.m = ceil_div<int64_t>(problem.m, ceil_div<int64_t>(problem.m, most_rows_in_pass(pass, route)));
 
   const bool sorts = problem.has_experts() && route.kernel == Kernel::many_rows;
   const int64_t x_bytes = route.packs_x ? packed_bytes(pass, route) : 0;

@@ -58,11 +58,16 @@ struct Routing {
   int top_k = 1;
   int first_expert = 0;
   bool has_x_for_each_pair = false;
+  int first_pair = 0;                    // Of this pass. `kept_pairs` counts from the call's first
   Strided<const float, 1> input_scales;  // [L]; optional
   FloatRows weights;  // A token's results are added up under them, so `out` has a row for each token
   // [pairs]; optional. It gets each pair's number, or -1 if its expert is not here: moe_combine's `rows`. The
   // outputs of such pairs then need not be zeros.
   int* kept_pairs = nullptr;
+
+  constexpr void note_pair(int pair, bool is_kept) const {
+    if (kept_pairs) kept_pairs[first_pair + pair] = is_kept ? first_pair + pair : -1;
+  }
 };
 
 // out[l, m, n] = epilogue(sum over k of prologue(x)[l, m, k] * w[l, n, k])

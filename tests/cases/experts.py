@@ -210,6 +210,7 @@ def _real_layers():
 _SCALED = {"x_for_each": True, "batch": 4, "k": 256, "alpha": (6, 40), "input_scales": True}
 _SHARD = {"experts": 3, "all_experts": 8, "first_expert": 2, "top_k": 4}
 _COMBINED = {"x_for_each": True, "routing_weights": BF16, "residual": True}
+_PASSES = {"experts": 2, "all_experts": 12, "n": 8, "k": 32, "batch": gemv.PASS_ROWS + 5}
 _GPT_OSS = {"n": 5760, "k": 2880, "alpha": (32, 1), "bias": BF16, **gemv.ACTIVATIONS["swiglu_oai"]}
 
 CASES = [
@@ -260,6 +261,8 @@ CASES = [
     _case("sorted-300-experts", experts=300, n=2, k=8, batch=130, top_k=20, gated=True),
     _case("sorted-out-of-use", experts=2, first_expert=100, batch=40),
     _case("sorted-odd-sizes", n=37, k=72, batch=40, out_dtype=F32),
+    _case("several-passes", kind="fp8", quantize_x="row", out_dtype=F32, **_PASSES),
+    _case("several-passes-combined", kind="fp4", quantized_x=True, **_PASSES, **_COMBINED),
     _case("a-million-choices", experts=4, n=8, k=8, batch=2**19 + 3, top_k=3, large=True),
     *(
         _case(f"gpt-oss-t{batch}-up", kind="fp4", experts=32, batch=batch, top_k=4, large=True, **_GPT_OSS)

@@ -13,7 +13,7 @@
 
 namespace decodeops::gemv {
 
-// From the streaming warps to the epilogue's.
+// From the streaming warps to the epilogue's, which reach it in different places.
 __device__ inline void hand_sums_over() { sync_group(2, blockDim.x); }
 
 // A block's share of the product, and its shared memory.
@@ -163,8 +163,7 @@ __device__ inline void run_epilogue_thread(const FewRowsBlock& block, int thread
 
   if (call.has(kExperts) && exists)
     item.matrix = local_expert(call, load_index(call.routing.ids, block.pair(group)));
-  if (call.routing.kept_pairs && block.tile == 0 && thread == 0)
-    call.routing.kept_pairs[block.slice] = item.matrix >= 0 ? block.slice : -1;
+  if (block.tile == 0 && thread == 0) call.routing.note_pair(block.slice, item.matrix >= 0);
   const bool has_sums = exists && item.matrix >= 0;
   PendingAffine pending[4];
 #pragma unroll

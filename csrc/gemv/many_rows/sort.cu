@@ -78,7 +78,7 @@ __device__ inline void sort(const SortCall& call, SortShared& shared) {
   count_tiles(call, end.y - tiles, end.y, sum_lanes(shared.by_warp[lane_id()].y));
   for_each_pair(call, [&](int pair, int chosen) {
     if (chosen >= 0) call.sorted_pairs[atomicAdd(shared.places + chosen, 1)] = pair;
-    if (call.routing.kept_pairs) call.routing.kept_pairs[pair] = chosen >= 0 ? pair : -1;
+    call.routing.note_pair(pair, chosen >= 0);
   });
 }
 
