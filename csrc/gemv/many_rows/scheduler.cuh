@@ -8,12 +8,10 @@ namespace decodeops::gemv {
 // Uniform registers have no minimum, so min() would move its result to one of each thread's.
 __device__ inline int uniform_min(int a, int b) { return b + ((a - b) & (a - b) >> 31); }
 
-// Some of the sorted pairs that chose one expert.
-struct alignas(8) ExpertTile {
-  int first_column;
-  int16_t expert;
-  uint8_t columns;
-  bool is_alone;  // The expert has no other tile
+// Some of the sorted pairs that chose one expert. ptxas keeps fields of one word in uniform registers.
+struct ExpertTile {
+  uint64_t columns : 8, expert : 11, first_column : 25;
+  uint64_t is_alone : 1;  // The expert has no other tile
 };
 
 // The tiles after the whole ones are split.
@@ -93,7 +91,7 @@ struct Scheduler {
     tile.matrix = entry.expert;
     tile.first_row = (index - place * row_tiles.value) * tile_rows;
     tile.first_column = entry.first_column, tile.columns = entry.columns;
-    tile.width = entry.columns <= least_width ? least_width : (entry.columns + width_step - 1) & -width_step;
+    tile.width = tile.columns <= least_width ? least_width : (tile.columns + width_step - 1) & -width_step;
     tile.reads_weights_once = entry.is_alone;
     return tile;
   }

@@ -73,8 +73,8 @@ __device__ inline void sort(const SortCall& call, SortShared& shared) {
   ExpertTile* tile = call.tiles->tiles + end.y - tiles;
 #pragma unroll 1
   for (int first = end.x - count; first < end.x; first += call.tile_columns)
-    *tile++ = {first, static_cast<int16_t>(expert),
-               static_cast<uint8_t>(min(call.tile_columns, end.x - first)), tiles == 1};
+    *tile++ = {static_cast<uint32_t>(min(call.tile_columns, end.x - first)), threadIdx.x,
+               static_cast<uint32_t>(first), tiles == 1};
   count_tiles(call, end.y - tiles, end.y, sum_lanes(shared.by_warp[lane_id()].y));
   for_each_pair(call, [&](int pair, int chosen) {
     if (chosen >= 0) call.sorted_pairs[atomicAdd(shared.places + chosen, 1)] = pair;
