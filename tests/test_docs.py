@@ -51,7 +51,8 @@ def each_page(pages=PAGES):
 
 @each_page([page for page in PAGES if blocks(page, "python")])
 def test_examples_run(page):
-    run_blocks(page, "python")
+    preamble = run_blocks(DOCS / "ops.md", "python") if page.parent.name == "ops" else {}
+    run_blocks(page, "python", **preamble)
 
 
 def test_the_readmes_example_needs_no_other_import():
