@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from support import engines, whole_steps
+from support.pretrained import load
 from support.tensors import BF16, E4M3, F16, F32, Random
 
 VERSION = engines.require_plugin("vllm")
@@ -34,7 +35,7 @@ from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.request import Request
 
-from decodeops import check
+from decodeops import check, cli
 from decodeops.integrations.vllm import attention, mla, register, switch
 from support.vllm_setup import BLOCK, PAGES, common_metadata, speculate, with_kernels_for
 
@@ -150,6 +151,20 @@ def test_whole_steps_are_the_models(serve, monkeypatch, report, fallbacks, famil
         whole_steps.assert_logits_match(served.decode(tokens, padding=padding), checkpoint, tokens)
     assert len(calls) == (0 if kind == "gptq-reordered" else tokens.shape[1]) and served.stock_tokens == []
     assert fallbacks() == [] and not [line for line in report() if "leaves" in line]
+
+
+@pytest.mark.parametrize(
+    ("weights", "like"), [("int4", "compressed"), ("nvfp4", "compressed-nvfp4"), ("fp8", "fp8-rows")]
+)
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_vllm_reads_what_the_command_writes(vllm_config, serve, monkeypatch, tmp_path, family, weights, like):
+    if (family, weights) == ("llama", "fp8"):
+        pytest.skip("vLLM repacks these for Marlin, which needs a GPU")
+    source, folder = whole_steps.write(family, None, tmp_path).folder, tmp_path / "packed"
+    assert cli.main(["quantize", str(source), str(folder), "--format", weights, "--device", "cpu"]) == 0
+    with_kernels_for(like, vllm_config, monkeypatch)
+    checkpoint, tokens = whole_steps.Checkpoint(folder, load(folder, dtype=F32)), whole_steps.texts(2)
+    whole_steps.assert_logits_match(Served(vllm_config, checkpoint).decode(tokens), checkpoint, tokens)
 
 
 def test_the_report_and_the_names(serve, report):
