@@ -98,7 +98,8 @@ def _owner(name: str) -> str:
 def _is_read(model: nn.Module, name: str) -> bool:
     """As in Mamba's mixers and DeepSeek's indexer. Nothing but the source tells before the model runs."""
     owner, _, own = name.rpartition(".")
-    return f"self.{own}.weight" in _source(type(model.get_submodule(owner)))
+    owner_type: type = type(model.get_submodule(owner))
+    return f"self.{own}.weight" in _source(owner_type)
 
 
 @cache
