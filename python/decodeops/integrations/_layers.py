@@ -28,8 +28,8 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 class Engine(NamedTuple):
     """What differs between the engines. The functions for experts may raise ValueError."""
 
-    linear_class: type
-    experts_class: type
+    linear_class: type[Any]
+    experts_class: type[Any]
     # Takes a layer, quantize_x and batch_invariant
     share_experts: Callable[[Any, Quantization | None, bool], Any]
     # Takes a layer, the config, the name of one expert's matrix and batch_invariant
@@ -42,7 +42,7 @@ class Engine(NamedTuple):
 def take_over_model(model: Any, config: Config, quant_config: Any, engine: Engine) -> None:
     """Between making a model and processing its weights. `config` is the checkpoint's."""
     for name, layer in model.named_modules():
-        if isinstance(layer, engine.linear_class | engine.experts_class):
+        if isinstance(layer, (engine.linear_class, engine.experts_class)):
             prefix = getattr(layer, "layer_name", None) or name  # vLLM's experts lie one module deeper
             take_over_layer(layer, layer.quant_method, prefix, config, quant_config, engine)
 

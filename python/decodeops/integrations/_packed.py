@@ -201,7 +201,7 @@ class PackedExperts:
                     raise UnsupportedScheme(f"more than {MAX_EXPERTS} experts are not supported")
                 stacked = ExpertWeights.from_packed(read_stack(config, name, own), count)
                 packed.group_sizes[stack] = stacked.group_size
-                converted |= _named(f"{stack}_", *stacked[: len(_FIELDS)])
+                converted |= _named(f"{stack}_", *stacked[:4])
             return converted
 
         def parts(key: str, call: tuple[Any, ...]) -> int:

@@ -66,7 +66,8 @@ class _Block:
         self.norms = [layer.input_layernorm, layer.post_attention_layernorm]
         self.head_norms = [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
         self.qkv, self.out = attention.qkv_proj, attention.o_proj
-        self.router = self.experts = None
+        self.router: Any = None
+        self.experts: Any = None
         if hasattr(mlp, "experts"):
             self.router, self.experts = mlp.gate, getattr(mlp.experts, "routed_experts", mlp.experts)
         self.mlp = [mlp.gate_up_proj, mlp.down_proj] if self.router is None else [self.router, self.experts]
@@ -152,7 +153,7 @@ class Step:
             }
         )
         has_experts = {block.experts is not None for block in self.blocks}
-        self.top_k = model.config.num_experts_per_tok if any(has_experts) else None
+        self.top_k: Any = model.config.num_experts_per_tok if any(has_experts) else None
         self.renormalize = any(has_experts) and bool(model.config.norm_topk_prob)
         large = (each for block in self.blocks for each in block.products if each is not block.router)
         self.tokens = min(each.decodeops.tokens for each in large)
@@ -266,4 +267,5 @@ class Step:
         normed, ours = decodeops.rmsnorm(x, gain, self.eps), block.experts.decodeops
         logits = _multiply(block.router, normed, out_dtype=torch.float32)
         weights, ids = decodeops.moe_route(logits, self.top_k, renormalize=self.renormalize)
-        return expert_layer(normed, *ours.operands(block.experts), weights, ids, residual=x, **ours.options)
+        gate_up, down = ours.operands(block.experts)
+        return expert_layer(normed, gate_up, down, weights, ids, residual=x, **ours.options)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from decodeops.integrations._layers import share_float, share_floats, take_over_model
 from decodeops.integrations._report import ATTENTION, GATED_DELTA, report
+from decodeops.integrations._shared_weights import FloatApply
 from decodeops.integrations._step import Step, UnsupportedStep
 from decodeops.integrations.sglang.flag import BACKEND_BUILT
 from decodeops.integrations.sglang.quantization import engine
@@ -69,7 +70,7 @@ def _take_head(head: Any, name: str, processor: Any) -> None:
         return
     if not hasattr(head, "decodeops"):
         share_float(head, name, engine())
-    if not hasattr(ours := getattr(head, "decodeops", None), "takes"):
+    if not isinstance(ours := getattr(head, "decodeops", None), FloatApply):
         return
     stock = processor._compute_lm_head
 

@@ -83,7 +83,8 @@ def pack_experts(layer: Any, config: Config, name: str, batch_invariant: bool) -
     packed = PackedExperts.convert(config, layer, name, layer.global_num_experts, options)
 
     def apply(layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:
-        return expert_layer(x, *packed.operands(layer), topk_weights, topk_ids, **options)
+        gate_up, down = packed.operands(layer)
+        return expert_layer(x, gate_up, down, topk_weights, topk_ids, **options)
 
     method.apply = apply
     method.get_fused_moe_quant_config = method.maybe_make_prepare_finalize = lambda *_, **__: None
