@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "attention/schedule.cuh"
-#include "attention/splits.cuh"
 #include "core/error.h"
 
 namespace decodeops::attention {
@@ -26,30 +25,6 @@ int count_workers(const DecodeCall& call, int most) {
 
 bool suits_many_rows(const DecodeParams& params) { return params.is_latent || params.head_size <= 256; }
 
-bool takes_many_rows(const DecodeCall& call, const DeviceFacts& device) {
-  if (!suits_many_rows(call)) return false;
-  // The mainloops round differently, so under batch_invariant the rows must not choose.
-  if (call.batch_invariant || call.is_latent || is_fp8(call.q.dtype)) return true;
-  const bool needs_widener = is_fp8(call.k.dtype) && (call.head_size <= 64 || call.head_size > 128);
-  return int64_t{call.group.value} * call.max_q_len > (device.has_wgmma && !needs_widener ? 8 : 16);
-}
-
-template <class Cache>
-void launch_mainloop(DecodeCall& call, const Gpu& gpu) {
-  takes_many_rows(call, gpu.device) ? launch_many_rows<Cache>(call, gpu) : launch_few_rows<Cache>(call, gpu);
-}
-
-void launch_mainloop(DecodeCall& call, const Gpu& gpu) {
-  if (is_fp8(call.q.dtype)) return launch_many_rows<e4m3, true>(call, gpu);
-  switch (call.k.dtype) {
-    case DType::f16: return launch_mainloop<half>(call, gpu);
-    case DType::bf16: return launch_mainloop<bfloat16>(call, gpu);
-    case DType::e4m3: return launch_mainloop<e4m3>(call, gpu);
-    case DType::e5m2: return launch_mainloop<e5m2>(call, gpu);
-    default: return launch_few_rows<float>(call, gpu);
-  }
-}
-
 }  // namespace
 
 bool multiplies_fp8(const DecodeParams& params, const DeviceFacts& device) {
@@ -60,20 +35,11 @@ int plan_pieces(DecodeCall& call, int block_rows) {
   // Blocks that share a piece read the same keys at the same time, and so meet in L2. But in a ragged batch
   // some of them would often have no rows.
   constexpr int kMaxRowGroups = 8;
-  const int64_t rows = int64_t{call.group.value} * call.max_q_len;
   const bool is_even = 4 * int64_t{call.tokens} >= 3 * int64_t{call.requests} * call.max_q_len;
-  const bool stays_whole = is_even && rows <= kMaxRowGroups * block_rows;
-  const int row_groups = ceil_div(stays_whole ? static_cast<int>(rows) : call.group.value, block_rows);
+  const bool stays_whole = is_even && call.query_rows() <= kMaxRowGroups * block_rows;
+  const int row_groups = ceil_div(stays_whole ? int(call.query_rows()) : call.group.value, block_rows);
   call.piece_tokens = Divisor(std::min(call.max_q_len, row_groups * block_rows / call.group.value));
   return row_groups;
-}
-
-void plan_whole_steps(DecodeCall& call, int blocks_per_worker, const DeviceFacts& device) {
-  call.grain_log2 = ceil_log2(call.step_tiles);
-  // Where every request is split, a higher cost between requests would make their parts unequal.
-  const bool splits_all =
-      !call.has_pieces() && int64_t{call.requests} * blocks_per_worker <= device.multiprocessors;
-  call.segment_cost = splits_all || call.block_rows <= 32 ? 1 : 2;
 }
 
 void plan_splits(DecodeCall& call, int blocks_per_worker, const Gpu& gpu) {
@@ -95,8 +61,7 @@ void plan_splits(DecodeCall& call, int blocks_per_worker, const Gpu& gpu) {
     fail("decodeops: this batch has too many partial results for batch_invariant attention");
   if (rows == 0) return;
   // Blocks take more rows over a wider table. Room for the most keeps the scratch from growing with it.
-  const int64_t block_rows =
-      std::min<int64_t>(int64_t{call.group.value} * call.max_q_len, call.is_latent ? 64 : 128);
+  const int64_t block_rows = std::min<int64_t>(call.query_rows(), call.is_latent ? 64 : 128);
   const int64_t room =
       call.batch_invariant ? rows : std::max(rows, 2 * gpu.device.multiprocessors * block_rows);
   const int64_t slots = call.batch_invariant ? 0 : 2 * gpu.device.multiprocessors;
@@ -126,8 +91,19 @@ DecodeCall make_call(const DecodeParams& params) {
 
 void decode(const DecodeParams& params, const Gpu& gpu) {
   DecodeCall call = make_call(params);
-  launch_mainloop(call, gpu);
-  merge_splits(call, gpu);
+  if (is_fp8(call.q.dtype)) return launch_many_rows<e4m3, true>(call, gpu);
+  const bool needs_widener = is_fp8(call.k.dtype) && (call.head_size <= 64 || call.head_size > 128);
+  const bool has_many = call.query_rows() > (gpu.device.has_wgmma && !needs_widener ? 8 : 16);
+  // The mainloops round differently, so under batch_invariant the rows must not choose.
+  const bool many = suits_many_rows(call) && (has_many || call.batch_invariant || call.is_latent);
+  switch (call.k.dtype) {
+    case DType::f16: return (many ? launch_many_rows<half, false> : launch_few_rows<half>)(call, gpu);
+    case DType::bf16:
+      return (many ? launch_many_rows<bfloat16, false> : launch_few_rows<bfloat16>)(call, gpu);
+    case DType::e4m3: return (many ? launch_many_rows<e4m3, false> : launch_few_rows<e4m3>)(call, gpu);
+    case DType::e5m2: return (many ? launch_many_rows<e5m2, false> : launch_few_rows<e5m2>)(call, gpu);
+    default: return launch_few_rows<float>(call, gpu);
+  }
 }
 
 }  // namespace decodeops::attention

@@ -71,13 +71,11 @@ struct State {
 };
 
 struct MergeParams {
-  // merge_state fills both. merge_states fills only `first`, and steps from it to the other parts.
   State first, second;
   int parts = 2;
-  int64_t v_part_stride = 0;
-  int64_t s_part_stride = 0;
-  State out;  // May be the very tensors of an input
-  int64_t tokens = 0;
+  int64_t v_part_bytes = 0, s_part_stride = 0;  // From one part to the next, where there are more than two
+  State out;                                    // May be the very tensors of an input
+  int rows = 0;                                 // Tokens times heads
   int heads = 0;
   int head_size = 0;
   bool lse_base2 = false;

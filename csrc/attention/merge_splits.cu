@@ -5,8 +5,6 @@
 #include <algorithm>
 
 #include "attention/result.cuh"
-#include "attention/schedule.cuh"
-#include "attention/splits.cuh"
 #include "device/launch.cuh"
 
 namespace decodeops::attention {
@@ -46,9 +44,8 @@ __device__ Parts parts_of_token(const DecodeCall& call, int token) {
 // lines of L2, so each should take as few loads as it can.
 __device__ Parts parts_of_worker(const DecodeCall& call, int worker, int slot) {
   const auto* words = reinterpret_cast<const int4*>(call.split_requests + 2 * worker + slot);
-  const int4 first_words = __ldcg(words);
-  const SplitRequest split = {first_words.x, first_words.y, first_words.z, first_words.w,
-                              __ldcg(&words[1].x)};
+  const int4 four = __ldcg(words);
+  const SplitRequest split = {four.x, four.y, four.z, four.w, __ldcg(&words[1].x)};
   if (split.grains == 0) return {};
   const auto worker_before = [&](uint32_t end) -> int {
     return (uint64_t{end} * gridDim.x - 1) / uint32_t(split.line_length);
@@ -94,7 +91,7 @@ __device__ void merge(const DecodeCall& call, const Parts& parts, int warp, int 
     // The attention kernel lets this one start only after its own wait, so all inputs are final already.
     const PendingFloat v_scale(call.v_scale, call.group.divide(head)), sink(call.sinks, head);
     ResultRow to(call, parts.q_begin + q_token, head);
-    to = {pinned(to.values), pinned(to.lse)};
+    to.values = pinned(to.values), to.lse = pinned(to.lse);
 
     // Addresses first, so that little but the loads is left for after the wait.
     const Softmax* const softmaxes = pinned(call.partial_softmax + row);
@@ -161,17 +158,14 @@ __global__ void __maxnreg__(88) merge_splits_kernel(const __grid_constant__ Deco
 }  // namespace
 
 void merge_splits(const DecodeCall& call, const Gpu& gpu) {
-  if (call.requests == 0 || !call.partial_values || 0) return;
+  if (call.requests == 0 || !call.partial_values) return;
   const int posts = call.batch_invariant ? call.tokens : call.workers.value;
   const int64_t floats =
       int64_t{call.q_heads} * call.head_size *
       (call.batch_invariant ? call.fixed_splits : (call.requests > 1 ? 3 : 1) * call.piece_tokens.value);
-  // Enough blocks to load everything at once, within a few waves. Each scans the lengths, so a large batch
-  // gets fewer.
-  const int waves = 5;
+  // Enough blocks to load everything at once, but no more than five to a multiprocessor.
   const int64_t wanted = ceil_div<int64_t>(floats, kWarps * kWarpSize * kLoads * 4);
-  const int blocks =
-      static_cast<int>(std::clamp<int64_t>(waves * gpu.device.multiprocessors / posts, 1, wanted));
+  const auto blocks = unsigned(std::clamp<int64_t>(5 * gpu.device.multiprocessors / posts, 1, wanted));
   launch<merge_splits_kernel>(gpu, {dim3(posts, blocks), kWarps * kWarpSize, 2 * sizeof(Parts)}, call);
 }
 

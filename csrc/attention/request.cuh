@@ -63,11 +63,27 @@ struct DecodeCall : DecodeParams {
 
   int64_t longest_request() const { return std::min<int64_t>(table.width * table.page_size, max_length); }
   __host__ __device__ bool has_pieces() const { return max_q_len > piece_tokens.value; }
+  int64_t query_rows() const { return int64_t{group.value} * max_q_len; }  // At most, for a KV head
   __device__ int partial_row(int place, int head) const { return place * q_heads + head; }
 };
 
 // All but what depends on the mainloop.
 DecodeCall make_call(const DecodeParams& params);
+
+// Cuts long queries into pieces. Returns how many blocks, of `block_rows` rows each, share a piece's rows.
+int plan_pieces(DecodeCall& call, int block_rows);
+
+// Fills in how the keys are shared out, and allocates the partial results.
+void plan_splits(DecodeCall& call, int blocks_per_worker, const Gpu& gpu);
+
+// Launches the second kernel, if any request can have been split.
+void merge_splits(const DecodeCall& call, const Gpu& gpu);
+
+// Each is instantiated in a file for each dtype, so that they compile in parallel.
+template <class Cache>
+void launch_few_rows(DecodeCall& call, const Gpu& gpu);
+template <class Cache, bool kFp8Scores = false>
+void launch_many_rows(DecodeCall& call, const Gpu& gpu);
 
 // A request, or a piece of one. A causal piece is its request as it stood after the piece's last token.
 struct Request {
@@ -140,8 +156,6 @@ __device__ inline Request load_request(const DecodeCall& call, int index) {
 struct QueryRow {
   int q_token, head;
 
-  QueryRow() = default;
-
   __device__ QueryRow(const DecodeCall& call, int kv_head, int row)
       : q_token(call.group.divide(row)), head((kv_head - q_token) * call.group.value + row) {}
 };
@@ -188,29 +202,5 @@ __device__ void place_row(RowRules& row, const DecodeCall& call, const Request& 
   for (int left = seen - call.window, j = 0; left > 0; ++j, ++first) left -= row.tree[j / 32] >> j % 32 & 1;
   row.see(max(0, first), end_key);
 }
-
-// The logits of one request's keys before `end_key`.
-template <bool kHasOptions = true>  // Latent attention has no cap or slopes
-class RequestLogits {
- public:
-  __device__ RequestLogits(const DecodeCall& call, const Request& request, int end_key)
-      : call_(call),
-        prefix_(uniform(request.prefix)),
-        first_plain_(uniform(request.length - call.window)),
-        end_plain_(uniform(min(end_key, request.prefix + !call.tree_mask.data))) {}
-
-  // For scores of the keys from `first` up to `end`.
-  template <class Scores, class RowOf, class OffsetOf>
-  __device__ void operator()(Scores& scores, int first, int end, RowOf row_of, int lane_key,
-                             OffsetOf offset_of) const {
-    const Logits logits = {kHasOptions ? call_.soft_cap * kLog2E : 0, kHasOptions && call_.alibi_slopes.data,
-                           call_.tree_mask.data ? prefix_ : Logits::kNoTree};
-    logits(scores, first_plain_ <= first && end <= end_plain_, row_of, first + lane_key, offset_of);
-  }
-
- private:
-  const DecodeCall& call_;
-  const int prefix_, first_plain_, end_plain_;
-};
 
 }  // namespace decodeops::attention

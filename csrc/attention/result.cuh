@@ -1,7 +1,8 @@
-// Combines partial results, and turns the last one into an output row and its log-sum-exp.
+// Results on their way out: partial ones combined, an output row and its log-sum-exp, and the rows of tokens
+// that no request computes.
 #pragma once
 
-#include "attention/request.cuh"
+#include "attention/schedule.cuh"
 
 namespace decodeops::attention {
 
@@ -46,8 +47,6 @@ struct alignas(16) ResultRow {
   float* lse;
 
   ResultRow() = default;
-  __device__ ResultRow(char* values, float* lse) : values(values), lse(lse) {}
-
   __device__ ResultRow(const DecodeCall& call, int token, int head)
       : values(row_at(call.out, token, head)), lse(&element_at(call.lse, token, head)) {}
 
@@ -61,11 +60,8 @@ struct alignas(16) ResultRow {
       for (int i = 0; i < kFours; ++i) {
         const float4 v = fours[i];
         T* const to = reinterpret_cast<T*>(values) + column + i * kFourStep;
-        if constexpr (sizeof(T) == 4) {
-          at<float4>(to) = v;
-        } else {
-          at<uint2>(to) = {pack<T>(v.x, v.y), pack<T>(v.z, v.w)};
-        }
+        if constexpr (sizeof(T) == 4) at<float4>(to) = v;
+        if constexpr (sizeof(T) == 2) at<uint2>(to) = {pack<T>(v.x, v.y), pack<T>(v.z, v.w)};
       }
     };
     dtype == DType::bf16 ? store_all(bfloat16()) : dtype == DType::f16 ? store_all(half()) : store_all(0.f);
@@ -78,9 +74,54 @@ struct alignas(16) ResultRow {
     const float factor = result.softmax.close(terms.v_scale, terms.sink);
 #pragma unroll
     for (float4& four : result.values) four = scaled(four, factor);
-    const float log_sum = result.softmax.log_sum(call.lse_base2);
-    store(call, column, result.values, log_sum);
+    store(call, column, result.values, result.softmax.log_sum(call.lse_base2));
   }
 };
+
+enum class Owner { none, bad, valid };
+
+// Bad ranges may be in any order, so this looks at all of them.
+__device__ inline Owner search_owner(const DecodeCall& call, int token) {
+  Owner owner = Owner::none;
+#pragma unroll 1
+  for (int i = 0; i < call.requests; ++i) {
+    if (token < load_wide_index(call.q_indptr, i) || token >= load_wide_index(call.q_indptr, i + 1)) continue;
+    if (owns_valid_tokens(call, load_index(call.q_indptr, i), load_index(call.q_indptr, i + 1)))
+      return Owner::valid;
+    owner = Owner::bad;
+  }
+  return owner;
+}
+
+// Tokens outside every request are empty, and those of a request with a bad token range are NaN. By one
+// warp of each worker, for the query heads of one KV head.
+__device__ inline void write_unowned_tokens(const DecodeCall& call, Place place) {
+  const auto [kv_head, first_row, worker] = place;
+  if (!call.q_indptr.data || first_row > 0) return;
+  const PendingIndex first = fetch_index(call.q_indptr, 0), end = fetch_index(call.q_indptr, call.requests);
+  bool are_valid = true;  // As the token ranges nearly always are
+#pragma unroll 2
+  for (int i = lane_id(); i < call.requests; i += kWarpSize) {
+    const PendingIndex begin = fetch_index(call.q_indptr, i), end = fetch_index(call.q_indptr, i + 1);
+    are_valid &= owns_valid_tokens(call, begin.get(), end.get());
+  }
+  const bool is_in_order = !__any_sync(kAllLanes, !are_valid);
+#pragma unroll 1
+  for (int token = worker * kWarpSize + lane_id(); token < call.tokens;
+       token += call.workers.value * kWarpSize) {
+    const Owner owner = !is_in_order                                ? search_owner(call, token)
+                        : first.get() <= token && token < end.get() ? Owner::valid
+                                                                    : Owner::none;
+    if (owner == Owner::valid) continue;
+    const float value = owner == Owner::bad ? NAN : 0, lse = owner == Owner::bad ? NAN : -INFINITY;
+#pragma unroll 1
+    for (int head = kv_head * call.group.value; head < (kv_head + 1) * call.group.value; ++head) {
+      const ResultRow row(call, token, head);
+#pragma unroll 1
+      for (int column = 0; column < call.head_size; column += 4)
+        row.store<1>(call, column, {{value, value, value, value}}, lse);
+    }
+  }
+}
 
 }  // namespace decodeops::attention

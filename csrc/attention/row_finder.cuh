@@ -1,7 +1,8 @@
-// Finds the cache's rows for a block's keys, with page lookups that run a step ahead.
+// Finds the cache's rows for a block's keys, with page lookups that run a step ahead, and copies them.
 #pragma once
 
 #include "attention/schedule.cuh"
+#include "device/tile.cuh"
 
 namespace decodeops::attention {
 
@@ -38,13 +39,9 @@ struct HeadCache {
   }
 };
 
-// The tiles of a segment that a warp goes through, a step apart.
-struct Turns {
-  int first_tile, end_tile;
-};
-
-// A lane follows the key that lies `lane_key` after the start of each of those tiles.
-template <Turns kTurnsOf(const DecodeCall&, const Segment&, int warp)>
+// A lane follows the key that lies `lane_key` after the start of each step of the block's segments. Where
+// the warps take turns, it follows that of each of its warp's tiles.
+template <bool kTakesTurns>
 class RowFinder {
  public:
   __device__ RowFinder(const DecodeCall& call, const Agenda& agenda, int warp, int lane_key)
@@ -81,8 +78,8 @@ class RowFinder {
       if (--segments_left_ < 0) return;
       const Segment& segment = *segment_++;
       const Request& request = segment.request;
-      const Turns turns = kTurnsOf(call_, segment, warp_);
-      tile_ = turns.first_tile, end_tile_ = turns.end_tile;
+      tile_ = kTakesTurns ? segment.first_tile_of(call_, warp_) : segment.first_tile;
+      end_tile_ = kTakesTurns ? segment.end_tile : max(segment.end_tile, tile_ + 1);  // Even without keys
       const int padding = table.pages.data ? 0 : request.first_entry;
       first_key_ = padding + request.first_key, end_key_ = padding + segment.end_key();
       own_key_ = padding + lane_key_;
@@ -106,6 +103,39 @@ class RowFinder {
   PendingIndex next_page_;
   uint32_t next_offset_ = 0;
   bool next_is_read_ = false;
+};
+
+// A whole warp copies 16 rows of the cache to a swizzled tile.
+template <int kRowBytes>
+class RowCopier {
+  using Tile = Swizzled<kRowBytes>;
+  static constexpr int kLanesPerRow = Tile::kChunks < 8 ? Tile::kChunks : 8;  // A 128-byte line per request
+
+ public:
+  // The lanes from `first_lane` on hold the rows' addresses. What lies past `live_bytes` becomes zeros.
+  template <int kPieceBytes = 16>
+  __device__ void copy(SharedAddress tile, uint64_t address, int first_lane, int live_bytes) const {
+    // Neighbouring lanes take neighbouring pieces, so that each request asks for whole sectors.
+    constexpr int kStep = kLanesPerRow * kPieceBytes;
+    const uint32_t first_byte = kPieceBytes == 16 ? first_byte_ : pinned(first_byte_) / 2;
+    tile += kPieceBytes == 16 ? target_ : Tile::offset(first_row_, first_byte / 16) + first_byte % 16;
+#pragma unroll
+    for (int row = 0; row < kTileKeys; row += kWarpSize / kLanesPerRow) {
+      const char* from =
+          reinterpret_cast<const char*>(from_lane(address, first_row_ + first_lane + row) + first_byte);
+#pragma unroll
+      for (int byte = 0; byte < kRowBytes; byte += kStep) {
+        (kPieceBytes == 16 ? stream_async
+                           : copy_async<8>)(Tile::skip_chunks(Tile::skip_rows(tile, row), byte / 16),
+                                            from + byte, int(first_byte) < live_bytes - byte);
+      }
+    }
+  }
+
+ private:
+  const uint32_t first_row_ = pinned(lane_id() / kLanesPerRow),
+                 first_byte_ = pinned(lane_id() % kLanesPerRow * 16);
+  const uint32_t target_ = pinned(Tile::offset(lane_id() / kLanesPerRow, lane_id() % kLanesPerRow));
 };
 
 }  // namespace decodeops::attention

@@ -92,19 +92,18 @@ struct Line {
 
  private:
   __device__ static int cost_of_requests(const DecodeCall& call, int first, int end) {
-    constexpr int kInFlight = 2;
     int cost = 0;
-    PendingRequest pending[kInFlight];
+    PendingRequest pending[2];
     const auto fetch = [&] {
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) pending[i].fetch(call, min(first + i, call.requests - 1));
+      for (int i = 0; i < 2; ++i) pending[i].fetch(call, min(first + i, call.requests - 1));
     };
     fetch();
 #pragma unroll 1
     while (first < end) {
       const Request requests[] = {pending[0].get(call, first), pending[1].get(call, first + 1)};
       const bool has_second = first + 1 < end;
-      first += kInFlight;
+      first += 2;
       if (first < end) fetch();
       cost += extent_of(call, requests[0]).cost() + (has_second ? extent_of(call, requests[1]).cost() : 0);
     }
@@ -127,14 +126,16 @@ struct Line {
   __device__ bool take_piece(const DecodeCall& call, Placed& mine) const {
     const int pieces = mine.request.pieces(call), end = inclusive_sum(pieces) - piece;
     const int owner = __popc(sum_lanes(end < kWarpSize ? 1u << end : 0) << (kWarpSize - 1 - lane_id()));
-    const int number = lane_id() - from_lane(end - pieces, owner);
-    const bool is_last = lane_id() + 1 == from_lane(end, owner);
+    const int number = lane_id() - from_lane(end - pieces, owner),
+              left = from_lane(end, owner) - lane_id() - 1;
     int words[sizeof(Request) / sizeof(int)];
     memcpy(words, &mine.request, sizeof(Request));
 #pragma unroll
     for (int& word : words) word = from_lane(word, owner);
-    mine.request = bits_as<Request>(at<Request>(words)).piece(call, number);
-    mine.next_request = request + owner + is_last, mine.next_piece = is_last ? 0 : number + 1;
+    // Early and late pieces alternate. Such pairs all cost the same, so shares more often hold whole pieces.
+    mine.request =
+        bits_as<Request>(at<Request>(words)).piece(call, number % 2 ? number / 2 : left + number / 2);
+    mine.next_request = request + owner + (left == 0), mine.next_piece = left == 0 ? 0 : number + 1;
     return request + owner < call.requests;
   }
 
@@ -165,6 +166,10 @@ struct alignas(16) Segment {
   static constexpr int kWhole = -1;
 
   __device__ int end_key() const { return min(request.length, end_tile * kTileKeys); }
+
+  __device__ int first_tile_of(const DecodeCall& call, int warp) const {
+    return first_tile + ((warp - first_warp) & (call.step_tiles - 1));
+  }
 };
 
 // The same place in a block's next step, which jumps over the chunks of other splits.
@@ -172,6 +177,33 @@ __device__ inline int tile_after(const DecodeCall& call, int tile) {
   tile += call.step_tiles;
   return (tile & (kChunkTiles - 1)) < call.step_tiles ? tile + (call.fixed_splits - 1) * kChunkTiles : tile;
 }
+
+// A way through a segment, a step at a time. Even a segment without keys has one step.
+struct Steps {
+  const DecodeCall& call;
+  const Segment& segment;
+  int tile = uniform(segment.first_tile);
+  const int end_tile = uniform(segment.end_tile);
+
+  __device__ bool is_last() const { return tile_after(call, tile) >= end_tile; }
+  __device__ void next() { tile = tile_after(call, tile); }
+};
+
+// For a warp that scores kKeys keys at each step. Latent attention has no cap or slopes.
+template <int kKeys, bool kHasOptions = true>
+struct ScoredSteps : Steps {
+  const int prefix = uniform(segment.request.prefix),
+            first_plain = uniform(segment.request.length - call.window);
+  const int end_plain = uniform(min(segment.end_key(), segment.request.prefix + !call.tree_mask.data));
+
+  template <class Scores, class RowOf, class OffsetOf>
+  __device__ void to_logits(Scores& scores, RowOf row_of, int lane_key, OffsetOf offset_of) const {
+    const Logits logits = {kHasOptions ? call.soft_cap * kLog2E : 0, kHasOptions && call.alibi_slopes.data,
+                           call.tree_mask.data ? prefix : Logits::kNoTree};
+    const int first = tile * kTileKeys;
+    logits(scores, first_plain <= first && first + kKeys <= end_plain, row_of, first + lane_key, offset_of);
+  }
+};
 
 // A block's place in the grid.
 struct Place {
@@ -256,6 +288,75 @@ struct Agenda {
       count = listed;
       is_last = line.request >= call.requests || line.position >= share_end;
     }
+  }
+};
+
+// The first agenda may be a guess, from the lengths as they stand while earlier kernels still run. Work
+// starts on it as soon as they end, and the one warp that "plans" checks it meanwhile. A wrong guess writes
+// nothing, and is followed by the true agenda. It lies in shared memory.
+template <bool kGuesses>
+struct Plan {
+  Agenda agendas[1 + kGuesses];  // The true one comes first
+  Line line;                     // Where the next one starts
+  Barrier guess_checked;
+  bool guess_holds;
+
+  // By every warp of the block, which all meet here once. Those that do not plan have not yet waited for
+  // earlier kernels.
+  __device__ void draw_up(const DecodeCall& call, Place place, bool plans) {
+    if (!plans) return sync_warps();
+#pragma unroll 1
+    for (int is_guess = kGuesses; is_guess >= 0; --is_guess) {
+      if (!is_guess) wait_for_prior_kernels();
+      fill(agendas[is_guess], call, Line::near_share(call, place.worker), place);
+      if (is_guess == kGuesses) sync_warps();
+    }
+    if constexpr (kGuesses) {
+      const bool same = agendas[0].equals(agendas[1]);
+      if (lane_id() == 0) guess_holds = same;
+      guess_checked.arrive();
+    }
+    announce(call, place);
+  }
+
+  __device__ void init() { guess_checked.init_unfenced(kWarpSize); }
+
+  __device__ bool holds(const Agenda& agenda) {
+    if (kGuesses) guess_checked.wait(0);
+    return &agenda == agendas || guess_holds;
+  }
+
+  // By every warp of the block. `work` also learns how many segments came before.
+  template <class Work>
+  __device__ void for_each_agenda(const DecodeCall& call, Place place, bool plans, Work work) {
+    const Agenda* current = &agendas[kGuesses];
+    for (int first = 0;; current = agendas) {
+      work(*current, first);
+      const bool is_done = uniform(holds(*current));
+      if (is_done && uniform(current->is_last)) return;
+      first += current->count;
+      sync_warps();
+      if (is_done && plans) fill(agendas[0], call, line, place), announce(call, place);
+      sync_warps();
+    }
+  }
+
+ private:
+  __device__ void fill(Agenda& agenda, const DecodeCall& call, Line from, Place place) {
+    agenda.fill(call, from, place.worker, place.first_row);
+    if (lane_id() == 0) line = from;
+    __syncwarp();
+  }
+
+  // merge_splits reads the split requests before its own wait, so it may start only once they are visible.
+  __device__ void announce(const DecodeCall& call, Place place) const {
+    if (call.split_requests && place.kv_head == 0 && place.first_row == 0) {
+      if (!uniform(agendas[0].is_last)) return;
+      if (lane_id() < 2) call.split_requests[2 * place.worker + lane_id()] = agendas[0].splits[lane_id()];
+      __threadfence();
+      __syncwarp();
+    }
+    let_next_kernel_start();
   }
 };
 

@@ -143,29 +143,22 @@ struct Logits {
 
 // FP8 widens cheaply only to fp16, so a bf16 query joins it there. A power of two brings a row's largest
 // value to the top of fp16's range, which keeps every value within 2^-31 of it exact.
-template <int kLanesPerRow>
-class Fp16Fit {
- public:
-  // Each lane shows all its octets of the row, and then the lanes agree.
-  __device__ void show(uint4 pairs) {
-    for (const float value : unpack_octet(pairs, DType::bf16).value) largest_ = fmaxf(largest_, fabsf(value));
-  }
-
-  __device__ void agree() {
-    excess_ = max(exponent_field(max_lanes<1, kLanesPerRow>(largest_)) - (127 + 15), -126);
-  }
-
-  __device__ uint4 convert(uint4 pairs) const {
+// Each lane brings its octets of the row. Returns the factor on the row's scores.
+template <int kLanesPerRow, int kOctets>
+__device__ float fit_to_fp16(uint4 (&octets)[kOctets]) {
+  uint32_t largest = 0;  // Without the sign, so that its top byte is the exponent
+#pragma unroll
+  for (const uint4& pairs : octets)
+    for (const uint32_t pair : {pairs.x, pairs.y, pairs.z, pairs.w})
+      largest = max(largest, max(pair << 1, pair << 17));
+  const int excess = max(int(max_lanes<1, kLanesPerRow>(largest) >> 24) - (127 + 15), -126);
+#pragma unroll
+  for (uint4& pairs : octets) {
     Octet scaled = unpack_octet(pairs, DType::bf16);
-    for (float& value : scaled.value) value *= power_of_two(127 - excess_);
-    return pack_octet(scaled, DType::f16);
+    for (float& value : scaled.value) value *= power_of_two(127 - excess);
+    pairs = pack_octet(scaled, DType::f16);
   }
-
-  __device__ float factor_on_scores() const { return power_of_two(127 + excess_); }
-
- private:
-  float largest_ = 0;
-  int excess_ = 0;
-};
+  return power_of_two(127 + excess);
+}
 
 }  // namespace decodeops::attention

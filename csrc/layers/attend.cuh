@@ -2,7 +2,7 @@
 // so that no block reads what another has just put in the cache.
 #pragma once
 
-#include "attention/few_rows/warp_state.cuh"
+#include "attention/few_rows/products.cuh"
 #include "attention/result.cuh"
 #include "device/cache.cuh"
 #include "layers/block.cuh"
@@ -122,12 +122,7 @@ class Attention {
   __device__ void store_query(const rope::Values& x, int row, const int (&octets)[2], float k_scale) const {
     uint4 pairs[] = {pack_octet(x[0], kDTypeOf<T>), pack_octet(x[1], kDTypeOf<T>)};
     float scale = call_.sm_scale * kLog2E * k_scale;
-    if constexpr (Math::kIsFp8 && !kIsHalf<T>) {
-      attention::Fp16Fit<kLanes> fit;
-      fit.show(pairs[0]), fit.show(pairs[1]), fit.agree();
-      for (uint4& each : pairs) each = fit.convert(each);
-      scale *= fit.factor_on_scores();
-    }
+    if constexpr (Math::kIsFp8 && !kIsHalf<T>) scale *= attention::fit_to_fp16<kLanes>(pairs);
     for (int i = 0; i < 2; ++i)
       Math::store_query(shared().heads.queries + row * Math::kQueryPitch, octets[i], pairs[i]);
     if (octets[0] == 0) shared().score_scales[row] = scale;

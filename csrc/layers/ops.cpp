@@ -246,7 +246,6 @@ void launch(Call& call, Params& params, const Tensor& x) {
   params.x = {x.data(), {x.size(1)}, dtype_of(x)};
   params.rotation = rotation<rope::Rotation>(call, rope::kVectorWidth);
   params.slots = indices(call.tensor("slots"));
-  attention::bind_page_table(call, params.attention);
   params.attention.table.lengths = indices(call.tensor("seq_lens"));
   params.attention.q_indptr = indices(call.tensor("q_indptr"));
 

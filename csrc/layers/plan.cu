@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "attention/few_rows/warp_state.cuh"
+#include "attention/few_rows/products.cuh"
 
 namespace decodeops::layers {
 namespace {

@@ -2,7 +2,7 @@
 // wait for a result, so it runs a whole ring ahead, across products and layers.
 #pragma once
 
-#include "attention/few_rows/feeder.cuh"
+#include "attention/row_finder.cuh"
 #include "layers/routing.cuh"
 
 namespace decodeops::layers {

@@ -1,7 +1,7 @@
 // Shares attention out among the blocks. All layers have the same lengths, so this happens once.
 #pragma once
 
-#include "attention/unowned.cuh"
+#include "attention/result.cuh"
 #include "device/cache.cuh"
 #include "layers/block.cuh"
 

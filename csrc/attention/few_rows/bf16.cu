@@ -1,7 +1,3 @@
-#include "attention/few_rows/launch.cuh"
+#include "attention/few_rows/mainloop.cuh"
 
-namespace decodeops::attention {
-
-template void launch_few_rows<bfloat16>(DecodeCall&, const Gpu&);
-
-}  // namespace decodeops::attention
+template void decodeops::attention::launch_few_rows<decodeops::bfloat16>(DecodeCall&, const Gpu&);

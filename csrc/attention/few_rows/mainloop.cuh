@@ -5,27 +5,106 @@
 // everything else beside them: they list the segments, load the next queries, and add up finished results.
 #pragma once
 
-#include "attention/few_rows/feeder.cuh"
-#include "attention/few_rows/queries.cuh"
-#include "attention/few_rows/warp_state.cuh"
-#include "attention/plan.cuh"
-#include "attention/unowned.cuh"
+#include "attention/few_rows/products.cuh"
+#include "attention/result.cuh"
+#include "attention/row_finder.cuh"
+#include "core/error.h"
+#include "device/launch.cuh"
 
 namespace decodeops::attention {
 
 constexpr int kStewardWarps = 4;
-constexpr int kLoaderWarps = 2;  // The stewards that load queries: one for each of two buffers
 constexpr int kStewardThreads = kStewardWarps * kWarpSize;
 
+// Copies a warp's tiles to its ring. It goes through the same tiles as the arithmetic does, but earlier, so
+// the stream of copies runs on across the ends of requests.
+template <class Cache, int kHeadSize>
+struct Feeder {
+  const DecodeCall& call;
+  const HeadCache cache;  // Lanes 0 to 15 find the rows of K, and the others those of V
+  RowFinder<true> finder;
+  const RowCopier<kHeadSize * sizeof(Cache)> copier = {};
+  bool has_tile = false;
+  uint64_t row = 0;
+
+  // The next tile's keys, or its values. This commits a group even when the tiles have run out, so that the
+  // arithmetic can always wait for a fixed number of groups.
+  template <bool kValues>
+  __device__ void copy(SharedAddress stage) {
+    if (!kValues) has_tile = finder.has_tile();
+    if (has_tile) {
+      if (!kValues) row = finder.take([&](KeySlot slot) { return cache.row(call, slot, &kZeroRow); });
+      // FP8 rows need only be aligned to 8 bytes.
+      const int bytes = call.head_size * int{sizeof(Cache)}, lane = kValues * kTileKeys;
+      sizeof(Cache) > 1 || call.cache_is_aligned ? copier.template copy<16>(stage, row, lane, bytes)
+                                                 : copier.template copy<8>(stage, row, lane, bytes);
+    }
+    commit_copies();
+  }
+};
+
+// A segment's query rows in shared memory, with their rules and the places of their results.
+template <class Math, int kRows>
+struct Queries {
+  RowRules rules[kRows];
+  ResultRow results[kRows];
+  int partial_rows[kRows];  // Within a slot
+  alignas(16) char rows[kRows][Math::kQueryPitch];
+
+  __device__ void describe(int row, const DecodeCall& call, const Request& request, QueryRow query,
+                           HeadTerms terms) {
+    static_cast<HeadTerms&>(rules[row]) = terms;
+    place_row<8>(rules[row], call, request, query.q_token, request.length);
+    results[row] = {call, request.q_begin + query.q_token, query.head};
+    partial_rows[row] = call.partial_row(query.q_token, query.head);
+  }
+};
+
+// Brings one segment's queries after another to shared memory. Two warps take turns. Missing rows are zeros.
 template <class Cache, int kHeadSize, int kBands>
+struct QueryLoader {
+  using Math = Products<Cache, kHeadSize, kBands>;
+  using Call = DecodeCall;
+  using Staged = Queries<Math, kBands * kBandRows>;
+  static constexpr int kWarps = 1, kLanesPerRow = 4 / kBands, kOctets = kHeadSize / 8 / kLanesPerRow;
+
+  const Call& call;
+  const Place place;
+  const QueryRow query = {call, place.kv_head, place.first_row + lane_id() / kLanesPerRow};
+  const char* const origin = pinned(row_at(call.q, query.q_token, query.head));  // If its request came first
+  HeadTerms terms = {};  // A row has the same head in every request
+  typename Math::RawOctet q[kOctets] = {};
+
+  __device__ static int octet(int i) { return i * kLanesPerRow + lane_id() % kLanesPerRow; }
+
+  // Only starts the loads.
+  __device__ void fetch(const Segment& segment, bool is_early) {
+    const auto* source = reinterpret_cast<const typename Math::RawOctet*>(
+        origin + segment.request.q_begin * call.q.stride[0] * (sizeof(q[0]) / 8));
+#pragma unroll
+    for (int i = 0; i < kOctets; ++i) {
+      q[i] = {};
+      if (query.q_token < segment.request.q_len && 8 * octet(i) < call.head_size) q[i] = source[octet(i)];
+    }
+    if (is_early && query.q_token < call.max_q_len) terms = load_head_terms(call, place.kv_head, query.head);
+  }
+
+  __device__ void store(Staged& queries, const Segment& segment) {
+    const int row = lane_id() / kLanesPerRow;
+    HeadTerms fitted = terms;
+    if constexpr (Math::kIsFp8) fitted.scale *= call.q.dtype == DType::f16 ? 1 : fit_to_fp16<kLanesPerRow>(q);
+#pragma unroll
+    for (int i = 0; i < kOctets; ++i) Math::store_query(queries.rows[row], octet(i), q[i]);
+    if (octet(0) == 0) queries.describe(row, call, segment.request, query, fitted);
+  }
+};
+
+template <class Cache, int kHeadSize, int kBands, class Loader>
 class DecodeBlock {
   using Math = Products<Cache, kHeadSize, kBands>;
-  static constexpr int kRows = kBands * kBandRows;
-  using Staged = Queries<Math, kRows>;
-  using Loader = QueryLoader<Math, kHeadSize, kRows>;
   using Result = WarpResult<kHeadSize>;
-
-  static constexpr int kTileBytes = kTileKeys * kHeadSize * sizeof(Cache);
+  using Staged = typename Loader::Staged;
+  static constexpr int kRows = kBands * kBandRows, kTileBytes = kTileKeys * kHeadSize * sizeof(Cache);
 
   // Shared memory holds this, the rings, and the math warps' results. Segments are numbered from the block's
   // start, and each is one phase of `results_full` and `results_free`.
@@ -46,46 +125,37 @@ class DecodeBlock {
   static constexpr int kStageBytes = 2 * kTileBytes;
 
   static constexpr int shared_bytes(int math_warps, int stages, int merge_rows) {
-    return sizeof(Control) + math_warps * (stages * 2 * kTileBytes + merge_rows * sizeof(Result));
+    return sizeof(Control) + math_warps * (stages * kStageBytes + merge_rows * sizeof(Result));
   }
 
-  __device__ explicit DecodeBlock(const DecodeCall& call)
-      : call_(call),
-        control_(at<Control>(dynamic_shared())),
-        kv_head_(blockIdx.x),
-        first_row_(blockIdx.y * kRows) {}
+  __device__ explicit DecodeBlock(const typename Loader::Call& call) : call_(call) {}
 
   __device__ void run() const {
     const int warp = warp_id();
     if (threadIdx.x == kWarpSize) {
-      control_.queries_full[0].init(kWarpSize);
-      control_.queries_full[1].init(kWarpSize);
+      for (Barrier& full : control_.queries_full) full.init(Loader::kWarps * kWarpSize);
       control_.plan.init();
       control_.results_full.init(call_.step_tiles * kWarpSize);
       control_.results_free.init(kStewardThreads);
     }
-    warp < kStewardWarps ? run_steward(warp) : run_math(warp - kStewardWarps);
+    Plan<true>& plan = control_.plan;
+    if (warp < kStewardWarps) {
+      const bool plans = warp == kStewardWarps - 1;
+      plan.draw_up(call_, place_, plans);
+      if (warp == 2) wait_for_prior_kernels(), write_unowned_tokens(call_, place_);  // It loads no queries
+      plan.for_each_agenda(call_, place_, plans,
+                           [&](const Agenda& agenda, int first) { serve(agenda, first, warp); });
+    } else {
+      warm_parameters(call_);
+      plan.draw_up(call_, place_, false);
+      plan.for_each_agenda(call_, place_, false, [&](const Agenda& agenda, int first) {
+        attend(agenda, first, warp - kStewardWarps);
+      });
+    }
   }
 
  private:
-  __device__ void run_math(int warp) const {
-    warm_parameters(call_);
-    control_.plan.draw_up(call_, place(), false);
-    control_.plan.for_each_agenda(call_, place(), false,
-                                  [&](const Agenda& agenda, int first) { attend(agenda, first, warp); });
-  }
-
-  __device__ void run_steward(int warp) const {
-    const bool plans = warp == kStewardWarps - 1;
-    control_.plan.draw_up(call_, place(), plans);
-    if (warp == kLoaderWarps) wait_for_prior_kernels(), write_unowned_tokens(call_, place());
-    control_.plan.for_each_agenda(call_, place(), plans,
-                                  [&](const Agenda& agenda, int first) { serve(agenda, first, warp); });
-  }
-
-  __device__ Place place() const { return {kv_head_, first_row_, static_cast<int>(blockIdx.z)}; }
-
-  __device__ int ring_bytes() const { return call_.stages * 2 * kTileBytes; }
+  __device__ int ring_bytes() const { return call_.stages * kStageBytes; }
 
   __device__ Result* results_of(int math_warp) const {
     char* first = dynamic_shared() + sizeof(Control) + call_.step_tiles * ring_bytes();
@@ -96,48 +166,49 @@ class DecodeBlock {
 
   __device__ void attend(const Agenda& agenda, int first, int warp) const {
     const SharedAddress ring = pinned(shared_address(&control_ + 1) + warp * ring_bytes());
-    Feeder<Cache, kHeadSize> feeder(call_, agenda, warp, kv_head_);
+    Feeder<Cache, kHeadSize> feeder = {
+        call_,
+        {lane_id() < kTileKeys ? call_.k : call_.v, place_.kv_head, sizeof(Cache)},
+        {call_, agenda, warp, lane_id() % kTileKeys}};
     const uint32_t key_offset = pinned(Math::key_offset()),
                    value_offset = pinned(Math::value_offset() + kTileBytes);
     if (first == 0) wait_for_prior_kernels();
-    feeder.fetch_page();
+    feeder.finder.fetch_page();
 #pragma unroll 1
-    for (SharedAddress stage = ring; stage < ring + ring_bytes(); stage += 2 * kTileBytes) {
-      feeder.copy_keys(stage);
-      feeder.copy_values(stage + kTileBytes);
+    for (SharedAddress stage = ring; stage < ring + ring_bytes(); stage += kStageBytes) {
+      feeder.template copy<false>(stage);
+      feeder.template copy<true>(stage + kTileBytes);
     }
 
     SharedAddress stage = ring;
-    const uint32_t stage_toggle = ring ^ (ring + ring_bytes() - 2 * kTileBytes);
+    const uint32_t stage_toggle = ring ^ (ring + ring_bytes() - kStageBytes);
     for (int number = first; number < first + agenda.count; ++number) {
       const Segment& segment = agenda.segments[number - first];
       const Staged& queries = control_.queries[number & 1];
       const SharedAddress q = pinned(shared_address(queries.rows) + Math::query_offset());
       const RowRules* rules = queries.rules + pinned(2 * quad_lane());
-      const RequestLogits<> to_logits(call_, segment.request, segment.request.length);
+      ScoredSteps<kTileKeys> steps = {{call_, segment, segment.first_tile_of(call_, warp), segment.end_tile}};
       WarpState<Cache, kHeadSize, kBands> state;
       control_.queries_full[number & 1].wait(number >> 1 & 1);
 
-      for (int tile = own_tiles(call_, segment, warp).first_tile, end = segment.end_tile; tile < end;
-           tile = tile_after(call_, tile)) {
+      for (; steps.tile < steps.end_tile; steps.next()) {
         // Each half of a stage is refilled as soon as it has been read, so nearly all of the ring is in
         // flight.
         float scores[kBands][4];
         wait_for_oldest_half();
         Math::score(stage + key_offset, q, scores, call_.head_size);
         __syncwarp();
-        feeder.copy_keys(stage);
+        feeder.template copy<false>(stage);
 
-        to_logits(
-            scores, tile * kTileKeys, (tile + 1) * kTileKeys,
-            [&](int i) -> const RowRules& { return rules[i / 4 * kBandRows + i % 2]; }, quad_id(),
+        steps.to_logits(
+            scores, [&](int i) -> const RowRules& { return rules[i / 4 * kBandRows + i % 2]; }, quad_id(),
             [](int i) { return i % 4 / 2 * 8; });
         state.weigh(scores);
 
         wait_for_oldest_half();
         Math::accumulate(stage + value_offset, scores, state.out, call_.head_size);
         __syncwarp();
-        feeder.copy_values(stage + kTileBytes);
+        feeder.template copy<true>(stage + kTileBytes);
         stage ^= stage_toggle;
       }
 
@@ -156,24 +227,23 @@ class DecodeBlock {
   // The stewards' side. They keep the queries two segments ahead.
 
   __device__ void serve(const Agenda& agenda, int first, int warp) const {
-    Loader loader(call_, kv_head_, first_row_);
+    Loader loader = {call_, place_};
     if (first == 0) wait_for_prior_kernels();
     for (int i = -2; i < agenda.count; ++i) {
       const int number = first + i;
-      const bool loads_ahead = warp == (number & 1) && i + 2 < agenda.count;
+      const bool loads_ahead =
+          (Loader::kWarps > 1 ? warp < Loader::kWarps : warp == (number & 1)) && i + 2 < agenda.count;
       Staged& queries = control_.queries[number & 1];
-      if (loads_ahead) loader.fetch(agenda.segments[i + 2].request);
-      if (loads_ahead && i < 0) loader.load_heads();
+      if (loads_ahead) loader.fetch(agenda.segments[i + 2], i < 0);
       if (i >= 0) {
         const bool writes = control_.plan.holds(agenda);
         control_.results_full.wait(number & 1);
         if (writes) write_results(agenda.segments[i], queries);
         control_.results_free.arrive();
-        if (loads_ahead)
-          control_.results_free.wait(number & 1);  // The other stewards are done with these queries
+        if (loads_ahead) control_.results_free.wait(number & 1);  // Until all are done with these queries
       }
       if (loads_ahead) {
-        loader.store(queries, agenda.segments[i + 2].request);
+        loader.store(queries, agenda.segments[i + 2]);
         control_.queries_full[number & 1].arrive();
       }
     }
@@ -181,13 +251,19 @@ class DecodeBlock {
 
   __device__ void write_results(const Segment& segment, const Staged& queries) const {
     constexpr int kThreadsPerRow = kHeadSize / 4;
-    [[maybe_unused]] constexpr int kRowsAtOnce = kBands > 1 ? 2 : 1;
-    const int rows = min(kRows, segment.request.q_len * call_.group.value - first_row_);
+    const int rows = min(kRows, segment.request.q_len * call_.group.value - place_.first_row);
     const int column = threadIdx.x % kThreadsPerRow * 4;
     if (column >= call_.head_size) return;
-#pragma unroll kRowsAtOnce
+#pragma unroll kBands
     for (int row = threadIdx.x / kThreadsPerRow; row < rows; row += kStewardThreads / kThreadsPerRow) {
-      Partial<> total = sum_of_warps(row, column);
+      Partial<> parts[kMaxMathWarps], total;
+#pragma unroll
+      for (int warp = 0; warp < kMaxMathWarps; ++warp) {
+        const Result& result = results_of(warp)[row];
+        if (warp < call_.step_tiles) parts[warp] = {result.softmax, {at<float4>(&result.values[column])}};
+      }
+      total.add(parts);
+      total.values[0] = scaled(total.values[0], 1 / kWeightScale<typename Math::Operand>);
       if (segment.request.is_broken) total.softmax.sum = NAN;
       if (segment.slot == Segment::kWhole) {
         queries.results[row].finish(call_, queries.rules[row], total, column);
@@ -199,28 +275,61 @@ class DecodeBlock {
     }
   }
 
-  __device__ Partial<> sum_of_warps(int row, int column) const {
-    Partial<> parts[kMaxMathWarps];
-#pragma unroll
-    for (int warp = 0; warp < kMaxMathWarps; ++warp) {
-      const Result& result = results_of(warp)[row];
-      if (warp < call_.step_tiles) parts[warp] = {result.softmax, {at<float4>(&result.values[column])}};
-    }
-    Partial<> total;
-    total.add(parts);
-    total.values[0] = scaled(total.values[0], 1 / kWeightScale<typename Math::Operand>);
-    return total;
-  }
-
-  const DecodeCall& call_;
-  Control& control_;
-  const int kv_head_, first_row_;
+  const typename Loader::Call& call_;
+  Control& control_ = at<Control>(dynamic_shared());
+  const Place place_ = {int(blockIdx.x), int(blockIdx.y) * kRows, int(blockIdx.z)};
 };
 
-template <class Cache, int kHeadSize, int kBands>
-__global__ void __maxnreg__((DecodeBlock<Cache, kHeadSize, kBands>::kMaxRegisters))
-    few_rows_decode_kernel(const __grid_constant__ DecodeCall call) {
-  DecodeBlock<Cache, kHeadSize, kBands>(call).run();
+template <class Block, class Call>
+__global__ void __maxnreg__(Block::kMaxRegisters) few_rows_decode_kernel(const __grid_constant__ Call call) {
+  Block(call).run();
+}
+
+// Enough to keep memory busy. More only lengthens its queues, and measures slower.
+constexpr int kBytesInFlight = 64 * 1024;
+
+// The most warps that shared memory holds.
+template <class Block>
+void choose_rings(DecodeCall& call, int rows, const Gpu& gpu) {
+  for (call.step_tiles = Block::kMaxMathWarps; call.step_tiles > 0; call.step_tiles /= 2) {
+    for (call.stages = call.step_tiles * Block::kStageBytes < kBytesInFlight ? 2 : 1; call.stages > 0;
+         --call.stages) {
+      if (Block::shared_bytes(call.step_tiles, call.stages, rows) <= gpu.device.max_shared_bytes) return;
+    }
+  }
+  fail("decodeops: this GPU has too little shared memory for fp32 attention with head size ", call.head_size,
+       "; the limit is 256");
+}
+
+template <class Cache, int kHeadSize, int kBands = 1, class Loader = QueryLoader<Cache, kHeadSize, kBands>>
+void launch_few_rows(typename Loader::Call& call, const Gpu& gpu) {
+  if constexpr (kBands == 1 && kHeadSize <= 256 && sizeof(Cache) < 4 &&
+                std::is_same_v<typename Loader::Call, DecodeCall>) {
+    if (call.query_rows() > kBandRows) return launch_few_rows<Cache, kHeadSize, 2>(call, gpu);
+  }
+  using Block = DecodeBlock<Cache, kHeadSize, kBands, Loader>;
+  call.block_rows = static_cast<int>(std::min<int64_t>(call.query_rows(), kBands * kBandRows));
+  // The number of warps sets the order of the sums, so under batch_invariant the rows must not change it.
+  choose_rings<Block>(call, call.batch_invariant ? kBands * kBandRows : call.block_rows, gpu);
+
+  call.segment_cost = 2, call.min_share = 4;
+  const int row_groups = plan_pieces(call, kBands * kBandRows);
+  plan_splits(call, call.kv_heads * row_groups, gpu);
+  const int shared_bytes = std::max(Block::shared_bytes(call.step_tiles, call.stages, call.block_rows),
+                                    gpu.device.solitary_shared_bytes());
+  // Heads vary fastest, so blocks that run together read neighbouring bytes of the cache.
+  const dim3 grid(call.kv_heads, row_groups, call.workers.value);
+  launch<few_rows_decode_kernel<Block, typename Loader::Call>>(
+      gpu, {grid, kStewardThreads + call.step_tiles * kWarpSize, shared_bytes}, call);
+  merge_splits(call, gpu);
+}
+
+template <class Cache>
+void launch_few_rows(DecodeCall& call, const Gpu& gpu) {
+  if (call.head_size <= 64) return launch_few_rows<Cache, 64>(call, gpu);
+  if (call.head_size <= 128) return launch_few_rows<Cache, 128>(call, gpu);
+  if (call.head_size <= 256) return launch_few_rows<Cache, 256>(call, gpu);
+  return launch_few_rows<Cache, 512>(call, gpu);
 }
 
 }  // namespace decodeops::attention

@@ -1,4 +1,4 @@
-// The two matrix products of attention, for one warp and one tile of 16 keys.
+// The two matrix products of attention, for one warp and one tile of 16 keys, and the softmax between them.
 //
 // Both are transposed, scores^T = K q^T and out^T = V^T weights^T. Decoding has few query rows, and this
 // puts them on the MMA's side of 8 instead of its side of 16, which halves the MMAs and the registers.
@@ -33,8 +33,7 @@ struct Products {
   __device__ static uint32_t value_offset() { return Tile::transposed_operand_offset(); }
   __device__ static uint32_t query_offset() { return lane_id() % 8 * kQueryPitch + lane_id() / 8 * 16; }
 
-  // With FP8 a lane gets four neighbouring columns of K, so q's pairs are stored in the order 0 2 4 6 1 3
-  // 5 7.
+  // With FP8 a lane gets four neighbouring columns of K, so q's pairs go in the order 0 2 4 6 1 3 5 7.
   __device__ static void store_query(char* row, int octet, RawOctet pairs) {
     if constexpr (kIsFp8) {
       at<uint2>(row + octet / 2 * 32 + octet % 2 * 8) = {pairs.x, pairs.z};
@@ -49,8 +48,8 @@ struct Products {
     if constexpr (kIsFp8) {
       uint32_t bytes[4];
       load_matrices(bytes, Tile::skip_chunks(keys, block));
-      widen(even, bytes[0], bytes[1]);
-      widen(odd, bytes[2], bytes[3]);
+      widen<false>(even, bytes[0], bytes[1]);
+      widen<false>(odd, bytes[2], bytes[3]);
     } else {
       load_matrices(even, Tile::skip_chunks(keys, 2 * block));
       load_matrices(odd, Tile::skip_chunks(keys, 2 * block + 2));
@@ -63,8 +62,8 @@ struct Products {
       // ldmatrix transposes byte pairs, so a word holds two columns of two keys.
       uint32_t bytes[4];
       load_matrices_transposed(bytes, Tile::skip_chunks(values, block));
-      widen_transposed(even, bytes[0], bytes[2]);
-      widen_transposed(odd, bytes[1], bytes[3]);
+      widen<true>(even, bytes[0], bytes[2]);
+      widen<true>(odd, bytes[1], bytes[3]);
     } else {
       load_matrices_transposed(even, Tile::skip_chunks(values, 2 * block));
       load_matrices_transposed(odd, Tile::skip_chunks(values, 2 * block + 2));
@@ -76,9 +75,7 @@ struct Products {
 
   __device__ static void score(SharedAddress keys, SharedAddress queries, float (&scores)[kBands][4],
                                int columns = kHeadSize) {
-    // Few bands take two chains of sums each, so that an MMA need not wait for the one before.
-    constexpr int kLast = kBands < 4 ? 1 : 0;
-    float chains[kLast + 1][kBands][4] = {};
+    float chains[2][kBands][4] = {};  // Two, so that an MMA need not wait for the one before
 #pragma unroll
     for (int block = 0; block < kBlocks; block += 2) {
       if (is_padding(block, columns)) break;
@@ -89,12 +86,12 @@ struct Products {
         uint32_t q[4];
         load_matrices(q, queries + band * kBandRows * kQueryPitch + block * 32);
         mma<Operand>(chains[0][band], k[0], q[0], q[1]);
-        mma<Operand>(chains[kLast][band], k[1], q[2], q[3]);
+        mma<Operand>(chains[1][band], k[1], q[2], q[3]);
       }
     }
 #pragma unroll
     for (int i = 0; i < 4 * kBands; ++i)
-      scores[i / 4][i % 4] = chains[0][i / 4][i % 4] + (kLast ? chains[kLast][i / 4][i % 4] : 0);
+      scores[i / 4][i % 4] = chains[0][i / 4][i % 4] + chains[1][i / 4][i % 4];
   }
 
   __device__ static void accumulate(SharedAddress values, const float (&weights)[kBands][4],
@@ -120,18 +117,13 @@ struct Products {
   }
 
  private:
-  __device__ static void widen(uint32_t (&a)[4], uint32_t upper_keys, uint32_t lower_keys) {
-    a[0] = fp8_to_halves<Cache, 0, 1>(upper_keys);
-    a[1] = fp8_to_halves<Cache, 0, 1>(lower_keys);
-    a[2] = fp8_to_halves<Cache, 2, 3>(upper_keys);
-    a[3] = fp8_to_halves<Cache, 2, 3>(lower_keys);
-  }
-
-  __device__ static void widen_transposed(uint32_t (&a)[4], uint32_t early_keys, uint32_t late_keys) {
-    a[0] = fp8_to_halves<Cache, 0, 2>(early_keys);
-    a[1] = fp8_to_halves<Cache, 1, 3>(early_keys);
-    a[2] = fp8_to_halves<Cache, 0, 2>(late_keys);
-    a[3] = fp8_to_halves<Cache, 1, 3>(late_keys);
+  // Two words give two registers each, of neighbouring bytes or of every other byte.
+  template <bool kTransposed>
+  __device__ static void widen(uint32_t (&a)[4], uint32_t first, uint32_t second) {
+    a[0] = fp8_to_halves<Cache, 0, 1 + kTransposed>(first);
+    a[2 - kTransposed] = fp8_to_halves<Cache, 2 - kTransposed, 3>(first);
+    a[1 + kTransposed] = fp8_to_halves<Cache, 0, 1 + kTransposed>(second);
+    a[3] = fp8_to_halves<Cache, 2 - kTransposed, 3>(second);
   }
 };
 
@@ -145,7 +137,6 @@ struct Products<float, kHeadSize, 1> {
   };
 
   static constexpr bool kIsFp8 = false;
-
   static constexpr int kQueryPitch = 4 * kHeadSize + 16;
   static constexpr int kBlocks = kHeadSize / 16;
 
@@ -191,6 +182,59 @@ struct Products<float, kHeadSize, 1> {
           float& sum = out[0][block + i / 4][i % 4];
           sum = fmaf(v[i / 2], w[i % 2], sum);
         }
+      }
+    }
+  }
+};
+
+// A warp's result for one query row, on its way to the block's sum. Its size spreads rows over the banks.
+template <int kHeadSize>
+struct alignas(16) WarpResult {
+  float values[kHeadSize];
+  Softmax softmax;
+};
+
+// One warp's attention over the tiles that it has seen of a segment.
+template <class Cache, int kHeadSize, int kBands>
+struct WarpState {
+  using Math = Products<Cache, kHeadSize, kBands>;
+
+  Softmax softmax[kBands][2];  // Each lane sums only its own keys until the end
+  float out[kBands][Math::kBlocks][4] = {};
+
+  // Turns logits into weights in place.
+  __device__ void weigh(float (&logits)[kBands][4]) {
+    bool exceeds = false;
+#pragma unroll
+    for (int i = 0; i < 4 * kBands; ++i) exceeds |= softmax[i / 4][i % 2].is_passed_by(logits[i / 4][i % 4]);
+    if (__any_sync(kAllLanes, exceeds)) {
+#pragma unroll
+      for (int i = 0; i < 2 * kBands; ++i) {
+        const int band = i / 2, j = i % 2;
+        const float factor =
+            softmax[band][j].raise(max_lanes<4>(fmaxf(logits[band][j], logits[band][2 + j])));
+#pragma unroll
+        for (int block = 0; block < Math::kBlocks; ++block) {
+          out[band][block][j] *= factor;
+          out[band][block][2 + j] *= factor;
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kBands; ++i)
+      logits[i / 4][i % 4] = softmax[i / 4][i % 2].weigh(logits[i / 4][i % 4]);
+  }
+
+  __device__ void store(WarpResult<kHeadSize>* results, int rows) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kBands; ++i) {
+      const int band = i / 2, j = i % 2, row = band * kBandRows + 2 * quad_lane() + j;
+      const float sum = sum_lanes<4>(softmax[band][j].sum);
+      if (row >= rows) continue;
+      if (quad_id() == 0) results[row].softmax = {softmax[band][j].reference, sum};
+#pragma unroll
+      for (int k = 0; k < 2 * Math::kBlocks; ++k) {
+        results[row].values[Math::out_column(k / 2, k % 2)] = out[band][k / 2][k % 2 * 2 + j];
       }
     }
   }

@@ -5,8 +5,6 @@
 // column 8 * n + 2 * quad_lane() + j.
 #pragma once
 
-#include <algorithm>
-
 #include "attention/many_rows/context.cuh"
 
 namespace decodeops::attention {
@@ -21,7 +19,6 @@ class Consumer : public QueryUser<Shape> {
 
  public:
   using Scores = float[Shape::kKeys / 8][4];
-  using Weights = uint32_t[Shape::kKeys / 16][4];
 
   // The rows' results, not yet normalised.
   struct Result {
@@ -29,8 +26,7 @@ class Consumer : public QueryUser<Shape> {
     float out[kParts][kN8][4] = {};
   };
 
-  __device__ Consumer(const MainloopContext<Shape>& context, int warp)
-      : Base(context, warp), ready_(shared_.tiles, context.layout.stages), used_(ready_) {}
+  using Base::Base;
 
   __device__ int first_row() const { return warp_ * kWarpRows; }  // The warp's, in the block
   __device__ int row(int i) const { return first_row() + quad_id() + 8 * i; }
@@ -42,8 +38,9 @@ class Consumer : public QueryUser<Shape> {
   // take turns at issuing products, so that each one's softmax falls beside the other's.
   template <class Tiles>
   __device__ void attend(Tiles& tiles, Result& result) {
+    const bool takes_turns = context_.layout.consumers > 1;
     Scores scores;
-    Weights weights;
+    uint32_t weights[Shape::kKeys / 16][4];
     queries_.wait_until_full();
     issue_scores(scores, take_stage());
     wgmma_wait<0>();
@@ -55,21 +52,32 @@ class Consumer : public QueryUser<Shape> {
       if (tiles.is_last()) queries_.release();
       float factors[2];
       weigh(scores, tiles, result.softmax, factors);
+      fence_registers(scores);
+      // The branch also keeps ptxas from moving the wait ahead of the softmax that it should overlap.
+      if (!is_first && __any_sync(kAllLanes, factors[0] != 1 || factors[1] != 1)) {
+        finish_values(result);
+#pragma unroll
+        for (int i = 0; i < Shape::kHeadSize / 2; ++i)
+          result.out[i / 4 / kN8][i / 4 % kN8][i % 4] *= factors[i % 4 / 2];
+      }
       finish_values(result);
-      if (!is_first) used_.release(), rescale(result, factors);
-      pack_all(weights, scores);
+      if (!is_first) used_.release();
+#pragma unroll
+      for (int i = 0; i < Shape::kKeys / 4; ++i)
+        weights[i / 4][i % 4] = pack<Operand>(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
       if (tiles.is_last()) break;
 
       tiles.next();
       const SharedAddress keys = take_stage();
-      wait_for_turn();
+      if (takes_turns) shared_.turns[warp_ / 4].wait(turn_ ^ (warp_ < 4)), turn_ ^= 1;
       issue_scores(scores, keys);
-      issue_values(result, weights, take_stage());
-      pass_turn();
+      issue_transposed_product<Operand>(result.out, weights, take_stage());
+      if (takes_turns) __syncwarp();
+      if (takes_turns && lane_id() == 0) shared_.turns[warp_ < 4].arrive();
       wgmma_wait<1>();
     }
-    issue_values(result, weights, take_stage());
-    sum_quads(result.softmax);
+    issue_transposed_product<Operand>(result.out, weights, take_stage());
+    for (Softmax& row : result.softmax) row.sum = sum_lanes<1, 4>(row.sum);  // So far, of a lane's own keys
     finish_values(result);
     used_.release();
   }
@@ -147,48 +155,13 @@ class Consumer : public QueryUser<Shape> {
       scores[i / 4][i % 4] = softmax[i % 4 / 2].weigh(scores[i / 4][i % 4]) * kWeightScale<Operand>;
   }
 
-  __device__ static void pack_all(Weights& weights, const Scores& scores) {
-#pragma unroll
-    for (int i = 0; i < Shape::kKeys / 4; ++i)
-      weights[i / 4][i % 4] = pack<Operand>(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
-  }
-
-  __device__ static void rescale(Result& result, const float (&factors)[2]) {
-    if (!__any_sync(kAllLanes, factors[0] != 1 || factors[1] != 1)) return;
-#pragma unroll
-    for (int i = 0; i < Shape::kHeadSize / 2; ++i)
-      result.out[i / 4 / kN8][i / 4 % kN8][i % 4] *= factors[i % 4 / 2];
-  }
-
-  // Until the last tile, a lane sums only its own keys.
-  __device__ static void sum_quads(Softmax (&softmax)[2]) {
-#pragma unroll
-    for (Softmax& row : softmax) row.sum = sum_lanes<1, 4>(row.sum);
-  }
-
-  __device__ static void issue_values(Result& result, Weights& weights, SharedAddress values) {
-    issue_transposed_product<Operand>(result.out, weights, values);
-  }
-
   __device__ static void finish_values(Result& result) {
     wgmma_wait<0>();
 #pragma unroll
     for (int part = 0; part < kParts; ++part) fence_registers(result.out[part]);
   }
 
-  __device__ bool takes_turns() const { return context_.layout.consumers > 1; }
-
-  __device__ void wait_for_turn() {
-    if (takes_turns()) shared_.turns[warp_ / 4].wait(turn_ ^ (warp_ < 4)), turn_ ^= 1;
-  }
-
-  __device__ void pass_turn() const {
-    if (!takes_turns()) return;
-    __syncwarp();
-    if (lane_id() == 0) shared_.turns[warp_ < 4].arrive();
-  }
-
-  Pipeline<Shape::kMaxStages> ready_, used_;
+  Pipeline<Shape::kMaxStages> ready_ = {shared_.tiles, context_.layout.stages}, used_ = ready_;
   int turn_ = 0;
 };
 

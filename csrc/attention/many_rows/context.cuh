@@ -1,6 +1,7 @@
-// What the producer and the consumers of the many-rows mainloop share: the shape of a tile, and shared
-// memory.
+// What the many-rows mainloop's producer and consumers share: the shape of a tile, and shared memory.
 #pragma once
+
+#include <algorithm>
 
 #include "attention/softmax.cuh"
 #include "device/pipeline.cuh"
@@ -64,14 +65,6 @@ struct MainloopLayout {
     return query_stages * query_bytes<Shape>() + stages * Shape::kStageBytes;
   }
 };
-
-// For a stage that the lanes have read with plain loads. Each arrives for itself, because racecheck does not
-// see that one lane speaks for its warp.
-template <int kMaxStages>
-__device__ void release_by_lanes(Pipeline<kMaxStages>& ring, PipelineBarriers<kMaxStages>& barriers) {
-  barriers.empty[ring.stage()].arrive();
-  ring.advance();
-}
 
 // Lanes that differ in `bit` trade: the lower one ends with both `low`s, and the other with both `high`s.
 template <class T>
@@ -143,11 +136,7 @@ template <class Shape>
 class QueryUser {
  public:
   // `warp` counts the warps of all such warpgroups.
-  __device__ QueryUser(const MainloopContext<Shape>& context, int warp)
-      : context_(context),
-        shared_(context.shared),
-        queries_(shared_.queries, context.layout.query_stages),
-        warp_(warp) {}
+  __device__ QueryUser(const MainloopContext<Shape>& context, int warp) : context_(context), warp_(warp) {}
 
   __device__ int own_row() const { return (warp_ * kWarpRows + threadIdx.x % kWarpRows) % Shape::kMaxRows; }
   __device__ bool owns_row() const { return lane_id() < kWarpRows && warp_ < Shape::kMaxRows / kWarpRows; }
@@ -164,14 +153,13 @@ class QueryUser {
       const int row = four + lane_id() / 8;
       const SharedAddress chunk = context_.queries(queries_.stage()) + Slab::offset(row, lane_id() % 8);
       uint4 pairs[Shape::kScoreSlabs];
-      Fp16Fit<8> fit;
 #pragma unroll
-      for (int i = 0; i < Shape::kScoreSlabs; ++i) fit.show(pairs[i] = load_shared(chunk + i * slab_bytes));
-      fit.agree();
+      for (int i = 0; i < Shape::kScoreSlabs; ++i) pairs[i] = load_shared(chunk + i * slab_bytes);
+      const float factor = is_bf16 ? fit_to_fp16<8>(pairs) : 1;
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < Shape::kScoreSlabs; ++i) {
-        const uint4 q = is_bf16 ? fit.convert(pairs[i]) : pairs[i];
+        const uint4 q = pairs[i];
         if constexpr (Shape::kIsTransposed) {  // In the order of Products::store_query
           const SharedAddress to = (chunk ^ lane_id() % 2 * 24) + i * slab_bytes;
           store_shared<uint2>(to, {q.x, q.z}), store_shared<uint2>(to ^ 16, {q.y, q.w});
@@ -179,7 +167,7 @@ class QueryUser {
           store_shared(chunk + i * slab_bytes, q);
         }
       }
-      if (lane_id() % 8 == 0) shared_.score_factors[row] = is_bf16 ? fit.factor_on_scores() : 1;
+      if (lane_id() % 8 == 0) shared_.score_factors[row] = factor;
     }
     fence_async_proxy();
     meet();
@@ -192,8 +180,8 @@ class QueryUser {
   __device__ void meet() const { sync_group(Shape::kIsTransposed ? 1 : 1 + warp_ / 4, kWarpgroupThreads); }
 
   const MainloopContext<Shape> context_;
-  MainloopShared<Shape>& shared_;
-  Pipeline<2> queries_;
+  MainloopShared<Shape>& shared_ = context_.shared;
+  Pipeline<2> queries_ = {shared_.queries, context_.layout.query_stages};
   const int warp_;
 };
 

@@ -1,7 +1,3 @@
 #include "attention/many_rows/paged.cuh"
 
-namespace decodeops::attention {
-
-template void launch_many_rows<half>(DecodeCall&, const Gpu&);
-
-}  // namespace decodeops::attention
+template void decodeops::attention::launch_many_rows<half>(DecodeCall&, const Gpu&);

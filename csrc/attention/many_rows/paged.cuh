@@ -1,15 +1,11 @@
 // The many-rows mainloop over a paged cache, on the stream-K schedule: its kernel and its launcher.
 #pragma once
 
-#include <algorithm>
-
 #include "attention/many_rows/consumer.cuh"
 #include "attention/many_rows/producer.cuh"
 #include "attention/many_rows/transposed.cuh"
-#include "attention/plan.cuh"
+#include "attention/result.cuh"
 #include "attention/row_finder.cuh"
-#include "attention/splits.cuh"
-#include "attention/unowned.cuh"
 #include "device/launch.cuh"
 
 namespace decodeops::attention {
@@ -19,14 +15,11 @@ struct ManyRowsCall : DecodeCall {
   bool reads_once = false;
 };
 
-// Even a segment without keys has one step.
-__device__ inline Turns every_step(const DecodeCall&, const Segment& segment, int) {
-  return {segment.first_tile, max(segment.end_tile, segment.first_tile + 1)};
-}
-
 // A block serves one KV head, some of a piece's query rows, and one share of the batch's keys.
 template <class Shape>
 class PagedBlock {
+  using Tiles = ScoredSteps<Shape::kKeys, !Shape::kIsLatent>;
+
  public:
   // The mainloop's tiles follow it.
   struct alignas(1024) Shared {
@@ -35,13 +28,11 @@ class PagedBlock {
   };
 
   __device__ PagedBlock(const ManyRowsCall& call, Shared& shared, Place place)
-      : call_(call),
-        shared_(shared),
-        context_{call.layout, shared.mainloop, shared_address(&shared + 1)},
-        place_(place) {}
+      : call_(call), shared_(shared), place_(place) {}
 
   __device__ void produce(int warp) const {
-    Producer<Shape> producer(context_, warp, call_.head_size, call_.cache_is_aligned, call_.reads_once);
+    Producer<Shape> producer(context_, warp, Shape::kIsLatent ? Shape::kHeadSize : call_.head_size,
+                             call_.cache_is_aligned, call_.reads_once);
     shared_.mainloop.init(call_.layout, warp);
     if (threadIdx.x == 2 * kWarpSize) shared_.plan.init();
     if (warp == 1) warm_parameters(call_);
@@ -53,7 +44,7 @@ class PagedBlock {
   }
 
   __device__ void widen(int warp) const {
-    Widener<Shape> widener(context_, warp);
+    Widener<Shape> widener = {context_, warp};
     shared_.plan.draw_up(call_, place_, false);
     for_each_segment(false, [&](const Segment& segment, const Agenda&) {
       Steps steps = {call_, segment};
@@ -111,30 +102,9 @@ class PagedBlock {
     });
   }
 
-  // A segment's steps, each a tile of the mainloop.
-  struct Steps {
-    const DecodeCall& call;
-    const Segment& segment;
-    int tile = uniform(segment.first_tile);
-    const int end_tile = uniform(segment.end_tile);
-
-    __device__ bool is_last() const { return tile_after(call, tile) >= end_tile; }
-    __device__ void next() { tile = tile_after(call, tile); }
-  };
-
-  struct Tiles : Steps {
-    RequestLogits<!Shape::kIsLatent> logits;
-
-    template <class Scores, class RowOf, class OffsetOf>
-    __device__ void to_logits(Scores& scores, RowOf row_of, int lane_key, OffsetOf offset_of) const {
-      logits(scores, this->tile * kTileKeys, this->tile * kTileKeys + Shape::kKeys, row_of, lane_key,
-             offset_of);
-    }
-  };
-
   __device__ void load(Producer<Shape>& producer, const Agenda& agenda, int earlier_segments,
                        int warp) const {
-    RowFinder<every_step> finder(call_, agenda, warp, producer.lane_key(warp));
+    RowFinder<false> finder(call_, agenda, warp, producer.lane_key(warp));
     if (earlier_segments == 0) wait_for_prior_kernels();
     finder.fetch_page();
     const HeadCache keys(call_.k, place_.kv_head, Shape::kCacheBytes),
@@ -196,7 +166,7 @@ class PagedBlock {
         if (consumer.owns_row()) rules.scale = terms.scale * factor;
       }
       __syncwarp();
-      Tiles tiles = {{call_, segment}, {call_, segment.request, segment.end_key()}};
+      Tiles tiles = {{call_, segment}};
       attend(segment, agenda, tiles);
     });
   }
@@ -231,7 +201,7 @@ class PagedBlock {
 
   const ManyRowsCall& call_;
   Shared& shared_;
-  const MainloopContext<Shape> context_;
+  const MainloopContext<Shape> context_ = {call_.layout, shared_.mainloop, shared_address(&shared_ + 1)};
   const Place place_;
 };
 
@@ -285,9 +255,11 @@ int spare_bytes(const MainloopLayout& layout, const DeviceFacts& device) {
          layout.tile_bytes<Shape>();
 }
 
-// Takes as many rows as shared memory allows, and then spends it on stages. Returns the number of row groups.
+// Takes as many rows as shared memory allows, and then spends it on stages.
 template <class Shape>
-int choose_layout(ManyRowsCall& call, const DeviceFacts& device) {
+void launch_shape(const DecodeCall& decode, const Gpu& gpu) {
+  const DeviceFacts& device = gpu.device;
+  ManyRowsCall call = {decode, {}};
   MainloopLayout& layout = call.layout;
   layout = {device.has_wgmma || Shape::kIsTransposed ? Shape::kMaxRows : kWarpgroupRows, 0, 1,
             Shape::kMinStages};
@@ -304,27 +276,25 @@ int choose_layout(ManyRowsCall& call, const DeviceFacts& device) {
   // More bytes in flight only lengthen memory's queues. FP8 stages are half empty until they are widened.
   constexpr int kUsefulBytes = (Shape::kHasWidener ? 192 : 96) * 1024;
   add_stages(std::clamp(kUsefulBytes / Shape::kStageBytes, 4, Shape::kMaxStages));
-  return row_groups;
-}
 
-template <class Shape>
-void launch_shape(DecodeCall& decode, const Gpu& gpu) {
-  ManyRowsCall call = {decode, {}};
-  const int row_groups = choose_layout<Shape>(call, gpu.device),
-            blocks_per_worker = call.kv_heads * row_groups;
+  const int blocks_per_worker = call.kv_heads * row_groups;
   call.reads_once = row_groups <= 2 && !call.has_pieces();
-  call.block_rows = call.layout.rows, call.step_tiles = Shape::kKeys / kTileKeys;
-  plan_whole_steps(call, blocks_per_worker, gpu.device);
+  call.step_tiles = Shape::kKeys / kTileKeys;
+  call.grain_log2 = ceil_log2(call.step_tiles);  // A part of a step takes as long as all of it
+  // Where every request is split, a higher cost between requests would make their parts unequal.
+  const bool splits_all =
+      !call.has_pieces() && int64_t{call.requests} * blocks_per_worker <= device.multiprocessors;
+  call.segment_cost = splits_all || layout.rows <= 32 ? 1 : 2;
   plan_splits(call, blocks_per_worker, gpu);
-  decode = call;
 
   // Blocks that run together read the same or neighbouring bytes of the cache.
   const dim3 grid(call.kv_heads, row_groups, call.workers.value);
-  const int warpgroups = 1 + call.layout.consumers + (Shape::kHasWidener && gpu.device.has_wgmma);
-  const int shared_bytes = sizeof(typename PagedBlock<Shape>::Shared) + call.layout.tile_bytes<Shape>();
+  const int warpgroups = 1 + layout.consumers + (Shape::kHasWidener && device.has_wgmma);
+  const int shared_bytes = sizeof(typename PagedBlock<Shape>::Shared) + layout.tile_bytes<Shape>();
   launch<many_rows_decode_kernel<Shape>>(
-      gpu, {grid, warpgroups * kWarpgroupThreads, std::max(shared_bytes, gpu.device.solitary_shared_bytes())},
+      gpu, {grid, warpgroups * kWarpgroupThreads, std::max(shared_bytes, device.solitary_shared_bytes())},
       call);
+  merge_splits(call, gpu);
 }
 
 // How many rows a block should take. With fewer, more blocks read each key, but there are fewer workers to
@@ -334,20 +304,19 @@ inline int64_t wanted_rows(const DecodeCall& call, const DeviceFacts& device) {
   const int64_t scores =
       int64_t{call.tokens} * call.q_heads * std::min<int64_t>(call.longest_request(), 8192);
   const int64_t weight = (call.is_latent ? 6 : 12) / bytes_of(call.k.dtype) * device.multiprocessors;
-  const int64_t rows = int64_t{call.group.value} * call.max_q_len;
+  const int64_t rows = call.query_rows();
   return scores <= weight * 32 * 32 ? 16 : scores <= weight * 64 * 64 ? std::min<int64_t>(rows, 32) : rows;
 }
 
 template <class Cache, int kHeadSize, int kKeys, bool kFp8Scores, bool kLatent>
 void launch_transposed(DecodeCall& call, int64_t rows, const Gpu& gpu) {
-  using Large = TileShape<Cache, kHeadSize, kKeys, kFp8Scores, 64, kLatent>;
   using Medium = TileShape<Cache, kHeadSize, kKeys, kFp8Scores, 32, kLatent>;
   if (rows > 32 && gpu.device.has_wgmma) {
-    if constexpr (kLatent && Large::kWidensKeys) {  // Its time rises fastest with the rows
+    if constexpr (kLatent && Medium::kWidensKeys) {  // Its time rises fastest with the rows
       if (ceil_div<int64_t>(rows, 48) == ceil_div<int64_t>(rows, 64))
         return launch_shape<TileShape<Cache, kHeadSize, kKeys, false, 48, true>>(call, gpu);
     }
-    return launch_shape<Large>(call, gpu);
+    return launch_shape<TileShape<Cache, kHeadSize, kKeys, kFp8Scores, 64, kLatent>>(call, gpu);
   }
   if (rows > 16 && spare_bytes<Medium>({32, 0, 1, 1}, gpu.device) >= 0)
     return launch_shape<Medium>(call, gpu);

@@ -22,26 +22,25 @@ __device__ void for_each_stage(bool is_first, bool is_last, Visit visit) {
 }
 
 template <class Shape>
-class Widener {
- public:
-  __device__ Widener(const MainloopContext<Shape>& context, int warp)
-      : context_(context), landed_(context.shared.tiles, context.layout.stages), warp_(warp) {}
+struct Widener {
+  const MainloopContext<Shape> context;
+  const int warp;
+  Pipeline<Shape::kMaxStages> landed = {context.shared.tiles, context.layout.stages};
 
   __device__ void widen_stage(int turn) {
-    landed_.wait_until_full();
-    if (Shape::kWidensKeys || turn > 0) widen(context_.stage(landed_.stage()));
+    landed.wait_until_full();
+    if (Shape::kWidensKeys || turn > 0) widen(context.stage(landed.stage()));
     fence_async_proxy();
-    context_.shared.prepared[landed_.stage()].arrive();
-    landed_.advance();
+    context.shared.prepared[landed.stage()].arrive();
+    landed.advance();
   }
 
- private:
   // A warp has a quarter of the keys. Each FP8 slab lies where the first of its two of fp16 will.
   __device__ void widen(SharedAddress stage) const {
     using Fp8 = typename Shape::Cache;
     constexpr int kLanesPerRow = Shape::kHeadSize == 64 ? 8 : 16, kPassRows = kWarpSize / kLanesPerRow;
     constexpr int kWarpKeys = Shape::kKeys / 4, kBatchRows = 4 * kPassRows;
-    const int row = warp_ * kWarpKeys + lane_id() / kLanesPerRow, octet = lane_id() % kLanesPerRow;
+    const int row = warp * kWarpKeys + lane_id() / kLanesPerRow, octet = lane_id() % kLanesPerRow;
 #pragma unroll 1
     for (int slab = 0; slab < ceil_div(Shape::kHeadSize, 128); ++slab, stage += 2 * Shape::kSlabBytes) {
       const SharedAddress from = stage + Slab::offset(row, octet / 2) + octet % 2 * 8;
@@ -63,10 +62,6 @@ class Widener {
       }
     }
   }
-
-  const MainloopContext<Shape> context_;
-  Pipeline<Shape::kMaxStages> landed_;
-  const int warp_;
 };
 
 template <class Shape>
@@ -77,15 +72,7 @@ class Producer {
   // Rows are `head_size` long, and FP8 ones that are not `aligned` to 16 bytes are so to 8.
   __device__ Producer(const MainloopContext<Shape>& context, int warp, int head_size, bool aligned,
                       bool reads_once)
-      : context_(context),
-        tiles_(context.shared.tiles, context.layout.stages),
-        queries_(context.shared.queries, context.layout.query_stages),
-        widener_(context, warp),
-        warp_(warp),
-        head_size_(Shape::kIsLatent ? Shape::kHeadSize : head_size),
-        is_aligned_(aligned || Shape::kIsLatent || Shape::kCacheBytes > 1),
-        reads_once_(reads_once),
-        first_target_(context.stage(0) + Slab::offset(warp * kWarpKeys + lane_id() / 8, lane_id() % 8)) {}
+      : context_(context), warp_(warp), head_size_(head_size), aligned_(aligned), reads_once_(reads_once) {}
 
   // Which of a tile's keys a lane finds the rows of.
   __device__ static int lane_key(int warp) {
@@ -174,7 +161,7 @@ class Producer {
              reinterpret_cast<const char*>(from) + first_byte + byte, from ? live_bytes - byte : 0);
       }
     };
-    if (is_aligned_) {
+    if (aligned_ || Shape::kIsLatent || Shape::kCacheBytes > 1) {
 #pragma unroll
       for (int row = 0; row < kWarpKeys; row += 4)
         copy_pass(row, [&](SharedAddress to, const char* from, int bytes) {
@@ -191,12 +178,13 @@ class Producer {
   }
 
   const MainloopContext<Shape> context_;
-  Pipeline<Shape::kMaxStages> tiles_;
-  Pipeline<2> queries_;
-  Widener<Shape> widener_;
   const int warp_, head_size_;
-  const bool is_aligned_, reads_once_;
-  const SharedAddress first_target_;
+  const bool aligned_, reads_once_;
+  Pipeline<Shape::kMaxStages> tiles_ = {context_.shared.tiles, context_.layout.stages};
+  Pipeline<2> queries_ = {context_.shared.queries, context_.layout.query_stages};
+  Widener<Shape> widener_ = {context_, warp_};
+  const SharedAddress first_target_ =
+      context_.stage(0) + Slab::offset(warp_ * kWarpKeys + lane_id() / 8, lane_id() % 8);
   uint64_t earlier_values_ = 0;
 };
 

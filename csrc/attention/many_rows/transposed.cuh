@@ -6,8 +6,6 @@
 // Element [band][2 * i + j] of a product belongs to query row lane_row(2 * band + j).
 #pragma once
 
-#include <algorithm>
-
 #include "attention/few_rows/products.cuh"
 #include "attention/many_rows/context.cuh"
 
@@ -30,10 +28,7 @@ class QkConsumer : public QueryUser<Shape> {
   using Scores = float[kBlocks * kBands][4];
 
  public:
-  using Base::own_row, Base::owns_row;
-
-  __device__ QkConsumer(const MainloopContext<Shape>& context, int warp)
-      : Base(context, warp), tiles_(shared_.tiles, context.layout.stages), results_(shared_.results, 1) {}
+  using Base::Base, Base::own_row, Base::owns_row;
 
   // One work item, with `tiles` as for Consumer::attend. close(softmax) gives own_row()'s Target.
   template <class Tiles, class Close>
@@ -191,8 +186,8 @@ class QkConsumer : public QueryUser<Shape> {
     fence_async_proxy();
   }
 
-  Pipeline<Shape::kMaxStages> tiles_;
-  Pipeline<1> results_;
+  Pipeline<Shape::kMaxStages> tiles_ = {shared_.tiles, context_.layout.stages};
+  Pipeline<1> results_ = {shared_.results, 1};
 };
 
 // Each warp has blocks of 16 columns: neighbouring ones of FP8 values, or else one in each of its
@@ -207,11 +202,7 @@ class PvConsumer {
  public:
   // `warp` counts the warps of all PV consumers.
   __device__ PvConsumer(const MainloopContext<Shape>& context, int warp)
-      : context_(context),
-        shared_(context.shared),
-        tiles_(shared_.tiles, context.layout.stages),
-        results_(shared_.results, 1),
-        first_column_(warp * (kWidens ? kColumns : 16)) {}
+      : context_(context), first_column_(warp * (kWidens ? kColumns : 16)) {}
 
   // One work item. Its rows go where the QK consumer says, up to `columns`, in the type that with_type()
   // passes on.
@@ -224,11 +215,11 @@ class PvConsumer {
       shared_.prepared[tiles_.stage()].wait(tiles_.phase());
       if (uniform(at<int>(shared_.raises[tiles_.stage()]))) rescale(out, shared_.factors[tiles_.stage()]);
       add(out, stage, stage + Shape::kValueBytes);
-      release_by_lanes(tiles_, shared_.tiles);
+      tiles_.release_by_lanes();
     }
     results_.wait_until_full();
     with_type([&](auto element) { store<decltype(element)>(out, columns); });
-    release_by_lanes(results_, shared_.results);
+    results_.release_by_lanes();
   }
 
  private:
@@ -289,19 +280,16 @@ class PvConsumer {
         if (!kWidens) swap_with_lane(low, high, 4);
         low = __fmul_rn(low, target.factor), high = __fmul_rn(high, target.factor);
         if (!target.row || (!Shape::kIsLatent && first + column >= columns)) continue;
-        if constexpr (sizeof(T) == 4) {
-          at<float2>(to + column) = {low, high};
-        } else {
-          at<uint32_t>(to + column) = pack<T>(low, high);
-        }
+        if constexpr (sizeof(T) == 4) at<float2>(to + column) = {low, high};
+        if constexpr (sizeof(T) == 2) at<uint32_t>(to + column) = pack<T>(low, high);
       }
     }
   }
 
   const MainloopContext<Shape> context_;
-  MainloopShared<Shape>& shared_;
-  Pipeline<Shape::kMaxStages> tiles_;
-  Pipeline<1> results_;
+  MainloopShared<Shape>& shared_ = context_.shared;
+  Pipeline<Shape::kMaxStages> tiles_ = {shared_.tiles, context_.layout.stages};
+  Pipeline<1> results_ = {shared_.results, 1};
   const int first_column_;
 };
 

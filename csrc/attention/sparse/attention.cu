@@ -5,7 +5,7 @@
 
 #include "attention/many_rows/consumer.cuh"
 #include "attention/many_rows/producer.cuh"
-#include "attention/sparse/group.cuh"
+#include "attention/sparse/kernels.h"
 #include "device/launch.cuh"
 
 namespace decodeops::attention::sparse {
@@ -18,6 +18,29 @@ static_assert(kGroupQueries == kWarpgroupRows);
 struct SparseCall : AttentionParams {
   MainloopLayout layout;
 };
+
+// A request's tokens in q, or in k and v.
+struct TokenRange {
+  int begin = 0, length;
+  bool is_valid = true;
+
+  __device__ TokenRange(const Indices& indptr, int request, int tokens, int max_length) : length(tokens) {
+    if (!indptr.data) return;
+    const PendingIndex first = fetch_index(indptr, request), last = fetch_index(indptr, request + 1);
+    const int end = last.get();
+    begin = first.get();
+    is_valid = 0 <= begin && begin <= end && end <= tokens && end - begin <= max_length;
+    length = is_valid ? end - begin : 0;
+  }
+};
+
+__device__ inline TokenRange query_range(const AttentionParams& params, int request) {
+  return {params.q_indptr, request, params.q_tokens, params.groups * kGroupQueries};
+}
+
+// What a row of a tile holds in place of a token. As unsigned numbers, both lie above any limit.
+constexpr int kNoToken = -1;
+constexpr int kBadToken = -2;  // Turns the group's results into NaN
 
 // The mainloop's tiles follow it.
 template <class Shape>
@@ -32,17 +55,7 @@ class SparseBlock {
   using Operand = typename Shape::Operand;
 
  public:
-  // Late groups have the most keys, so they go first.
-  __device__ SparseBlock(const SparseCall& call, Shared<Shape>& shared)
-      : call_(call),
-        shared_(shared),
-        context_{call.layout, shared.mainloop, shared_address(&shared + 1)},
-        listed_(shared.listed, kKeyStages),
-        group_(call.groups - 1 - blockIdx.x),
-        head_(blockIdx.y),
-        request_(blockIdx.z),
-        queries_(query_range(call, request_)),
-        keys_(key_range(call, request_)) {}
+  __device__ SparseBlock(const SparseCall& call, Shared<Shape>& shared) : call_(call), shared_(shared) {}
 
   __device__ int rows() const { return queries_.length - group_ * kGroupQueries; }
 
@@ -54,17 +67,31 @@ class SparseBlock {
     producer.load_queries(
         [&](int row) { return RowPair{0, row < rows() ? address(call_.q, first_token() + row, head_) : 0}; });
     const int row = producer.lane_key(warp), kv_head = head_ / (call_.q_heads / call_.kv_heads);
-    KeyTiles tiles = key_tiles(row);
+    const int tiles = count_tiles();
+    // No query of the group sees a key from here on.
+    const int key_limit = call_.causal ? min(keys_.length, first_position() + kGroupQueries) : keys_.length;
+    const Indices offsets = own(call_.blocks.entries), columns = own(call_.columns.entries);
+    const auto column = [&](int tile) { return (tile - blocks_) * kBlockKeys + row; };
+    PendingIndex entry;  // It is fetched a tile ahead
+    const auto fetch = [&](int tile) {
+      entry = {};
+      if (tile < blocks_) entry.fetch(offsets, tile);
+      if (tile >= blocks_ && column(tile) < columns_) entry.fetch(columns, column(tile));
+    };
+    fetch(0);
 #pragma unroll 1
-    for (int tile = 0; tile < tiles.count(); ++tile) {
-      const int key = tiles.key(tile), token = keys_.begin + key;
-      tiles.fetch(tile + 1);
+    for (int tile = 0; tile < tiles; ++tile) {
+      int key =
+          uint32_t(entry.get()) < uint32_t(keys_.length) ? entry.get() + (tile < blocks_) * row : kBadToken;
+      if (column(tile) >= columns_ || key >= max(key_limit, 0)) key = kNoToken;
+      const int token = keys_.begin + key;
+      fetch(tile + 1);
       listed_.produce([&](int stage, Barrier& full) {
         if (lane_id() % 8 < 4) shared_.keys[stage][row] = key, full.arrive();
       });
       producer.load_tile(
           key < 0 ? RowPair{} : RowPair{address(call_.k, token, kv_head), address(call_.v, token, kv_head)},
-          tile == 0, tile + 1 == tiles.count());
+          tile == 0, tile + 1 == tiles);
     }
     producer.finish();
   }
@@ -72,7 +99,7 @@ class SparseBlock {
   __device__ void consume(int warp) {
     Consumer<Shape> consumer(context_, warp);
     const PendingFloat slope(call_.alibi_slopes, head_, request_ * call_.alibi_request_stride);
-    tiles_left_ = key_tiles(0).count();
+    tiles_left_ = count_tiles();
     if (consumer.owns_row()) {
       RowRules& rules = shared_.mainloop.rules[consumer.own_row()];
       rules.scale = call_.sm_scale * kLog2E, rules.slope = slope.get(call_.alibi_slopes, 0) * kLog2E;
@@ -111,25 +138,37 @@ class SparseBlock {
     if (!is_plain) is_broken_ |= __any_sync(kAllLanes, int(pair.x) == kBadToken || int(pair.y) == kBadToken);
     Logits{call_.soft_cap * kLog2E, call_.alibi_slopes.data != nullptr}(
         scores, is_plain, row_of, 0, [&](int i) { return keys[lane_key + offset_of(i)]; });
-    release_by_lanes(listed_, shared_.listed);
+    listed_.release_by_lanes();
   }
 
  private:
   __device__ int first_token() const { return queries_.begin + group_ * kGroupQueries; }
   __device__ int first_position() const { return keys_.length - rows(); }
 
-  __device__ KeyTiles key_tiles(int row) const {
-    const int key_limit = call_.causal ? min(keys_.length, first_position() + kGroupQueries) : keys_.length;
-    return {call_, request_, head_, group_, keys_, key_limit, row};
+  __device__ Indices own(const IndexTensor& all) const {
+    return skip_indices(all.entries, all.offset(request_, head_, group_));
+  }
+
+  // There is a tile for each block, and then the columns come 64 at a time. Even empty lists have one tile.
+  __device__ int count_tiles() {
+    const uint32_t blocks = load_index(own(call_.blocks.counts), 0),
+                   columns = load_index(own(call_.columns.counts), 0);
+    is_broken_ =
+        !keys_.is_valid || blocks > uint32_t(call_.blocks.width) || columns > uint32_t(call_.columns.width);
+    // The shuffles tell the compiler that the loop over tiles can use uniform registers.
+    blocks_ = from_lane(is_broken_ ? 0 : blocks, 0), columns_ = from_lane(is_broken_ ? 0 : columns, 0);
+    return max(1, blocks_ + ceil_div(columns_, kBlockKeys));
   }
 
   const SparseCall& call_;
   Shared<Shape>& shared_;
-  const MainloopContext<Shape> context_;
-  Pipeline<kKeyStages> listed_;
-  const int group_, head_, request_;
-  const TokenRange queries_, keys_;
-  int tiles_left_ = 0;
+  const MainloopContext<Shape> context_ = {call_.layout, shared_.mainloop, shared_address(&shared_ + 1)};
+  Pipeline<kKeyStages> listed_ = {shared_.listed, kKeyStages};
+  const int group_ = call_.groups - 1 - blockIdx.x;  // Late groups have the most keys, so they go first
+  const int head_ = blockIdx.y, request_ = blockIdx.z;
+  const TokenRange queries_ = query_range(call_, request_);
+  const TokenRange keys_ = {call_.kv_indptr, request_, call_.kv_tokens, kMaxLength};
+  int blocks_ = 0, columns_ = 0, tiles_left_ = 0;
   uint32_t seen_by_all_ = 0;  // The warp's queries see every key below it
   bool is_broken_ = false;
 };
@@ -195,19 +234,16 @@ void launch_attention(const AttentionParams& params, const Gpu& gpu) {
       gpu, {dim3(params.groups, params.q_heads, params.requests), kThreads, shared_bytes}, call);
 }
 
-template <class T>
-void launch_attention(const AttentionParams& params, const Gpu& gpu) {
-  if (params.head_size <= 64) return launch_attention<T, 64>(params, gpu);
-  launch_attention<T, kMaxHeadSize>(params, gpu);
-}
-
 }  // namespace
 
 void sparse_attention(const AttentionParams& params, const Gpu& gpu) {
   if (params.q_indptr.data) launch<unowned_kernel>(gpu, {dim3(gpu.device.multiprocessors), kThreads}, params);
   if (params.requests == 0 || params.groups == 0) return;
-  if (params.q.dtype == DType::f16) return launch_attention<half>(params, gpu);
-  launch_attention<bfloat16>(params, gpu);
+  const auto launch_as = [&](auto element) {
+    params.head_size <= 64 ? launch_attention<decltype(element), 64>(params, gpu)
+                           : launch_attention<decltype(element), kMaxHeadSize>(params, gpu);
+  };
+  params.q.dtype == DType::f16 ? launch_as(half()) : launch_as(bfloat16());
 }
 
 }  // namespace decodeops::attention::sparse

@@ -1,6 +1,7 @@
 // vertical_slash_indices. A warp makes the two lists of one group of queries, from 32 choices at a time.
-#include "attention/sparse/index_tensor.cuh"
+#include "attention/sparse/kernels.h"
 #include "device/launch.cuh"
+#include "device/memory.cuh"
 #include "device/warp.cuh"
 
 namespace decodeops::attention::sparse {
@@ -15,16 +16,13 @@ struct Choices {
   int count;
 
   __device__ Choices(const IndexTensor& all, const Indices& counts, int width, int request, int head)
-      : values(entries_at(all, request, head)), count(counts.data ? load_index(counts, head) : width) {
+      : values(skip_indices(all.entries, all.offset(request, head))),
+        count(counts.data ? load_index(counts, head) : width) {
     if (count > width) count = kBroken;
   }
 
-  struct Pair {
-    int64_t value, previous;
-  };
-
   // Choice i, and the one before it. Either end repeats, which keeps any order and adds nothing.
-  __device__ Pair pair(int i) const {
+  __device__ longlong2 pair(int i) const {
     return {load_wide_index(values, min(i, count - 1)),
             load_wide_index(values, min(max(i - 1, 0), count - 1))};
   }

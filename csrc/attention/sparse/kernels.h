@@ -4,8 +4,7 @@
 // consecutive keys from any offset on, and a list of columns, which are single keys.
 #pragma once
 
-#include "core/gpu.h"
-#include "core/views.h"
+#include "attention/kernels.h"
 
 namespace decodeops::attention::sparse {
 
@@ -13,13 +12,16 @@ constexpr int kGroupQueries = 64;
 constexpr int kBlockKeys = 64;
 constexpr int kMaxHeadSize = 128;
 constexpr int kMaxRequests = 65535;  // A grid's outer dimension
-constexpr int kMaxLength = 1 << 30;
 constexpr int kMaxListWidth = 1 << 24;
 
 // int32 or int64 of three dimensions, with or without a dense fourth.
 struct IndexTensor {
   Indices entries;
   int64_t stride[3] = {};
+
+  constexpr int64_t offset(int request, int head, int group = 0) const {
+    return request * stride[0] + head * stride[1] + group * stride[2];
+  }
 };
 
 struct IndicesParams {

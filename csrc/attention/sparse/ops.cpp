@@ -1,7 +1,7 @@
 // Schemas, checks and allocation of the sparse family.
+#include "attention/ops.h"
+
 #include "attention/sparse/kernels.h"
-#include "binding/attention.h"
-#include "binding/caches.h"
 #include "binding/checks.h"
 #include "binding/registry.h"
 #include "binding/to_views.h"
@@ -13,38 +13,33 @@ using namespace binding;
 
 int groups_of(int queries) { return (queries + kGroupQueries - 1) / kGroupQueries; }
 
-IndexTensor index_tensor(Tensor& tensor) {
-  const Indices entries = indices(tensor);  // Which may replace the tensor, and so its strides
+IndexTensor check_index_tensor(Call& call, const char* name, Dims shape, const char* layout) {
+  const Indices entries = check_indices(call, name, shape, layout);
+  const Tensor& tensor = call.tensor(name);  // Which may be a copy now, with other strides
   return {entries, {tensor.stride(0), tensor.stride(1), tensor.stride(2)}};
 }
 
-int check_width(const Tensor& tensor) {
+int check_width(const Tensor& tensor, int rank, const char* layout) {
+  expect_rank(tensor, rank, layout);
   return expect_count(tensor, "entries in a row", tensor.size(-1), 0, kMaxListWidth);
 }
 
 void vertical_slash_indices_op(Call& call) {
-  Tensor& verticals = call.tensor("verticals");
-  Tensor& slashes = call.tensor("slashes");
-
+  const Tensor& verticals = call.tensor("verticals");
+  const char* layout = "[requests, heads, choices]";
   IndicesParams params;
-  for (const Tensor* choices : {&verticals, &slashes}) {
-    expect_indices(*choices);
-    expect_rank(*choices, 3, "[requests, heads, choices]");
-    expect_shape(*choices, {verticals.size(0), verticals.size(1), choices->size(2)},
-                 "[requests, heads, choices]");
-  }
+  params.vertical_width = check_width(verticals, 3, layout);
+  params.slash_width = check_width(call.tensor("slashes"), 3, layout);
   params.requests = expect_count(verticals, "requests", verticals.size(0), 0, kMaxRequests);
   params.heads = expect_count(verticals, "heads", verticals.size(1), 1, kMaxHeads);
-  params.vertical_width = check_width(verticals);
-  params.slash_width = check_width(slashes);
-  for (const char* name : {"q_lens", "kv_lens"}) {
-    expect_indices(call.tensor(name));
-    expect_shape(call.tensor(name), {params.requests}, "[requests]");
-  }
-  for (const char* name : {"vertical_counts", "slash_counts"}) {
-    expect_indices(call.tensor(name));
-    expect_shape(call.tensor(name), {params.heads}, "[heads]");
-  }
+  params.verticals = check_index_tensor(call, "verticals", verticals.shape(), layout);
+  params.slashes =
+      check_index_tensor(call, "slashes", {params.requests, params.heads, params.slash_width}, layout);
+  params.q_lens = check_indices(call, "q_lens", {params.requests}, "[requests]");
+  params.kv_lens = check_indices(call, "kv_lens", {params.requests}, "[requests]");
+  params.vertical_counts = check_indices(call, "vertical_counts", {params.heads}, "[heads]");
+  params.slash_counts = check_indices(call, "slash_counts", {params.heads}, "[heads]");
+  params.causal = call.flag("causal");
   params.max_q_len = expect_within(call, "max_q_len", 0, kMaxLength);
   if (!call.runs_kernels()) return;
 
@@ -56,16 +51,7 @@ void vertical_slash_indices_op(Call& call) {
   params.block_offset = output(1, {params.requests, params.heads, params.groups, params.slash_width});
   params.column_count = output(2, {params.requests, params.heads, params.groups});
   params.column_index = output(3, {params.requests, params.heads, params.groups, params.vertical_width});
-  if (params.requests == 0 || params.groups == 0) return;
-
-  params.causal = call.flag("causal");
-  params.verticals = index_tensor(verticals);
-  params.slashes = index_tensor(slashes);
-  params.q_lens = indices(call.tensor("q_lens"));
-  params.kv_lens = indices(call.tensor("kv_lens"));
-  params.vertical_counts = indices(call.tensor("vertical_counts"));
-  params.slash_counts = indices(call.tensor("slash_counts"));
-  vertical_slash_indices(params, call.gpu());
+  if (params.requests > 0 && params.groups > 0) vertical_slash_indices(params, call.gpu());
 }
 
 // Checks q, k, v and the indptrs, which say whether the requests are packed along one dimension.
@@ -83,11 +69,10 @@ void check_tokens(Call& call, AttentionParams& params) {
     expect_rank(*rows, q_indptr ? 3 : 4, layout);
   }
   if (q_indptr) {
-    expect_indices(q_indptr);
     expect_rank(q_indptr, 1, "[requests + 1]");
     params.requests = expect_count(q_indptr, "entries", q_indptr.size(0), 1, kMaxRequests + 1) - 1;
-    expect_indices(kv_indptr);
-    expect_shape(kv_indptr, q_indptr.shape(), "[requests + 1]");
+    params.q_indptr = check_indices(call, "q_indptr", {params.requests + 1}, "[requests + 1]");
+    params.kv_indptr = check_indices(call, "kv_indptr", {params.requests + 1}, "[requests + 1]");
     expect_shape(k, {k.size(0), k.size(1), q.size(2)}, "[tokens, kv_heads, head_size]");
   } else {
     params.requests = expect_count(q, "requests", q.size(0), 0, kMaxRequests);
@@ -103,25 +88,13 @@ void check_tokens(Call& call, AttentionParams& params) {
   params.head_size = check_head_size(q, kMaxHeadSize);
 }
 
-// Returns the list's width.
-int check_list(const Tensor& counts, const Tensor& entries, const AttentionParams& params) {
-  expect_indices(counts);
-  expect_shape(counts, {params.requests, params.q_heads, params.groups}, "[requests, q_heads, groups]");
-  expect_indices(entries);
+List check_list(Call& call, const char* counts, const char* entries, const AttentionParams& params) {
   const char* layout = "[requests, q_heads, groups, entries]";
-  expect_rank(entries, 4, layout);
-  expect_shape(entries, {params.requests, params.q_heads, params.groups, entries.size(3)}, layout);
-  return check_width(entries);
-}
-
-void check_lists(Call& call, AttentionParams& params) {
-  const Tensor& block_count = call.tensor("block_count");
-  expect_rank(block_count, 3, "[requests, q_heads, groups]");
-  params.groups = call.tensor("q_indptr")
-                      ? expect_count(block_count, "groups", block_count.size(2), 0, groups_of(kMaxLength))
-                      : groups_of(params.q_tokens);
-  params.blocks.width = check_list(block_count, call.tensor("block_offset"), params);
-  params.columns.width = check_list(call.tensor("column_count"), call.tensor("column_index"), params);
+  const int width = check_width(call.tensor(entries), 4, layout);
+  return {check_index_tensor(call, counts, {params.requests, params.q_heads, params.groups},
+                             "[requests, q_heads, groups]"),
+          check_index_tensor(call, entries, {params.requests, params.q_heads, params.groups, width}, layout),
+          width};
 }
 
 // Packed requests lack the first dimension.
@@ -136,7 +109,13 @@ void sparse_attention_op(Call& call) {
 
   AttentionParams params;
   check_tokens(call, params);
-  check_lists(call, params);
+  const Tensor& block_count = call.tensor("block_count");
+  expect_rank(block_count, 3, "[requests, q_heads, groups]");
+  params.groups = call.tensor("q_indptr")
+                      ? expect_count(block_count, "groups", block_count.size(2), 0, groups_of(kMaxLength))
+                      : groups_of(params.q_tokens);
+  params.blocks = check_list(call, "block_count", "block_offset", params);
+  params.columns = check_list(call, "column_count", "column_index", params);
   params.sm_scale = expect_sm_scale(call, params.head_size);
   params.soft_cap = expect_soft_cap(call);
   expect_float(slopes);
@@ -162,12 +141,6 @@ void sparse_attention_op(Call& call) {
     params.lse = {static_cast<float*>(lse.data()),
                   {broadcast_stride(lse, -3), lse.stride(-2), lse.stride(-1)}};
   }
-  params.q_indptr = indices(call.tensor("q_indptr"));
-  params.kv_indptr = indices(call.tensor("kv_indptr"));
-  params.blocks.counts = index_tensor(call.tensor("block_count"));
-  params.blocks.entries = index_tensor(call.tensor("block_offset"));
-  params.columns.counts = index_tensor(call.tensor("column_count"));
-  params.columns.entries = index_tensor(call.tensor("column_index"));
   params.alibi_slopes = floats(slopes);
   params.alibi_request_stride = broadcast_stride(slopes, -2);
   params.causal = call.flag("causal");
