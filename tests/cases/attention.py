@@ -54,8 +54,8 @@ def kernel_cases():
         91: {"heads": (7, 1), "q_lens": [13, 4, 1]},
     }
     tables = cycle(["block", "flat", "dense"])
-    for (dtype, cache), head_size, count in product([*DTYPES, FP8_QUERIES], (64, 128, 256, 512), rows):
-        has_few_rows = cache == F32 or head_size == 512
+    for (dtype, cache), head_size, count in product([*DTYPES, FP8_QUERIES], (64, 128, 256, 384, 512), rows):
+        has_few_rows = cache == F32 or head_size > 256
         is_new_kernel = count == 4 or (count == 12 and cache != F32) or (count == 91 and not has_few_rows)
         yield decode_case(
             f"{dtypes_name(dtype, cache)}-d{head_size}-rows{count}",

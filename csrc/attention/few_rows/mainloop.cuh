@@ -116,7 +116,7 @@ class DecodeBlock {
 
  public:
   // A warp with 128 accumulators needs all 255 registers, which only a block of eight warps can have.
-  static constexpr int kMaxMathWarps = kHeadSize * kBands <= 256 ? 8 : 4;
+  static constexpr int kMaxMathWarps = kHeadSize * kBands <= (sizeof(Cache) == 1 ? 384 : 256) ? 8 : 4;
 
   // Where the accumulators allow, a quarter of the registers are left for merge_splits to wait in.
   static constexpr int kMaxRegisters = kMaxMathWarps == 4                             ? 255
@@ -196,7 +196,7 @@ class DecodeBlock {
         // flight.
         float scores[kBands][4];
         wait_for_oldest_half();
-        Math::score(stage + key_offset, q, scores, call_.head_size);
+        Math::score(stage + key_offset, q, scores);
         __syncwarp();
         feeder.template copy<false>(stage);
 
@@ -206,7 +206,7 @@ class DecodeBlock {
         state.weigh(scores);
 
         wait_for_oldest_half();
-        Math::accumulate(stage + value_offset, scores, state.out, call_.head_size);
+        Math::accumulate(stage + value_offset, scores, state.out);
         __syncwarp();
         feeder.template copy<true>(stage + kTileBytes);
         stage ^= stage_toggle;
@@ -250,7 +250,7 @@ class DecodeBlock {
   }
 
   __device__ void write_results(const Segment& segment, const Staged& queries) const {
-    constexpr int kThreadsPerRow = kHeadSize / 4;
+    constexpr int kThreadsPerRow = kHeadSize > 256 ? kStewardThreads : kHeadSize / 4;
     const int rows = min(kRows, segment.request.q_len * call_.group.value - place_.first_row);
     const int column = threadIdx.x % kThreadsPerRow * 4;
     if (column >= call_.head_size) return;
@@ -298,7 +298,7 @@ void choose_rings(DecodeCall& call, int rows, const Gpu& gpu) {
     }
   }
   fail("decodeops: this GPU has too little shared memory for fp32 attention with head size ", call.head_size,
-       "; the limit is 256");
+       "; the limit is 384");
 }
 
 template <class Cache, int kHeadSize, int kBands = 1, class Loader = QueryLoader<Cache, kHeadSize, kBands>>
@@ -329,6 +329,7 @@ void launch_few_rows(DecodeCall& call, const Gpu& gpu) {
   if (call.head_size <= 64) return launch_few_rows<Cache, 64>(call, gpu);
   if (call.head_size <= 128) return launch_few_rows<Cache, 128>(call, gpu);
   if (call.head_size <= 256) return launch_few_rows<Cache, 256>(call, gpu);
+  if (call.head_size <= 384) return launch_few_rows<Cache, 384>(call, gpu);
   return launch_few_rows<Cache, 512>(call, gpu);
 }
 

@@ -70,15 +70,12 @@ struct Products {
     }
   }
 
-  // The widest heads are often padded by a quarter or more, which is worth a branch.
-  __device__ static bool is_padding(int block, int columns) { return block == 24 && columns <= 16 * block; }
-
-  __device__ static void score(SharedAddress keys, SharedAddress queries, float (&scores)[kBands][4],
-                               int columns = kHeadSize) {
-    float chains[2][kBands][4] = {};  // Two, so that an MMA need not wait for the one before
+  __device__ static void score(SharedAddress keys, SharedAddress queries, float (&scores)[kBands][4]) {
+    // Two chains, so that an MMA need not wait for the one before, unless that leaves too few registers.
+    constexpr int kSecond = !kIsFp8 || kHeadSize != 384;
+    float chains[2][kBands][4] = {};
 #pragma unroll
     for (int block = 0; block < kBlocks; block += 2) {
-      if (is_padding(block, columns)) break;
       uint32_t k[2][4];
       load_keys(k[0], k[1], keys, block);
 #pragma unroll
@@ -86,7 +83,7 @@ struct Products {
         uint32_t q[4];
         load_matrices(q, queries + band * kBandRows * kQueryPitch + block * 32);
         mma<Operand>(chains[0][band], k[0], q[0], q[1]);
-        mma<Operand>(chains[1][band], k[1], q[2], q[3]);
+        mma<Operand>(chains[kSecond][band], k[1], q[2], q[3]);
       }
     }
 #pragma unroll
@@ -95,7 +92,7 @@ struct Products {
   }
 
   __device__ static void accumulate(SharedAddress values, const float (&weights)[kBands][4],
-                                    float (&out)[kBands][kBlocks][4], int columns = kHeadSize) {
+                                    float (&out)[kBands][kBlocks][4]) {
     uint32_t w[kBands][2];
 #pragma unroll
     for (int i = 0; i < 2 * kBands; ++i) {
@@ -105,7 +102,6 @@ struct Products {
     }
 #pragma unroll
     for (int block = 0; block < kBlocks; block += 2) {
-      if (is_padding(block, columns)) break;
       uint32_t v[2][4];
       load_values(v[0], v[1], values, block);
 #pragma unroll
@@ -152,7 +148,7 @@ struct Products<float, kHeadSize, 1> {
     at<RawOctet>(row + octet * 32) = q;
   }
 
-  __device__ static void score(SharedAddress keys, SharedAddress queries, float (&scores)[1][4], int = 0) {
+  __device__ static void score(SharedAddress keys, SharedAddress queries, float (&scores)[1][4]) {
     for (float& score : scores[0]) score = 0;
 #pragma unroll 2
     for (int chunk = 0; chunk < Tile::kChunks; ++chunk) {
@@ -167,7 +163,7 @@ struct Products<float, kHeadSize, 1> {
   }
 
   __device__ static void accumulate(SharedAddress values, const float (&weights)[1][4],
-                                    float (&out)[1][kBlocks][4], int = 0) {
+                                    float (&out)[1][kBlocks][4]) {
 #pragma unroll 1
     for (int key = 0; key < kTileKeys; ++key) {
       const int holder = key % 8 * 4 + quad_lane();
