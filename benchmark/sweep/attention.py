@@ -121,6 +121,17 @@ def _rope_append(tokens: int, head_size: int = HEAD_SIZE) -> Problem:
     return rope._replace(arguments=rope.arguments | _append(tokens, head_size).arguments)
 
 
+def _rope_decode(batch: int, **sizes: int) -> Problem:
+    """Each request's last slot is free for its new token."""
+    paged = _paged(torch.bfloat16, batch, **sizes)
+    arguments = dict(paged.arguments)
+    q, cache_lens = arguments["q"], arguments.pop("seq_lens") - 1
+    slots = arguments["kv_indices"][:, -1] * PAGE_SIZE + cache_lens % PAGE_SIZE
+    new = {"out": torch.empty_like(q), "v": normal(batch, KV_HEADS, q.size(2)), "slots": slots}
+    arguments |= new | {"cache_lens": cache_lens}
+    return paged._replace(arguments=_rope(batch, q.size(2)).arguments | arguments)
+
+
 def _transfer(entries: int, head_size: int = HEAD_SIZE) -> Problem:
     dst, src = (list(pools) for pools in normal(2, 8, entries, KV_HEADS, head_size))
     return Problem({"dst": dst, "src": src, "dst_slots": shuffled(entries), "src_slots": shuffled(entries)})
@@ -208,5 +219,12 @@ SWEEPS = [
     _per_token("append_kv", _append, _FP8_CACHE, head_size=_HEAD_SIZES),
     _per_token("rope", _rope, _ROTATIONS, head_size=_HEAD_SIZES),
     _per_token("rope_append_kv", _rope_append, _ROTATIONS | _HEAD_NORMS | _FP8_CACHE, head_size=_HEAD_SIZES),
+    Sweep(
+        "rope_paged_decode",
+        _rope_decode,
+        {"batch": counts(136), "group": counts(8), "head_size": range(64, 129, 16)},
+        (8,),
+        _ROTATIONS | _HEAD_NORMS | _FP8_CACHE,
+    ),
     Sweep("transfer_kv", _transfer, {"entries": near(1024), "head_size": near(128, step=4)}, (1024,)),
 ]

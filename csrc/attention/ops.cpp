@@ -20,7 +20,7 @@ Indices check_indices(Call& call, const char* name, Dims shape, const char* layo
   return call.runs_kernels() ? indices(tensor) : Indices();
 }
 
-void check_page_table(Call& call, const Tensor& cache, DecodeParams& params) {
+void check_page_table(Call& call, const Tensor& cache, DecodeParams& params, const char* lengths) {
   const Tensor &kv_indptr = call.tensor("kv_indptr"), &kv_indices = call.tensor("kv_indices");
   PageTable& table = params.table;
   table.page_count = expect_count(cache, "pages", cache.size(0), 0, kMaxInt);
@@ -33,8 +33,14 @@ void check_page_table(Call& call, const Tensor& cache, DecodeParams& params) {
       kv_indptr ? check_indices(call, "kv_indices", {table.width}, "[entries]")
                 : check_indices(call, "kv_indices", {params.requests, table.width}, "[requests, max_pages]");
   table.row_stride = broadcast_stride(kv_indices, -2);
-  if (!call.tensor("seq_lens") && !(kv_indptr && table.page_size == 1))
-    call.label("seq_lens").must_be("given unless there is a kv_indptr and the page size is 1, got None");
+  if (!call.tensor(lengths) && !(kv_indptr && table.page_size == 1))
+    call.label(lengths).must_be("given unless there is a kv_indptr and the page size is 1, got None");
+}
+
+int expect_window(const Call& call) {
+  const int64_t window = call.integer("window").value_or(kMaxLength);
+  if (window < 1) call.label("window").must_be("at least 1, got ", window);
+  return static_cast<int>(std::min<int64_t>(window, kMaxLength));
 }
 
 namespace {
@@ -97,10 +103,7 @@ DecodeParams check_heads(Call& call, const Tensor& k, const Tensor& v) {
   params.sinks = per_head(call.tensor("sinks"));
   params.alibi_slopes = per_head(call.tensor("alibi_slopes"));
   params.soft_cap = expect_soft_cap(call);
-  if (const std::optional<int64_t> window = call.integer("window")) {
-    if (*window < 1) call.label("window").must_be("at least 1, got ", *window);
-    params.window = static_cast<int>(std::min<int64_t>(*window, kMaxLength));
-  }
+  params.window = expect_window(call);
   return params;
 }
 

@@ -12,6 +12,9 @@ namespace decodeops::attention {
 Indices check_indices(binding::Call& call, const char* name, binding::Dims shape, const char* layout);
 
 // Of kv_indptr and kv_indices, for a cache whose first dimensions are [pages, page_size].
-void check_page_table(binding::Call& call, const binding::Tensor& cache, DecodeParams& params);
+void check_page_table(binding::Call& call, const binding::Tensor& cache, DecodeParams& params,
+                      const char* lengths = "seq_lens");
+
+int expect_window(const binding::Call& call);
 
 }  // namespace decodeops::attention

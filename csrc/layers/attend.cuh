@@ -6,14 +6,9 @@
 #include "attention/result.cuh"
 #include "device/cache.cuh"
 #include "layers/block.cuh"
-#include "rope/turn.cuh"
+#include "layers/heads.cuh"
 
 namespace decodeops::layers {
-
-template <class T>
-constexpr DType kDTypeOf = kIsHalf<T>                    ? DType::f16
-                           : std::is_same_v<T, bfloat16> ? DType::bf16
-                                                         : DType::e4m3;
 
 __device__ inline float cache_scale(const Step& step, const Layer& layer, int which, int kv_head) {
   Floats scales = which ? step.attention.v_scale : step.attention.k_scale;
@@ -120,12 +115,9 @@ class Attention {
   }
 
   __device__ void store_query(const rope::Values& x, int row, const int (&octets)[2], float k_scale) const {
-    uint4 pairs[] = {pack_octet(x[0], kDTypeOf<T>), pack_octet(x[1], kDTypeOf<T>)};
-    float scale = call_.sm_scale * kLog2E * k_scale;
-    if constexpr (Math::kIsFp8 && !kIsHalf<T>) scale *= attention::fit_to_fp16<kLanes>(pairs);
-    for (int i = 0; i < 2; ++i)
-      Math::store_query(shared().heads.queries + row * Math::kQueryPitch, octets[i], pairs[i]);
-    if (octets[0] == 0) shared().score_scales[row] = scale;
+    const float factor = stage_query<T, Math>(shared().heads.queries + row * Math::kQueryPitch, octets,
+                                              pack_octet(x[0], kDTypeOf<T>), pack_octet(x[1], kDTypeOf<T>));
+    if (octets[0] == 0) shared().score_scales[row] = call_.sm_scale * kLog2E * k_scale * factor;
   }
 
   // The first warps of a team take turns at its tiles. Its last stage is for their results, and stays held.

@@ -46,10 +46,7 @@ Params check_step(Call& call) {
   expect_shape(call.tensor("slots"), {attention.tokens}, "[tokens]");
   expect_indices(call.tensor("seq_lens"));
   expect_shape(call.tensor("seq_lens"), {attention.requests}, "[requests]");
-  if (const std::optional<int64_t> window = call.integer("window")) {
-    if (*window < 1) call.label("window").must_be("at least 1, got ", *window);
-    attention.window = static_cast<int>(std::min<int64_t>(*window, attention::kMaxLength));
-  }
+  attention.window = attention::expect_window(call);
   params.norm_eps = expect_non_negative(call, "norm_eps");
   params.routing.tokens = attention.tokens, params.routing.renormalize = call.flag("renormalize");
   if (call.integer("top_k")) params.routing.top_k = expect_within(call, "top_k", 1, moe::kMaxChoices);

@@ -26,7 +26,7 @@ from decodeops.ops.moe import moe_align, moe_combine, moe_permute, moe_route
 from decodeops.ops.norm import fused_add_rmsnorm, rmsnorm
 from decodeops.ops.quantize import dequantize_fp4, dequantize_int4, quantize_fp4
 from decodeops.ops.quantize8 import quantize_fp8, quantize_int8
-from decodeops.ops.rope import rope, rope_append_kv
+from decodeops.ops.rope import rope, rope_append_kv, rope_paged_decode
 from decodeops.ops.sampling import apply_token_bitmask, argmax, renorm_probs, sample
 from decodeops.ops.scaled import scaled_gemv
 from decodeops.ops.sparse import sparse_attention, sparse_attention_out, vertical_slash_indices
@@ -83,6 +83,7 @@ __all__ = [
     "rmsnorm",
     "rope",
     "rope_append_kv",
+    "rope_paged_decode",
     "sample",
     "scaled_gemv",
     "segment_packbits",

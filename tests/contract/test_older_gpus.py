@@ -18,6 +18,7 @@ OPS = (
     "mla_paged_decode",
     "indexer_logits",
     "topk_indices",
+    "rope_paged_decode",
     "sparse_attention",
     "gated_delta_decode",
     "decoder_layers",

@@ -37,6 +37,8 @@ FREE_DIMENSIONS = {
     ("rope", "cos_sin"): {0},
     ("rope_append_kv", "q"): {1},
     ("rope_append_kv", "cos_sin"): {0},
+    ("rope_paged_decode", "cos_sin"): {0},
+    ("rope_paged_decode", "kv_indices"): {0},
     ("decoder_layers", "cos_sin"): {0},
     ("decoder_layers", "kv_indices"): {0},
     **{("vertical_slash_indices", name): {2} for name in ("verticals", "slashes")},

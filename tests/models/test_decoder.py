@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -300,6 +301,17 @@ WIDE_MIXTURE = {
     "moe_intermediate_size": 128,
     "norm_topk_prob": True,
 }
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_separate_ops_leave_rope_to_attention(backend, family, tmp_path):
+    model = models.load(save(family, tmp_path, F16), 2, 80, device=backend.device)
+    model.fuses_layers, twin, passes = False, random_model(family, F16), [66, *[1] * 8]
+    with mock.patch.object(decodeops, "rope_paged_decode", wraps=decodeops.rope_paged_decode) as op:
+        ours = in_passes(model, TOKENS, passes)
+    assert op.call_count == 8 * len(model.blocks)
+    exact = twin(TOKENS).logits
+    assert_as_close(ours[:, 66:], twin.half()(TOKENS).logits[:, 66:], exact[:, 66:])
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *MIXTURES])

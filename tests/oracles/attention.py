@@ -23,7 +23,7 @@ def finite(values):
     return values.nan_to_num(nan=0, posinf=0, neginf=0)
 
 
-def _decode(attend, k_name, v_name, q, **args):
+def decode(attend, k_name, v_name, q, logit_slack=0, **args):
     """The output is a sum of terms p * v. Each p is rounded for the MMA, and inherits its logit's error."""
     product_error = FP8_CORE_ERROR if q.dtype == E4M3 else 0
     dtype, cache_dtype, q = result_dtype(q), args[k_name].dtype, q.double()
@@ -39,7 +39,7 @@ def _decode(attend, k_name, v_name, q, **args):
     positive = {name: _magnitude(args.get(name)) for name in (k_name, "k_scale", "q_scale")}
     _, products = attend(q.abs(), **args | positive)
     logit_error = FP32_ERROR * (1 + finite(products) + finite(lse * log_of_base).abs() + soft_cap)
-    logit_error += product_error * finite(products)
+    logit_error += product_error * finite(products) + logit_slack
 
     weight_dtype = F16 if cache_dtype.itemsize == 1 else dtype
     slack = 2 * (roundoff(weight_dtype) + logit_error[..., None]) * terms
@@ -73,8 +73,8 @@ def append_kv(k_cache, v_cache, **args):
 
 
 ORACLES = {
-    "flash_decode": partial(_decode, reference.flash_decode, "k", "v"),
-    "gqa_paged_decode": partial(_decode, reference.gqa_paged_decode, "k_cache", "v_cache"),
+    "flash_decode": partial(decode, reference.flash_decode, "k", "v"),
+    "gqa_paged_decode": partial(decode, reference.gqa_paged_decode, "k_cache", "v_cache"),
     "merge_state": merge_state,
     "merge_states": merge_states,
     "append_kv": append_kv,

@@ -61,12 +61,14 @@ struct Queries {
 };
 
 // Brings one segment's queries after another to shared memory. Two warps take turns. Missing rows are zeros.
+// Another loader may need more warps for a segment, and may bring a key that is not in the cache yet.
 template <class Cache, int kHeadSize, int kBands>
 struct QueryLoader {
   using Math = Products<Cache, kHeadSize, kBands>;
   using Call = DecodeCall;
   using Staged = Queries<Math, kBands * kBandRows>;
   static constexpr int kWarps = 1, kLanesPerRow = 4 / kBands, kOctets = kHeadSize / 8 / kLanesPerRow;
+  static constexpr bool kHasNewKey = false;
 
   const Call& call;
   const Place place;
@@ -89,13 +91,14 @@ struct QueryLoader {
     if (is_early && query.q_token < call.max_q_len) terms = load_head_terms(call, place.kv_head, query.head);
   }
 
-  __device__ void store(Staged& queries, const Segment& segment) {
+  __device__ void store(Staged& queries, const Segment& segment, Barrier& full) {
     const int row = lane_id() / kLanesPerRow;
     HeadTerms fitted = terms;
     if constexpr (Math::kIsFp8) fitted.scale *= call.q.dtype == DType::f16 ? 1 : fit_to_fp16<kLanesPerRow>(q);
 #pragma unroll
     for (int i = 0; i < kOctets; ++i) Math::store_query(queries.rows[row], octet(i), q[i]);
     if (octet(0) == 0) queries.describe(row, call, segment.request, query, fitted);
+    full.arrive();
   }
 };
 
@@ -118,10 +121,11 @@ class DecodeBlock {
   // A warp with 128 accumulators needs all 255 registers, which only a block of eight warps can have.
   static constexpr int kMaxMathWarps = kHeadSize * kBands <= (sizeof(Cache) == 1 ? 384 : 256) ? 8 : 4;
 
-  // Where the accumulators allow, a quarter of the registers are left for merge_splits to wait in.
-  static constexpr int kMaxRegisters = kMaxMathWarps == 4                             ? 255
-                                       : kHeadSize <= 128 && kBands == 1 && kIsHopper ? 128
-                                                                                      : 168;
+  // Where the accumulators allow, registers are left for a block of merge_splits to wait in.
+  static constexpr int kMaxRegisters = kMaxMathWarps == 4 ? 255
+                                       : kHeadSize <= 128 && kBands == 1 && kIsHopper
+                                           ? 128 + 8 * Loader::kHasNewKey
+                                           : 168;
   static constexpr int kStageBytes = 2 * kTileBytes;
 
   static constexpr int shared_bytes(int math_warps, int stages, int merge_rows) {
@@ -237,15 +241,13 @@ class DecodeBlock {
       if (loads_ahead) loader.fetch(agenda.segments[i + 2], i < 0);
       if (i >= 0) {
         const bool writes = control_.plan.holds(agenda);
+        if (Loader::kHasNewKey) sync_group(1, kStewardThreads);  // It comes after the queries
         control_.results_full.wait(number & 1);
         if (writes) write_results(agenda.segments[i], queries);
         control_.results_free.arrive();
         if (loads_ahead) control_.results_free.wait(number & 1);  // Until all are done with these queries
       }
-      if (loads_ahead) {
-        loader.store(queries, agenda.segments[i + 2]);
-        control_.queries_full[number & 1].arrive();
-      }
+      if (loads_ahead) loader.store(queries, agenda.segments[i + 2], control_.queries_full[number & 1]);
     }
   }
 
@@ -257,6 +259,7 @@ class DecodeBlock {
 #pragma unroll kBands
     for (int row = threadIdx.x / kThreadsPerRow; row < rows; row += kStewardThreads / kThreadsPerRow) {
       Partial<> parts[kMaxMathWarps], total;
+      if constexpr (Loader::kHasNewKey) total = queries.new_key(row, column);
 #pragma unroll
       for (int warp = 0; warp < kMaxMathWarps; ++warp) {
         const Result& result = results_of(warp)[row];

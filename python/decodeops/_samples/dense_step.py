@@ -34,6 +34,8 @@ def samples() -> dict[str, Arguments]:
     angles = normal(16, 64, dtype=torch.float32)
     cos_sin = torch.cat((angles.cos(), angles.sin()), dim=1)
     rotation = {"q": q, "k": new_tokens["k"], "cos_sin": cos_sin, "positions": torch.tensor([15, 0, 7])}
+    free_slots = 16 * table[:, -1]
+    next_step = {"slots": free_slots, "kv_indptr": None, "kv_indices": table, "cache_lens": lengths}
     history = torch.randint(4, (3, 1024), generator=generator)
     return {
         "flash_decode": dense,
@@ -56,6 +58,7 @@ def samples() -> dict[str, Arguments]:
         "gelu_and_mul": {"x": x},
         "rope": rotation,
         "rope_append_kv": rotation | caches | new_tokens | {"q_norm": normal(128), "k_norm": normal(128)},
+        "rope_paged_decode": {"out": torch.zeros_like(q)} | rotation | caches | new_tokens | next_step,
         "argmax": {"logits": normal(2, 151936)},
         "sample": {"logits": normal(3, 50000), "seeds": lengths, "offsets": lengths, **filters},
         "renorm_probs": {"probs": normal(3, 50000).exp(), **filters},

@@ -105,25 +105,28 @@ class DecoderBlock(nn.Module):
         qkv = project(self.qkv, x, norm_weight=self.attention_norm, norm_eps=eps)
         heads = qkv.unflatten(1, (-1, config.head_size))
         q, k, v = heads.split([config.heads, config.kv_heads, config.kv_heads], dim=1)
-        caches = self.k_cache, self.v_cache
-        decodeops.rope_append_kv(
-            q,
-            *caches,
-            k,
-            v,
-            self.cos_sin,
-            at.positions,
-            at.slots,
-            q_norm=self.q_norm,
-            k_norm=self.k_norm,
-            norm_eps=eps,
-        )
-        x = project(self.out, attend(q, *caches, at, self.batch_invariant).flatten(1), residual=x)
+        x = project(self.out, self._attend(q, k, v, at).flatten(1), residual=x)
 
         if config.mixture_of(self.index):
             return self.experts(decodeops.rmsnorm(x, self.mlp_norm, eps), residual=x)
         inner = project(self.gate_up, x, norm_weight=self.mlp_norm, norm_eps=eps, gated=True)
         return project(self.down, inner, residual=x)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, at: Placement) -> Tensor:
+        """RoPE, the cache write and attention."""
+        config, caches = self.config, (self.k_cache, self.v_cache)
+        new = k, v, self.cos_sin, at.positions, at.slots
+        norms: dict[str, Any] = {"q_norm": self.q_norm, "k_norm": self.k_norm, "norm_eps": config.norm_eps}
+        # It would read the keys again for each 8 query heads of a KV head.
+        suits_one_op = config.head_size in range(16, 129, 16) and config.heads <= 8 * config.kv_heads
+        if suits_one_op and at.width == 1 and not self.batch_invariant:
+            out = q.new_empty(q.shape)
+            decodeops.rope_paged_decode(
+                out, *caches, q, *new, None, self.pages[at.rows], at.positions, **norms
+            )
+            return out
+        decodeops.rope_append_kv(q, *caches, *new, **norms)
+        return attend(q, *caches, at, self.batch_invariant)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         """Appends one or more tokens to each row: [batch_size, tokens, hidden] in, and the same out."""

@@ -1,4 +1,4 @@
-"""Rotary position embedding, alone and with the cache write."""
+"""Rotary position embedding, alone, with the cache write, and with attention too."""
 
 import torch
 from torch import Tensor
@@ -70,3 +70,65 @@ def rope_append_kv(
 
 
 register("rope_append_kv", returns_nothing, reference.rope_append_kv)
+
+
+def rope_paged_decode(
+    out: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos_sin: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    kv_indptr: Tensor | None,
+    kv_indices: Tensor,
+    cache_lens: Tensor,
+    sm_scale: float | None = None,
+    *,
+    window: int | None = None,
+    interleaved: bool = False,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> None:
+    """`rope_append_kv` inside `gqa_paged_decode`'s kernel, for one new token of each request.
+
+    The other arguments are those of the two ops, and:
+
+    Args:
+        out: Receives attention over a request's cached keys and its new one. As `q`.
+        k_cache: In q's dtype or float8_e4m3fn.
+        q: fp16 or bf16 [B, Hq, D], with D up to 128. It is not changed.
+        cos_sin: Its width is a multiple of 16.
+        slots: [B]. None may hold a key that this call reads.
+        cache_lens: [B], the tokens that each request holds before its new one.
+    """
+    torch.ops.decodeops.rope_paged_decode.default(
+        out,
+        k_cache,
+        v_cache,
+        q,
+        k,
+        v,
+        cos_sin,
+        positions,
+        slots,
+        kv_indptr,
+        kv_indices,
+        cache_lens,
+        sm_scale,
+        window=window,
+        interleaved=interleaved,
+        q_norm=q_norm,
+        k_norm=k_norm,
+        norm_eps=norm_eps,
+        k_scale=k_scale,
+        v_scale=v_scale,
+    )
+
+
+register("rope_paged_decode", returns_nothing, reference.rope_paged_decode)

@@ -18,7 +18,7 @@ from decodeops.reference.moe import moe_align, moe_combine, moe_permute, moe_rou
 from decodeops.reference.norm import fused_add_rmsnorm, rmsnorm
 from decodeops.reference.quantize import dequantize_fp4, dequantize_int4, quantize_fp4
 from decodeops.reference.quantize8 import quantize_fp8, quantize_int8
-from decodeops.reference.rope import rope, rope_append_kv
+from decodeops.reference.rope import rope, rope_append_kv, rope_paged_decode
 from decodeops.reference.sampling import apply_token_bitmask, argmax, renorm_probs, sample
 from decodeops.reference.scaled import scaled_gemv
 from decodeops.reference.sparse import sparse_attention, vertical_slash_indices
@@ -62,6 +62,7 @@ __all__ = [
     "rmsnorm",
     "rope",
     "rope_append_kv",
+    "rope_paged_decode",
     "sample",
     "scaled_gemv",
     "segment_packbits",

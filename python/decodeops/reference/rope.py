@@ -1,11 +1,12 @@
-"""Rotary position embedding, alone and with the cache write."""
+"""Rotary position embedding, alone, with the cache write, and with attention too."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from decodeops.reference.attention import append_kv
+from decodeops.reference.attention import append_kv, flash_decode, gqa_paged_decode, merge_state
 from decodeops.reference.norm import rmsnorm
 
 
@@ -64,3 +65,53 @@ def rope_append_kv(
     keys = _turned(k, cos_sin, positions, interleaved, k_norm, norm_eps)
     append_kv(k_cache, v_cache, keys, v, slots, k_scale=k_scale, v_scale=v_scale)
     q.copy_(_turned(q, cos_sin, positions, interleaved, q_norm, norm_eps))
+
+
+def attend_with_new_key(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kv_indptr: Tensor | None,
+    kv_indices: Tensor,
+    cache_lens: Tensor,
+    window: int | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """Attention over each request's cached keys and one more, whose k and v are [B, 1, Hkv, D]."""
+    older = window and window - 1
+    cached = gqa_paged_decode(
+        q, k_cache, v_cache, kv_indptr, kv_indices, seq_lens=cache_lens, window=older, **options
+    )
+    return merge_state(*cached, *flash_decode(q, k, v, **options))
+
+
+def rope_paged_decode(
+    out: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos_sin: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    kv_indptr: Tensor | None,
+    kv_indices: Tensor,
+    cache_lens: Tensor,
+    sm_scale: float | None = None,
+    *,
+    window: int | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    **rotation: Any,
+) -> None:
+    """A token sees its own key and value as the cache would hold them, even if its slot is skipped."""
+    scales: dict[str, Any] = {"k_scale": k_scale, "v_scale": v_scale}
+    q, (new_k, new_v) = q.clone(), k_cache.new_empty(2, len(k), 1, *k.shape[1:])
+    own_slots = torch.arange(len(k), device=k.device)
+    rope_append_kv(q, new_k, new_v, k, v, cos_sin, positions, own_slots, **rotation, **scales)
+    keys = k_cache, v_cache, new_k, new_v, kv_indptr, kv_indices, cache_lens
+    out.copy_(attend_with_new_key(q.float(), *keys, window, sm_scale=sm_scale, **scales)[0])
+    append_kv(k_cache, v_cache, new_k[:, 0], new_v[:, 0], slots)
