@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmark.case import Case, Suite, count, normal
-from benchmark.cases.gemv import Int4, Linear, Nvfp4, Unquantized, Weights
+from benchmark.cases.gemv import Int4, Linear, Mxfp4, Nvfp4, Unquantized, Weights
 from benchmark.cases.scaled import BLOCK, E4M3, Scaled
 
 FORMATS: dict[str, Callable[..., Linear]] = {
@@ -18,6 +18,7 @@ FORMATS: dict[str, Callable[..., Linear]] = {
     "fp8": functools.partial(Scaled, scaling="block"),
     "int4": Int4,
     "nvfp4": Nvfp4,
+    "mxfp4": Mxfp4,
 }
 TOKENS = (1, 16, 64, 256)
 REFERENCE_WEIGHTS = 2**27  # dequantised at a time
@@ -124,6 +125,10 @@ class ExpertLayer(Case):
     def _values(self, stack: Weights, experts: slice) -> Tensor:
         return self.products[0].matrix(_map(stack, lambda tensor: tensor[experts]))
 
+    def experts_output(self, inputs: ExpertInputs, experts: slice) -> Tensor:
+        gate, up = (inputs.x.float() @ self._values(inputs.gate_up, experts).mT).chunk(2, dim=-1)
+        return F.silu(gate) * up @ self._values(inputs.down, experts).mT
+
     def reference(self, inputs: ExpertInputs) -> Tensor:
         """Every token meets every expert, most with a weight of 0."""
         x = inputs.x.float()
@@ -133,9 +138,7 @@ class ExpertLayer(Case):
         step = REFERENCE_WEIGHTS // (2 * self.model.hidden * self.model.intermediate)
         for first in range(0, self.model.experts, step):
             experts = slice(first, first + step)
-            gate, up = (x @ self._values(inputs.gate_up, experts).mT).chunk(2, dim=-1)
-            activations = F.silu(gate) * up * shares.T[experts, :, None]
-            out += (activations @ self._values(inputs.down, experts).mT).sum(dim=0)
+            out += (self.experts_output(inputs, experts) * shares.T[experts, :, None]).sum(dim=0)
         return out
 
 

@@ -217,3 +217,17 @@ class Nvfp4(Linear):
 
     def matrix(self, weights: Weights) -> Tensor:
         return dequantize_fp4(weights.weight, weights.scales).mul_(weights.alpha)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mxfp4(Linear):
+    @property
+    def weight_bytes(self) -> int:
+        return self.n * (self.k // 2 + self.k // 32)
+
+    def make_weights(self, generator: torch.Generator) -> Weights:
+        codes = integers(generator, 0, 256, self.n, self.k // 2, dtype=torch.uint8)
+        return Weights(codes, integers(generator, 119, 123, self.n, self.k // 32, dtype=torch.uint8))
+
+    def matrix(self, weights: Weights) -> Tensor:
+        return dequantize_fp4(weights.weight, weights.scales.view(torch.float8_e8m0fnu))

@@ -36,7 +36,7 @@ def triton(case: ExpertLayer, inputs: ExpertInputs) -> Iterator[Call]:
     yield routed_call(case, inputs, run, *stacks, tolerance=FP8_MATH_TOLERANCE if options else TOLERANCE)
 
 
-def _sum_choices(products: Tensor, out: Tensor, *routing: Tensor | None) -> Tensor:
+def sum_choices(products: Tensor, out: Tensor, *routing: Tensor | None) -> Tensor:
     """The engine's kernel, where the function's own default is torch's slower one."""
     _custom_ops.moe_sum(products, out)
     return out
@@ -48,7 +48,7 @@ def marlin(case: ExpertLayer, inputs: ExpertInputs) -> Iterator[Call]:
         fused_marlin_moe,
         quant_type_id=gate_up.type_id,
         workspace=marlin_workspace(inputs.x.device, MARLIN_BLOCKS),
-        moe_sum=_sum_choices,
+        moe_sum=sum_choices,
         **{
             f"global_scale{index}": stack.global_scale.repeat(case.model.experts)
             for index, stack in enumerate((gate_up, down), start=1)

@@ -25,6 +25,10 @@ def _nvfp4(n: int, k: int) -> Arguments:
     return {"weight": bits(n, k // 2, dtype=torch.uint8), "weight_scales": scales(n, k // 16, dtype=FP8)}
 
 
+def _mxfp4(n: int, k: int) -> Arguments:
+    return _nvfp4(n, k) | {"weight_scales": scales(n, k // 32, dtype=torch.float8_e8m0fnu)}
+
+
 def _fp8_blocks(n: int, k: int) -> Arguments:
     return {"weight": normal(n, k, dtype=FP8), "weight_scales": scales(ceil_div(n, 128), ceil_div(k, 128))}
 
@@ -154,6 +158,7 @@ SWEEPS = [
     _linear("scaled_gemv", _quantizing_product, 16, _FLOAT_X | _X_GATE, "block scales, quantize_x"),
     _routed("FP8", _fp8_blocks, 16, _EXPERTS | _FP8_WEIGHTS),
     _routed("INT4", _int4, 32, _EXPERTS),
+    _routed("MXFP4", _mxfp4, 32, _EXPERTS | _FP16),
     _dequantizer("dequantize_int4", _int4, _INT4),
     _dequantizer("dequantize_fp4", _nvfp4, {"alpha": lambda _: {"alpha": scales(N)}}),
     _quantizer("quantize_fp4", 32, {"global_scale": lambda _: {"global_scale": filled(500.0)}}),

@@ -27,6 +27,7 @@ DType dtype_of(const Tensor& tensor) {
     case Type::e4m3: return DType::e4m3;
     case Type::e5m2: return DType::e5m2;
     case Type::i8: return DType::i8;
+    case Type::e8m0:  // Of these scales, kernels ask only the size
     case Type::u8:
     case Type::e2m1x2: return DType::e2m1x2;
     default: tensor.label().must_be("of a floating-point dtype or int8, got ", tensor.type());

@@ -51,6 +51,15 @@ int check_groups(Call& call, const Tensor& weight, const Tensor& scales, const W
   return static_cast<int>(shape.k / groups);
 }
 
+int check_fp4_scales(const Tensor& weight, const Tensor& scales, const WeightShape& shape) {
+  expect_type(scales, {Type::e4m3, Type::e8m0, Type::u8});
+  const bool is_nvfp4 = scales.type() == Type::e4m3;
+  const int group_size = is_nvfp4 ? kFp4PerScale : kMxfp4PerScale;
+  expect_shape(scales, weight.shape().with_last(shape.k / group_size),
+               is_nvfp4 ? "[..., N, K / 16]" : "[..., N, K / 32] for MXFP4 (NVFP4's are float8_e4m3fn)");
+  return group_size;
+}
+
 void check_alpha(const Tensor& alpha, const WeightShape& shape) {
   expect_type(alpha, {Type::f32});
   const auto fits = [&](int dim, int size) {
@@ -100,9 +109,8 @@ WeightShape check_fp4_weight(Call& call) {
 
   expect_type(weight, {Type::u8, Type::e2m1x2});
   if (weight.rank() != 3) expect_rank(weight, 2, "[N, K / 2] or [L, N, K / 2]");
-  const WeightShape shape = check_sizes(weight, kFp4PerByte, "[N, K / 2]");
-  expect_type(scales, {Type::e4m3});
-  expect_shape(scales, weight.shape().with_last(shape.k / kFp4PerScale), "[..., N, K / 16]");
+  WeightShape shape = check_sizes(weight, kFp4PerByte, "[N, K / 2]");
+  shape.group_size = check_fp4_scales(weight, scales, shape);
   check_alpha(call.tensor("alpha"), shape);
   return shape;
 }

@@ -49,11 +49,8 @@ int check_scales(Call& call, WeightFormat format, const WeightShape& shape) {
   expect_none(zeros, weight);
   if (const auto size = call.integer("group_size"))
     call.label("group_size").must_be("None when weight is ", weight.type(), ", got ", *size);
-  if (format == WeightFormat::fp4) {
-    expect_type(expect_given(call, "weight_scales", weight), {Type::e4m3});
-    expect_shape(scales, {shape.batches, shape.n, shape.k / kFp4PerScale}, "[E, N, K / 16]");
-    return kFp4PerScale;
-  }
+  if (format == WeightFormat::fp4)
+    return check_fp4_scales(weight, expect_given(call, "weight_scales", weight), shape);
   if (format == WeightFormat::plain) expect_none(scales, weight);
   expect_scale_type(scales);
   expect_shape(scales, {shape.batches, scale_blocks(shape.n), scale_blocks(shape.k)},
@@ -107,7 +104,7 @@ Weights set_weights(Call& call, Problem& problem, WeightFormat format, int group
     problem.block_scales = block_scales(scales);
     return {format, DType::e4m3, {}, {}, 0};
   }
-  align_constant(problem, scales, format == WeightFormat::fp4 ? kFp4ScaleAlignment : 1);
+  align_constant(problem, scales, format == WeightFormat::fp4 ? fp4_scale_alignment(group_size) : 1);
   align_constant(problem, zeros, 1);
   return {format, {}, rows<2>(scales), strided<const int8_t, 2>(zeros), group_size};
 }

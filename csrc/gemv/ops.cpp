@@ -110,7 +110,8 @@ void fp4_gemv_op(Call& call) {
   Tensor& weight_scales = call.tensor("weight_scales");
   Tensor& x_scales = call.tensor("x_scales");
 
-  Problem problem = problem_for(call, check_fp4_weight(call));
+  const WeightShape shape = check_fp4_weight(call);
+  Problem problem = problem_for(call, shape);
   problem.m = check_fp4_activations(call, weight, problem);
   if (!prepare_product(call, problem)) return;
 
@@ -120,8 +121,8 @@ void fp4_gemv_op(Call& call) {
                                    {batch_stride, row_stride, x_scales.stride(-1)}};
   }
   problem.epilogue.alpha = float_rows(call.tensor("alpha"));
-  align_constant(problem, weight_scales, kFp4ScaleAlignment);
-  run(call, problem, {WeightFormat::fp4, {}, scale_rows(weight_scales), {}, kFp4PerScale});
+  align_constant(problem, weight_scales, fp4_scale_alignment(shape.group_size));
+  run(call, problem, {WeightFormat::fp4, {}, scale_rows(weight_scales), {}, shape.group_size});
 }
 
 }  // namespace

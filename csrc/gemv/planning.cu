@@ -71,8 +71,10 @@ Call make_call(const Problem& problem, const Weights& weights, const FormatFacts
   call.scales =
       side_array(problem, weights.scales.data, weights.scales.stride, bytes_of(weights.scales.dtype), groups);
   call.zeros = side_array(problem, weights.zeros.data, weights.zeros.stride, 1, groups);
-  // A lone group also covers the padding after K. But the usual INT4 layout counts groups of a k-tile itself.
-  const bool is_stretched = groups == 1 && weights.group_size != kTileInputs;
+  // A lone group of INT4 also covers the padding after K. But the usual layout counts groups of a k-tile
+  // itself.
+  const bool is_stretched =
+      weights.format == WeightFormat::int4 && groups == 1 && weights.group_size != kTileInputs;
   call.group = Divisor(is_stretched ? round_up(problem.k, 2 * kTileInputs) : weights.group_size);
   return call;
 }

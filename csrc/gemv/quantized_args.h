@@ -7,7 +7,8 @@
 
 namespace decodeops::gemv {
 
-constexpr int kFp4ScaleAlignment = 2;
+// A lane loads the scales of 32 inputs at once.
+constexpr int fp4_scale_alignment(int group_size) { return 32 / group_size; }
 
 constexpr int64_t scale_blocks(int size) { return (size + kScaleBlock - 1) / kScaleBlock; }
 

@@ -5,6 +5,7 @@
 // a warp then makes an object for its 16 rows of that window.
 #pragma once
 
+#include "device/e8m0.cuh"
 #include "gemv/call.cuh"
 
 namespace decodeops::gemv {
@@ -154,9 +155,7 @@ class BlockScales {
                                       call.matrix_row(window.item.first_row + row) / kScaleBlock, k_tile);
     if (entry_bytes == 4) return copy_async<4>(to, from);
     if (entry_bytes == 2) return store_shared(to, uint32_t{at<uint16_t>(from)} << 16);
-    // E8M0 is an fp32 exponent, but for its ends: 0 is 2^-127, and 255 is NaN.
-    const uint32_t exponent = *from;
-    store_shared(to, exponent << 23 | (exponent == 0 || exponent == 255) << 22);
+    store_shared(to, from_e8m0(*from));
   }
 
   __device__ BlockScales(const Call& call, const Window& window, int first_row)

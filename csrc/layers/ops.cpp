@@ -210,7 +210,7 @@ class LayerReader {
       expect_type(*scales, {Type::e4m3});
       expect_shape(*scales, weight.shape().with_last(shape.k / kFp4PerScale), "[..., N, K / 16]");
       weights = {gemv::WeightFormat::fp4, {}, {}, {}, kFp4PerScale};
-      scales = &aligned(*scales, gemv::kFp4ScaleAlignment);
+      scales = &aligned(*scales, gemv::fp4_scale_alignment(kFp4PerScale));
     } else if (weight.type() == Type::e4m3) {
       std::vector<int64_t> blocks = weight.shape().with_last(gemv::scale_blocks(shape.k));
       blocks[blocks.size() - 2] = gemv::scale_blocks(shape.n);

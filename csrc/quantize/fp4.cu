@@ -1,4 +1,6 @@
 // quantize_fp4 and dequantize_fp4: to and from e2m1 codes with an e4m3 scale for every 16.
+// The second also takes an E8M0 scale for every 32.
+#include "device/e8m0.cuh"
 #include "device/scaling.cuh"
 #include "quantize/kernels.h"
 #include "quantize/tiling.cuh"
@@ -22,8 +24,8 @@ __device__ inline Octet decode(uint32_t codes, float scale) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const float2 pair = unpack<half>(pairs[i]);
-    values[i] = pair.x * (0x1p14f * scale);
-    values[i + 4] = pair.y * (0x1p14f * scale);
+    values[i] = pair.x * 0x1p14f * scale;
+    values[i + 4] = pair.y * 0x1p14f * scale;
   }
   return values;
 }
@@ -91,12 +93,12 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int r = 0; r < kThreadRows; ++r) {
     codes[r] = at<uint32_t>(&element_at(p.weight, batch, strip.row(r)) + 4 * strip.octet);
-    scales[r] = element_at(p.scales, batch, strip.row(r), strip.octet / 2);
+    scales[r] = element_at(p.scales, batch, strip.row(r), strip.octet >> (1 + p.has_e8m0_scales));
     alphas[r] = p.alpha.data ? element_at(p.alpha, batch, strip.row(r)) : 1;
   }
 #pragma unroll
   for (int r = 0; r < kThreadRows; ++r) {
-    Octet values = decode(codes[r], from_e4m3(scales[r]));
+    Octet values = decode(codes[r], p.has_e8m0_scales ? from_e8m0(scales[r]) : from_e4m3(scales[r]));
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] *= alphas[r];
     if (r < strip.live_rows)

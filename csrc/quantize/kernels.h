@@ -23,9 +23,10 @@ struct DequantizeFp4Params {
   int n = 0;
   int k = 0;
   Strided<const uint8_t, 2> weight;  // Where row [l, n] starts
-  Strided<const uint8_t, 3> scales;  // e4m3 [L, N, K / 16]
-  Strided<const float, 2> alpha;     // [L, N]; optional
-  Rows<2> out;                       // [L, N, K]
+  Strided<const uint8_t, 3> scales;  // e4m3 [L, N, K / 16], or E8M0 [L, N, K / 32]
+  bool has_e8m0_scales = false;
+  Strided<const float, 2> alpha;  // [L, N]; optional
+  Rows<2> out;                    // [L, N, K]
 };
 
 struct QuantizeFp4Params {

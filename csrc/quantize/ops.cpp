@@ -49,6 +49,7 @@ void dequantize_fp4_op(Call& call) {
   params.weight = row_starts(weight);
   params.scales = {static_cast<const uint8_t*>(scales.data()),
                    {broadcast_stride(scales, -3), scales.stride(-2), scales.stride(-1)}};
+  params.has_e8m0_scales = shape.group_size == kMxfp4PerScale;
   params.alpha = per_row(call.tensor("alpha"));
   params.out = {out.data(), {broadcast_stride(out, -3), shape.k}, dtype_of(out)};
   dequantize_fp4(params, call.gpu());

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 
 import torch
 
@@ -17,6 +18,7 @@ FORMATS = {
     "int4-zeros": {"kind": "int4", "zeros": 8},
     "int4-g32": {"kind": "int4", "zeros": 8, "group": 32},
     "fp4": {"kind": "fp4"},
+    "mxfp4": {"kind": "mxfp4"},
 }
 
 
@@ -34,7 +36,8 @@ def weights(random, kind, experts, n, k, dtype=BF16, scale_dtype=None, **options
         return {"weight": weight, "weight_scales": (random.normal(blocks) / 2**12).to(scale_dtype or F32)}
     if kind == "int4":
         options["scale_dtype"] = scale_dtype
-    make = {"plain": gemv.plain, "int4": gemv.int4, "fp4": gemv.fp4}[kind]
+    mxfp4 = partial(gemv.fp4, mx=scale_dtype or torch.uint8)
+    make = {"plain": gemv.plain, "int4": gemv.int4, "fp4": gemv.fp4, "mxfp4": mxfp4}[kind]
     args = make(random, n=experts * n, k=k, dtype=dtype, **options)
     del args["x"]
     return {
@@ -211,7 +214,7 @@ _SCALED = {"x_for_each": True, "batch": 4, "k": 256, "alpha": (6, 40), "input_sc
 _SHARD = {"experts": 3, "all_experts": 8, "first_expert": 2, "top_k": 4}
 _COMBINED = {"x_for_each": True, "routing_weights": BF16, "residual": True}
 _PASSES = {"experts": 2, "all_experts": 12, "n": 8, "k": 32, "batch": gemv.PASS_ROWS + 5}
-_GPT_OSS = {"n": 5760, "k": 2880, "alpha": (32, 1), "bias": BF16, **gemv.ACTIVATIONS["swiglu_oai"]}
+_GPT_OSS = {"n": 5760, "k": 2880, "bias": BF16, **gemv.ACTIVATIONS["swiglu_oai"]}
 
 CASES = [
     _case("typical", kind="int4", zeros=8, bias=F32, norm=BF16, **_SCALED),
@@ -226,6 +229,7 @@ CASES = [
     _case("fp8-x-for-each", kind="fp8", quantized_x=True, x_for_each=True, out_dtype=F16),
     _case("fp8-ups-start-within-a-block", kind="fp8", experts=2, n=288, k=144, gated=True),
     _case("fp4-x", kind="fp4", quantized_x=True, alpha=(6, 1), out_dtype=F32),
+    _case("mxfp4-e8m0", kind="mxfp4", scale_dtype=E8M0, k=96),
     _case("odd-sizes", n=37, k=72, out_dtype=F32),
     _case("odd-gated", n=74, k=8, gated=True, alpha=(74,)),
     _case("int4-g96-f32-scales", kind="int4", group=96, k=1120, zeros=128, scale_dtype=F32),
@@ -265,7 +269,7 @@ CASES = [
     _case("several-passes-combined", kind="fp4", quantized_x=True, **_PASSES, **_COMBINED),
     _case("a-million-choices", experts=4, n=8, k=8, batch=2**19 + 3, top_k=3, large=True),
     *(
-        _case(f"gpt-oss-t{batch}-up", kind="fp4", experts=32, batch=batch, top_k=4, large=True, **_GPT_OSS)
+        _case(f"gpt-oss-t{batch}-up", kind="mxfp4", experts=32, batch=batch, top_k=4, large=True, **_GPT_OSS)
         for batch in (1, 16, 300)
     ),
     _case("prefill", kind="fp8", experts=16, n=1536, k=2048, batch=3000, top_k=4, gated=True, large=True),

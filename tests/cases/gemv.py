@@ -7,7 +7,7 @@ from itertools import cycle, product
 import torch
 
 from cases.case import Case
-from support.tensors import BF16, E4M3, F16, F32, FLOATS, short_name
+from support.tensors import BF16, E4M3, E8M0, F16, F32, FLOATS, short_name
 
 FP4 = torch.float4_e2m1fn_x2
 ROWS = (1, 2, 3, 4, 5, 8, 9, 16, 17, 35, 70, 131)
@@ -116,13 +116,20 @@ def fp4(
     outlier=None,
     every_scale=False,
     packed_dtype=torch.uint8,
+    mx=None,
     **options,
 ):
-    """Arguments of `fp4_gemv`. `matrices` is L, `dtype` is x's and may be FP4, and `alpha` is a shape."""
+    """Arguments of `fp4_gemv`. `matrices` is L, `dtype` is x's and may be FP4, and `alpha` is a shape.
+
+    `mx` is the dtype of MXFP4's scales. With `every_scale` they run from 2^-60 to 2^60.
+    """
     stack = () if matrices is None else (matrices,)
     outer = (*stack, *outer_shape(batch))
     args = {}
     args["weight"], args["weight_scales"] = _nvfp4(random, (*stack, n), k, every_scale, packed_dtype)
+    if mx:
+        exponents = (67, 188) if every_scale else (116, 124)
+        args["weight_scales"] = random.integers((*stack, n, k // 32), *exponents, torch.uint8).view(mx)
     if dtype == FP4:
         args["x"], args["x_scales"] = _nvfp4(random, outer, k, every_scale, packed_dtype)
     else:
@@ -329,6 +336,14 @@ def fp4_cases():
         yield case(f"stack-{name}", matrices=3, batch=2, alpha=shape, bias=F16)
         if shape[:1] != (3,):
             yield case(name, batch=2, alpha=shape, bias=F32)
+    for dtype, batch in product(dtypes, (1, 5, 20, 130)):
+        name, mx = f"mx-{x_name(dtype)}-m{batch}", {"dtype": dtype, "batch": batch, "mx": torch.uint8}
+        yield case(name, k=1184, bias=BF16, sanitize=dtype in HALVES, **mx)
+        yield case(f"{name}-one-scale", n=17, k=32, **mx)
+        yield case(f"{name}-every-scale", k=288, every_scale=True, out_dtype=F32, **mx)
+    yield case("mx-e8m0-stack", matrices=3, batch=2, k=96, alpha=(3, 40), mx=E8M0)
+    yield case("mx-many-rows", k=96, batch=CUBLAS_ROWS, mx=E8M0)
+    yield case("mx-long-k", k=LONG_K, batch=16, mx=E8M0)
     yield case("stack-bias", matrices=3, batch=2, bias=BF16, bias_shape=(3, 40))
     for dtype, batch in product((BF16, FP4), (2, 20)):
         name = f"{x_name(dtype)}-stack-m{batch}-gelu"

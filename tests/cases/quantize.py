@@ -6,7 +6,7 @@ import torch
 
 from cases import gemv
 from cases.case import Case
-from support.tensors import BF16, F16, F32, FLOATS, short_name
+from support.tensors import BF16, E8M0, F16, F32, FLOATS, short_name
 
 SIZES = [(1, 32), (3, 96), (4, 256), (5, 288), (31, 224), (32, 512), (33, 544), (136, 2080)]
 
@@ -74,6 +74,8 @@ def fp4_cases():
         yield case(f"stack-{name}", matrices=3, k=96, alpha=shape, out_dtype=F32)
         if shape[:1] != (3,):
             yield case(name, k=96, alpha=shape)
+    yield case("mx", k=288, matrices=2, alpha=(2, 1), mx=E8M0, sanitize=True)
+    yield case("mx-every-scale", mx=torch.uint8, every_scale=True, out_dtype=F32)
     yield case("float4-dtype", packed_dtype=gemv.FP4)
     yield case("stack-of-none", matrices=0)
     yield case("typical", batch=6, k=288, matrices=2, alpha=(2, 1), out_dtype=BF16)

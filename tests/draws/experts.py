@@ -4,7 +4,7 @@ from cases import experts, gemv, scaled
 from draws.gemv import activation, keep_in_range
 from draws.scaled import SCALINGS, scale_dtype, stackable
 
-K_STEPS = {"plain": 8, "fp8": 16, "int4": 32, "fp4": 32}
+K_STEPS = {"plain": 8, "fp8": 16, "int4": 32, "fp4": 32, "mxfp4": 32}
 
 
 def product(draw):

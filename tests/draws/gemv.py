@@ -60,7 +60,7 @@ def int4(draw):
 
 
 def fp4(draw):
-    parameters = common(draw, 32) | draw.some(alpha=(), out_dtype=draw.float_dtype())
+    parameters = common(draw, 32) | draw.some(alpha=(), out_dtype=draw.float_dtype(), mx=gemv.E8M0)
     if draw.flag():
         return fused("fp4_gemv", draw, dtype=draw.float_dtype(), **parameters)
     dtype = draw.choice((draw.float_dtype(), gemv.FP4))

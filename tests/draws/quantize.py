@@ -13,7 +13,7 @@ def int4(draw):
 
 
 def fp4(draw):
-    options = draw.some(alpha=(), matrices=draw.size(3), out_dtype=draw.float_dtype())
+    options = draw.some(alpha=(), matrices=draw.size(3), out_dtype=draw.float_dtype(), mx=quantize.E8M0)
     return quantize.fp4(draw.tensors, **matrix(draw), **options)
 
 

@@ -67,6 +67,8 @@ def _magnitude(tensor):
 def fp4_gemv(out_dtype=None, constant_weights=False, batch_invariant=False, keeps_weights=False, **tensors):
     out = reference.fp4_gemv(**tensors, out_dtype=torch.float64)
     magnitudes = {name: _magnitude(tensor) for name, tensor in tensors.items()}
+    if tensors["weight_scales"].dtype != E4M3:  # MXFP4's have no sign
+        magnitudes["weight_scales"] = tensors["weight_scales"]
     terms = reference.fp4_gemv(**magnitudes, out_dtype=torch.float64)
     dtype = out_dtype or (tensors["x"].dtype if tensors.get("x_scales") is None else F16)
     weights = (tensors["weight"], tensors["weight_scales"], tensors.get("alpha"))

@@ -4,6 +4,7 @@
 #include "gemv/formats/bytes.cuh"
 #include "gemv/formats/fp4.cuh"
 #include "gemv/formats/int4.cuh"
+#include "gemv/formats/mxfp4.cuh"
 #include "gemv/formats/plain.cuh"
 
 namespace decodeops::gemv {
@@ -24,7 +25,8 @@ void with_format(const Problem& problem, const Weights& weights, DType operand, 
   const auto with_16_bits = [&](auto tag) {
     using T = typename decltype(tag)::Type;
     if (weights.format == WeightFormat::plain) return use(Tag<Plain<T>>());
-    if (weights.format == WeightFormat::fp4) return use(Tag<Fp4<T>>());
+    if (weights.format == WeightFormat::fp4)
+      return weights.group_size == Mxfp4<T>::kGroupSize ? use(Tag<Mxfp4<T>>()) : use(Tag<Fp4<T>>());
     if (weights.format == WeightFormat::int4) {
       if (has_short_groups(weights.group_size, problem.k))
         return use(Tag<Int4<T, Int4Layout::short_groups>>());

@@ -42,13 +42,14 @@ def moe_gemv(
     Only the experts in use are read. The weight's dtype tells its format.
 
     Args:
-        weight: fp16, bf16 or float8_e4m3fn [E, N, K]; INT4 as int32 [E, N, K/8]; or NVFP4 as uint8 or
+        weight: fp16, bf16 or float8_e4m3fn [E, N, K]; INT4 as int32 [E, N, K/8]; or FP4 as uint8 or
             float4_e2m1fn_x2 [E, N, K/2]. A row is a whole number of 16 bytes.
         x: fp16 or bf16, [T, K] for all of a token's experts or [T, top_k, K]. 16-bit weights need their own
-            dtype, and FP8 and NVFP4 weights also take their own format.
+            dtype, and FP8 weights also take FP8, and FP4 weights NVFP4.
         expert_ids: [T, top_k], as a router gives them.
         weight_scales: For FP8, [E, ceil(N/128), ceil(K/128)] in fp32, bf16 or float8_e8m0fnu, or None. For
             INT4, [E, N, groups] of any float dtype. For NVFP4, float8_e4m3fn [E, N, K/16], not swizzled.
+            For MXFP4, uint8 or float8_e8m0fnu [E, N, K/32].
         zeros: INT4's zero points: int8, shaped as `weight_scales`.
         alpha: fp32, broadcast to [E, N]: a scale for each expert or row of weights.
         bias: [E, N], of any float dtype.

@@ -174,13 +174,14 @@ def fp4_gemv(
     batch_invariant: bool = False,
     **fusions: Unpack[Fusions],
 ) -> Tensor:
-    """`alpha * (x @ w.T) + bias` for NVFP4 weights, or for a batch of L weight matrices.
+    """`alpha * (x @ w.T) + bias` for NVFP4 or MXFP4 weights, or for a batch of L weight matrices.
 
     `norm_weight`, `gated` and `residual` need a single matrix and a float x.
 
     Args:
         weight: uint8 or float4_e2m1fn_x2, [N, K/2] or [L, N, K/2]. K is a multiple of 32.
-        weight_scales: float8_e4m3fn, [N, K/16] or [L, N, K/16], not swizzled.
+        weight_scales: Not swizzled. For NVFP4, float8_e4m3fn [..., N, K/16]. For MXFP4, uint8 or
+            float8_e8m0fnu [..., N, K/32].
         x: Float [..., K], or packed FP4 [..., K/2]. With a batch of weights its outer sizes are [L, M].
         x_scales: float8_e4m3fn [..., K/16], for an FP4 x.
         alpha: fp32, broadcast to [L, N]: the global scale.

@@ -55,7 +55,8 @@ def dequantize_fp4(
 
     Args:
         weight: uint8 or float4_e2m1fn_x2, [N, K/2] or [L, N, K/2]. K is a multiple of 32.
-        weight_scales: float8_e4m3fn, [N, K/16] or [L, N, K/16], not swizzled.
+        weight_scales: Not swizzled. For NVFP4, float8_e4m3fn [..., N, K/16]. For MXFP4, uint8 or
+            float8_e8m0fnu [..., N, K/32].
         alpha: fp32, broadcast to [L, N].
         out_dtype: bf16 by default, which holds value * scale exactly.
 

@@ -9,6 +9,7 @@ E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E2M1_MAX = E2M1_MAGNITUDES[-1]
 E4M3_MAX = torch.finfo(torch.float8_e4m3fn).max
 NVFP4_BLOCK = 16  # Inputs that share one scale
+MXFP4_BLOCK = 32
 SCALE_BLOCK = 128  # The inputs, and the weight rows, that share a block scale of 8-bit values
 Quantization = Literal["tensor", "row", "group", "group_e8m0"]  # What shares a scale in a quantised x
 

@@ -8,7 +8,15 @@ import math
 import torch
 from torch import Tensor
 
-from decodeops.reference.codes import E2M1_MAX, E4M3_MAX, NVFP4_BLOCK, pack_fp4, unpack_fp4, unpack_int4
+from decodeops.reference.codes import (
+    E2M1_MAX,
+    E4M3_MAX,
+    MXFP4_BLOCK,
+    NVFP4_BLOCK,
+    pack_fp4,
+    unpack_fp4,
+    unpack_int4,
+)
 
 
 def dequantize_int4(
@@ -44,8 +52,11 @@ def dequantize_fp4(
 ) -> Tensor:
     """The matrix [N, K], or matrices [L, N, K], of value * block scale * alpha."""
     out_dtype = out_dtype or torch.bfloat16
+    block = NVFP4_BLOCK
+    if weight_scales.dtype in (torch.uint8, torch.float8_e8m0fnu):
+        block, weight_scales = MXFP4_BLOCK, weight_scales.view(torch.float8_e8m0fnu)
     block_scales = weight_scales.to(torch.promote_types(out_dtype, torch.float32))
-    values = unpack_fp4(weight) * block_scales.repeat_interleave(NVFP4_BLOCK, dim=-1)
+    values = unpack_fp4(weight) * block_scales.repeat_interleave(block, dim=-1)
     if alpha is not None:
         values = values * (alpha if weight.dim() == 3 else alpha.flatten())[..., None]
     return values.to(out_dtype).contiguous()
