@@ -6,19 +6,19 @@ import pytest
 import torch
 from torch import nn
 
-from decodeops import formats
-from decodeops.linear import Fp4Linear, Fp8Linear, Int4Linear, PackedLinear, quantize_linears
+from decodeops import formats, models
+from decodeops.linear import Fp4Linear, Fp8Linear, Int4Linear, PackedLinear, load_linears, quantize_linears
 from decodeops.linear.routed import ListedExperts, StackedExperts
 from support import backends
-from support.engines import CONFIGS, FP8_CONFIGS
-from support.models import edit_config, random_tokens, randomised
+from support.engines import CONFIGS, FP8_CONFIGS, MXFP4, store
+from support.models import edit_config, random_tokens, randomised, stored_tensors
 from support.pretrained import assert_near, load, load_stock, small_model, write_quantised
 
 transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
 DecodeopsConfig = pytest.importorskip("decodeops.integrations.transformers").DecodeopsConfig
 
-KINDS = CONFIGS | FP8_CONFIGS
+KINDS = CONFIGS | FP8_CONFIGS | {"mxfp4": MXFP4}
 UP = "model.layers.1.mlp.up_proj"
 
 
@@ -45,6 +45,7 @@ def test_each_format_loads_onto_our_layers(backend, tmp_path, kind):
         ("qwen3_moe", "gptq", torch.float16, StackedExperts),
         ("qwen3_moe", "fp8-blocks", torch.float16, StackedExperts),
         ("qwen3_moe", "modelopt", torch.float16, StackedExperts),
+        ("qwen3_moe", "mxfp4", torch.float16, StackedExperts),
         ("mixtral", "awq", torch.float16, StackedExperts),
         ("mixtral", "gptq-reordered", torch.float16, ListedExperts),
         ("qwen3_moe", "compressed", torch.float32, ListedExperts),
@@ -55,6 +56,43 @@ def test_experts_stay_quantised(backend, tmp_path, family, kind, dtype, experts)
     model = load(tmp_path, backend.device, dtype=dtype)
     assert type(model.model.layers[0].mlp.experts) is experts
     assert_near(model, exact, 0.005)
+
+
+@backends.on_public_ops
+@pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
+def test_gpt_oss_keeps_its_stacks_in_mxfp4(backend, tmp_path, dtype, share):
+    exact, changes = small_model("gpt_oss"), {}
+    for key, stack in stored_tensors(exact, tmp_path).items():
+        if key.endswith(("gate_up_proj", "down_proj")):
+            own, values = store("mxfp4", stack.mT)
+            exact.get_parameter(key).copy_(values.mT)
+            blocks, scales = own["weight_packed"].unflatten(2, (-1, 16)), own["weight_scale"]
+            changes |= {key: None, f"{key}_blocks": blocks.contiguous(), f"{key}_scales": scales.contiguous()}
+    edit_tensors(tmp_path, changes)
+    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": []})
+    model = load(tmp_path, backend.device, dtype=dtype)
+    assert type(model.model.layers[0].mlp.experts) is (ListedExperts if share < 0.01 else StackedExperts)
+    assert_near(model, exact, share)
+    edit_tensors(tmp_path, {"model.layers.0.mlp.experts.down_proj_bias": None})
+    with pytest.raises(ValueError, match="down_proj_bias"):
+        load(tmp_path)
+
+
+@backends.on_public_ops
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+def test_mxfp4_is_saved_for_every_reader(backend, tmp_path, family):
+    exact, tokens = write_quantised(family, "mxfp4", MXFP4, tmp_path / "source"), random_tokens(1, 4)
+    load(tmp_path / "source").save_pretrained(tmp_path / "saved")
+    assert_near(load(tmp_path / "saved", backend.device), exact, 0.005)
+    logits = models.load(tmp_path / "saved", 1, 16, device=backend.device)(tokens).cpu()
+    assert (logits - exact(tokens).logits).norm() < 0.01 * logits.norm()
+    if family == "qwen2":
+        assert_near(load_stock(tmp_path / "saved"), exact, 0.04)
+        saved = safetensors.load_file(tmp_path / "saved" / "model.safetensors")
+        for tensors in (saved, load(tmp_path / "saved").state_dict()):  # Neither needs a config
+            model = small_model(family)
+            model.load_state_dict(load_linears(model, None, tensors), strict=False)
+            assert_near(model, exact, 0.005)
 
 
 @pytest.mark.parametrize(("family", "layers"), [("mixtral", "self_attn"), ("qwen3_moe", r"gate\.|_proj")])

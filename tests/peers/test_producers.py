@@ -55,8 +55,8 @@ def test_compressed_tensors_w4a16(backend, tmp_path, dtype, symmetric, group_siz
     assert formats.from_checkpoint(config, tensors, "head") is None
 
 
-@pytest.mark.parametrize("name", ["NVFP4A16", "NVFP4"])
-def test_compressed_tensors_nvfp4(backend, tmp_path, name):
+@pytest.mark.parametrize("name", ["NVFP4A16", "NVFP4", "MXFP4A16", "MXFP4"])
+def test_compressed_tensors_fp4(backend, tmp_path, name):
     config, tensors, matrix = compress_layer(Random().normal((20, 96), BF16), tmp_path, **preset(name))
     packed = formats.from_checkpoint(config, tensors, "up")
     # It restores in bf16, whose rounding is far finer than the step between two codes.
@@ -67,7 +67,7 @@ def test_compressed_tensors_nvfp4(backend, tmp_path, name):
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("W8A16", "num_bits=8"), ("W4A8", "input_activations|int-quantized"), ("MXFP4A16", "mxfp4")],
+    [("W8A16", "num_bits=8"), ("W4A8", "input_activations|int-quantized")],
 )
 def test_other_compressed_tensors_schemes_are_refused(tmp_path, name, reason):
     config, tensors, _ = compress_layer(Random().normal((20, 256), BF16), tmp_path, **preset(name))

@@ -46,6 +46,7 @@ CONFIGS = {
     ),
     "modelopt": {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": ["lm_head"]},
 }
+MXFP4 = _compressed("mxfp4-pack-quantized", type="float", group_size=32, scale_dtype="torch.uint8")
 EIGHT_BITS = _GPTQ | {"bits": 8}
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 _FP8_ROWS = _compressed("float-quantized", num_bits=8, type="float", strategy="channel", group_size=None)
@@ -102,6 +103,12 @@ def store(kind, weight):
         return tensors | {"input_scale": torch.tensor([1 / 16])}, values
     if kind in FP8_CONFIGS:
         return _store_fp8(kind, weight)
+    if kind == "mxfp4":
+        blocks = weight.float().unflatten(-1, (-1, 32))
+        exponents = (blocks.abs().amax(dim=-1, keepdim=True) / 6).log2().ceil()
+        codes = formats.pack_fp4((blocks / exponents.exp2()).flatten(-2))
+        values = formats.unpack_fp4(codes).float().view(blocks.shape) * exponents.exp2()
+        return {"weight_packed": codes, "weight_scale": (exponents[..., 0] + 127).byte()}, values.flatten(-2)
     if kind in ("compressed-nvfp4", "modelopt"):
         codes, scales, alpha = packed = formats.quantize_nvfp4(weight)
         if kind == "modelopt":

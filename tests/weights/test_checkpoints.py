@@ -237,7 +237,7 @@ UNSUPPORTED = {
     "packing_format='auto_round'": AUTO_ROUND | {"sym": False, "packing_format": "auto_round"},
     "version='gemv'": AWQ | {"version": "gemv"},
     "backend='llm-awq'": AWQ | {"backend": "llm-awq"},
-    "format='mxfp4-pack-quantized'": compressed(group("mxfp4-pack-quantized")),
+    "format='mxfp8-quantized'": compressed(group("mxfp8-quantized")),
     "format='marlin-24'": compressed(group(None), format="marlin-24"),
     "num_bits=8": compressed(group(num_bits=8)),
     "strategy='block'": compressed(group(strategy="block")),

@@ -10,12 +10,13 @@ from decodeops.formats import fp8
 from decodeops.formats._checks import K_MULTIPLE
 from decodeops.formats.fp8 import Fp8Weight
 from decodeops.formats.int4 import Int4Weight, with_inferable_groups
+from decodeops.formats.mxfp4 import Mxfp4Weight
 from decodeops.formats.nvfp4 import Nvfp4Weight
 from decodeops.formats.schemes import Config, Scheme, UnsupportedScheme, describes_fp8, read_scheme
 from decodeops.formats.spare import is_spare
-from decodeops.reference.codes import NVFP4_BLOCK, join_nibbles, split_nibbles
+from decodeops.reference.codes import MXFP4_BLOCK, NVFP4_BLOCK, join_nibbles, split_nibbles
 
-Packed = Int4Weight | Nvfp4Weight | Fp8Weight
+Packed = Int4Weight | Nvfp4Weight | Mxfp4Weight | Fp8Weight
 
 TOP_BITS = 0x88888888 - 2**32  # Flipping them subtracts 8 from each unsigned nibble of an int32
 _AWQ_NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -212,6 +213,21 @@ def _from_modelopt(layer: _Layer, scheme: Scheme) -> Nvfp4Weight:
     return Nvfp4Weight(*_nvfp4_parts(layer, "weight", "weight_scale_2"))
 
 
+def _from_mxfp4_pack_quantized(layer: _Layer, scheme: Scheme) -> Mxfp4Weight:
+    layer.skip_if_all("weight_zero_point", 0)
+    layer.used.add("weight_shape")  # The codes tell it
+    return _mxfp4_weight(layer, "weight_packed", "weight_scale")
+
+
+def _mxfp4_weight(layer: _Layer, codes_key: str, scales_key: str) -> Mxfp4Weight:
+    codes = layer.take(codes_key, (torch.uint8, torch.float4_e2m1fn_x2), ("N", "K/2"))
+    _, blocks = layer.group_shape(2 * codes.shape[1], MXFP4_BLOCK)
+    scales = layer.take(scales_key, (torch.uint8, torch.float8_e8m0fnu), (len(codes), blocks))
+    return Mxfp4Weight(
+        *(each.view(torch.uint8).clone(memory_format=torch.contiguous_format) for each in (codes, scales))
+    )
+
+
 def _from_fp8(layer: _Layer) -> Fp8Weight:
     weight = layer.take("weight", (fp8.DTYPE,), ("N", "K"))
     layer.check_inputs(weight.shape[1], fp8.K_MULTIPLE)
@@ -232,6 +248,8 @@ def _from_state_dict(layer: _Layer) -> Packed:
         scales = layer.take("scales", (torch.float8_e4m3fn,), (len(codes), blocks))
         alpha = layer.take("alpha", (torch.float32,), (len(codes),))
         return Nvfp4Weight(codes.clone(), scales.clone(), alpha.clone())
+    if layer["scales"].dtype == torch.uint8:
+        return _mxfp4_weight(layer, "codes", "scales")
     codes = layer.words("codes", "N", "K/8")
     inputs = 8 * codes.shape[1]
     group_size = int(layer.take("_extra_state", (torch.int64,), ()))
@@ -242,11 +260,12 @@ def _from_state_dict(layer: _Layer) -> Packed:
     return Int4Weight(codes.clone(), scales.clone(), zeros, group_size, order)
 
 
-_CONVERTERS: dict[str, Callable[[_Layer, Scheme], Int4Weight | Nvfp4Weight]] = {
+_CONVERTERS: dict[str, Callable[[_Layer, Scheme], Packed]] = {
     "gptq": _from_gptq,
     "gptq_v2": _from_gptq,
     "awq": _from_awq,
     "pack-quantized": _from_pack_quantized,
     "nvfp4-pack-quantized": _from_nvfp4_pack_quantized,
     "modelopt": _from_modelopt,
+    "mxfp4": _from_mxfp4_pack_quantized,
 }

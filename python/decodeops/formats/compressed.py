@@ -12,9 +12,10 @@ from torch import Tensor
 from decodeops.formats.checkpoints import TOP_BITS, Packed
 from decodeops.formats.fp8 import Fp8Weight
 from decodeops.formats.int4 import Int4Weight, regroup
+from decodeops.formats.mxfp4 import Mxfp4Weight
 from decodeops.formats.nvfp4 import Nvfp4Weight
 from decodeops.formats.schemes import Config
-from decodeops.reference.codes import NVFP4_BLOCK, SCALE_BLOCK, join_nibbles, split_nibbles
+from decodeops.reference.codes import MXFP4_BLOCK, NVFP4_BLOCK, SCALE_BLOCK, join_nibbles, split_nibbles
 
 _LARGEST_GROUP = 128  # vLLM's kernels take this, its divisors, and whole rows
 
@@ -30,7 +31,9 @@ class Layout(NamedTuple):
 
 
 NVFP4 = Layout("nvfp4-pack-quantized", "tensor_group", NVFP4_BLOCK)
+MXFP4 = Layout("mxfp4-pack-quantized", "group", MXFP4_BLOCK)
 FP8_ROWS, FP8_BLOCKS = Layout("float-quantized", "channel"), Layout("float-quantized", "block")
+_SCALE_DTYPES = {NVFP4: "torch.float8_e4m3fn", MXFP4: "torch.uint8"}
 
 
 def int4_layout(sizes: Collection[tuple[int, int]], symmetric: bool, is_reordered: bool = False) -> Layout:
@@ -50,14 +53,12 @@ def choose_layouts(matrices: Mapping[str, Packed]) -> dict[str, Layout]:
         is_reordered=any(each.x_perm is not None for each in int4),
     )
 
-    def layout_of(name: str, packed: Packed) -> Layout:
+    def layout_of(packed: Packed) -> Layout:
         if isinstance(packed, Fp8Weight):
             return FP8_BLOCKS if packed.has_blocks else FP8_ROWS
-        if isinstance(packed, Nvfp4Weight):
-            return NVFP4
-        return shared
+        return {Nvfp4Weight: NVFP4, Mxfp4Weight: MXFP4}.get(type(packed), shared)
 
-    return {name: layout_of(name, packed) for name, packed in matrices.items()}
+    return {name: layout_of(packed) for name, packed in matrices.items()}
 
 
 def to_tensors(layer: str, packed: Packed, layout: Layout) -> dict[str, Tensor]:
@@ -67,6 +68,8 @@ def to_tensors(layer: str, packed: Packed, layout: Layout) -> dict[str, Tensor]:
     elif isinstance(packed, Fp8Weight):
         scales = packed.weight_scales
         tensors = {"weight": packed.weight, "weight_scale": scales.view(len(scales), -1)}
+    elif isinstance(packed, Mxfp4Weight):
+        tensors = {"weight_packed": packed.weight, "weight_scale": packed.weight_scales}
     else:
         alpha = packed.alpha.flatten()
         if (alpha != alpha[0]).any():
@@ -118,7 +121,7 @@ def describe(layouts: Mapping[str, Layout], ignore: Iterable[str], has_experts: 
             "symmetric": layout.symmetric,
             "actorder": "group" if layout.is_reordered and layout.group_size else None,
             "dynamic": False,
-        } | ({"scale_dtype": "torch.float8_e4m3fn"} if layout == NVFP4 else {})
+        } | ({"scale_dtype": _SCALE_DTYPES[layout]} if layout in _SCALE_DTYPES else {})
         inputs = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": True, "strategy": "token"}
         inputs |= {"strategy": "group", "group_size": SCALE_BLOCK} if layout == FP8_BLOCKS else {}
         groups[f"group_{index}"] = {
@@ -144,6 +147,8 @@ def infer_config(tensors: Mapping[str, Tensor], layer: str) -> Config:
         return {}
     if f"{layer}.weight_global_scale" in tensors:
         layout = NVFP4
+    elif scales.dtype == torch.uint8:
+        layout = MXFP4
     elif shape is not None:
         symmetric, is_reordered = (
             f"{layer}.weight_zero_point" not in tensors,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from decodeops.formats.fp8 import Fp8Weight
 from decodeops.formats.int4 import Int4Weight
+from decodeops.formats.mxfp4 import Mxfp4Weight
 from decodeops.formats.nvfp4 import Nvfp4Weight
 from decodeops.reference.codes import SCALE_BLOCK
 
@@ -81,6 +82,10 @@ def _fuse_nvfp4(parts: list[Nvfp4Weight], join: Callable[..., Tensor]) -> Nvfp4W
     )
 
 
+def _fuse_mxfp4(parts: list[Mxfp4Weight], join: Callable[..., Tensor]) -> Mxfp4Weight:
+    return Mxfp4Weight(*(join(field, dim=-2) for field in zip(*parts, strict=True)))
+
+
 def _fuse_fp8(parts: list[Fp8Weight], join: Callable[..., Tensor]) -> Fp8Weight:
     if len({part.has_blocks for part in parts}) > 1:
         raise ValueError("fuse: FP8 parts must all have scales for rows, or all for blocks")
@@ -92,5 +97,6 @@ def _fuse_fp8(parts: list[Fp8Weight], join: Callable[..., Tensor]) -> Fp8Weight:
 _FUSERS: dict[type, Callable[..., Any]] = {
     Int4Weight: _fuse_int4,
     Nvfp4Weight: _fuse_nvfp4,
+    Mxfp4Weight: _fuse_mxfp4,
     Fp8Weight: _fuse_fp8,
 }

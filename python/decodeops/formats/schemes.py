@@ -1,11 +1,11 @@
 """Reads from a checkpoint's `quantization_config` how one layer is stored."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from decodeops.formats._checks import K_MULTIPLE
-from decodeops.reference.codes import NVFP4_BLOCK, SCALE_BLOCK, Quantization
+from decodeops.reference.codes import MXFP4_BLOCK, NVFP4_BLOCK, SCALE_BLOCK, Quantization
 
 Config = Mapping[str, Any]
 
@@ -15,10 +15,17 @@ class UnsupportedScheme(ValueError):
 
 
 class Scheme(NamedTuple):
-    layout: Literal["gptq", "gptq_v2", "awq", "pack-quantized", "nvfp4-pack-quantized", "modelopt"]
+    layout: Literal["gptq", "gptq_v2", "awq", "pack-quantized", "nvfp4-pack-quantized", "modelopt", "mxfp4"]
     group_size: int | None  # None for one group per row
     needs_zeros: bool = False  # Whether the layer must have a tensor of zero points
     needs_group_index: bool = False  # Likewise for the g_idx of activation order
+
+
+_MXFP4 = Scheme("mxfp4", MXFP4_BLOCK)
+_FP4_SCHEMES = {
+    "nvfp4-pack-quantized": Scheme("nvfp4-pack-quantized", NVFP4_BLOCK),
+    "mxfp4-pack-quantized": _MXFP4,
+}
 
 
 def read_scheme(config: Config, layer: str = "") -> Scheme:
@@ -220,16 +227,16 @@ def _read_compressed_tensors(config: Config, layer: str) -> Scheme:
     _refuse_compressed_extras(config)
     group = _config_group(config, layer)
     layout = group.get("format") or config.get("format")
-    _require(name, "format", layout, "pack-quantized", "nvfp4-pack-quantized")
-    weights, is_nvfp4 = group.get("weights") or {}, _plain(layout) == "nvfp4-pack-quantized"
+    _require(name, "format", layout, "pack-quantized", *_FP4_SCHEMES)
+    weights, fp4 = group.get("weights") or {}, _FP4_SCHEMES.get(_plain(layout))
     _require(name, "weights.num_bits", weights.get("num_bits"), 4)
-    _require(name, "weights.type", weights.get("type", "int"), "float" if is_nvfp4 else "int")
+    _require(name, "weights.type", weights.get("type", "int"), "float" if fp4 else "int")
     _forbid(name, group, "output_activations")
 
-    if is_nvfp4:  # Its activations may be FP4 too. Leaving them in 16 bits is only more accurate
-        _require(name, "weights.group_size", weights.get("group_size"), NVFP4_BLOCK)
+    if fp4:  # Its activations may be FP4 too. Leaving them in 16 bits is only more accurate
+        _require(name, "weights.group_size", weights.get("group_size"), fp4.group_size)
         _require(name, "weights.symmetric", weights.get("symmetric", True), True)
-        return Scheme("nvfp4-pack-quantized", NVFP4_BLOCK)
+        return fp4
     _forbid(name, group, "input_activations")
     _require(name, "weights.symmetric", weights.get("symmetric", True), True, False)
     _require(name, "weights.strategy", weights.get("strategy"), "group", "channel")
@@ -267,12 +274,13 @@ def _read_modelopt(config: Config, layer: str) -> Scheme:
     return Scheme("modelopt", NVFP4_BLOCK)
 
 
-_READERS = {
+_READERS: dict[str, Callable[[Config, str], Scheme]] = {
     "gptq": _read_gptq,
     "awq": _read_awq,
     "auto-round": _read_auto_round,
     "compressed-tensors": _read_compressed_tensors,
     "modelopt": _read_modelopt,
+    "mxfp4": lambda config, layer: _MXFP4,  # gpt-oss's, which has no settings
 }
 _ENGINES_NAMES = {
     "auto_gptq": "gptq",
@@ -280,6 +288,7 @@ _ENGINES_NAMES = {
     "auto_awq": "awq",
     "awq_marlin": "awq",
     "compressed_tensors": "compressed-tensors",
+    "gpt_oss_mxfp4": "mxfp4",
     "inc": "auto-round",
     "modelopt_fp4": "modelopt",
     "modelopt_mixed": "modelopt",

@@ -2,7 +2,7 @@
 
 from decodeops.linear.experts import ExpertWeights, expert_layer
 from decodeops.linear.loading import load_linears
-from decodeops.linear.modules import Fp4Linear, Fp8Linear, Int4Linear, PackedLinear
+from decodeops.linear.modules import Fp4Linear, Fp8Linear, Int4Linear, Mxfp4Linear, PackedLinear
 from decodeops.linear.swap import quantize_linears
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Fp4Linear",
     "Fp8Linear",
     "Int4Linear",
+    "Mxfp4Linear",
     "PackedLinear",
     "expert_layer",
     "load_linears",

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from decodeops.formats import Fp8Weight, Int4Weight, Nvfp4Weight, fuse
+from decodeops.formats import Fp8Weight, Int4Weight, Mxfp4Weight, Nvfp4Weight, fuse
 from decodeops.formats.checkpoints import Packed
 from decodeops.linear._buffers import PackedBuffers
 from decodeops.ops.experts import moe_gemv
@@ -49,6 +49,8 @@ class ExpertWeights(NamedTuple):
         if isinstance(packed, Nvfp4Weight):
             alpha = by_expert(packed.alpha.expand(len(packed.weight)))
             return cls(by_expert(packed.weight), by_expert(packed.weight_scales), alpha=alpha, bias=bias)
+        if isinstance(packed, Mxfp4Weight):
+            return cls(by_expert(packed.weight), by_expert(packed.weight_scales), bias=bias)
         if packed.x_perm is not None:
             raise ValueError("from_packed: experts cannot be in activation order, got an x_perm")
         zeros = None if packed.zeros is None else by_expert(packed.zeros)
@@ -88,7 +90,7 @@ def _format_of(weight: Packed | Tensor) -> str:
         return f"FP8 with scales for {'blocks' if weight.has_blocks else 'rows'}"
     if isinstance(weight, Int4Weight):
         return f"INT4 with groups of {weight.group_size}"
-    return "NVFP4" if isinstance(weight, Nvfp4Weight) else "16 bits"
+    return {Nvfp4Weight: "NVFP4", Mxfp4Weight: "MXFP4"}.get(type(weight), "16 bits")
 
 
 class ExpertStack(PackedBuffers):
@@ -122,7 +124,9 @@ class ExpertStack(PackedBuffers):
         if self.group_size is not None:
             return Int4Weight(weight, scales, zeros, self.group_size)
         fields = tuple(each for each in (weight, scales, alpha) if each is not None)
-        return Fp8Weight(*fields) if self.weight.dtype == torch.float8_e4m3fn else Nvfp4Weight(*fields)
+        if self.weight.dtype == torch.float8_e4m3fn:
+            return Fp8Weight(*fields)
+        return Mxfp4Weight(*fields) if alpha is None else Nvfp4Weight(*fields)
 
 
 def expert_layer(

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from decodeops._dtypes import FLOATS
-from decodeops.formats import Fp8Weight, Int4Weight, Nvfp4Weight, fp8, quantize_nvfp4
+from decodeops.formats import Fp8Weight, Int4Weight, Mxfp4Weight, Nvfp4Weight, fp8, quantize_nvfp4
 from decodeops.formats._checks import K_MULTIPLE, check_group_size, check_weight
 from decodeops.formats.checkpoints import Packed
 from decodeops.formats.int4 import round_to_int4, with_inferable_groups
 from decodeops.linear._buffers import PackedBuffers
 from decodeops.ops.gemv import fp4_gemv, gemv_int4
 from decodeops.ops.scaled import scaled_gemv
-from decodeops.reference.codes import NVFP4_BLOCK
+from decodeops.reference.codes import MXFP4_BLOCK, NVFP4_BLOCK
 
 Device = torch.device | str | None
 
@@ -297,6 +297,48 @@ class Fp4Linear(PackedLinear):
         return ["scales"]
 
 
+class Mxfp4Linear(PackedLinear):
+    """`fp4_gemv` on a checkpoint's MXFP4 weights, as a layer. The constructor gives one of zeros."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        codes = torch.zeros(out_features, in_features // 2, dtype=torch.uint8, device=device)
+        self.register_buffer("codes", codes)
+        self.register_buffer("scales", codes.new_zeros(out_features, in_features // MXFP4_BLOCK))
+        self._settle()
+
+    @classmethod
+    def from_packed(
+        cls, packed: Mxfp4Weight, bias: Tensor | None = None, *, batch_invariant: bool = False
+    ) -> "Mxfp4Linear":
+        """A layer that holds the given tensors, such as `formats.from_checkpoint` returns."""
+        outputs, pairs = packed.weight.shape
+        layer = cls(2 * pairs, outputs, bias=False, device="meta")
+        codes, scales = (each.view(torch.uint8) for each in packed)
+        layer._fill(bias, batch_invariant, codes=codes, scales=scales)
+        return layer
+
+    @property
+    def packed(self) -> Mxfp4Weight:
+        return self._as_stored()
+
+    def _as_stored(self) -> Mxfp4Weight:
+        return Mxfp4Weight(self.codes, self.scales)
+
+    def forward(self, x: Tensor, bias: Tensor | None = None, **fusions: Any) -> Tensor:
+        """`bias` stands in for the layer's own. `fusions` are the op's, such as `gated` and `residual`."""
+        bias = self.bias if bias is None else bias
+        return fp4_gemv(self.codes, self.scales, x, bias=bias, **self._call_options(), **fusions)
+
+
 class Fp8Linear(PackedLinear):
     """`scaled_gemv` as a layer, with float activations. The constructor gives one of zeros."""
 
@@ -353,7 +395,12 @@ class Fp8Linear(PackedLinear):
         return ["codes"]
 
 
-_LAYER_TYPES: dict[type, Any] = {Int4Weight: Int4Linear, Nvfp4Weight: Fp4Linear, Fp8Weight: Fp8Linear}
+_LAYER_TYPES: dict[type, Any] = {
+    Int4Weight: Int4Linear,
+    Nvfp4Weight: Fp4Linear,
+    Mxfp4Weight: Mxfp4Linear,
+    Fp8Weight: Fp8Linear,
+}
 
 
 def layer_for(packed: Packed, bias: Tensor | None = None, *, batch_invariant: bool = False) -> PackedLinear:

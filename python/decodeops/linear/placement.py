@@ -11,14 +11,23 @@ from torch import Tensor, nn
 from decodeops._dtypes import FLOATS
 from decodeops.formats.checkpoints import read_layer
 from decodeops.formats.compressed import infer_config
+from decodeops.formats.mxfp4 import Mxfp4Weight, read_mxfp4
 from decodeops.formats.schemes import Config
 from decodeops.linear._stored_names import StoredNames, some
 from decodeops.linear.modules import PackedLinear, layer_for
-from decodeops.linear.routed import experts_for, shapes_of, stacks_of
+from decodeops.linear.routed import experts_for, shapes_of, split_stack, stacks_of
 
 Tensors = Mapping[str, Tensor]
 
-_MARKS_OF_QUANTISATION = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv", "codes")
+_MXFP4_STACK = "down_proj_blocks"  # As in gpt-oss's files
+_MARKS_OF_QUANTISATION = (
+    "qweight",
+    "weight_packed",
+    "weight_scale",
+    "weight_scale_inv",
+    "codes",
+    _MXFP4_STACK,
+)
 
 
 class Replacement(NamedTuple):
@@ -74,6 +83,8 @@ def plan(
             raise ValueError(f"{layer} is not supported quantised: transformers makes {target} from it")
         elif name in replacements:
             raise ValueError(f"{name} must be stored once, got it under two names")
+        elif name in modules and f"{layer}.{_MXFP4_STACK}" in keys:
+            replacements[name] = _for_mxfp4_stacks(name, modules[name], stored)
         elif name in modules:
             replacements[name] = _for_layer(names.model, name, stored)
         elif not names.is_unwanted(target):
@@ -153,9 +164,43 @@ def _as_floats(read: Callable[[Tensors], PackedLinear], dtype: torch.dtype, tens
     return layer(identity).T.to(dtype).contiguous()
 
 
-def _for_experts(name: str, module: Any, layers: Mapping[tuple[int, str], _Stored]) -> Replacement:
+def _check_plain(name: str, module: nn.Module) -> None:
     if not stacks_of(module):
         raise ValueError(f"{name} cannot be replaced: {type(module).__name__} is more than plain experts")
+
+
+def _for_mxfp4_stacks(name: str, module: Any, stored: _Stored) -> Replacement:
+    """They are [E, N, K] whichever way the module holds its own, with its order of gates and ups."""
+    _check_plain(name, module)
+    stacks, suffixes = stacks_of(module), ["blocks", "scales", *["bias"] * module.has_bias]
+    expected = {f"{stored.name}.{stack}_{suffix}" for stack in stacks for suffix in suffixes}
+    if odd := sorted(expected ^ {*stored.keys}):
+        raise ValueError(f"{name} must have MXFP4 stacks and no more, which {some(odd)} contradict")
+    shapes, count, dtype = shapes_of(module), len(module.down_proj), module.down_proj.dtype
+
+    def build(tensors: Tensors) -> nn.Module:
+        experts: list[dict[str, PackedLinear]] = [{} for _ in range(count)]
+        for stack, projections in stacks.items():
+            key, (outputs, inputs) = f"{stored.name}.{stack}", shapes[projections[0]]
+            fields, rows = [*read_mxfp4(tensors, key)], (count, len(projections) * outputs)
+            check_tensor(f"{key}_blocks", fields[0], fields[0].new_empty(*rows, inputs // 2, device="meta"))
+            if module.has_bias:
+                fields.append(tensors[f"{key}_bias"])
+                check_tensor(f"{key}_bias", fields[-1], torch.empty(rows, device="meta"))
+            for expert, *parts in zip(experts, *(split_stack(module, stack, f) for f in fields), strict=True):
+                for own in projections:
+                    codes, scales, *bias = (
+                        each[own].clone(memory_format=torch.contiguous_format) for each in parts
+                    )
+                    packed = Mxfp4Weight(codes, scales)
+                    expert[own] = layer_for(packed, *bias, batch_invariant=stored.batch_invariant)
+        return experts_for(module, experts, dtype)
+
+    return Replacement(stored.keys, build, [*module.state_dict()])
+
+
+def _for_experts(name: str, module: Any, layers: Mapping[tuple[int, str], _Stored]) -> Replacement:
+    _check_plain(name, module)
     shapes, numbers, dtype = shapes_of(module), range(len(module.down_proj)), module.down_proj.dtype
     expected = {(number, projection) for number in numbers for projection in shapes}
     if odd := sorted(expected ^ layers.keys()):

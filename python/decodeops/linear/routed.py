@@ -37,8 +37,13 @@ def stacks_of(module: nn.Module) -> dict[str, tuple[str, ...]]:
 
 def unstack(module: Any, name: str, stack: Tensor) -> Iterator[dict[str, Tensor]]:
     """Each expert's matrices [N, K], or biases, as views of a tensor of the module."""
+    return split_stack(module, name, stack.mT if stack.dim() == 3 and module.is_transposed else stack)
+
+
+def split_stack(module: Any, name: str, stack: Tensor) -> Iterator[dict[str, Tensor]]:
+    """`unstack` of any [E, N, ...]."""
     projections = _STACKS[name.removesuffix("_bias")]
-    for rows in stack.mT if stack.dim() == 3 and module.is_transposed else stack:
+    for rows in stack:
         count = len(projections)
         parts = rows.chunk(count) if module.is_concatenated else [rows[i::count] for i in range(count)]
         yield dict(zip(projections, parts, strict=True))

@@ -192,6 +192,8 @@ def _packed_shapes(scheme: Scheme, n: int, k: int) -> dict[str, tuple[int, ...] 
             shapes |= {"weight_zero_point": (words, groups)} if scheme.needs_zeros else {}
         case "nvfp4-pack-quantized":
             shapes = {"weight_packed": (n, k // 2), "weight_scale": (n, groups), "weight_global_scale": None}
+        case "mxfp4":
+            shapes = {"weight_packed": (n, k // 2), "weight_scale": (n, groups)}
         case "modelopt":
             shapes = {"weight": (n, k // 2), "weight_scale": (n, groups), "weight_scale_2": None}
     if scheme.needs_group_index:

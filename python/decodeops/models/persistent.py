@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 import decodeops
@@ -58,6 +59,10 @@ def _operands(layer: nn.Module) -> ExpertWeights | None:
     return None
 
 
+def _is_mxfp4(weights: ExpertWeights) -> bool:
+    return weights.weight_scales is not None and weights.weight_scales.dtype == torch.uint8
+
+
 def _products(block: DecoderBlock) -> list[ExpertWeights]:
     """None at all if the op cannot take one of them."""
     if block.config.mixture_of(block.index):
@@ -65,7 +70,7 @@ def _products(block: DecoderBlock) -> list[ExpertWeights]:
     else:
         mlp = [_operands(block.gate_up), _operands(block.down)]
     products = [_operands(block.qkv), _operands(block.out), *mlp]
-    found = [each for each in products if each is not None]
+    found = [each for each in products if each is not None and not _is_mxfp4(each)]
     return found if len(found) == len(products) else []
 
 

@@ -134,7 +134,7 @@ class Loader:
         return self._layer(fused, fused_bias, out_dtype)
 
     def weight(self, layer: str) -> Any:
-        """A matrix, an `Fp8Weight`, an `Int4Weight` or an `Nvfp4Weight`."""
+        """A float matrix, or a packed one."""
         name = self.prefix + layer
         if is_packed(self.tensors, name):
             if self.quantizer is not None:
