@@ -102,10 +102,12 @@ class Server(ABC):
 
     def kernels_of(self, work: Callable[[], object]) -> set[str]:
         """The names of the GPU kernels that ran meanwhile, by the engine's own profiler."""
+        earlier = set(self.traces.rglob("*.json.gz"))
         self._request("POST", "/start_profile", self._profile_options())
         work()
         self._request("POST", "/stop_profile")
-        traces = [json.loads(gzip.decompress(path.read_bytes())) for path in self.traces.rglob("*.json.gz")]
+        paths = set(self.traces.rglob("*.json.gz")) - earlier
+        traces = [json.loads(gzip.decompress(path.read_bytes())) for path in paths]
         events = [event for trace in traces for event in trace["traceEvents"]]
         return {event["name"] for event in events if event.get("cat") == "kernel"}
 

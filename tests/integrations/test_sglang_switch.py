@@ -24,13 +24,17 @@ from sglang.srt.distributed import parallel_state
 from sglang.srt.layers import dp_attention
 from sglang.srt.layers.attention import attention_registry
 from sglang.srt.layers.attention.mamba.mamba2_metadata import ForwardMetadata
+from sglang.srt.layers.moe import topk
+from sglang.srt.layers.moe.utils import MoeRunnerBackend
+from sglang.srt.layers.quantization import QUANTIZATION_METHODS
+from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.layers.rotary_embedding import base as rotary
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool, MHATokenToKVPool
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardBatch, ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_loader import loader
 from sglang.srt.plugins import hook_registry
-from sglang.srt.runtime_context import get_context
+from sglang.srt.runtime_context import get_context, get_flags
 
 from decodeops import check
 from decodeops.integrations.sglang import switch
@@ -222,6 +226,21 @@ def test_gated_delta_steps_are_sglangs(serve, configure, tmp_path, monkeypatch, 
     stock = run(type(backend).forward_decode.__get__(backend))
     whole_steps.assert_close_in_norm(run(backend.forward_decode), stock)
     assert len(calls) == len(steps)
+
+
+def test_gpt_osss_experts_are_the_models(serve, monkeypatch, report):
+    monkeypatch.setattr(get_flags().moe, "runner_backend", MoeRunnerBackend("triton_kernel"))
+    monkeypatch.setitem(QUANTIZATION_METHODS, "mxfp4", Mxfp4Config)  # SGLang lists it only with a GPU
+    served, checkpoint = serve("gpt_oss")
+    block = served.model.model.layers[0].mlp
+    assert "2 of 2 layers of experts" in report()
+    assert block.topk.topk_config.output_format == topk.TopKOutputFormat.STANDARD
+
+    def run(x, logits):
+        tokens = block.experts.dispatcher.dispatch(x, block.topk.forward_native(x, logits))
+        return block.experts.run_moe_core(tokens).hidden_states
+
+    whole_steps.assert_experts_match(run, checkpoint)
 
 
 def test_check_finds_that_the_plugin_registers():

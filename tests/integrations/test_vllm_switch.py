@@ -2,7 +2,9 @@
 
 # ruff: noqa: E402  The engine is imported only if it is there
 
+import contextlib
 import logging
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -10,18 +12,18 @@ import torch
 
 from support import engines, whole_steps
 from support.pretrained import load
-from support.tensors import BF16, E4M3, F16, F32, Random
+from support.tensors import BF16, E4M3, F16, F32, Random, assert_same_bits
 
 VERSION = engines.require_plugin("vllm")
 
-from vllm import ModelRegistry, envs
 from vllm import config as configs
+from vllm import envs
 from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
 from vllm.model_executor import model_loader
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.model_loader import base_loader
 from vllm.model_executor.model_loader.weight_utils import get_quant_config
-from vllm.model_executor.models import llama, mistral, qwen2, qwen3, qwen3_moe, qwen3_next
 from vllm.platforms import current_platform
 from vllm.sampling_params import SamplingParams
 from vllm.third_party.flash_linear_attention.ops import fused_recurrent
@@ -35,13 +37,12 @@ from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.request import Request
 
+import decodeops
 from decodeops import check, cli
 from decodeops.integrations.vllm import attention, mla, register, switch
 from support.vllm_setup import BLOCK, PAGES, common_metadata, speculate, with_kernels_for
 
 PIECEWISE = configs.CUDAGraphMode.PIECEWISE
-MODELS = [llama.LlamaForCausalLM, mistral.MistralForCausalLM, qwen2.Qwen2ForCausalLM]
-MODELS += [qwen3.Qwen3ForCausalLM, qwen3_moe.Qwen3MoeForCausalLM, qwen3_next.Qwen3NextForCausalLM]
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +65,10 @@ def choose_backend(monkeypatch, name):
     monkeypatch.setattr(type(current_platform), "get_attn_backend_cls", lambda *_, **__: path)
 
 
+class Compiled(Exception):
+    """The step has reached the compiled part."""
+
+
 class Served:
     """A model as vLLM loads it, with a cache. Its compiled part only notes that it was called."""
 
@@ -77,8 +82,8 @@ class Served:
         config.compilation_config.mode = configs.CompilationMode.NONE
         self.config, self.stock_tokens = config, []
         self.model = model_loader.get_model(vllm_config=config)
-        self.model.model.forward = lambda tokens, *_, **__: self.stock_tokens.append(len(tokens))
-        self.layers = [each.self_attn.attn for each in self.model.model.layers if hasattr(each, "self_attn")]
+        self.model.model.forward = self._stock
+        self.layers = [each for each in self.model.modules() if isinstance(each, Attention)]
         first, is_fp8 = self.layers[0], config.cache_config.cache_dtype == "fp8"
         for layer in self.layers:
             shape = 16 * PAGES, BLOCK, layer.num_kv_heads, 2 * layer.head_size
@@ -86,6 +91,10 @@ class Served:
         is_old = hasattr(first, "get_kv_cache_spec")
         spec = first.get_kv_cache_spec(config) if is_old else first.get_kv_cache_config(config).spec
         self.builder = first.attn_backend.get_builder_cls()(spec, [first.layer_name], config, "cpu")
+
+    def _stock(self, input_ids, *_, **__):
+        self.stock_tokens.append(input_ids.numel())
+        raise Compiled
 
     def step(self, tokens, start=0, padding=0, **context):
         """The logits of [requests, tokens] that follow `start` others, or None from the compiled part."""
@@ -97,12 +106,11 @@ class Served:
         context["slot_mapping"] = dict.fromkeys(names, whole_steps.padded(slots.flatten(), size, -1))
         ids, positions = (whole_steps.padded(x.flatten(), size) for x in (tokens, positions))
         with (
+            contextlib.suppress(Compiled),
             torch.inference_mode(),
             set_forward_context(dict.fromkeys(names, metadata), self.config, **context),
         ):
             hidden = self.model(input_ids=ids, positions=positions, intermediate_tensors=None)
-            if hidden is None:
-                return None
             return self.model.compute_logits(hidden[: tokens.numel()]).unflatten(0, tokens.shape)
 
     def decode(self, tokens, width=1, padding=0):
@@ -112,8 +120,6 @@ class Served:
 
 @pytest.fixture
 def serve(vllm_config, tmp_path, monkeypatch):
-    for model in MODELS:  # Or a subprocess would inspect it
-        ModelRegistry.register_model(model.__name__, model)
     alone = SimpleNamespace(world_size=1, rank_in_group=0, is_first_rank=True, is_last_rank=True)
     alone.all_reduce = alone.all_gather = alone.gather = lambda x, *_, **__: x
     alone.device_group = SimpleNamespace(size=lambda: 1, rank=lambda: 0)
@@ -121,14 +127,19 @@ def serve(vllm_config, tmp_path, monkeypatch):
         monkeypatch.setattr(parallel_state, group, alone)
     monkeypatch.setattr(torch.ops._C, "silu_and_mul", None, raising=False)
     monkeypatch.setattr(torch.accelerator, "max_memory_allocated", lambda *_: 0)
+    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
+    if VERSION >= (0, 36):  # It would change transformers' classes, which are the judges
+        borrower = "vllm.model_executor.models.transformers.base.Base"
+        monkeypatch.setattr(f"{borrower}._decorate_for_torch_compile", lambda _: None)
     monkeypatch.setattr(
         flash_attn, "flash_attn_supports_kv_cache_dtype", lambda *_, **__: True, raising=False
     )
 
-    def start(family="llama", kind=None):
+    def start(family="llama", kind=None, moe_backend=None):
         if kind == "gptq-reordered" and VERSION >= (0, 36):
             pytest.skip("this vLLM refuses activation order")
         with_kernels_for(kind, vllm_config, monkeypatch)
+        vllm_config.kernel_config.moe_backend = moe_backend or vllm_config.kernel_config.moe_backend
         checkpoint = whole_steps.write(family, kind, tmp_path)
         return Served(vllm_config, checkpoint), checkpoint
 
@@ -136,7 +147,8 @@ def serve(vllm_config, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def report(monkeypatch):
+def report(monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "vllm.decodeops")
     records = []
     monkeypatch.setattr(logging.getLogger("vllm.decodeops"), "handle", records.append)
     return lambda: [line.strip() for (record,) in [records] for line in record.getMessage().splitlines()[1:]]
@@ -165,6 +177,27 @@ def test_vllm_reads_what_the_command_writes(vllm_config, serve, monkeypatch, tmp
     with_kernels_for(like, vllm_config, monkeypatch)
     checkpoint, tokens = whole_steps.Checkpoint(folder, load(folder, dtype=F32)), whole_steps.texts(2)
     whole_steps.assert_logits_match(Served(vllm_config, checkpoint).decode(tokens), checkpoint, tokens)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [("llama", None), ("qwen2", "awq"), ("qwen3", "fp8-rows"), ("qwen3_moe", "compressed")],
+)
+def test_weights_that_a_sleep_has_discarded_are_loaded_again(vllm_config, serve, family, kind):
+    (served, _), tokens = serve(family, kind), whole_steps.texts(2, 2)
+    model, config, before = served.model, vllm_config.model_config, served.decode(tokens)
+    captured = {name: each.data_ptr() for name, each in model.named_parameters()}
+    for each in model.parameters():
+        each.data.zero_()
+    loader = model_loader.get_model_loader(vllm_config.load_config)
+    if VERSION >= (0, 36):
+        loader.reload_model(vllm_config, config, model)
+    else:
+        model_loader.reload.initialize_layerwise_reload(model)
+        model.load_weights(loader.get_all_weights(config, model))
+        model_loader.reload.finalize_layerwise_reload(model, config)
+    assert_same_bits(served.decode(tokens), before)
+    assert {name: each.data_ptr() for name, each in model.named_parameters()} == captured
 
 
 def test_the_report_and_the_names(serve, report):
@@ -205,7 +238,7 @@ def test_other_batches_take_the_compiled_model(serve, fallbacks):
     served.step(tokens[:1, :3])  # A prompt
     served.step(tokens[:, :1])  # Too many for 16-bit weights
     served.step(tokens[:2, :1], cudagraph_runtime_mode=PIECEWISE)
-    with set_forward_context(None, served.config):  # The profiling run
+    with set_forward_context(None, served.config), pytest.raises(Compiled):  # The profiling run
         served.model(tokens[0], tokens[0])
     assert served.stock_tokens == [3, 17, 2, 6] and fallbacks() == []
 
@@ -214,7 +247,8 @@ def test_other_batches_take_the_compiled_model(serve, fallbacks):
     assert served.step(tokens[:1, :1]) is not None
     served.model.set_aux_hidden_state_layers((1,))
     assert served.step(tokens[:1, :1]) is None
-    assert ["hook" in fallbacks()[0], "hidden states" in fallbacks()[1]] == [True, True]
+    hook, *capturing = fallbacks()  # vLLM 0.36 captures with hooks
+    assert "hook" in hook and ["hidden states" in line for line in capturing] == [True] * (VERSION < (0, 36))
 
 
 @pytest.mark.parametrize(
@@ -232,6 +266,7 @@ def test_a_model_without_whole_steps_keeps_its_16_bit_products(vllm_config, serv
     assert served.step(whole_steps.texts(1)[:, :1]) is None
 
     layer, graphs = served.model.model.layers[0].mlp.down_proj, []
+    layer.return_bias = True
     compiled = torch.compile(layer, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     x = Random().normal((3, layer.input_size), BF16)
     torch.testing.assert_close(compiled(x)[0], x @ layer.weight.T)
@@ -248,16 +283,16 @@ def test_gated_delta_steps_are_vllms(vllm_config, serve, monkeypatch, report, dr
     assert "1 of 1 gated delta layers" in report()
     layer, width = served.model.model.layers[0].linear_attn.to(device, F16), drafts + 1
     shapes = (3 + drafts, layer.conv_dim), (layer.num_v_heads, layer.head_v_dim, layer.head_k_dim)
-    spec = kv_cache_interface.MambaSpec(
-        block_size=BLOCK * PAGES, shapes=shapes, dtypes=(F16, F32), num_speculative_blocks=drafts
-    )
     speculate(vllm_config, drafts)
+    vllm_config.cache_config.mamba_block_size, layer.num_spec = BLOCK * PAGES, drafts
+    spec = layer.get_kv_cache_spec(vllm_config)
+    conv_bytes, state_bytes = math.prod(shapes[0]) * F16.itemsize, math.prod(shapes[1]) * F32.itemsize
     builder = gdn_attn.GDNAttentionMetadataBuilder(spec, [layer.prefix], vllm_config, torch.device(device))
 
     def pools():
         """As in vLLM, both states of a request share a page."""
-        pages = torch.zeros(16, spec.page_size_bytes, dtype=torch.uint8, device=device)
-        conv, state = pages.tensor_split([2 * shapes[0][0] * shapes[0][1]], dim=1)
+        pages = torch.zeros(16, conv_bytes + state_bytes, dtype=torch.uint8, device=device)
+        conv, state = pages.tensor_split([conv_bytes], dim=1)
         return conv.view(F16).unflatten(1, shapes[0]), state.view(F32).unflatten(1, shapes[1])
 
     calls, ours, stock = whole_steps.count_calls(monkeypatch, "gated_delta_decode"), pools(), pools()
@@ -280,6 +315,20 @@ def test_gated_delta_steps_are_vllms(vllm_config, serve, monkeypatch, report, dr
     assert len(calls) == 4
 
 
+@pytest.mark.parametrize("backend", ["triton", "marlin"])
+def test_gpt_osss_experts_are_the_models(vllm_config, serve, monkeypatch, report, backend):
+    def route(hidden_states, router_logits, **_):  # vLLM's kernel needs a GPU
+        return decodeops.moe_route(router_logits, 4, renormalize=True)
+
+    monkeypatch.setattr(flash_attn, "flash_attn_supports_sinks", lambda: True, raising=False)
+    served, checkpoint = serve("gpt_oss", moe_backend=backend)
+    experts = served.model.model.layers[0].mlp.experts
+    monkeypatch.setattr(experts.router, "select_experts", route)
+    assert "2 of 2 layers of experts" in report()
+    with set_forward_context(None, vllm_config):
+        whole_steps.assert_experts_match(lambda x, logits: experts(x, logits)[:, : x.shape[1]], checkpoint)
+
+
 def test_another_back_end_stays(monkeypatch):
     choose_backend(monkeypatch, "TRITON_ATTN")
     backend = selector.get_attn_backend(64, BF16, "auto")
@@ -298,9 +347,14 @@ def test_the_switch_is_a_key_of_the_compiled_models():
 
 
 @pytest.mark.parametrize(("last_chunk", "waits"), [(1, True), (7, True), (8, False)])
-def test_a_request_waits_for_a_block_that_a_small_batch_is_writing(last_chunk, waits):
-    spec = kv_cache_interface.FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=8, dtype=BF16)
-    layout = kv_cache_interface.KVCacheConfig(16, [], [kv_cache_interface.KVCacheGroupSpec(["layer"], spec)])
+def test_a_request_waits_for_a_block_that_a_small_batch_is_writing(vllm_config, last_chunk, waits):
+    layer = Attention(1, 64, 1.0, cache_config=vllm_config.cache_config, prefix="layers.0")
+    if VERSION >= (0, 36):
+        needs = layer.get_kv_cache_config(vllm_config)
+        group = kv_cache_interface.KVCacheGroup({"layer": needs.spec}, needs.manager_config, BLOCK)
+    else:
+        group = kv_cache_interface.KVCacheGroupSpec(["layer"], layer.get_kv_cache_spec(vllm_config))
+    layout = kv_cache_interface.KVCacheConfig(16, [], [group])
     cache = KVCacheManager(layout, max_model_len=128, scheduler_block_size=BLOCK, hash_block_size=BLOCK)
     kv_cache_utils.init_none_hash(sha256)
     hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)

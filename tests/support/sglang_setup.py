@@ -39,6 +39,7 @@ def hopper(monkeypatch):
     for module in (fp8, utils):
         monkeypatch.setattr(module, "scaled_fp8_quant", lambda x, scale: ((x / scale).to(E4M3), scale))
     monkeypatch.setattr(modelopt_quant, "swizzle_blockscale", torch.zeros_like)
+    monkeypatch.setattr(modelopt_quant, "_worker_device_capability", lambda: (9, 0), raising=False)
     monkeypatch.setattr(modelopt_quant, "is_cuda", lambda: True)
     monkeypatch.setattr(modelopt_quant, "get_device_capability", lambda: (9, 0))
 

@@ -1,14 +1,12 @@
 """vLLM on CPU tensors: only its CUDA kernels and its view of the GPU are faked. Importing this needs vLLM."""
 
 import contextlib
-import functools
 from types import SimpleNamespace
 
 import torch
-from vllm import ModelRegistry, _custom_ops
+from vllm import _custom_ops
 from vllm import config as configs
-from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
-from vllm.model_executor.models.llama import LlamaForCausalLM
+from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability, PlatformEnum
 from vllm.plugins import load_general_plugins
@@ -29,13 +27,6 @@ BATCHES = {  # Draft tokens, requests, padding rows, and the tokens that FlashAt
 }
 
 
-@functools.cache
-def load_plugins():
-    for model in (LlamaForCausalLM, DeepseekV3ForCausalLM):  # Or a subprocess would inspect it
-        ModelRegistry.register_model(model.__name__, model)
-    load_general_plugins()
-
-
 def model_config(folder, quantization=None, flag=None):
     path = engines.write_config(folder, quantization)
     return configs.ModelConfig(path, skip_tokenizer_init=True, quantization=flag, max_model_len=BLOCK * PAGES)
@@ -43,7 +34,8 @@ def model_config(folder, quantization=None, flag=None):
 
 @contextlib.contextmanager
 def config_on_hopper(folder, monkeypatch):
-    load_plugins()
+    load_general_plugins()
+    monkeypatch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())  # It would take a minute
     config = configs.VllmConfig(device_config=configs.DeviceConfig("cpu"))
     config.model_config, config.cache_config.block_size = model_config(folder), BLOCK
     config.kernel_config.linear_backend = "marlin"
@@ -92,5 +84,12 @@ def common_metadata(requests, padding=0):
 
 def speculate(config, tokens):
     config.speculative_config = SimpleNamespace(
-        num_speculative_tokens=tokens, parallel_drafting=False, max_num_new_slots_for_drafting=0
+        num_speculative_tokens=tokens,
+        parallel_drafting=False,
+        max_num_new_slots_for_drafting=0,
+        enable_adaptive_verification=False,
+        method="ngram",
+        draft_lm_head_quantization=None,
+        uses_target_hidden_states=False,
+        prefill_skip_draft_verification=False,
     )

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+import decodeops
 from support import deepseek, engines
 from support.models import LLAMA3, randomised
 from support.tensors import BF16, F32, Random
@@ -62,6 +64,8 @@ def write(family, kind, folder):
 
     if family == "qwen3_next":
         return _write_hybrid(folder / "bf16")
+    if family == "gpt_oss":
+        return _write_gpt_oss(folder / "mxfp4")
     model = randomised(family, **_SIZES, **copy.deepcopy(FAMILIES[family]))
     for name, weight in model.named_parameters():
         if weight.dim() > 1 and "embed" not in name and "mlp.gate." not in name:
@@ -92,6 +96,38 @@ def _write_hybrid(folder):
     return Checkpoint(folder, model)
 
 
+def _write_gpt_oss(folder):
+    """With MXFP4 experts, whose gates often pass their limit. Marlin pads both of their sizes."""
+    from safetensors.torch import save_file
+
+    sizes = _SIZES | {"hidden_size": 320, "intermediate_size": 192, "head_dim": 64, "sliding_window": 32}
+    model = randomised("gpt_oss", **sizes, num_local_experts=32, num_experts_per_tok=4, swiglu_limit=7.0)
+    tensors = {name: each.to(BF16) for name, each in model.state_dict().items()}
+    for name, weight in model.named_parameters():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            (experts, inputs, outputs), random = weight.shape, Random(name)
+            blocks = random.integers((experts, outputs, inputs // 32, 16), 0, 256).byte()
+            scales = random.integers(blocks.shape[:-1], 0, 3).byte() + (122 if "gate" in name else 115)
+            weight.copy_(decodeops.dequantize_fp4(blocks.flatten(2), scales, out_dtype=F32).mT)
+            del tensors[name]
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], BF16
+    config.quantization_config = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
+    config.save_pretrained(folder)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    deepseek.write_tokenizer(folder)
+    return Checkpoint(folder, model)
+
+
+def assert_experts_match(run, checkpoint):
+    """`run` takes x and the first layer's router logits."""
+    mlp = checkpoint.model.model.layers[0].mlp
+    x = Random("experts").normal((9, checkpoint.model.config.hidden_size), BF16)
+    expected, _ = mlp(x[None].float())
+    assert_close_in_norm(run(x, F.linear(x.float(), mlp.router.weight, mlp.router.bias)), expected[0])
+
+
 def texts(requests, length=6):
     return Random("texts").integers((requests, length), 0, deepseek.VOCABULARY)
 
@@ -105,8 +141,6 @@ def assert_logits_match(logits, checkpoint, tokens, noise=0.02):
 
 def count_calls(monkeypatch, op):
     """A list that gets an entry for each call of `decodeops.<op>`."""
-    import decodeops
-
     calls, real = [], getattr(decodeops, op)
     monkeypatch.setattr(decodeops, op, lambda *args, **options: calls.append(op) or real(*args, **options))
     return calls

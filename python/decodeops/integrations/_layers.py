@@ -84,6 +84,13 @@ def _is_nvfp4(config: Config, name: str) -> bool:
         return False
 
 
+def may_be_packed(layer: Any) -> bool:
+    """Of any module, before its weights are processed."""
+    process = getattr(getattr(layer, "quant_method", None), "process_weights_after_loading", None)
+    dtypes = {each.dtype for each in layer.parameters(recurse=False)}
+    return isinstance(process, _FinishLoading) and bool(dtypes & {torch.int32, torch.uint8})
+
+
 def share_floats(model: Any, engine: Engine) -> None:
     """Takes the small batches of a loaded model's 16-bit linear layers."""
     for name, layer in model.named_modules():

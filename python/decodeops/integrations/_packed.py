@@ -18,6 +18,7 @@ from decodeops import fp4_gemv, gemv_int4
 from decodeops.formats import Int4Weight, UnsupportedScheme, read_scheme
 from decodeops.formats.schemes import Config
 from decodeops.integrations._shards import Weight, is_needed, read_linear, read_stack
+from decodeops.integrations._shared_weights import loaded_stacks
 from decodeops.linear import ExpertWeights
 from decodeops.reference.moe import MAX_EXPERTS
 
@@ -48,7 +49,7 @@ class Holder:
         self._convert, self._parts = convert, parts
         loaded = self._loaded(layer)
         self._replace(layer, loaded, convert(loaded))
-        self._blanks = {name: parameter for name, parameter in loaded.items() if is_needed(name)}
+        self._blanks = {name: each for name, each in loaded.items() if each.numel() and is_needed(name)}
         self._shapes = {name: parameter.shape for name, parameter in self._blanks.items()}
         self._calls: dict[str, set[tuple[Any, ...]]] = defaultdict(set)
         self._filled: set[str] = set()
@@ -78,14 +79,14 @@ class Holder:
         self._sizes = {name: tensor.shape for name, tensor in converted.items() if tensor is not None}
 
     def _loader(self, layer: Any, name: str) -> Callable[..., Any]:
-        def load(_: Tensor, tensor: Tensor, *part: Any, **named_part: Any) -> Any:
+        def load(param: Tensor, loaded_weight: Tensor, *part: Any, **named_part: Any) -> Any:
             if (blank := self._blanks.get(name)) is None:
                 return True
             call = (*part, *named_part.values())
             parts = self._parts(name, call)
             if not blank.numel():
                 blank.data = blank.data.new_empty(self._shapes[name])
-            result = blank.weight_loader(blank, tensor, *part, **named_part)  # type: ignore[attr-defined]
+            result = blank.weight_loader(blank, loaded_weight, *part, **named_part)  # type: ignore[attr-defined]
             self._calls[name].add(call)
             if len(self._calls[name]) == parts:
                 self._filled.add(name)
@@ -187,7 +188,8 @@ class PackedExperts:
     ) -> "PackedExperts":
         """Or ValueError. `name` is that of one expert's matrix, and `experts` counts those of all ranks."""
         packed, scheme = cls(options, {}), read_scheme(config, name)
-        if any("bias" in key and key.startswith(_STACKS) for key, _ in layer.named_parameters(recurse=False)):
+        names = [key for key, _ in layer.named_parameters(recurse=False) if key.startswith(_STACKS)]
+        if any("bias" in key for key in getattr(layer, "_loaded_expert_biases", names)):  # vLLM 0.36's GPTQ
             raise UnsupportedScheme("4-bit experts with biases are not supported")
 
         def tensors(loaded: Tensors) -> Converted:
@@ -220,3 +222,16 @@ class PackedExperts:
             )
             for stack, size in self.group_sizes.items()
         ]
+
+
+@dataclass
+class GptOssExperts:
+    """A rank's MXFP4 experts of gpt-oss, which stay as the engine has loaded them."""
+
+    options: dict[str, Any]  # Of `expert_layer`
+
+    def __post_init__(self) -> None:
+        self.options |= {"activation": "swiglu_oai", "gate_layout": "interleaved"}
+
+    def operands(self, layer: Any) -> list[ExpertWeights]:
+        return [ExpertWeights(weight, scales, bias=bias) for weight, scales, bias in loaded_stacks(layer)]

@@ -15,7 +15,8 @@ _INT4_LAYOUTS = ("gptq", "gptq_v2", "awq", "pack-quantized")
 GLOBAL_SCALES = {"nvfp4-pack-quantized": "weight_global_scale", "modelopt": "weight_scale_2"}
 # These do not describe one shard or part. The scales are for FP4 activations, which stay in 16 bits.
 _OF_THE_WHOLE_LAYER = ("weight_shape", "input_scale", "input_global_scale")
-_NEVER_LOADED = ("g_idx_sort_indices", "blockscale_swizzled")  # Room for the engines' own repacking
+# Room for the engines' own repacking, and for biases that experts might have had.
+_NEVER_LOADED = ("g_idx_sort_indices", "blockscale_swizzled", "bias")
 # With these, SGLang's models mark a layer whose FP4 input they make themselves, or whose kernel they call.
 _FUSION_MARKS = ("_accepts_prequantized_fp4", "_interleave_for_swiglu_fusion")
 _EXPERTS_AT_A_TIME = 16  # A conversion's temporaries are several times its tensors

@@ -76,14 +76,18 @@ class SharedExperts:
     tokens: ClassVar = EXPERT_TOKENS
 
     def operands(self, layer: Any) -> list[ExpertWeights]:
-        """By the names that both engines give them."""
+        return [read_experts(*stack) for stack in loaded_stacks(layer)]
 
-        def find(stack: str, *keys: str) -> Any:
-            tensors = (getattr(layer, f"{stack}_{key}", None) for key in keys)
-            return next((tensor for tensor in tensors if tensor is not None), None)
 
-        keys = ["weight"], ["weight_scale_inv", "weight_scale"], ["bias", "weight_bias"]
-        return [read_experts(*(find(stack, *each) for each in keys)) for stack in ("w13", "w2")]
+def loaded_stacks(layer: Any) -> list[list[Any]]:
+    """The weight, scales and bias of both projections of the experts, by the engines' names for them."""
+
+    def find(stack: str, *keys: str) -> Any:
+        tensors = (getattr(layer, f"{stack}_{key}", None) for key in keys)
+        return next((tensor for tensor in tensors if tensor is not None), None)
+
+    keys = ["weight"], ["weight_scale_inv", "weight_scale"], ["bias", "weight_bias"]
+    return [[find(stack, *each) for each in keys] for stack in ("w13", "w2")]
 
 
 def quantization_of_experts(weight: Tensor, quantize_x: Quantization | None) -> Quantization | None:

@@ -1,17 +1,18 @@
 """`expert_layer` in the place of SGLang's experts. The routing and the dispatch stay SGLang's."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput, StandardDispatcher
+from sglang.srt.layers.moe.topk import TopKOutputFormat
 from sglang.srt.layers.moe.utils import get_moe_runner_backend
 from sglang.srt.runtime_context import get_exec, get_lora
 
 from decodeops.formats import UnsupportedScheme
 from decodeops.formats.schemes import Config
 from decodeops.integrations._fallback import first_set_option, first_used, log_fallback
-from decodeops.integrations._packed import PackedExperts
+from decodeops.integrations._packed import GptOssExperts, PackedExperts
 from decodeops.integrations._shared_weights import (
     EXPERT_TOKENS,
     SharedExperts,
@@ -58,25 +59,47 @@ def share_experts(layer: Any, quantize_x: Quantization | None, batch_invariant: 
     return shared
 
 
-def pack_experts(layer: Any, config: Config, name: str, batch_invariant: bool) -> PackedExperts:
+def pack_experts(
+    layer: Any, config: Config, name: str, batch_invariant: bool
+) -> PackedExperts | GptOssExperts:
     """The method keeps its class, by whose name SGLang's loader lays out the weights."""
     method, backend, settings = layer.quant_method, get_moe_runner_backend(), get_exec().moe
+    is_gpt_oss = type(method).__name__ == "Mxfp4MoEMethod" and hasattr(layer, "gpt_oss_routing")
+    runners = "auto", "triton", "triton_kernel" if is_gpt_oss else "marlin"
     features = {
         "an exchange of tokens between ranks": type(layer.dispatcher) is not StandardDispatcher,
-        f"--moe-runner-backend {backend.value}": backend.value not in ("auto", "marlin", "triton"),
+        f"--moe-runner-backend {backend.value}": backend.value not in runners,
         "moving 4-bit experts between ranks": settings.enable_eplb or settings.ep_num_redundant_experts,
         "a method that runs some experts elsewhere": "Wrapper" in type(method).__name__,
         "a layout with the ups first": getattr(method, "load_up_proj_weight_first", False),
         "a router that applies the scaling factor": layer.should_fuse_routed_scaling_factor_in_topk,
     }
-    options = _options(layer.moe_runner_config, features, batch_invariant)
-    packed = PackedExperts.convert(config, layer, name, layer.num_experts, options)
+    packed: PackedExperts | GptOssExperts
+    if is_gpt_oss:
+        packed = _gpt_oss_experts(layer, features, batch_invariant)
+    else:
+        options = _options(layer.moe_runner_config, features, batch_invariant)
+        packed = PackedExperts.convert(config, layer, name, layer.num_experts, options)
 
     def apply(layer: Any, dispatch_output: Any) -> Any:
-        return _run(dispatch_output, packed.operands(layer), layer.moe_runner_config, options)
+        return _run(dispatch_output, packed.operands(layer), layer.moe_runner_config, packed.options)
 
     method.apply = apply
     return packed
+
+
+def _gpt_oss_experts(layer: Any, features: dict[str, Any], batch_invariant: bool) -> GptOssExperts:
+    config = layer.moe_runner_config
+    is_published = (config.activation, config.gemm1_alpha, config.gate_up_interleaved) == (
+        "silu",
+        1.702,
+        True,
+    )
+    features["a gate other than gpt-oss's"] = not is_published
+    features["a padded hidden size"] = layer.w2_weight.shape[1] != config.hidden_size
+    options = _options(replace(config, gemm1_alpha=None, gemm1_clamp_limit=None), features, batch_invariant)
+    layer.gpt_oss_routing.output_format = TopKOutputFormat.STANDARD  # Ids and weights, whatever the runner
+    return GptOssExperts(options | {"gate_limit": config.gemm1_clamp_limit})
 
 
 def _options(config: Any, features: dict[str, Any], batch_invariant: bool) -> dict[str, Any]:

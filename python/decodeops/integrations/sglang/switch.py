@@ -28,6 +28,9 @@ def _take_layers(model: Any, model_config: Any, load_config: Any, quant_config: 
     if model_config.is_generation and not model_config.is_draft_model:
         config = {} if quant_config is None else model_config._parse_quant_hf_config() or {}
         take_over_model(model, config, quant_config, engine())
+        for block in model.modules():
+            if type(block).__name__ == "GptOssSparseMoeBlock":
+                block.experts.gpt_oss_routing = block.topk.topk_config
 
 
 def _finish(backend: Any, runner: Any, full_attn_backend: Any) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from decodeops.formats import UnsupportedScheme
 from decodeops.formats.schemes import Config
 from decodeops.integrations._fallback import first_used, log_fallback
-from decodeops.integrations._packed import PackedExperts
+from decodeops.integrations._packed import GptOssExperts, PackedExperts
 from decodeops.integrations._shared_weights import (
     EXPERT_TOKENS,
     SharedExperts,
@@ -24,6 +24,7 @@ from decodeops.reference.moe import MAX_CHOICES
 
 # The others reorder the weights.
 _READABLE = ("TritonExperts", "TritonOrDeepGemmExperts", "CutlassExpertsFp8", "TritonOrCutlassExperts")
+_GPT_OSS_LIMIT = 7.0  # vLLM does not read it from the config
 _NO_GATE = "_no_mul"
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")  # vLLM's names are ours
 
@@ -71,29 +72,44 @@ def share_experts(layer: Any, quantize_x: Quantization | None, batch_invariant: 
     return SharedExperts(options)
 
 
-def pack_experts(layer: Any, config: Config, name: str, batch_invariant: bool) -> PackedExperts:
+def pack_experts(
+    layer: Any, config: Config, name: str, batch_invariant: bool
+) -> PackedExperts | GptOssExperts:
     """The method keeps its class, by whose name vLLM's loader lays out the weights."""
     method, sizes = layer.quant_method, layer.moe_config
     features = _exchange(sizes) | {
-        "moving 4-bit experts between ranks": sizes.moe_parallel_config.enable_eplb,
-        "a kernel that routes the tokens itself": method.is_monolithic,
-        "a padded hidden size": sizes.hidden_dim != sizes.hidden_dim_unpadded,
+        "moving 4-bit experts between ranks": sizes.moe_parallel_config.enable_eplb
     }
-    options = _options(layer, features, batch_invariant)
-    packed = PackedExperts.convert(config, layer, name, layer.global_num_experts, options)
+    packed: PackedExperts | GptOssExperts
+    if type(method).__name__ == "GptOssMxfp4MoEMethod" and layer.activation.value == "swigluoai":
+        features["a kernel that pads the tokens itself"] = (
+            method.skip_forward_padding or method.has_unpadded_output
+        )
+        packed = GptOssExperts(
+            _options(layer, features, batch_invariant, "silu") | {"gate_limit": _GPT_OSS_LIMIT}
+        )
+        vars(method).pop("experts_cls", None)  # Triton's would route the tokens itself
+    else:
+        features["a kernel that routes the tokens itself"] = method.is_monolithic
+        features["a padded hidden size"] = sizes.hidden_dim != sizes.hidden_dim_unpadded
+        options = _options(layer, features, batch_invariant)
+        packed = PackedExperts.convert(config, layer, name, layer.global_num_experts, options)
 
     def apply(layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:
         gate_up, down = packed.operands(layer)
-        return expert_layer(x, gate_up, down, topk_weights, topk_ids, **options)
+        return expert_layer(x, gate_up, down, topk_weights, topk_ids, **packed.options)
 
     method.apply = apply
     method.get_fused_moe_quant_config = method.maybe_make_prepare_finalize = lambda *_, **__: None
     return packed
 
 
-def _options(layer: Any, features: dict[str, object], batch_invariant: bool) -> dict[str, Any]:
+def _options(
+    layer: Any, features: dict[str, object], batch_invariant: bool, activation: str = ""
+) -> dict[str, Any]:
     """Those of `expert_layer`, unless the layer has one of these features or another that we lack."""
-    first_expert, activation = _first_expert(layer.expert_map), layer.activation.value.removesuffix(_NO_GATE)
+    first_expert = _first_expert(layer.expert_map)
+    activation = activation or layer.activation.value.removesuffix(_NO_GATE)
     features = features | {
         "a placement that is not contiguous": first_expert is None,
         f"the activation {layer.activation.value}": activation not in _ACTIVATIONS,

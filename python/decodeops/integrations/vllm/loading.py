@@ -1,9 +1,10 @@
-"""A check that vLLM's loader would skip under `--quantization decodeops`. vLLM has no hook for it."""
+"""Two changes to vLLM's loaders, which have no hook for either."""
 
 import copy
 from functools import cache
 from typing import Any
 
+from decodeops.integrations._layers import may_be_packed
 from decodeops.integrations._quantized import NAME
 
 
@@ -21,3 +22,18 @@ def check_for_missing_weights() -> None:
         stock(self, model, model_config)
 
     DefaultModelLoader.load_weights = load_weights
+
+
+@cache
+def reload_packed_layers_layerwise() -> None:
+    """vLLM 0.36 would load new weights over the checkpoint's tensors, which 4-bit layers no longer hold."""
+    from vllm.model_executor.model_loader import reload
+
+    if (direct := getattr(reload, "direct", None)) is None:
+        return
+    stock = direct._module_refusal
+
+    def refusal(model: Any) -> str | None:
+        return "4-bit layers on decodeops" if any(map(may_be_packed, model.modules())) else stock(model)
+
+    direct._module_refusal = refusal

@@ -10,7 +10,7 @@ from decodeops.integrations._layers import Engine
 from decodeops.integrations._packed import PackedMethod
 from decodeops.integrations._quantized import NAME, ConfigFacts, Takeover, claim, stock_method
 from decodeops.integrations.vllm.experts import pack_experts, prefer_triton, share_experts
-from decodeops.integrations.vllm.loading import check_for_missing_weights
+from decodeops.integrations.vllm.loading import check_for_missing_weights, reload_packed_layers_layerwise
 
 QuantizeMethodBase.register(PackedMethod)  # A reload processes the weights of no other methods
 
@@ -18,6 +18,7 @@ QuantizeMethodBase.register(PackedMethod)  # A reload processes the weights of n
 class GuardedTakeover(Takeover):
     def __call__(self, layer: Any, prefix: str) -> Any:
         check_for_missing_weights()  # Here, so that it happens in each worker, and only under the flag
+        reload_packed_layers_layerwise()
         return super().__call__(layer, prefix)
 
 

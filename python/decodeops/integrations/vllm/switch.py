@@ -19,6 +19,7 @@ from decodeops.integrations._replace import replaced
 from decodeops.integrations._report import ATTENTION, GATED_DELTA, report
 from decodeops.integrations._step import Step, UnsupportedStep
 from decodeops.integrations._switch import SWITCH
+from decodeops.integrations.vllm.loading import reload_packed_layers_layerwise
 from decodeops.integrations.vllm.quantization import engine
 from decodeops.integrations.vllm.scheduling import keep_unwritten_blocks_apart
 
@@ -31,6 +32,7 @@ def switch_on() -> None:
     # vLLM keys its cache of compiled models by the variables that it knows, and hands those to Ray's workers.
     envs.environment_variables[SWITCH] = lambda: decodeops.__version__
     keep_unwritten_blocks_apart()
+    reload_packed_layers_layerwise()
     choose, make = selector._cached_get_attn_backend, base_loader.initialize_model
     process = base_loader.process_weights_after_loading
 
