@@ -16,6 +16,7 @@ from benchmark.cases.gemv import Unquantized
 from benchmark.cases.indexer import Indexer
 from benchmark.cases.latent import LatentAttention
 from benchmark.cases.linear import Layer
+from benchmark.cases.sparse_latent import SparseLatent
 from benchmark.contenders import CONTENDERS, Call
 from benchmark.jobs import Job
 from benchmark.results import OURS, Measurement
@@ -59,6 +60,8 @@ def shrunk(case):
         return dataclasses.replace(
             case, lengths=(70, 70) if case.page_size is None else (70, 33), host_time=False
         )
+    if isinstance(case, SparseLatent):
+        return dataclasses.replace(case, batch=1, heads=2)
     if isinstance(case, Indexer):
         return dataclasses.replace(case, batch=2, length=2560, columns=4096)
     if isinstance(case, DeltaStep):

@@ -17,6 +17,7 @@ from benchmark.cases import (
     sampling,
     small_ops,
     sparse,
+    sparse_latent,
     transfer,
     trees,
 )
@@ -32,7 +33,7 @@ FAMILIES = {
     "routing": Family("Routing", moe.SUITES),
     "batched": Family("Batches of matrices", batched.SUITES),
     "gated-delta": Family("Gated delta rule", gated_delta.SUITES),
-    "sparse-latent": Family("Sparse latent attention", indexer.SUITES),
+    "sparse-latent": Family("Sparse latent attention", [*sparse_latent.SUITES, *indexer.SUITES]),
     "lightning": Family("Linear attention", lightning.SUITES),
     "trees": Family("Tree speculation", trees.SUITES),
     "transfer": Family("Cache transfers", transfer.SUITES),

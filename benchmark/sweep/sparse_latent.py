@@ -29,8 +29,23 @@ def _choice(batch: int, keys: int = KEYS, k: int = TOP_K) -> Problem:
     return Problem({"logits": normal(batch, keys, dtype=torch.float32), "k": k})
 
 
+def _attention(batch: int, k: int = TOP_K, heads: int = 16) -> Problem:
+    queries = {"q": normal(batch, heads, 512), "q_rope": normal(batch, heads, 64), "sm_scale": 0.07}
+    keys = {
+        "cache": _bytes(ceil_div(batch * k, PAGE_SIZE), PAGE_SIZE, 656),
+        "slots": shuffled(batch * k).view(batch, k),
+    }
+    return Problem(queries | keys, 2 * batch * heads * k * 1088)
+
+
 _AXES = {"batch": counts(136), "keys": near(KEYS)}
 SWEEPS = [
+    Sweep(
+        "sparse_mla_decode",
+        _attention,
+        {"batch": counts(136), "k": near(TOP_K), "heads": counts(136, 8)},
+        (16,),
+    ),
     Sweep("append_latent", _append, {"tokens": counts(272, 16)}, (64,), from_l2=True),
     Sweep("indexer_logits", _scores, _AXES | {"heads": (16, 32, 64)}, (16,)),
     Sweep(

@@ -91,6 +91,7 @@ DecodeCall make_call(const DecodeParams& params) {
 
 void decode(const DecodeParams& params, const Gpu& gpu) {
   DecodeCall call = make_call(params);
+  if (call.sparse_page_size > 0) return launch_sparse_latent(call, gpu);
   if (is_fp8(call.q.dtype)) return launch_many_rows<e4m3, true>(call, gpu);
   const bool needs_widener = is_fp8(call.k.dtype) && (call.head_size <= 64 || call.head_size > 128);
   const bool has_many = call.query_rows() > (gpu.device.has_wgmma && !needs_widener ? 8 : 16);

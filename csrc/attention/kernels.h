@@ -40,6 +40,9 @@ struct DecodeParams {
   int kv_heads = 0;
   int head_size = 0;
   bool is_latent = false;
+  // Sparse latent attention's table has slots, as pages of one key, for a cache whose own pages have so many.
+  int sparse_page_size = 0;
+  bool is_packed = false;  // Its `v` has whole rows, which are PackedLatents or bf16
 
   Indices q_indptr;  // [requests + 1]. Without it, token b belongs to request b
   int max_q_len = 1;
@@ -57,7 +60,7 @@ struct DecodeParams {
 
 constexpr int kRopeSize = 64;
 
-// Serves flash_decode, gqa_paged_decode and mla_paged_decode. For the last, `v` is the latent cache, which
+// Serves flash_decode, gqa_paged_decode and both latent ops. For those, `v` is the latent cache, which
 // `q` meets too, and `k` is the rotary cache, which `q_rope` meets. Their rows are 16-byte aligned.
 void decode(const DecodeParams& params, const Gpu& gpu);
 

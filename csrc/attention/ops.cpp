@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "binding/checks.h"
+#include "binding/latent_rows.h"
 #include "binding/registry.h"
 #include "binding/to_views.h"
 
@@ -118,7 +119,7 @@ Rows<2> query_rows(Call& call, Tensor& q, const DecodeParams& params) {
   return aligned_rows<2>(q, kVectorBytes);
 }
 
-// What all three ops end with: the last checks, the results, and the launch.
+// What all these ops end with: the last checks, the results, and the launch.
 void attend(Call& call, const Tensor& k, const Tensor& v, DecodeParams& params) {
   Tensor& q = call.tensor("q");
   params.sm_scale = expect_sm_scale(call, params.head_size);
@@ -191,6 +192,33 @@ void mla_paged_decode_op(Call& call) {
   params.q_scale = floats(call.tensor("q_scale"));
   params.k_scale = params.v_scale = floats(call.tensor("kv_scale"));
   attend(call, ropes, latents, params);
+}
+
+// Each token is a request, whose block table is its list of slots.
+void sparse_mla_decode_op(Call& call) {
+  const Tensor &q = call.tensor("q"), &q_rope = call.tensor("q_rope");
+  const Tensor &cache = call.tensor("cache"), &slots = call.tensor("slots");
+  DecodeParams params;
+  params.kv_heads = 1, params.head_size = PackedLatent::kSize, params.is_latent = true;
+  expect_type(q, {Type::bf16});
+  expect_rank(q, 3, "[tokens, heads, 512]");
+  params.requests = params.tokens = expect_count(q, "tokens", q.size(0), 0, kMaxRequests);
+  params.q_heads = expect_count(q, "heads", q.size(1), 1, kMaxInt / kMaxRequests);
+  expect_shape(q, {params.tokens, params.q_heads, params.head_size}, "[tokens, heads, 512]");
+  expect_type_of(q_rope, q);
+  expect_shape(q_rope, {params.tokens, params.q_heads, kRopeSize}, "[tokens, heads, 64]");
+  params.is_packed = check_latent_rows(cache);
+  params.sparse_page_size = static_cast<int>(cache.size(1));
+
+  PageTable& table = params.table;
+  table.page_count = static_cast<int>(cache.size(0)), table.page_size = 1;
+  expect_rank(slots, 2, "[tokens, k]");
+  table.width =
+      expect_count(slots, "slots in a row", slots.size(1), 0, kMaxLengthTimesRequests / kMaxRequests);
+  table.pages = check_indices(call, "slots", {params.tokens, table.width}, "[tokens, k]");
+  table.row_stride = slots.stride(0);
+  table.lengths = check_indices(call, "counts", {params.tokens}, "[tokens]");
+  attend(call, cache, cache, params);
 }
 
 // Reads the sizes off values of [tokens, ..., heads, head_size].
@@ -301,6 +329,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
           common_options +
           "Tensor? q_scale=None, Tensor? kv_scale=None, bool batch_invariant=False) -> (Tensor, Tensor)",
       destinations);
+  define<sparse_mla_decode_op>(
+      m,
+      "sparse_mla_decode(Tensor q, Tensor q_rope, Tensor cache, Tensor slots, float sm_scale, *, "
+      "Tensor? counts=None, bool lse_base2=False, bool batch_invariant=False) -> (Tensor, Tensor)");
   define_with_out_form<merge_state_op>(
       m,
       "merge_state(Tensor v_a, Tensor s_a, Tensor v_b, Tensor s_b, *, bool lse_base2=False, "

@@ -84,6 +84,7 @@ template <class Cache>
 void launch_few_rows(DecodeCall& call, const Gpu& gpu);
 template <class Cache, bool kFp8Scores = false>
 void launch_many_rows(DecodeCall& call, const Gpu& gpu);
+void launch_sparse_latent(DecodeCall& call, const Gpu& gpu);
 
 // A request, or a piece of one. A causal piece is its request as it stood after the piece's last token.
 struct Request {

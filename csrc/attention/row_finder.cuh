@@ -70,6 +70,13 @@ class RowFinder {
     return rows;
   }
 
+  // Where the table lists slots, this lane's next key. A negative slot is none.
+  __device__ KeySlot next_listed(Divisor page_size) const {
+    const int slot = next_page_.get(), sign = call_.table.pages.is_64_bit ? next_page_.high : next_page_.low;
+    const uint32_t page = slot < 0 ? ~0u : page_size.divide(slot);
+    return {page, slot - page * page_size.value, next_entry_.data && sign >= 0};
+  }
+
  private:
   __device__ void move_to_next_tile() {
     const PageTable& table = call_.table;

@@ -21,7 +21,7 @@ from decodeops.ops.gemv import fp4_gemv, gemv, gemv_int4
 from decodeops.ops.indexer import append_latent, indexer_logits, topk_indices
 from decodeops.ops.layers import decoder_layers
 from decodeops.ops.lightning import gated_delta_decode, lightning_attention_decode
-from decodeops.ops.mla import mla_paged_decode, mla_paged_decode_out
+from decodeops.ops.mla import mla_paged_decode, mla_paged_decode_out, sparse_mla_decode
 from decodeops.ops.moe import moe_align, moe_combine, moe_permute, moe_route
 from decodeops.ops.norm import fused_add_rmsnorm, rmsnorm
 from decodeops.ops.quantize import dequantize_fp4, dequantize_int4, quantize_fp4
@@ -90,6 +90,7 @@ __all__ = [
     "silu_and_mul",
     "sparse_attention",
     "sparse_attention_out",
+    "sparse_mla_decode",
     "topk_indices",
     "transfer_kv",
     "verify_tree_greedy",

@@ -16,6 +16,7 @@ OPS = (
     "moe_gemv",
     "gqa_paged_decode",
     "mla_paged_decode",
+    "sparse_mla_decode",
     "indexer_logits",
     "topk_indices",
     "rope_paged_decode",

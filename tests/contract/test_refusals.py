@@ -24,6 +24,8 @@ FREE_DIMENSIONS = {
     ("merge_states", "v"): {3},
     ("gated_delta_decode", "conv_state"): {2},
     ("append_latent", "cache"): {0, 1},
+    ("sparse_mla_decode", "cache"): {0, 1},
+    ("sparse_mla_decode", "slots"): {1},
     ("indexer_logits", "cache"): {0},
     **{(op, name): {1} for op in ("indexer_logits", "topk_indices") for name in ("logits", "block_table")},
     ("gemv", "x"): {0},

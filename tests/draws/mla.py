@@ -5,6 +5,7 @@ from functools import partial
 from cases.attention import FP8_QUERIES
 from cases.attention_inputs import with_out
 from cases.mla import DTYPES, latent
+from cases.sparse_mla import listed
 from decodeops.reference.mla import LATENT_SIZES
 
 
@@ -35,7 +36,24 @@ def decode(make, draw):
     )
 
 
+def sparse(draw):
+    batch, k = draw.size(2 * draw.wide), draw.size(70 * draw.wide, least=0)
+    return listed(
+        draw.tensors,
+        batch,
+        k,
+        heads=draw.size(17 * draw.wide),
+        layout=draw.choice(("bf16", "packed")),
+        holes=draw.random(),
+        page_size=draw.size(70),
+        index=draw.index_dtype(),
+        **draw.flags("lse_base2", "batch_invariant"),
+        **draw.some(counts=[draw.randint(0, k) for _ in range(batch)]),
+    )
+
+
 DRAWS = {
+    "sparse_mla_decode": sparse,
     "mla_paged_decode": partial(decode, latent),
     "mla_paged_decode_out": partial(decode, with_out(latent)),
 }

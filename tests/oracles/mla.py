@@ -2,6 +2,7 @@
 
 import torch
 
+from decodeops.reference.mla import listed_keys
 from oracles import attention
 from oracles.expected import Expected
 
@@ -14,4 +15,8 @@ def mla_paged_decode(q, q_rope, latent_cache, rope_cache, kv_scale=None, **args)
     return Expected("out", out.value[..., latent], out.dtype, out.slack[..., latent]), lse
 
 
-ORACLES = {"mla_paged_decode": mla_paged_decode}
+def sparse_mla_decode(cache, slots, counts=None, **args):
+    return mla_paged_decode(**listed_keys(cache, slots, counts), **args)
+
+
+ORACLES = {"mla_paged_decode": mla_paged_decode, "sparse_mla_decode": sparse_mla_decode}

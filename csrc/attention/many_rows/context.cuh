@@ -15,13 +15,14 @@ constexpr int kWarpgroupRows = 64, kWarpRows = 16;
 // With kTransposedRows, the products are those of transposed.cuh, for so many query rows. FP8 is widened to
 // fp16, except that FP8 queries meet the keys as they are.
 template <class CacheType, int kSize, int kTileKeys, bool kFp8Queries = false, int kTransposedRows = 0,
-          bool kLatent = false>
+          bool kLatent = false, bool kSparse = false>
 struct TileShape {
   using Cache = CacheType;
   static constexpr int kHeadSize = kSize, kKeys = kTileKeys, kCacheBytes = sizeof(Cache);
   using Operand = std::conditional_t<kCacheBytes == 1, half, Cache>;
   using ScoreOperand = std::conditional_t<kFp8Queries, e4m3, Operand>;
   static constexpr bool kIsTransposed = kTransposedRows > 0, kIsLatent = kLatent, kFp8Scores = kFp8Queries;
+  static constexpr bool kIsSparse = kSparse;  // Any key of a tile may be absent
   static constexpr bool kWidensKeys = kCacheBytes == 1 && !kFp8Scores;
   static constexpr bool kHasWidener = kCacheBytes == 1 && !kIsTransposed;
 
@@ -31,7 +32,9 @@ struct TileShape {
   static constexpr int kValueBytes = kHeadSize * (kHasWidener ? 2 : kCacheBytes) / 128 * kSlabBytes;
   static constexpr int kStageBytes =
       kValueBytes + kIsTransposed * ceil_div(kKeySize * kCacheBytes, 128) * kSlabBytes;
-  static constexpr int kMinStages = kIsTransposed ? 1 : 2, kMaxStages = kIsTransposed ? 4 : 12;
+  static constexpr int kMinStages = kIsTransposed ? 1 : 2, kMaxStages = kIsSparse       ? 2
+                                                                        : kIsTransposed ? 4
+                                                                                        : 12;
 
   // The tensor cores truncate what they add up, and the FP8 ones to few bits. So a long score is the sum of
   // several spans of a query's slabs.
@@ -98,6 +101,7 @@ struct MainloopShared {
   float4 by_warp[kRows];
   alignas(8) float references[kRows], factors[kStages][kRows];
   alignas(4) bool raises[kStages][4];  // Whether each warp has asked for new references
+  uint32_t is_present[Shape::kIsSparse ? kStages : 1][Shape::kIsSparse ? Shape::kKeys : 1];
 
   // By the four warps that are numbered from 0, each of which sets up one barrier at a time.
   __device__ void init(const MainloopLayout& layout, int warp) {

@@ -13,6 +13,7 @@ namespace decodeops::attention {
 struct ManyRowsCall : DecodeCall {
   MainloopLayout layout;
   bool reads_once = false;
+  Divisor slots_per_page = Divisor(std::max(sparse_page_size, 1));
 };
 
 // A block serves one KV head, some of a piece's query rows, and one share of the batch's keys.
@@ -110,7 +111,7 @@ class PagedBlock {
     const HeadCache keys(call_.k, place_.kv_head, Shape::kCacheBytes),
         values(call_.v, place_.kv_head, Shape::kCacheBytes);
 #pragma unroll 1
-    for (int i = 0, count = uniform(agenda.count); i < count; ++i) {
+    for (int i = 0; i < uniform(agenda.count); ++i) {
       // Where queries must wait for those of the segment before, the first keys go ahead of them.
       const int queries_turn = earlier_segments + i > 0 && call_.layout.query_stages == 1;
       Steps steps = {call_, agenda.segments[i]};
@@ -122,14 +123,31 @@ class PagedBlock {
           producer.load_queries([&](int row) { return query_rows(request, row); });
           continue;
         }
-        const RowPair rows = finder.take([&](KeySlot slot) {
-          return RowPair{keys.row(call_, slot, nullptr), values.row(call_, slot, nullptr)};
-        });
-        is_done = steps.is_last();
-        producer.load_tile(rows, turn == !queries_turn, is_done);
+        if constexpr (Shape::kIsSparse) {
+          load_listed(producer, finder);
+          is_done = steps.is_last();
+        } else {
+          const RowPair rows = finder.take([&](KeySlot slot) {
+            return RowPair{keys.row(call_, slot, nullptr), values.row(call_, slot, nullptr)};
+          });
+          is_done = steps.is_last();
+          producer.load_tile(rows, turn == !queries_turn, is_done);
+        }
         steps.next();
       }
     }
+  }
+
+  __device__ void load_listed(Producer<Shape>& producer, RowFinder<false>& finder) const {
+    const auto next_row = [&](KeySlot = {}) {
+      return HeadCache(call_.v, 0, call_.is_packed ? 1 : 2)
+          .row(call_, finder.next_listed(call_.slots_per_page), nullptr);
+    };
+    // A producer that dequantises starts the next copies late, so it has their rows wait in L2.
+    producer.load_listed(finder.take(next_row), call_.is_packed, [&] {
+      const auto* row = reinterpret_cast<const char*>(next_row());
+      for (int line = 0; row && line < 3; ++line) prefetch_line(row + 128 * (line + threadIdx.x % 8 / 4 * 3));
+    });
   }
 
   __device__ RowPair query_rows(const Request& request, int row) const {
@@ -308,19 +326,19 @@ inline int64_t wanted_rows(const DecodeCall& call, const DeviceFacts& device) {
   return scores <= weight * 32 * 32 ? 16 : scores <= weight * 64 * 64 ? std::min<int64_t>(rows, 32) : rows;
 }
 
-template <class Cache, int kHeadSize, int kKeys, bool kFp8Scores, bool kLatent>
+template <class Cache, int kHeadSize, int kKeys, bool kFp8Scores, bool kLatent, bool kSparse = false>
 void launch_transposed(DecodeCall& call, int64_t rows, const Gpu& gpu) {
-  using Medium = TileShape<Cache, kHeadSize, kKeys, kFp8Scores, 32, kLatent>;
+  using Medium = TileShape<Cache, kHeadSize, kKeys, kFp8Scores, 32, kLatent, kSparse>;
   if (rows > 32 && gpu.device.has_wgmma) {
     if constexpr (kLatent && Medium::kWidensKeys) {  // Its time rises fastest with the rows
       if (ceil_div<int64_t>(rows, 48) == ceil_div<int64_t>(rows, 64))
         return launch_shape<TileShape<Cache, kHeadSize, kKeys, false, 48, true>>(call, gpu);
     }
-    return launch_shape<TileShape<Cache, kHeadSize, kKeys, kFp8Scores, 64, kLatent>>(call, gpu);
+    return launch_shape<TileShape<Cache, kHeadSize, kKeys, kFp8Scores, 64, kLatent, kSparse>>(call, gpu);
   }
   if (rows > 16 && spare_bytes<Medium>({32, 0, 1, 1}, gpu.device) >= 0)
     return launch_shape<Medium>(call, gpu);
-  launch_shape<TileShape<Cache, kHeadSize, kKeys, kFp8Scores, 16, kLatent>>(call, gpu);
+  launch_shape<TileShape<Cache, kHeadSize, kKeys, kFp8Scores, 16, kLatent, kSparse>>(call, gpu);
 }
 
 template <class Cache, bool kFp8Scores>

@@ -3,6 +3,8 @@
 #pragma once
 
 #include "attention/many_rows/context.cuh"
+#include "attention/row_finder.cuh"
+#include "core/latent_rows.h"
 
 namespace decodeops::attention {
 
@@ -132,12 +134,71 @@ class Producer {
     earlier_values_ = rows.v;
   }
 
+  // load_tile() for keys of which any may be absent. Packed rows become bf16 in place, each group of codes in
+  // its two slabs, and meanwhile() runs while they are on their way.
+  template <class Meanwhile>
+  __device__ void load_listed(uint64_t row_of_lane, bool is_packed, Meanwhile meanwhile) {
+    const int rope_at = is_packed ? PackedLatent::kRopeAt : 2 * PackedLatent::kSize;
+    const RowPair rows = {row_of_lane ? row_of_lane + rope_at : 0, row_of_lane};
+    tiles_.wait_until_empty();
+    const int stage = tiles_.stage();
+    if (lane_id() % 8 < 4) {  // By a copy, so that it lands with the rows
+      copy_async<4>(shared_address(&context_.shared.is_present[stage][lane_key(warp_)]), &kNanRow,
+                    rows.v != 0);
+    }
+    if (!is_packed) return load_tile(rows, false, false);
+
+    // A lane's 16 codes make two chunks. They land in one of those, so that a row's lanes use all the banks.
+    const SharedAddress tile = first_target_ + stage * Shape::kStageBytes;
+    const int lane = pinned(threadIdx.x) % 8;
+    const SharedAddress own =
+        hidden((tile ^ 16 * (lane ^ (lane % 4 * 2 + lane / 4))) + lane / 4 * Shape::kSlabBytes);
+    constexpr int kGroups = PackedLatent::kSize / kCodeGroup;
+    copy_rows<kCodeGroup / 2 * kGroups>(own, true, rows.v, kCodeGroup / 2 * kGroups);
+    copy_rows<kRopeSize>(hidden(tile) + Shape::kValueBytes, false, rows.k, kRopeSize);
+    commit_copies();
+    const float2 scales =
+        rows.v ? at<float2>(reinterpret_cast<const char*>(rows.v) + PackedLatent::kScalesAt + lane / 4 * 8)
+               : float2{0, 0};
+    meanwhile();
+    wait_for_copies<0>();
+#pragma unroll 1
+    for (int group = 0; group < kGroups; ++group) {
+#pragma unroll
+      for (int row = 0; row < kWarpKeys; row += 4) {
+        const float scale =
+            __shfl_sync(kAllLanes, group % 2 ? scales.y : scales.x, group / 2 * 4 + row / 4, 8);
+        dequantize(Slab::skip_rows(own, row) + 2 * group * Shape::kSlabBytes, scale, lane >= 4);
+      }
+      if (group == 0) continue;  // A span is three slabs
+      fence_async_proxy();
+      (group < kGroups - 1 ? context_.shared.span_landed[stage][group - 1] : tiles_.full()).arrive();
+    }
+    tiles_.advance();
+  }
+
   // A thread may not end with copies in flight.
   __device__ void finish() const { commit_copies(), wait_for_copies<0>(); }
 
  private:
   // Hides from ptxas what the lanes' targets have in common: see stream_async().
   __device__ static uint32_t hidden(uint32_t value) { return from_lane(value, lane_id()); }
+
+  // Takes a chunk of codes to bf16, there and in its neighbour.
+  __device__ static void dequantize(SharedAddress chunk, float scale, bool is_second) {
+    const uint4 codes = load_shared(chunk);
+    const auto pair = [&](uint32_t halves) {
+      const float2 values = unpack<half>(halves);
+      return pack<bfloat16>(values.x * scale, values.y * scale);
+    };
+    const auto octet = [&](bool is_high) {
+      const uint32_t first = is_high ? codes.z : codes.x, second = is_high ? codes.w : codes.y;
+      return uint4{pair(fp8_to_halves<e4m3, 0, 1>(first)), pair(fp8_to_halves<e4m3, 2, 3>(first)),
+                   pair(fp8_to_halves<e4m3, 0, 1>(second)), pair(fp8_to_halves<e4m3, 2, 3>(second))};
+    };
+    store_shared(chunk, octet(is_second));
+    store_shared(chunk ^ 16, octet(!is_second));
+  }
 
   template <class Ring, class Copy>
   __device__ static void fill(Ring& ring, Copy copy) {

@@ -49,6 +49,7 @@ class QkConsumer : public QueryUser<Shape> {
           logits,
           [&](int i) -> const RowRules& { return shared_.rules[lane_row(i / 4 % kBands * 2 + i % 2)]; },
           warp_ * 16 + quad_id(), [](int i) { return i / 4 / kBands * 64 + i % 4 / 2 * 8; });
+      if constexpr (Shape::kIsSparse) hide_absent_keys(logits);
       if (any_passes(logits)) raise_references(logits, own, sums);
       store_weights(logits, sums, stage + Shape::kValueBytes);
       shared_.prepared[tiles_.stage()].arrive();
@@ -118,6 +119,13 @@ class QkConsumer : public QueryUser<Shape> {
         wgmma_wait<1>();
       }
     }
+  }
+
+  __device__ void hide_absent_keys(Scores& logits) const {
+    const uint32_t* is_present = shared_.is_present[tiles_.stage()] + warp_ * 16 + quad_id();
+#pragma unroll
+    for (int i = 0; i < 4 * kBands; ++i)
+      if (!is_present[i % 4 / 2 * 8]) logits[i / 4][i % 4] = -INFINITY;
   }
 
   // Of the lane's i-th row.

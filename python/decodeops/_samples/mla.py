@@ -2,6 +2,7 @@
 
 import torch
 
+from decodeops import reference
 from decodeops._samples import Arguments
 
 
@@ -21,4 +22,18 @@ def samples() -> dict[str, Arguments]:
         "seq_lens": torch.tensor([250, 17, 0]),
     }
     destinations = {"out": q.new_zeros(q.shape), "lse": torch.zeros(q.shape[:2])}
-    return {"mla_paged_decode": args, "mla_paged_decode_out": destinations | args}
+    packed = torch.zeros(48, 16, 656, dtype=torch.uint8)
+    reference.append_latent(packed, latents.flatten(0, 1) / 4, ropes.flatten(0, 1), torch.arange(768))
+    slots = torch.randint(-99, 768, (3, 300), generator=generator)
+    sparse = {
+        "q": q.bfloat16(),
+        "q_rope": q_rope.bfloat16(),
+        "cache": packed,
+        "slots": slots,
+        "sm_scale": 0.05,
+    }
+    return {
+        "mla_paged_decode": args,
+        "mla_paged_decode_out": destinations | args,
+        "sparse_mla_decode": sparse,
+    }

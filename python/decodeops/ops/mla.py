@@ -114,5 +114,38 @@ def mla_paged_decode_out(
     )
 
 
+def sparse_mla_decode(
+    q: Tensor,
+    q_rope: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    sm_scale: float,
+    *,
+    counts: Tensor | None = None,
+    lse_base2: bool = False,
+    batch_invariant: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`mla_paged_decode` over a list of cache slots for each token.
+
+    Args:
+        q: bf16 [T, H, 512].
+        q_rope: bf16 [T, H, 64].
+        cache: bf16 [pages, page_size, 576], or uint8 [pages, page_size, 656] as `append_latent` writes it.
+        slots: [T, k], each `page * page_size + offset`. Negative entries, wherever they are, are no keys.
+        sm_scale: The model's own.
+        counts: [T]. Only so many of a token's first entries are read.
+        lse_base2: Return the LSE in base 2, not as a natural logarithm.
+        batch_invariant: Make a token's bits independent of the rest of the batch, at some cost in speed.
+
+    Returns:
+        The output, shaped as `q`, and the fp32 log-sum-exp [T, H]. They are 0 and -inf for a token with no
+        keys, and NaN for one with a slot past the cache or a count out of range.
+    """
+    return torch.ops.decodeops.sparse_mla_decode.default(
+        q, q_rope, cache, slots, sm_scale, counts=counts, lse_base2=lse_base2, batch_invariant=batch_invariant
+    )
+
+
+register("sparse_mla_decode", returns_out_and_lse, reference.sparse_mla_decode)
 register("mla_paged_decode", returns_out_and_lse, reference.mla_paged_decode)
 register("mla_paged_decode_out", returns_nothing, reference.mla_paged_decode)

@@ -13,7 +13,7 @@ from decodeops.reference.gemv import fp4_gemv, gemv, gemv_int4
 from decodeops.reference.indexer import append_latent, indexer_logits, topk_indices
 from decodeops.reference.layers import decoder_layers
 from decodeops.reference.lightning import lightning_attention_decode
-from decodeops.reference.mla import mla_paged_decode
+from decodeops.reference.mla import mla_paged_decode, sparse_mla_decode
 from decodeops.reference.moe import moe_align, moe_combine, moe_permute, moe_route
 from decodeops.reference.norm import fused_add_rmsnorm, rmsnorm
 from decodeops.reference.quantize import dequantize_fp4, dequantize_int4, quantize_fp4
@@ -68,6 +68,7 @@ __all__ = [
     "segment_packbits",
     "silu_and_mul",
     "sparse_attention",
+    "sparse_mla_decode",
     "topk_indices",
     "transfer_kv",
     "verify_tree_greedy",
