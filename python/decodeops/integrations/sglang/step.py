@@ -2,6 +2,7 @@
 
 import math
 from functools import wraps
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -33,6 +34,8 @@ _OPTIONS = (
 
 def take_steps(runner: Any, backend: Any, is_attention_ours: bool) -> Step:
     """Or UnsupportedStep."""
+    release = metadata.version("sglang")  # 1.0 keeps its options and its page tables elsewhere
+    refuse({f"SGLang {release}": not release.startswith("0.")})
     model, arguments, decoder = runner.model, runner.server_args, decoding_part(backend)
     pool, kind = runner.token_to_kv_pool, type(decoder).__name__
     refuse(
@@ -67,8 +70,8 @@ def take_steps(runner: Any, backend: Any, is_attention_ours: bool) -> Step:
             or not _is_taken(step, backend, forward_batch, len(positions))
         ):
             return stock(input_ids, positions, forward_batch, *rest, **options)
-        metadata = decoder.forward_metadata
-        rows = Rows(len(positions), metadata.page_table, metadata.cache_seqlens_int32, None, 1)
+        plan = decoder.forward_metadata
+        rows = Rows(len(positions), plan.page_table, plan.cache_seqlens_int32, None, 1)
         caches = [_cache(decoder, block.attention) for block in step.blocks]
         batch = Batch(positions, forward_batch.out_cache_loc, rows, caches)
         hidden_states = step.run(input_ids, options.get("input_embeds"), batch)
