@@ -44,12 +44,8 @@ struct HeadCache {
 template <bool kTakesTurns>
 class RowFinder {
  public:
-  __device__ RowFinder(const DecodeCall& call, const Agenda& agenda, int warp, int lane_key)
-      : call_(call),
-        segment_(agenda.segments),
-        segments_left_(agenda.count),
-        warp_(warp),
-        lane_key_(lane_key) {
+  __device__ RowFinder(const DecodeCall& call, const WorkList& list, int warp, int lane_key)
+      : call_(call), segment_(list.segments), segments_left_(list.count), warp_(warp), lane_key_(lane_key) {
     move_to_next_tile();
     if (next_entry_.data) prefetch_line(next_entry_.data);
   }

@@ -212,16 +212,16 @@ struct Place {
 
 // A block's next segments, in shared memory. A load from global memory would queue behind every copy in
 // flight, so the other warps learn all that they need from here.
-struct Agenda {
+struct WorkList {
   static constexpr int kCapacity = kMaxFixedSplits;
 
   Segment segments[kCapacity];
-  SplitRequest splits[2];  // In this agenda or those before it, by slot
+  SplitRequest splits[2];  // In this list or those before it, by slot
   int count;
   bool is_last;
 
   // By one warp.
-  __device__ bool equals(const Agenda& other) const {
+  __device__ bool equals(const WorkList& other) const {
     bool same = count == other.count && is_last == other.is_last;
     if (same && lane_id() < count) {
       const auto* mine = reinterpret_cast<const int*>(&segments[lane_id()]);
@@ -291,12 +291,12 @@ struct Agenda {
   }
 };
 
-// The first agenda may be a guess, from the lengths as they stand while earlier kernels still run. Work
+// The first work list may be a guess, from the lengths as they stand while earlier kernels still run. Work
 // starts on it as soon as they end, and the one warp that "plans" checks it meanwhile. A wrong guess writes
-// nothing, and is followed by the true agenda. It lies in shared memory.
+// nothing, and is followed by the true one. It lies in shared memory.
 template <bool kGuesses>
 struct Plan {
-  Agenda agendas[1 + kGuesses];  // The true one comes first
+  WorkList lists[1 + kGuesses];  // The true one comes first
   Line line;                     // Where the next one starts
   Barrier guess_checked;
   bool guess_holds;
@@ -308,11 +308,11 @@ struct Plan {
 #pragma unroll 1
     for (int is_guess = kGuesses; is_guess >= 0; --is_guess) {
       if (!is_guess) wait_for_prior_kernels();
-      fill(agendas[is_guess], call, Line::near_share(call, place.worker), place);
+      fill(lists[is_guess], call, Line::near_share(call, place.worker), place);
       if (is_guess == kGuesses) sync_warps();
     }
     if constexpr (kGuesses) {
-      const bool same = agendas[0].equals(agendas[1]);
+      const bool same = lists[0].equals(lists[1]);
       if (lane_id() == 0) guess_holds = same;
       guess_checked.arrive();
     }
@@ -321,29 +321,29 @@ struct Plan {
 
   __device__ void init() { guess_checked.init_unfenced(kWarpSize); }
 
-  __device__ bool holds(const Agenda& agenda) {
+  __device__ bool holds(const WorkList& list) {
     if (kGuesses) guess_checked.wait(0);
-    return &agenda == agendas || guess_holds;
+    return &list == lists || guess_holds;
   }
 
   // By every warp of the block. `work` also learns how many segments came before.
   template <class Work>
-  __device__ void for_each_agenda(const DecodeCall& call, Place place, bool plans, Work work) {
-    const Agenda* current = &agendas[kGuesses];
-    for (int first = 0;; current = agendas) {
+  __device__ void for_each_list(const DecodeCall& call, Place place, bool plans, Work work) {
+    const WorkList* current = &lists[kGuesses];
+    for (int first = 0;; current = lists) {
       work(*current, first);
       const bool is_done = uniform(holds(*current));
       if (is_done && uniform(current->is_last)) return;
       first += current->count;
       sync_warps();
-      if (is_done && plans) fill(agendas[0], call, line, place), announce(call, place);
+      if (is_done && plans) fill(lists[0], call, line, place), announce(call, place);
       sync_warps();
     }
   }
 
  private:
-  __device__ void fill(Agenda& agenda, const DecodeCall& call, Line from, Place place) {
-    agenda.fill(call, from, place.worker, place.first_row);
+  __device__ void fill(WorkList& list, const DecodeCall& call, Line from, Place place) {
+    list.fill(call, from, place.worker, place.first_row);
     if (lane_id() == 0) line = from;
     __syncwarp();
   }
@@ -351,8 +351,8 @@ struct Plan {
   // merge_splits reads the split requests before its own wait, so it may start only once they are visible.
   __device__ void announce(const DecodeCall& call, Place place) const {
     if (call.split_requests && place.kv_head == 0 && place.first_row == 0) {
-      if (!uniform(agendas[0].is_last)) return;
-      if (lane_id() < 2) call.split_requests[2 * place.worker + lane_id()] = agendas[0].splits[lane_id()];
+      if (!uniform(lists[0].is_last)) return;
+      if (lane_id() < 2) call.split_requests[2 * place.worker + lane_id()] = lists[0].splits[lane_id()];
       __threadfence();
       __syncwarp();
     }

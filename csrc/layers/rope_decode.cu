@@ -11,7 +11,7 @@
 namespace decodeops::layers {
 namespace {
 
-using attention::kBandRows;
+using attention::kN8Rows;
 
 struct RopeDecodeCall : attention::DecodeCall {
   rope::RopeAppendParams rope;
@@ -23,11 +23,11 @@ struct RopeLoader {
   using Math = attention::Products<Cache, kHeadSize, 1>;
   using Call = RopeDecodeCall;
   using Stored = std::conditional_t<Math::kIsFp8, uint2, uint4>;  // An octet of the cache
-  static constexpr int kLanes = kHeadSize / rope::kVectorWidth, kWarps = kBandRows * kLanes / kWarpSize;
+  static constexpr int kLanes = kHeadSize / rope::kVectorWidth, kWarps = kN8Rows * kLanes / kWarpSize;
   static constexpr bool kHasNewKey = true;
 
-  struct Staged : attention::Queries<Math, kBandRows> {
-    attention::Softmax new_softmax[kBandRows];  // Empty unless the segment starts its request
+  struct Staged : attention::Queries<Math, kN8Rows> {
+    attention::Softmax new_softmax[kN8Rows];  // Empty unless the segment starts its request
     alignas(16) float new_value[kHeadSize];
 
     __device__ attention::Partial<> new_key(int row, int column) const {
@@ -40,7 +40,7 @@ struct RopeLoader {
   const attention::Place place;
   const rope::Rotation& rotation = call.rope.rotation;
   const CacheWrite& write = call.rope.write;
-  const int row = threadIdx.x / kLanes % kBandRows, lane = threadIdx.x % kLanes;
+  const int row = threadIdx.x / kLanes % kN8Rows, lane = threadIdx.x % kLanes;
   const attention::QueryRow query = {call, place.kv_head, place.first_row + row};
   const int turning_lanes = rotation.width / rope::kVectorWidth;
   const bool turns = lane < turning_lanes, is_split = turns && !rotation.interleaved;

@@ -1,7 +1,7 @@
 // The mainloop for few query rows, on mma.sync. docs/attention-kernel.md explains its shape.
 //
 // A block serves one KV head, up to 16 of its query rows, and one share of the batch's keys. Its math warps
-// take turns at the share's tiles, each streaming its own through a private ring. Four steward warps do
+// take turns at the share's tiles, each streaming its own through a private ring. Four epilogue warps do
 // everything else beside them: they list the segments, load the next queries, and add up finished results.
 #pragma once
 
@@ -13,8 +13,8 @@
 
 namespace decodeops::attention {
 
-constexpr int kStewardWarps = 4;
-constexpr int kStewardThreads = kStewardWarps * kWarpSize;
+constexpr int kEpilogueWarps = 4;
+constexpr int kEpilogueThreads = kEpilogueWarps * kWarpSize;
 
 // Copies a warp's tiles to its ring. It goes through the same tiles as the arithmetic does, but earlier, so
 // the stream of copies runs on across the ends of requests.
@@ -62,12 +62,12 @@ struct Queries {
 
 // Brings one segment's queries after another to shared memory. Two warps take turns. Missing rows are zeros.
 // Another loader may need more warps for a segment, and may bring a key that is not in the cache yet.
-template <class Cache, int kHeadSize, int kBands>
+template <class Cache, int kHeadSize, int kN8s>
 struct QueryLoader {
-  using Math = Products<Cache, kHeadSize, kBands>;
+  using Math = Products<Cache, kHeadSize, kN8s>;
   using Call = DecodeCall;
-  using Staged = Queries<Math, kBands * kBandRows>;
-  static constexpr int kWarps = 1, kLanesPerRow = 4 / kBands, kOctets = kHeadSize / 8 / kLanesPerRow;
+  using Staged = Queries<Math, kN8s * kN8Rows>;
+  static constexpr int kWarps = 1, kLanesPerRow = 4 / kN8s, kOctets = kHeadSize / 8 / kLanesPerRow;
   static constexpr bool kHasNewKey = false;
 
   const Call& call;
@@ -102,12 +102,12 @@ struct QueryLoader {
   }
 };
 
-template <class Cache, int kHeadSize, int kBands, class Loader>
+template <class Cache, int kHeadSize, int kN8s, class Loader>
 class DecodeBlock {
-  using Math = Products<Cache, kHeadSize, kBands>;
+  using Math = Products<Cache, kHeadSize, kN8s>;
   using Result = WarpResult<kHeadSize>;
   using Staged = typename Loader::Staged;
-  static constexpr int kRows = kBands * kBandRows, kTileBytes = kTileKeys * kHeadSize * sizeof(Cache);
+  static constexpr int kRows = kN8s * kN8Rows, kTileBytes = kTileKeys * kHeadSize * sizeof(Cache);
 
   // Shared memory holds this, the rings, and the math warps' results. Segments are numbered from the block's
   // start, and each is one phase of `results_full` and `results_free`.
@@ -119,11 +119,11 @@ class DecodeBlock {
 
  public:
   // A warp with 128 accumulators needs all 255 registers, which only a block of eight warps can have.
-  static constexpr int kMaxMathWarps = kHeadSize * kBands <= (sizeof(Cache) == 1 ? 384 : 256) ? 8 : 4;
+  static constexpr int kMaxMathWarps = kHeadSize * kN8s <= (sizeof(Cache) == 1 ? 384 : 256) ? 8 : 4;
 
   // Where the accumulators allow, registers are left for a block of merge_splits to wait in.
   static constexpr int kMaxRegisters = kMaxMathWarps == 4 ? 255
-                                       : kHeadSize <= 128 && kBands == 1 && kIsHopper
+                                       : kHeadSize <= 128 && kN8s == 1 && kIsHopper
                                            ? 128 + 8 * Loader::kHasNewKey
                                            : 168;
   static constexpr int kStageBytes = 2 * kTileBytes;
@@ -140,20 +140,20 @@ class DecodeBlock {
       for (Barrier& full : control_.queries_full) full.init(Loader::kWarps * kWarpSize);
       control_.plan.init();
       control_.results_full.init(call_.step_tiles * kWarpSize);
-      control_.results_free.init(kStewardThreads);
+      control_.results_free.init(kEpilogueThreads);
     }
     Plan<true>& plan = control_.plan;
-    if (warp < kStewardWarps) {
-      const bool plans = warp == kStewardWarps - 1;
+    if (warp < kEpilogueWarps) {
+      const bool plans = warp == kEpilogueWarps - 1;
       plan.draw_up(call_, place_, plans);
       if (warp == 2) wait_for_prior_kernels(), write_unowned_tokens(call_, place_);  // It loads no queries
-      plan.for_each_agenda(call_, place_, plans,
-                           [&](const Agenda& agenda, int first) { serve(agenda, first, warp); });
+      plan.for_each_list(call_, place_, plans,
+                         [&](const WorkList& list, int first) { serve(list, first, warp); });
     } else {
       warm_parameters(call_);
       plan.draw_up(call_, place_, false);
-      plan.for_each_agenda(call_, place_, false, [&](const Agenda& agenda, int first) {
-        attend(agenda, first, warp - kStewardWarps);
+      plan.for_each_list(call_, place_, false, [&](const WorkList& list, int first) {
+        attend(list, first, warp - kEpilogueWarps);
       });
     }
   }
@@ -168,12 +168,12 @@ class DecodeBlock {
 
   // The math warps' side.
 
-  __device__ void attend(const Agenda& agenda, int first, int warp) const {
+  __device__ void attend(const WorkList& list, int first, int warp) const {
     const SharedAddress ring = pinned(shared_address(&control_ + 1) + warp * ring_bytes());
     Feeder<Cache, kHeadSize> feeder = {
         call_,
         {lane_id() < kTileKeys ? call_.k : call_.v, place_.kv_head, sizeof(Cache)},
-        {call_, agenda, warp, lane_id() % kTileKeys}};
+        {call_, list, warp, lane_id() % kTileKeys}};
     const uint32_t key_offset = pinned(Math::key_offset()),
                    value_offset = pinned(Math::value_offset() + kTileBytes);
     if (first == 0) wait_for_prior_kernels();
@@ -186,26 +186,26 @@ class DecodeBlock {
 
     SharedAddress stage = ring;
     const uint32_t stage_toggle = ring ^ (ring + ring_bytes() - kStageBytes);
-    for (int number = first; number < first + agenda.count; ++number) {
-      const Segment& segment = agenda.segments[number - first];
+    for (int number = first; number < first + list.count; ++number) {
+      const Segment& segment = list.segments[number - first];
       const Staged& queries = control_.queries[number & 1];
       const SharedAddress q = pinned(shared_address(queries.rows) + Math::query_offset());
       const RowRules* rules = queries.rules + pinned(2 * quad_lane());
       ScoredSteps<kTileKeys> steps = {{call_, segment, segment.first_tile_of(call_, warp), segment.end_tile}};
-      WarpState<Cache, kHeadSize, kBands> state;
+      WarpState<Cache, kHeadSize, kN8s> state;
       control_.queries_full[number & 1].wait(number >> 1 & 1);
 
       for (; steps.tile < steps.end_tile; steps.next()) {
         // Each half of a stage is refilled as soon as it has been read, so nearly all of the ring is in
         // flight.
-        float scores[kBands][4];
+        float scores[kN8s][4];
         wait_for_oldest_half();
         Math::score(stage + key_offset, q, scores);
         __syncwarp();
         feeder.template copy<false>(stage);
 
         steps.to_logits(
-            scores, [&](int i) -> const RowRules& { return rules[i / 4 * kBandRows + i % 2]; }, quad_id(),
+            scores, [&](int i) -> const RowRules& { return rules[i / 4 * kN8Rows + i % 2]; }, quad_id(),
             [](int i) { return i % 4 / 2 * 8; });
         state.weigh(scores);
 
@@ -228,36 +228,36 @@ class DecodeBlock {
     __syncwarp();
   }
 
-  // The stewards' side. They keep the queries two segments ahead.
+  // The epilogue warps' side. They keep the queries two segments ahead.
 
-  __device__ void serve(const Agenda& agenda, int first, int warp) const {
+  __device__ void serve(const WorkList& list, int first, int warp) const {
     Loader loader = {call_, place_};
     if (first == 0) wait_for_prior_kernels();
-    for (int i = -2; i < agenda.count; ++i) {
+    for (int i = -2; i < list.count; ++i) {
       const int number = first + i;
       const bool loads_ahead =
-          (Loader::kWarps > 1 ? warp < Loader::kWarps : warp == (number & 1)) && i + 2 < agenda.count;
+          (Loader::kWarps > 1 ? warp < Loader::kWarps : warp == (number & 1)) && i + 2 < list.count;
       Staged& queries = control_.queries[number & 1];
-      if (loads_ahead) loader.fetch(agenda.segments[i + 2], i < 0);
+      if (loads_ahead) loader.fetch(list.segments[i + 2], i < 0);
       if (i >= 0) {
-        const bool writes = control_.plan.holds(agenda);
-        if (Loader::kHasNewKey) sync_group(1, kStewardThreads);  // It comes after the queries
+        const bool writes = control_.plan.holds(list);
+        if (Loader::kHasNewKey) sync_group(1, kEpilogueThreads);  // It comes after the queries
         control_.results_full.wait(number & 1);
-        if (writes) write_results(agenda.segments[i], queries);
+        if (writes) write_results(list.segments[i], queries);
         control_.results_free.arrive();
         if (loads_ahead) control_.results_free.wait(number & 1);  // Until all are done with these queries
       }
-      if (loads_ahead) loader.store(queries, agenda.segments[i + 2], control_.queries_full[number & 1]);
+      if (loads_ahead) loader.store(queries, list.segments[i + 2], control_.queries_full[number & 1]);
     }
   }
 
   __device__ void write_results(const Segment& segment, const Staged& queries) const {
-    constexpr int kThreadsPerRow = kHeadSize > 256 ? kStewardThreads : kHeadSize / 4;
+    constexpr int kThreadsPerRow = kHeadSize > 256 ? kEpilogueThreads : kHeadSize / 4;
     const int rows = min(kRows, segment.request.q_len * call_.group.value - place_.first_row);
     const int column = threadIdx.x % kThreadsPerRow * 4;
     if (column >= call_.head_size) return;
-#pragma unroll kBands
-    for (int row = threadIdx.x / kThreadsPerRow; row < rows; row += kStewardThreads / kThreadsPerRow) {
+#pragma unroll kN8s
+    for (int row = threadIdx.x / kThreadsPerRow; row < rows; row += kEpilogueThreads / kThreadsPerRow) {
       Partial<> parts[kMaxMathWarps], total;
       if constexpr (Loader::kHasNewKey) total = queries.new_key(row, column);
 #pragma unroll
@@ -304,26 +304,26 @@ void choose_rings(DecodeCall& call, int rows, const Gpu& gpu) {
        "; the limit is 384");
 }
 
-template <class Cache, int kHeadSize, int kBands = 1, class Loader = QueryLoader<Cache, kHeadSize, kBands>>
+template <class Cache, int kHeadSize, int kN8s = 1, class Loader = QueryLoader<Cache, kHeadSize, kN8s>>
 void launch_few_rows(typename Loader::Call& call, const Gpu& gpu) {
-  if constexpr (kBands == 1 && kHeadSize <= 256 && sizeof(Cache) < 4 &&
+  if constexpr (kN8s == 1 && kHeadSize <= 256 && sizeof(Cache) < 4 &&
                 std::is_same_v<typename Loader::Call, DecodeCall>) {
-    if (call.query_rows() > kBandRows) return launch_few_rows<Cache, kHeadSize, 2>(call, gpu);
+    if (call.query_rows() > kN8Rows) return launch_few_rows<Cache, kHeadSize, 2>(call, gpu);
   }
-  using Block = DecodeBlock<Cache, kHeadSize, kBands, Loader>;
-  call.block_rows = static_cast<int>(std::min<int64_t>(call.query_rows(), kBands * kBandRows));
+  using Block = DecodeBlock<Cache, kHeadSize, kN8s, Loader>;
+  call.block_rows = static_cast<int>(std::min<int64_t>(call.query_rows(), kN8s * kN8Rows));
   // The number of warps sets the order of the sums, so under batch_invariant the rows must not change it.
-  choose_rings<Block>(call, call.batch_invariant ? kBands * kBandRows : call.block_rows, gpu);
+  choose_rings<Block>(call, call.batch_invariant ? kN8s * kN8Rows : call.block_rows, gpu);
 
   call.segment_cost = 2, call.min_share = 4;
-  const int row_groups = plan_pieces(call, kBands * kBandRows);
+  const int row_groups = plan_pieces(call, kN8s * kN8Rows);
   plan_splits(call, call.kv_heads * row_groups, gpu);
   const int shared_bytes = std::max(Block::shared_bytes(call.step_tiles, call.stages, call.block_rows),
                                     gpu.device.solitary_shared_bytes());
   // Heads vary fastest, so blocks that run together read neighbouring bytes of the cache.
   const dim3 grid(call.kv_heads, row_groups, call.workers.value);
   launch<few_rows_decode_kernel<Block, typename Loader::Call>>(
-      gpu, {grid, kStewardThreads + call.step_tiles * kWarpSize, shared_bytes}, call);
+      gpu, {grid, kEpilogueThreads + call.step_tiles * kWarpSize, shared_bytes}, call);
   merge_splits(call, gpu);
 }
 

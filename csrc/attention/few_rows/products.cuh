@@ -2,9 +2,9 @@
 //
 // Both are transposed, scores^T = K q^T and out^T = V^T weights^T. Decoding has few query rows, and this
 // puts them on the MMA's side of 8 instead of its side of 16, which halves the MMAs and the registers.
-// A "band" is 8 query rows. In both results a lane holds rows 2 * quad_lane() and the next:
-//   scores[band][2 * i + j]      is key quad_id() + 8 * i, for the j-th of those rows;
-//   out[band][block][2 * i + j]  is column out_column(block, i).
+// An n8 tile is 8 query rows. In both results a lane holds rows 2 * quad_lane() and the next:
+//   scores[n8][2 * i + j]      is key quad_id() + 8 * i, for the j-th of those rows;
+//   out[n8][block][2 * i + j]  is column out_column(block, i).
 #pragma once
 
 #include "attention/request.cuh"
@@ -12,9 +12,9 @@
 
 namespace decodeops::attention {
 
-constexpr int kBandRows = 8;
+constexpr int kN8Rows = 8;
 
-template <class Cache, int kHeadSize, int kBands>
+template <class Cache, int kHeadSize, int kN8s>
 struct Products {
   static constexpr bool kIsFp8 = sizeof(Cache) == 1;
   using Operand = std::conditional_t<kIsFp8, half, Cache>;
@@ -70,32 +70,32 @@ struct Products {
     }
   }
 
-  __device__ static void score(SharedAddress keys, SharedAddress queries, float (&scores)[kBands][4]) {
+  __device__ static void score(SharedAddress keys, SharedAddress queries, float (&scores)[kN8s][4]) {
     // Two chains, so that an MMA need not wait for the one before, unless that leaves too few registers.
     constexpr int kSecond = !kIsFp8 || kHeadSize != 384;
-    float chains[2][kBands][4] = {};
+    float chains[2][kN8s][4] = {};
 #pragma unroll
     for (int block = 0; block < kBlocks; block += 2) {
       uint32_t k[2][4];
       load_keys(k[0], k[1], keys, block);
 #pragma unroll
-      for (int band = 0; band < kBands; ++band) {
+      for (int n8 = 0; n8 < kN8s; ++n8) {
         uint32_t q[4];
-        load_matrices(q, queries + band * kBandRows * kQueryPitch + block * 32);
-        mma<Operand>(chains[0][band], k[0], q[0], q[1]);
-        mma<Operand>(chains[kSecond][band], k[1], q[2], q[3]);
+        load_matrices(q, queries + n8 * kN8Rows * kQueryPitch + block * 32);
+        mma<Operand>(chains[0][n8], k[0], q[0], q[1]);
+        mma<Operand>(chains[kSecond][n8], k[1], q[2], q[3]);
       }
     }
 #pragma unroll
-    for (int i = 0; i < 4 * kBands; ++i)
+    for (int i = 0; i < 4 * kN8s; ++i)
       scores[i / 4][i % 4] = chains[0][i / 4][i % 4] + chains[1][i / 4][i % 4];
   }
 
-  __device__ static void accumulate(SharedAddress values, const float (&weights)[kBands][4],
-                                    float (&out)[kBands][kBlocks][4]) {
-    uint32_t w[kBands][2];
+  __device__ static void accumulate(SharedAddress values, const float (&weights)[kN8s][4],
+                                    float (&out)[kN8s][kBlocks][4]) {
+    uint32_t w[kN8s][2];
 #pragma unroll
-    for (int i = 0; i < 2 * kBands; ++i) {
+    for (int i = 0; i < 2 * kN8s; ++i) {
       const float* pair = &weights[i / 2][i % 2 * 2];
       w[i / 2][i % 2] =
           transpose_matrix(pack<Operand>(pair[0] * kWeightScale<Operand>, pair[1] * kWeightScale<Operand>));
@@ -105,9 +105,9 @@ struct Products {
       uint32_t v[2][4];
       load_values(v[0], v[1], values, block);
 #pragma unroll
-      for (int band = 0; band < kBands; ++band) {
-        mma<Operand>(out[band][block], v[0], w[band][0], w[band][1]);
-        mma<Operand>(out[band][block + 1], v[1], w[band][0], w[band][1]);
+      for (int n8 = 0; n8 < kN8s; ++n8) {
+        mma<Operand>(out[n8][block], v[0], w[n8][0], w[n8][1]);
+        mma<Operand>(out[n8][block + 1], v[1], w[n8][0], w[n8][1]);
       }
     }
   }
@@ -191,46 +191,45 @@ struct alignas(16) WarpResult {
 };
 
 // One warp's attention over the tiles that it has seen of a segment.
-template <class Cache, int kHeadSize, int kBands>
+template <class Cache, int kHeadSize, int kN8s>
 struct WarpState {
-  using Math = Products<Cache, kHeadSize, kBands>;
+  using Math = Products<Cache, kHeadSize, kN8s>;
 
-  Softmax softmax[kBands][2];  // Each lane sums only its own keys until the end
-  float out[kBands][Math::kBlocks][4] = {};
+  Softmax softmax[kN8s][2];  // Each lane sums only its own keys until the end
+  float out[kN8s][Math::kBlocks][4] = {};
 
   // Turns logits into weights in place.
-  __device__ void weigh(float (&logits)[kBands][4]) {
+  __device__ void weigh(float (&logits)[kN8s][4]) {
     bool exceeds = false;
 #pragma unroll
-    for (int i = 0; i < 4 * kBands; ++i) exceeds |= softmax[i / 4][i % 2].is_passed_by(logits[i / 4][i % 4]);
+    for (int i = 0; i < 4 * kN8s; ++i) exceeds |= softmax[i / 4][i % 2].is_passed_by(logits[i / 4][i % 4]);
     if (__any_sync(kAllLanes, exceeds)) {
 #pragma unroll
-      for (int i = 0; i < 2 * kBands; ++i) {
-        const int band = i / 2, j = i % 2;
-        const float factor =
-            softmax[band][j].raise(max_lanes<4>(fmaxf(logits[band][j], logits[band][2 + j])));
+      for (int i = 0; i < 2 * kN8s; ++i) {
+        const int n8 = i / 2, j = i % 2;
+        const float factor = softmax[n8][j].raise(max_lanes<4>(fmaxf(logits[n8][j], logits[n8][2 + j])));
 #pragma unroll
         for (int block = 0; block < Math::kBlocks; ++block) {
-          out[band][block][j] *= factor;
-          out[band][block][2 + j] *= factor;
+          out[n8][block][j] *= factor;
+          out[n8][block][2 + j] *= factor;
         }
       }
     }
 #pragma unroll
-    for (int i = 0; i < 4 * kBands; ++i)
+    for (int i = 0; i < 4 * kN8s; ++i)
       logits[i / 4][i % 4] = softmax[i / 4][i % 2].weigh(logits[i / 4][i % 4]);
   }
 
   __device__ void store(WarpResult<kHeadSize>* results, int rows) const {
 #pragma unroll
-    for (int i = 0; i < 2 * kBands; ++i) {
-      const int band = i / 2, j = i % 2, row = band * kBandRows + 2 * quad_lane() + j;
-      const float sum = sum_lanes<4>(softmax[band][j].sum);
+    for (int i = 0; i < 2 * kN8s; ++i) {
+      const int n8 = i / 2, j = i % 2, row = n8 * kN8Rows + 2 * quad_lane() + j;
+      const float sum = sum_lanes<4>(softmax[n8][j].sum);
       if (row >= rows) continue;
-      if (quad_id() == 0) results[row].softmax = {softmax[band][j].reference, sum};
+      if (quad_id() == 0) results[row].softmax = {softmax[n8][j].reference, sum};
 #pragma unroll
       for (int k = 0; k < 2 * Math::kBlocks; ++k) {
-        results[row].values[Math::out_column(k / 2, k % 2)] = out[band][k / 2][k % 2 * 2 + j];
+        results[row].values[Math::out_column(k / 2, k % 2)] = out[n8][k / 2][k % 2 * 2 + j];
       }
     }
   }

@@ -38,8 +38,8 @@ class PagedBlock {
     if (threadIdx.x == 2 * kWarpSize) shared_.plan.init();
     if (warp == 1) warm_parameters(call_);
     shared_.plan.draw_up(call_, place_, false);
-    shared_.plan.for_each_agenda(
-        call_, place_, false, [&](const Agenda& agenda, int first) { load(producer, agenda, first, warp); });
+    shared_.plan.for_each_list(call_, place_, false,
+                               [&](const WorkList& list, int first) { load(producer, list, first, warp); });
     if (warp == 0) write_unowned_tokens(call_, place_);
     producer.finish();
   }
@@ -47,7 +47,7 @@ class PagedBlock {
   __device__ void widen(int warp) const {
     Widener<Shape> widener = {context_, warp};
     shared_.plan.draw_up(call_, place_, false);
-    for_each_segment(false, [&](const Segment& segment, const Agenda&) {
+    for_each_segment(false, [&](const Segment& segment, const WorkList&) {
       Steps steps = {call_, segment};
       for (bool is_first = true, is_last = false; !is_last; is_first = false, steps.next()) {
         is_last = steps.is_last();
@@ -58,7 +58,7 @@ class PagedBlock {
 
   __device__ void consume(int warp) const {
     Consumer<Shape> consumer(context_, warp);
-    score_segments(consumer, warp == 0, [&](const Segment& segment, const Agenda&, Tiles& tiles) {
+    score_segments(consumer, warp == 0, [&](const Segment& segment, const WorkList&, Tiles& tiles) {
       typename Consumer<Shape>::Result result;
       consumer.attend(tiles, result);
       if (consumer.first_row() >= uniform(rows_of(segment.request))) return;
@@ -76,9 +76,9 @@ class PagedBlock {
 
   __device__ void consume_keys(int warp) const {
     QkConsumer<Shape> consumer(context_, warp);
-    score_segments(consumer, false, [&](const Segment& segment, const Agenda& agenda, Tiles& tiles) {
+    score_segments(consumer, false, [&](const Segment& segment, const WorkList& list, Tiles& tiles) {
       consumer.attend(tiles, [&](Softmax softmax) {
-        if (!uniform(shared_.plan.holds(agenda))) return Target();
+        if (!uniform(shared_.plan.holds(list))) return Target();
         return close_row(segment, consumer.own_row(), softmax, consumer.owns_row());
       });
     });
@@ -88,7 +88,7 @@ class PagedBlock {
     PvConsumer<Shape> consumer(context_, warp);
     shared_.plan.draw_up(call_, place_, warp == 0);
     wait_for_prior_kernels();
-    for_each_segment(warp == 0, [&](const Segment& segment, const Agenda&) {
+    for_each_segment(warp == 0, [&](const Segment& segment, const WorkList&) {
       consumer.attend(Steps{call_, segment}, call_.head_size,
                       [&](auto store) { with_result_type(segment, store); });
     });
@@ -97,29 +97,29 @@ class PagedBlock {
  private:
   template <class Work>
   __device__ void for_each_segment(bool plans, Work work) const {
-    shared_.plan.for_each_agenda(call_, place_, plans, [&](const Agenda& agenda, int) {
+    shared_.plan.for_each_list(call_, place_, plans, [&](const WorkList& list, int) {
 #pragma unroll 1
-      for (int i = 0, count = uniform(agenda.count); i < count; ++i) work(agenda.segments[i], agenda);
+      for (int i = 0, count = uniform(list.count); i < count; ++i) work(list.segments[i], list);
     });
   }
 
-  __device__ void load(Producer<Shape>& producer, const Agenda& agenda, int earlier_segments,
+  __device__ void load(Producer<Shape>& producer, const WorkList& list, int earlier_segments,
                        int warp) const {
-    RowFinder<false> finder(call_, agenda, warp, producer.lane_key(warp));
+    RowFinder<false> finder(call_, list, warp, producer.lane_key(warp));
     if (earlier_segments == 0) wait_for_prior_kernels();
     finder.fetch_page();
     const HeadCache keys(call_.k, place_.kv_head, Shape::kCacheBytes),
         values(call_.v, place_.kv_head, Shape::kCacheBytes);
 #pragma unroll 1
-    for (int i = 0; i < uniform(agenda.count); ++i) {
+    for (int i = 0; i < uniform(list.count); ++i) {
       // Where queries must wait for those of the segment before, the first keys go ahead of them.
       const int queries_turn = earlier_segments + i > 0 && call_.layout.query_stages == 1;
-      Steps steps = {call_, agenda.segments[i]};
+      Steps steps = {call_, list.segments[i]};
       bool is_done = false;
 #pragma unroll 1
       for (int turn = 0; !is_done || turn <= queries_turn; ++turn) {
         if (turn == queries_turn) {
-          const Request request = agenda.segments[i].request;
+          const Request request = list.segments[i].request;
           producer.load_queries([&](int row) { return query_rows(request, row); });
           continue;
         }
@@ -164,7 +164,7 @@ class PagedBlock {
     return min(call_.layout.rows, request.q_len * call_.group.value - place_.first_row);
   }
 
-  // Sets the rows' rules for each segment, and calls attend(segment, agenda, tiles).
+  // Sets the rows' rules for each segment, and calls attend(segment, list, tiles).
   template <class Attend>
   __device__ void score_segments(QueryUser<Shape>& consumer, bool plans, Attend attend) const {
     shared_.plan.draw_up(call_, place_, plans);
@@ -172,7 +172,7 @@ class PagedBlock {
     const QueryRow query(call_, place_.kv_head, place_.first_row + consumer.own_row());
     const HeadTerms terms = load_head_terms(call_, place_.kv_head, query.head);
     if (consumer.owns_row()) static_cast<HeadTerms&>(shared_.mainloop.rules[consumer.own_row()]) = terms;
-    for_each_segment(plans, [&](const Segment& segment, const Agenda& agenda) {
+    for_each_segment(plans, [&](const Segment& segment, const WorkList& list) {
       RowRules& rules = shared_.mainloop.rules[consumer.own_row()];
       __syncwarp();
       if (consumer.owns_row()) {
@@ -185,7 +185,7 @@ class PagedBlock {
       }
       __syncwarp();
       Tiles tiles = {{call_, segment}};
-      attend(segment, agenda, tiles);
+      attend(segment, list, tiles);
     });
   }
 

@@ -3,7 +3,7 @@
 // is its A operand, so FP8 is widened in registers. One warpgroup weighs a tile's keys, while one or two
 // others add up the values of the tile before. docs/attention-kernel.md has a drawing.
 //
-// Element [band][2 * i + j] of a product belongs to query row lane_row(2 * band + j).
+// Element [n8][2 * i + j] of a product belongs to query row lane_row(2 * n8 + j).
 #pragma once
 
 #include "attention/few_rows/products.cuh"
@@ -11,7 +11,7 @@
 
 namespace decodeops::attention {
 
-__device__ inline int lane_row(int i) { return i / 2 * kBandRows + 2 * quad_lane() + i % 2; }
+__device__ inline int lane_row(int i) { return i / 2 * kN8Rows + 2 * quad_lane() + i % 2; }
 
 // Widens a warp's operands from a slab of FP8.
 template <class Shape>
@@ -20,12 +20,12 @@ using SlabOperands = Products<typename Shape::Cache, 128, 1>;
 // Each warp scores 16 of every 64 keys, and all four keep the same reference for a row.
 template <class Shape>
 class QkConsumer : public QueryUser<Shape> {
-  static constexpr int kRows = Shape::kMaxRows, kBands = kRows / kBandRows, kLaneRows = 2 * kBands;
+  static constexpr int kRows = Shape::kMaxRows, kN8s = kRows / kN8Rows, kLaneRows = 2 * kN8s;
   static constexpr int kBlocks = Shape::kKeys / 64, kSpans = Shape::kSpans;
   using Base = QueryUser<Shape>;
   using Base::context_, Base::shared_, Base::queries_, Base::warp_, Base::meet;
-  using BlockScores = float[kBands][4];
-  using Scores = float[kBlocks * kBands][4];
+  using BlockScores = float[kN8s][4];
+  using Scores = float[kBlocks * kN8s][4];
 
  public:
   using Base::Base, Base::own_row, Base::owns_row;
@@ -46,9 +46,8 @@ class QkConsumer : public QueryUser<Shape> {
       score(logits, stage + !Shape::kIsLatent * Shape::kValueBytes);
       if ((is_last = tiles.is_last())) queries_.release();
       tiles.to_logits(
-          logits,
-          [&](int i) -> const RowRules& { return shared_.rules[lane_row(i / 4 % kBands * 2 + i % 2)]; },
-          warp_ * 16 + quad_id(), [](int i) { return i / 4 / kBands * 64 + i % 4 / 2 * 8; });
+          logits, [&](int i) -> const RowRules& { return shared_.rules[lane_row(i / 4 % kN8s * 2 + i % 2)]; },
+          warp_ * 16 + quad_id(), [](int i) { return i / 4 / kN8s * 64 + i % 4 / 2 * 8; });
       if constexpr (Shape::kIsSparse) hide_absent_keys(logits);
       if (any_passes(logits)) raise_references(logits, own, sums);
       store_weights(logits, sums, stage + Shape::kValueBytes);
@@ -86,7 +85,7 @@ class QkConsumer : public QueryUser<Shape> {
       for (BlockScores& span : spans) {
         fence_registers(span);
 #pragma unroll
-        for (int i = 0; i < 4 * kBands; ++i) scores[i / 4][i % 4] += span[i / 4][i % 4];
+        for (int i = 0; i < 4 * kN8s; ++i) scores[i / 4][i % 4] += span[i / 4][i % 4];
       }
     }
   }
@@ -124,7 +123,7 @@ class QkConsumer : public QueryUser<Shape> {
   __device__ void hide_absent_keys(Scores& logits) const {
     const uint32_t* is_present = shared_.is_present[tiles_.stage()] + warp_ * 16 + quad_id();
 #pragma unroll
-    for (int i = 0; i < 4 * kBands; ++i)
+    for (int i = 0; i < 4 * kN8s; ++i)
       if (!is_present[i % 4 / 2 * 8]) logits[i / 4][i % 4] = -INFINITY;
   }
 
@@ -133,7 +132,7 @@ class QkConsumer : public QueryUser<Shape> {
     float largest = logits[i / 2][i % 2];
 #pragma unroll
     for (int k = 1; k < 2 * kBlocks; ++k)
-      largest = fmaxf(largest, logits[k / 2 * kBands + i / 2][k % 2 * 2 + i % 2]);
+      largest = fmaxf(largest, logits[k / 2 * kN8s + i / 2][k % 2 * 2 + i % 2]);
     return largest;
   }
 
@@ -181,12 +180,12 @@ class QkConsumer : public QueryUser<Shape> {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) rows[i] = {shared_.references[lane_row(i)], sums[i]};
 #pragma unroll
-    for (int i = 0; i < 2 * kBlocks * kBands; ++i) {
-      const int block = i / 2 / kBands, band = i / 2 % kBands;
+    for (int i = 0; i < 2 * kBlocks * kN8s; ++i) {
+      const int block = i / 2 / kN8s, n8 = i / 2 % kN8s;
       const auto weigh = [&](int j) {
-        return rows[2 * band + j].weigh(logits[i / 2][i % 2 * 2 + j]) * kWeightScale<Operand>;
+        return rows[2 * n8 + j].weigh(logits[i / 2][i % 2 * 2 + j]) * kWeightScale<Operand>;
       };
-      store_shared(Slab::skip_chunks(slab, band) + (block * 64 + i % 2 * 8) * 128,
+      store_shared(Slab::skip_chunks(slab, n8) + (block * 64 + i % 2 * 8) * 128,
                    pack<Operand>(weigh(0), weigh(1)));
     }
 #pragma unroll
@@ -202,10 +201,10 @@ class QkConsumer : public QueryUser<Shape> {
 // warpgroup's slabs, which alternate with the other's.
 template <class Shape>
 class PvConsumer {
-  static constexpr int kBands = Shape::kMaxRows / kBandRows;
+  static constexpr int kN8s = Shape::kMaxRows / kN8Rows;
   static constexpr int kColumns = Shape::kHeadSize / Shape::kPvConsumers / 4, kBlocks = kColumns / 16;
   static constexpr bool kWidens = Shape::kCacheBytes == 1;
-  using Sums = float[kBlocks][1][kBands][4];
+  using Sums = float[kBlocks][1][kN8s][4];
 
  public:
   // `warp` counts the warps of all PV consumers.
@@ -233,7 +232,7 @@ class PvConsumer {
  private:
   __device__ static void rescale(Sums& out, const float* factors) {
 #pragma unroll
-    for (int i = 0; i < 2 * kBands; ++i) {
+    for (int i = 0; i < 2 * kN8s; ++i) {
       const float factor = factors[lane_row(i)];
 #pragma unroll
       for (int k = 0; k < 2 * kBlocks; ++k) out[k / 2][0][i / 2][k % 2 * 2 + i % 2] *= factor;
@@ -257,7 +256,7 @@ class PvConsumer {
 
   // A batch of operands is widened while the one before is multiplied.
   __device__ static void add_fp8(Sums& out, SharedAddress values, SharedAddress weights) {
-    constexpr int kBatch = kBlocks * kBands < 32 ? 2 : 1, kStepBytes = 16 * 128;
+    constexpr int kBatch = kBlocks * kN8s < 32 ? 2 : 1, kStepBytes = 16 * 128;
 #pragma unroll
     for (int first = 0; first < Shape::kKeys / 16; first += kBatch) {
 #pragma unroll
@@ -278,7 +277,7 @@ class PvConsumer {
     // A lane has two neighbouring columns of FP8 values. Others are 8 apart, until lanes swap one.
     const int first = first_column_ + (kWidens ? 2 * quad_id() : quad_id() + quad_id() % 2 * 7);
 #pragma unroll
-    for (int i = 0; i < 2 * kBands; ++i) {
+    for (int i = 0; i < 2 * kN8s; ++i) {
       const Target target = shared_.targets[lane_row(i)];
       T* const to = pinned(reinterpret_cast<T*>(target.row)) + first;
 #pragma unroll
