@@ -54,14 +54,16 @@ class Consumer : public QueryUser<Shape> {
       weigh(scores, tiles, result.softmax, factors);
       fence_registers(scores);
       // The branch also keeps ptxas from moving the wait ahead of the softmax that it should overlap.
-      if (!is_first && __any_sync(kAllLanes, factors[0] != 1 || factors[1] != 1)) {
-        finish_values(result);
+      if (!is_first) {
+        finish_values(result);  // By all four warps at this one place, whatever their factors
+        used_.release();
+        if (__any_sync(kAllLanes, factors[0] != 1 || factors[1] != 1)) {
 #pragma unroll
-        for (int i = 0; i < Shape::kHeadSize / 2; ++i)
-          result.out[i / 4 / kN8][i / 4 % kN8][i % 4] *= factors[i % 4 / 2];
+          for (int i = 0; i < Shape::kHeadSize / 2; ++i)
+            result.out[i / 4 / kN8][i / 4 % kN8][i % 4] *= factors[i % 4 / 2];
+        }
       }
       finish_values(result);
-      if (!is_first) used_.release();
 #pragma unroll
       for (int i = 0; i < Shape::kKeys / 4; ++i)
         weights[i / 4][i % 4] = pack<Operand>(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
