@@ -13,9 +13,6 @@
 
 namespace decodeops::gemv {
 
-// From the streaming warps to the epilogue's, which reach it in different places.
-__device__ inline void hand_sums_over() { sync_group(2, blockDim.x); }
-
 // A block's share of the product, and its shared memory.
 struct FewRowsBlock {
   const FewRowsCall& call;
@@ -188,7 +185,7 @@ __device__ inline void run_epilogue_thread(const FewRowsBlock& block, int thread
     if (group == 0) residual = outputs.fetch_residual(call, out_row(m));
   };
   fetch(first_m);
-  hand_sums_over();
+  sync_warps();  // The streaming warps have handed their sums over
 
 #pragma unroll 1
   for (int first = 0; first < out_rows; first += call.out_row_step) {
@@ -229,7 +226,7 @@ __global__ void __launch_bounds__(kMostFewRowsWarps* kWarpSize)
   const int warp = warp_id();
   if (warp < call.streaming_warps) {
     StreamingWarp<Format>(block, warp).run();
-    hand_sums_over();
+    sync_warps();
   } else {
     with_output_kind(call, [&](auto kind) {
       run_epilogue_thread<decltype(kind)::value>(block, threadIdx.x - call.streaming_warps * kWarpSize);
