@@ -14,8 +14,10 @@ def default(case: DeltaStep, inputs: DeltaInputs) -> Iterator[Call]:
     def run(
         state: Tensor, conv_state: Tensor, qkv: Tensor, a: Tensor, b: Tensor, z: Tensor
     ) -> tuple[Tensor, ...]:
-        out, shared = torch.empty_like(z), inputs.weights._asdict() | {"slots": inputs.slots}
-        decodeops.gated_delta_decode(out, state, conv_state.mT, qkv, a=a, b=b, z=z, null_slot=0, **shared)
+        out, shared = torch.empty_like(z), inputs.weights._asdict()
+        decodeops.gated_delta_decode(
+            out, state, conv_state.mT, qkv, a=a, b=b, z=z, slots=inputs.slots, null_slot=0, **shared
+        )
         return out, state, inputs.slots
 
     yield Call(run, inputs[:6], bytes_read=case.bytes_moved // 2)
