@@ -124,8 +124,7 @@ def _rotation(backbone: Any, is_borrowed: bool) -> Any:
 
 
 def _multiply(layer: Any, x: Tensor, **fusions: Any) -> Tensor:
-    # The step begins with an ordinary kernel, so whatever wrote the weights has ended.
-    return layer.decodeops.multiply(layer, x, layer.bias, constant_weights=True, **fusions)
+    return layer.decodeops.multiply(layer, x, layer.bias, **fusions)
 
 
 class Step:
