@@ -129,9 +129,6 @@ def _quantize(args: argparse.Namespace) -> None:
         by_reason[reason].append(name)
     for reason, names in by_reason.items():
         print(f"Not quantised ({reason}): {some(names)}", file=sys.stderr)
-    if done.has_experts and args.format == "nvfp4":
-        advice = "import decodeops.integrations.transformers first"
-        print(f"transformers' own quantizer misreads NVFP4 experts: {advice}", file=sys.stderr)
     kind = args.format.upper()
     if args.format == "int4":
         kind += f" in groups of {done.layout.group_size}" if done.layout.group_size else ""

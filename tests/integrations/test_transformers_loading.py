@@ -173,10 +173,22 @@ def test_experts_are_quantised_at_load_and_saved(tmp_path, family, weights):
     model = load(tmp_path / "floats", quantization_config=DecodeopsConfig(weights))
     assert isinstance(model.model.layers[0].mlp.experts, StackedExperts)
     assert_near(model, source, 0.15 if weights == "fp8" else 0.5)
+    if weights == "nvfp4":  # The stock quantizer drops the experts' global scales, whoever wrote them
+        with pytest.raises(ValueError, match="cannot be saved in NVFP4"):
+            model.save_pretrained(tmp_path / "packed")
+        assert not (tmp_path / "packed").exists()
+        return
     model.save_pretrained(tmp_path / "packed")
     assert_near(load(tmp_path / "packed"), model, 0)
-    if weights != "nvfp4":  # The stock quantizer drops the experts' global scales, whoever wrote them
-        assert_near(load_stock(tmp_path / "packed"), model, 0.15 if weights == "fp8" else 0.04)
+    assert_near(load_stock(tmp_path / "packed"), model, 0.15 if weights == "fp8" else 0.04)
+
+
+def test_one_zero_point_for_each_row_is_saved(tmp_path):
+    small_model("qwen2").bfloat16().save_pretrained(tmp_path / "floats")
+    model = load(tmp_path / "floats", quantization_config=DecodeopsConfig(group_size=None, symmetric=False))
+    model.save_pretrained(tmp_path / "packed")
+    assert_near(load(tmp_path / "packed"), model, 0)
+    assert_near(load_stock(tmp_path / "packed"), model, 0.04)
 
 
 def test_a_layer_whose_weight_the_model_reads_is_left(tmp_path):

@@ -29,8 +29,11 @@ def source(tmp_path):
 
 
 @backends.on_public_ops
-@pytest.mark.parametrize("weights", ["int4", "nvfp4", "fp8"])
-@pytest.mark.parametrize(("family", "stacked"), [("qwen2", False), ("qwen3_moe", False), ("qwen3_moe", True)])
+@pytest.mark.parametrize(
+    ("family", "stacked", "weights"),
+    [("qwen2", False, weights) for weights in ("int4", "nvfp4", "fp8")]
+    + [("qwen3_moe", stacked, weights) for stacked in (False, True) for weights in ("int4", "fp8")],
+)
 def test_every_reader_gets_the_model_that_quantising_at_load_gives(
     backend, tmp_path, family, stacked, weights
 ):
@@ -44,8 +47,15 @@ def test_every_reader_gets_the_model_that_quantising_at_load_gives(
 
     logits, expected = models.load(folder, 1, 16, device="cpu")(tokens), load(folder)(tokens).logits.detach()
     assert ((logits - expected).norm(dim=2) / expected.norm(dim=2)).median() < 0.04
-    if not stacked and (family, weights) != ("qwen3_moe", "nvfp4"):  # Whose global scales it drops
+    if not stacked:
         assert_near(load_stock(folder), model, 0.15 if weights == "fp8" else 0.06)
+
+
+def test_experts_that_transformers_would_misread_are_not_written(tmp_path, capsys):
+    small_model("qwen3_moe").bfloat16().save_pretrained(tmp_path / "source")
+    assert quantize(tmp_path / "source", tmp_path / "packed", "--format", "nvfp4") == 1
+    assert "experts cannot be saved in NVFP4" in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
 
 def test_it_reports_its_work_and_keeps_the_tokenizer(source, tmp_path, capsys):

@@ -61,6 +61,15 @@ def choose_layouts(matrices: Mapping[str, Packed]) -> dict[str, Layout]:
     return {name: layout_of(packed) for name, packed in matrices.items()}
 
 
+def check_stacked_experts(name: str, layout: Layout) -> None:
+    """For experts that transformers stacks as it loads them."""
+    if layout == NVFP4:
+        raise ValueError(
+            f"{name} cannot be saved in NVFP4: transformers would drop these experts' global scales without "
+            "a word, and compute wrong logits. Choose INT4 or FP8"
+        )
+
+
 def to_tensors(layer: str, packed: Packed, layout: Layout) -> dict[str, Tensor]:
     """The layer's tensors by their full names, as copies on the CPU."""
     if isinstance(packed, Int4Weight):
@@ -96,8 +105,9 @@ def _from_int4(packed: Int4Weight, layout: Layout) -> dict[str, Tensor]:
             tensors["weight_g_idx"] = (columns // layout.group_size).int()
     if not layout.symmetric:
         zeros = torch.zeros_like(packed.scales, dtype=torch.int8) if packed.zeros is None else packed.zeros
-        nibbles = F.pad(zeros.T + 8, (0, -outputs % 8)).to(torch.uint8).contiguous()
-        tensors["weight_zero_point"] = join_nibbles(nibbles).view(torch.int32).T
+        nibbles = F.pad(zeros.T + 8, (0, -outputs % 8)).to(torch.uint8)
+        packed_zeros = join_nibbles(nibbles.flatten()).view(torch.int32)
+        tensors["weight_zero_point"] = packed_zeros.view(len(nibbles), -1).T
     return tensors | {"weight_packed": words}
 
 

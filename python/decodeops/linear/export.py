@@ -47,7 +47,10 @@ def export(
         else:
             layers |= _stored_experts(names, name, module, as_stored)
     layouts = compressed.choose_layouts({name: packed for name, (packed, _) in layers.items()})
+    linears = {*aliases.values()}
     for name, (packed, bias) in layers.items():
+        if name not in linears:
+            compressed.check_stacked_experts(name, layouts[name])
         tensors |= compressed.to_tensors(name, packed, layouts[name])
         tensors |= {} if bias is None else {f"{name}.bias": bias.detach().clone()}
 

@@ -38,7 +38,6 @@ _COMPANIONS = (
 class Summary(NamedTuple):
     layout: compressed.Layout
     matrices: int
-    has_experts: bool
     left: dict[str, str]  # The reason for each layer that was not quantised
     bytes_read: int
     bytes_written: int
@@ -70,7 +69,7 @@ def quantize_folder(
         shard_size = min(_LARGEST_SHARD, max(path.stat().st_size for path in shards))
         written = _write_shards(source.converted(bar.update), draft, shard_size)
         (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
-    return Summary(rounding.layout, len(source.layers), source.has_experts, source.left, total, written)
+    return Summary(rounding.layout, len(source.layers), source.left, total, written)
 
 
 def _blank_model(model: str, settings: Mapping[str, Any]) -> Any:
@@ -108,6 +107,8 @@ class _Source:
         self.has_experts = any(map(EXPERT.fullmatch, self.layers))
         modules = {*self.matrices.values(), *self.stacks.values()}
         self.left = rounding.left | dict.fromkeys(rounding.inputs.keys() - modules, "it is stored fused")
+        for name in sorted(modules & rounding.experts.keys()):
+            compressed.check_stacked_experts(name, rounding.layout)
         if not modules:
             raise ValueError("the checkpoint has no layer that can be quantised")
 
