@@ -124,6 +124,8 @@ def test_a_config_in_a_file_of_its_own(tmp_path):
         (dict.fromkeys(f"{UP}.{key}" for key in ("qweight", "qzeros", "scales", "g_idx")), f"lacks {UP}"),
         ({f"{UP}.pre_quant_scale": torch.ones(128)}, "pre_quant_scale is not supported"),
         ({"model.norm.weight": torch.ones(1)}, "model.norm.weight must be of shape"),
+        ({"model.layers.0.self_attn.q_norm.weight": torch.ones(16)}, "no place for .*q_norm"),
+        ({"model.layers.9.input_layernorm.weight": torch.ones(128)}, "no place for model.layers.9"),
     ],
 )
 def test_no_layer_is_left_random_or_misread(tmp_path, changes, message):
@@ -131,6 +133,21 @@ def test_no_layer_is_left_random_or_misread(tmp_path, changes, message):
     edit_tensors(tmp_path, changes)
     with pytest.raises(ValueError, match=message):
         load(tmp_path)
+
+
+def test_tensors_that_change_nothing_are_passed_over(tmp_path):
+    exact = write_quantised("qwen2", "gptq", KINDS["gptq"], tmp_path)
+    spare = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
+    edit_tensors(tmp_path, spare | {"model.layers.0.input_layernorm.bias": torch.zeros(128)})
+    assert_near(load(tmp_path), exact, 0.005)
+
+
+def test_an_adapter_is_not_ignored(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.integrations.peft.is_peft_available", lambda: False)
+    write_quantised("qwen2", "gptq", KINDS["gptq"], tmp_path)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="adapters are not supported"):
+        transformers.Qwen2ForCausalLM.from_pretrained(tmp_path)
 
 
 def test_a_scheme_that_we_cannot_run_is_left_to_transformers(tmp_path):

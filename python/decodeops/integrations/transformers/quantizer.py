@@ -7,6 +7,7 @@ are exchanged once all is loaded, so transformers' initialisation only meets tho
 
 from collections import defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,13 +19,14 @@ from transformers.quantizers import HfQuantizer
 from decodeops._dtypes import FLOATS
 from decodeops.formats.checkpoints import Packed
 from decodeops.formats.schemes import refuse_unsupported
+from decodeops.formats.spare import is_spare
 from decodeops.integrations.transformers.config import DecodeopsConfig
 from decodeops.linear._stored_names import StoredNames, some
 from decodeops.linear.modules import PackedLinear, layer_for
 from decodeops.linear.placement import Replacement, check_floats, check_tensor, plan, quantised_layers
 from decodeops.linear.recipe import Recipe, Rounding
 from decodeops.linear.routed import experts_for, stacks_of, unstack
-from decodeops.models.files import separate_quantization
+from decodeops.models.files import check_model_name, separate_quantization
 
 _WAITING = "decodeops_stored_"
 
@@ -59,6 +61,8 @@ class DecodeopsQuantizer(HfQuantizer):
             return weight_conversions
         if self._files is None and config.stored is not None:
             raise ValueError("a quantised state_dict cannot be read: use decodeops.linear.load_linears")
+        if self._files:
+            check_model_name(Path(self._files[0]).parent)  # Without PEFT, transformers ignores an adapter
         names = StoredNames(model, weight_conversions)
         tensors = {key: each for file in self._files or () for key, each in load_state_dict(file).items()}
         self._blanks, self._in_fp32 = dict(names.wanted), names.kept_in_fp32()
@@ -124,6 +128,21 @@ def _install(model: nn.Module, name: str, new: nn.Module | Tensor) -> None:
     model.set_submodule(name, new.train(old.training))
 
 
+def _refuse_surplus(names: StoredNames, tensors: Mapping[str, Tensor]) -> None:
+    """transformers would only list them, and run another model than the checkpoint's."""
+    surplus = [
+        key
+        for key, tensor in tensors.items()
+        if not any(name in names.wanted or names.is_unwanted(name) for name in names.targets(key))
+        and not is_spare(key, tensor)
+    ]
+    if surplus:
+        raise ValueError(
+            f"{type(names.model).__name__} has no place for {some(surplus)} of the checkpoint: "
+            "load it with the class and the config that it is for"
+        )
+
+
 class _Lookup(WeightRenaming):
     """Renames whole keys, after all of the model's own rules."""
 
@@ -153,6 +172,8 @@ class _Reading:
             if not homeless:
                 raise
             raise ValueError(f"{error}; and the model has no place for its {some(homeless)}") from None
+        if self.model.can_generate():  # Any other leaves the checkpoint's head out on purpose
+            _refuse_surplus(names, floats)
 
         for name, replacement in self.modules.items():
             module = self.model.get_submodule(name)
