@@ -99,8 +99,11 @@ def test_from_pretrained_gives_the_same_model(tmp_path, family, kind, options):
         assert_near(load_stock(tmp_path), model, 0.04)
 
 
-@pytest.mark.parametrize("kind", ["gptq-reordered", "awq", "modelopt", "fp8-blocks"])
-@pytest.mark.parametrize("family", ["qwen3", "mixtral"])
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [(family, kind) for family in ("qwen3", "mixtral") for kind in ("gptq-reordered", "awq", "fp8-blocks")]
+    + [("qwen3", "modelopt")],  # NVFP4 experts are refused
+)
 def test_a_checkpoint_of_another_format_is_saved_without_rounding(tmp_path, family, kind):
     write_quantised(family, kind, (CONFIGS | FP8_CONFIGS)[kind], tmp_path / "source")
     model = load(tmp_path / "source")
