@@ -43,8 +43,8 @@ class Model:
         self.config = config = checkpoint.config
         stored = checkpoint.tensors()
         is_packed = any(each.itemsize < 2 or not each.is_floating_point() for each in stored.values())
-        if is_packed or config.mixture or config.window:
-            raise ValueError("this example runs only dense 16-bit models with full attention")
+        if is_packed or config.mixture or config.length_limit:
+            raise ValueError("this example runs only dense 16-bit models with full or sliding attention")
         self.tensors = {name: each.to(device, torch.bfloat16) for name, each in stored.items()}
         shape = (config.layers, 2, pages, PAGE_SIZE, config.kv_heads, config.head_size)
         self.cache = torch.empty(shape, dtype=torch.bfloat16, device=device)
@@ -68,7 +68,8 @@ class Model:
             places = batch["positions"], batch["slots"]
             decodeops.rope_append_kv(q, k_cache, v_cache, k, v, self.cos_sin, *places, norm_eps=eps, **norms)
             lengths = {"seq_lens": batch["seq_lens"], "q_indptr": batch["q_indptr"], "max_q_len": max_q_len}
-            out, _ = decodeops.gqa_paged_decode(q, k_cache, v_cache, None, batch["table"], **lengths)
+            caches, window = (k_cache, v_cache), config.window_of(index)
+            out, _ = decodeops.gqa_paged_decode(q, *caches, None, batch["table"], **lengths, window=window)
             x = linear("self_attn.o_proj", out.flatten(1), residual=x)
 
             h = decodeops.rmsnorm(x, weight("post_attention_layernorm"), eps)

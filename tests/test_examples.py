@@ -20,7 +20,7 @@ def requests(temperature=0.0):
 
 
 @backends.on_public_ops
-@pytest.mark.parametrize("family", ["qwen2-yarn", "qwen3", "llama3"])
+@pytest.mark.parametrize("family", ["qwen2-yarn", "qwen2-window", "qwen3", "llama3"])
 def test_each_token_is_as_likely_as_any_to_transformers(backend, tmp_path, family):
     """Pages are so few that requests wait and reuse them, and prompts are longer than the budget."""
     server = example.Server(models.Checkpoint(save(family, tmp_path)), backend.device, pages=9, budget=20)

@@ -21,6 +21,7 @@ from support.models import (
     FAMILIES,
     MIXTURES,
     SIZES,
+    SLIDING,
     YARN,
     edit_config,
     random_model,
@@ -71,12 +72,17 @@ def test_logits_are_as_close_to_fp32_as_transformers_own(backend, family, dtype,
     assert_as_close(in_passes(model, TOKENS), theirs, exact)
 
 
+FIRST_SLIDES = {"layer_types": ["sliding_attention", "full_attention"]}
 SETTINGS = {
     "yarn-top-level-length": ("qwen2-yarn", {"original_max_position_embeddings": 8}),
     "llama3-top-level-length": ("llama3", {"original_max_position_embeddings": 512}),
     "yarn-attn_factor": ("qwen2-yarn", {"rope_parameters": YARN | {"attn_factor": 0.5, "truncate": True}}),
     "yarn-untruncated": ("qwen2-yarn", {"rope_parameters": YARN | {"truncate": False}}),
-    "no-layer-slides": ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "layer_types": None}),
+    "no-layer-slides": ("qwen2", SLIDING | {"layer_types": None}),
+    "every-layer-slides": ("mistral", {"sliding_window": 8}),
+    "later-layers-slide": ("qwen2-window", {"layer_types": None}),
+    "listed-layers-slide": ("qwen3", SLIDING | FIRST_SLIDES),
+    "listed-layers-of-mistral-slide": ("mistral", {"sliding_window": 8} | FIRST_SLIDES),
     "window-that-is-off": ("qwen3", {"use_sliding_window": False, "sliding_window": 8}),
     "window-as-long-as-the-cache": ("llama3", {"sliding_window": 80}),
 }

@@ -86,7 +86,8 @@ def test_sampled_tokens_are_those_of_the_op_with_or_without_speculation(backend)
 
 @on_both
 @pytest.mark.parametrize(
-    ("family", "quantize"), [("qwen3", None), ("qwen3", "int4"), ("qwen3", "nvfp4"), ("qwen3-moe", None)]
+    ("family", "quantize"),
+    [("qwen3", None), ("qwen3", "int4"), ("qwen3", "nvfp4"), ("qwen3-moe", None), ("qwen2-window", None)],
 )
 def test_speculation_gives_exactly_the_plain_tokens(backend, family, quantize):
     count, speculation = 40, SPECULATIONS[1]

@@ -12,6 +12,7 @@ from support.models import (
     FAMILIES,
     LLAMA3,
     SIZES,
+    SLIDING,
     edit_config,
     random_model,
     random_tokens,
@@ -23,7 +24,6 @@ from support.weights import quantise_stored
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 MOE = {"model_type": "qwen3_moe", **EXPERTS}
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'5a' * 32}\nsize 269060552\n"
-SLIDING = {"use_sliding_window": True, "sliding_window": 8}
 YARN = {"rope_type": "yarn", "factor": 4}
 
 
@@ -54,11 +54,10 @@ def edit_weights(folder, changes):
         ({"model_type": "gemma2"}, "model_type='gemma2'"),
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "architectures="),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
-        (SLIDING | {"max_window_layers": 1}, "sliding_window=8 is not supported .* at most 8"),
-        (SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}, "sliding_window=8"),
-        (SLIDING | MOE | {"layer_types": ["full_attention"] * 2}, "sliding_window=8"),
-        ({"model_type": "llama", "sliding_window": 8}, "sliding_window=8"),
-        ({"model_type": "mistral", "sliding_window": 8}, "sliding_window=8"),
+        (SLIDING | {"max_window_layers": "1"}, "max_window_layers must be an integer, got '1'"),
+        (SLIDING | {"layer_types": ["sliding_attention"]}, "layer_types must list the 2 layers, got 1"),
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window must be a positive integer, got 0"),
+        ({"model_type": "llama", "sliding_window": 8}, "sliding_window=8 is not supported .* at most 8"),
         ({"model_type": "llama", "attention_chunk_size": 8}, "attention_chunk_size=8"),
         (MOE | {"attention_chunk_size": 8}, "attention_chunk_size=8"),
         ({"model_type": "llama", "is_causal": False}, "is_causal=False"),

@@ -25,18 +25,21 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 LLAMA3 |= {"rope_theta": 5e5, "original_max_position_embeddings": 32}
 YARN = {"rope_type": "yarn", "factor": 256.0, "rope_theta": 1e6, "original_max_position_embeddings": 64}
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
+SLIDING = {"use_sliding_window": True, "sliding_window": 8}
 FAMILIES = {
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen2-yarn": ("qwen2", {"rope_parameters": YARN}),
     "qwen3": ("qwen3", {"head_dim": 64}),
     "llama3": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
     "mistral": ("mistral", {"sliding_window": None, "head_dim": 64}),
+    "qwen2-window": ("qwen2", SLIDING | {"max_window_layers": 1}),
     "llama-biases": ("llama", {"rope_parameters": LINEAR, "attention_bias": True, "mlp_bias": True}),
 }
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
 MIXTURES = {
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "head_dim": 64}),
     "qwen3-moe-listed": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [1], "moe_intermediate_size": 40}),
+    "qwen3-moe-window": ("qwen3_moe", EXPERTS | SLIDING),
     "qwen3-moe-stepped": ("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2, "attention_bias": True}),
 }
 

@@ -33,9 +33,18 @@ class Placement(NamedTuple):
         )
 
 
-def attend(q: Tensor, k_cache: Tensor, v_cache: Tensor, at: Placement, batch_invariant: bool) -> Tensor:
+def attend(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, at: Placement, window: int | None, batch_invariant: bool
+) -> Tensor:
     """Causal attention of q [T, Hq, D], whose own keys and values are in the caches already."""
     k, v = k_cache[at.rows], v_cache[at.rows]
     return flash_decode(
-        q, k, v, at.seq_lens, q_indptr=at.q_indptr, max_q_len=at.width, batch_invariant=batch_invariant
+        q,
+        k,
+        v,
+        at.seq_lens,
+        q_indptr=at.q_indptr,
+        max_q_len=at.width,
+        window=window,
+        batch_invariant=batch_invariant,
     )[0]

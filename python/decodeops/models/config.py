@@ -1,7 +1,7 @@
 """What the decoder needs to know of a model, and how a Hugging Face config.json says it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -60,7 +60,14 @@ class Mixture(NamedTuple):
 
 
 class Window(NamedTuple):
-    """Attention is full only up to `size` tokens, so the decoder takes no more."""
+    """Sliding-window attention."""
+
+    size: int  # The positions that a token sees, its own included
+    full_blocks: tuple[int, ...] = ()  # Which see all positions
+
+
+class LengthLimit(NamedTuple):
+    """A setting that trims transformers' cache but not its mask, so longer contexts have no one result."""
 
     setting: str
     size: int
@@ -87,9 +94,13 @@ class ModelConfig:
     quantization: Settings | None = None  # A quantised checkpoint's `quantization_config`
     mixture: Mixture | None = None
     window: Window | None = None
+    length_limit: LengthLimit | None = None
 
     def mixture_of(self, block: int) -> Mixture | None:
         return self.mixture if self.mixture and block not in self.mixture.dense_blocks else None
+
+    def window_of(self, block: int) -> int | None:
+        return self.window.size if self.window and block not in self.window.full_blocks else None
 
     @classmethod
     def from_json(cls, settings: Settings) -> "ModelConfig":
@@ -113,6 +124,7 @@ class ModelConfig:
         attention_bias = family not in ("mistral", "qwen2") and _flag(settings, "attention_bias")
         layers = _count(settings, "num_hidden_layers")
         _require_at_most("num_hidden_layers", layers, _MOST_LAYERS)
+        window = _read_window(settings, str(family), layers)
         quantization = _section(settings, "quantization_config") or _section(settings, "compression_config")
         return cls(
             vocab_size=_count(settings, "vocab_size"),
@@ -133,7 +145,8 @@ class ModelConfig:
             end_tokens=read_end_tokens(settings),
             quantization=quantization or None,
             mixture=_read_mixture(settings, layers) if family == "qwen3_moe" else None,
-            window=_read_window(settings, str(family), layers),
+            window=None if family == "llama" else window,
+            length_limit=_read_length_limit(settings, str(family), window),
         )
 
 
@@ -159,25 +172,35 @@ def _refuse_variants(settings: Settings, architecture: str) -> None:
 
 
 def _read_window(settings: Settings, family: str, layers: int) -> Window | None:
-    """The shortest span that transformers' masks or its KV cache would hold some layer to."""
-    sizes = {key: settings.get(key) for key in ("sliding_window", "attention_chunk_size")}
+    is_on = settings.get("sliding_window", 4096 if family.startswith("qwen") else None) is not None
     if family.startswith("qwen"):
-        is_on = _flag(settings, "use_sliding_window")
-        sizes["sliding_window"] = settings.get("sliding_window", 4096) if is_on else None
+        is_on &= _flag(settings, "use_sliding_window")
     layer_types = _list(settings, "layer_types")
     for layer_type in layer_types:
-        is_sized = layer_type == "sliding_attention" and sizes["sliding_window"] is not None
-        _require("layer_types", "full_attention" if is_sized else layer_type, "full_attention")
+        _require("layer_types", layer_type, "full_attention", *["sliding_attention"] * is_on)
+    if not is_on:
+        return None
 
+    full_blocks: Sequence[int] = ()
     if layer_types and family != "qwen3_moe":  # Whose mask goes by the window alone
-        slides = "sliding_attention" in layer_types
-        sizes = {"sliding_window": sizes["sliding_window"]} if slides else {}
+        if len(layer_types) != layers:
+            raise ValueError(f"config: layer_types must list the {layers} layers, got {len(layer_types)}")
+        full_blocks = [block for block, kind in enumerate(layer_types) if kind == "full_attention"]
     elif family in ("qwen2", "qwen3"):
-        first = settings.get("max_window_layers", 28)
-        if isinstance(first, int) and first >= layers:
-            del sizes["sliding_window"]
-    windows = [Window(key, _count(sizes, key)) for key, size in sizes.items() if size is not None]
-    return min(windows, key=lambda window: window.size, default=None)
+        if type(first := settings.get("max_window_layers", 28)) is not int:
+            raise ValueError(f"config: max_window_layers must be an integer, got {first!r}")
+        full_blocks = range(min(first, layers))
+    if len(full_blocks) == layers:
+        return None
+    return Window(_count(settings, "sliding_window", 4096), tuple(full_blocks))
+
+
+def _read_length_limit(settings: Settings, family: str, window: Window | None) -> LengthLimit | None:
+    limits = [LengthLimit("sliding_window", window.size)] if window and family == "llama" else []
+    key = "attention_chunk_size"
+    if settings.get(key) is not None and not settings.get("layer_types"):
+        limits.append(LengthLimit(key, _count(settings, key)))
+    return min(limits, key=lambda limit: limit.size, default=None)
 
 
 def _read_mixture(settings: Settings, layers: int) -> Mixture | None:

@@ -29,7 +29,7 @@ class DecoderBlock(nn.Module):
         dtype: bf16 or fp16, of the activations, the cache and unquantised weights.
         batch_invariant: Gives a token the same bits whatever else a pass of up to 32 tokens a row holds.
         cos_sin: A rotary table to share with other blocks.
-        index: The block's place in the model, which decides whether it has experts.
+        index: The block's place in the model, which decides whether it has experts or a sliding window.
 
     Attributes:
         length: The tokens that `forward` has put in each row of the cache.
@@ -56,6 +56,8 @@ class DecoderBlock(nn.Module):
             raise ValueError(f"dtype must be bfloat16 or float16, got {dtype}")
         self.config, self.index, self.batch_invariant = config, index, batch_invariant
         self.batch_size, self.max_length, self.length = batch_size, max_length, 0
+        window = config.window_of(index)
+        self.window = window if window and window < max_length else None
         self.is_loaded = False
         shape = (batch_size, max_length, config.kv_heads, config.head_size)
         with torch.inference_mode(False):  # Or the cache could be written only in that mode
@@ -122,11 +124,11 @@ class DecoderBlock(nn.Module):
         if suits_one_op and at.width == 1 and not self.batch_invariant:
             out = q.new_empty(q.shape)
             decodeops.rope_paged_decode(
-                out, *caches, q, *new, None, self.pages[at.rows], at.positions, **norms
+                out, *caches, q, *new, None, self.pages[at.rows], at.positions, window=self.window, **norms
             )
             return out
         decodeops.rope_append_kv(q, *caches, *new, **norms)
-        return attend(q, *caches, at, self.batch_invariant)
+        return attend(q, *caches, at, self.window, self.batch_invariant)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         """Appends one or more tokens to each row: [batch_size, tokens, hidden] in, and the same out."""
@@ -281,9 +283,9 @@ def check_cache_size(config: ModelConfig, batch_size: int, max_length: int) -> N
         raise ValueError(f"batch_size must be at least 1, got {batch_size}")
     if not 1 <= max_length <= config.max_positions:
         raise ValueError(f"max_length must be from 1 to the model's {config.max_positions}, got {max_length}")
-    if config.window and max_length > config.window.size:
-        setting, size = config.window
+    if config.length_limit and max_length > config.length_limit.size:
+        setting, size = config.length_limit
         raise UnsupportedModel(
             f"{setting}={size} is not supported in a context of {max_length} tokens: "
-            f"attention is always full, so max_length must be at most {size}"
+            f"this family's masks do not follow it, so max_length must be at most {size}"
         )

@@ -27,6 +27,7 @@ MOST_KEYS_WITH_DRAFTS = 32768  # Each token reads its request's keys anew, of wh
 class _Options(NamedTuple):
     """What the blocks of one call share."""
 
+    window: int | None
     group_size: int | None
     gate_layout: GateLayout
     top_k: int | None
@@ -90,10 +91,9 @@ def _options(block: DecoderBlock, tokens: int, at: Placement) -> _Options | None
     if any(min(size, inputs) != min(group_size, inputs) for size, inputs in sizes):
         return None
     if mixture:
-        return _Options(group_size or None, "stacked", mixture.top_k, mixture.renormalize)
-    return _Options(
-        group_size or None, "stacked" if isinstance(block.gate_up, Fp8Linear) else "interleaved", None, False
-    )
+        return _Options(block.window, group_size or None, "stacked", mixture.top_k, mixture.renormalize)
+    gate_layout: GateLayout = "stacked" if isinstance(block.gate_up, Fp8Linear) else "interleaved"
+    return _Options(block.window, group_size or None, gate_layout, None, False)
 
 
 def _run_together(blocks: list[DecoderBlock], x: Tensor, at: Placement, options: _Options) -> None:
