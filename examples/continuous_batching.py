@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,10 +54,10 @@ class Model:
     def __call__(self, batch: dict[str, Tensor], max_q_len: int) -> Tensor:
         """The token that follows each request's last one."""
         config, eps, embedding = self.config, self.config.norm_eps, self.tensors["model.embed_tokens.weight"]
-        x = embedding[batch["tokens"]]
+        x, starts = embedding[batch["tokens"]], batch["q_indptr"]
         for index, (k_cache, v_cache) in enumerate(self.cache):
 
-            def weight(name: str, kind: str = "weight", index: int = index) -> Tensor:
+            def weight(name: str, kind: str = "weight", index: int = index) -> Any:
                 return self.tensors.get(f"model.layers.{index}.{name}.{kind}")
 
             def linear(name: str, x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -67,16 +68,17 @@ class Model:
             norms = {name: weight(f"self_attn.{name}") for name in ("q_norm", "k_norm")}  # Qwen3 has them
             places = batch["positions"], batch["slots"]
             decodeops.rope_append_kv(q, k_cache, v_cache, k, v, self.cos_sin, *places, norm_eps=eps, **norms)
-            lengths = {"seq_lens": batch["seq_lens"], "q_indptr": batch["q_indptr"], "max_q_len": max_q_len}
-            caches, window = (k_cache, v_cache), config.window_of(index)
-            out, _ = decodeops.gqa_paged_decode(q, *caches, None, batch["table"], **lengths, window=window)
+            paged, window = (k_cache, v_cache, None, batch["table"]), config.window_of(index)
+            out, _ = decodeops.gqa_paged_decode(
+                q, *paged, seq_lens=batch["seq_lens"], q_indptr=starts, max_q_len=max_q_len, window=window
+            )
             x = linear("self_attn.o_proj", out.flatten(1), residual=x)
 
             h = decodeops.rmsnorm(x, weight("post_attention_layernorm"), eps)
             gate_up = torch.cat([linear("mlp.gate_proj", h), linear("mlp.up_proj", h)], dim=1)
             x = linear("mlp.down_proj", decodeops.silu_and_mul(gate_up), residual=x)
 
-        last = decodeops.rmsnorm(x[batch["q_indptr"][1:] - 1], self.tensors["model.norm.weight"], eps)
+        last = decodeops.rmsnorm(x[starts[1:] - 1], self.tensors["model.norm.weight"], eps)
         logits = decodeops.gemv(self.tensors.get("lm_head.weight", embedding), last, out_dtype=torch.float32)
         # With its own seed, and its length as the offset, a request's draws do not depend on the others.
         return decodeops.sample(logits, batch["seeds"], batch["seq_lens"], temperature=batch["temperatures"])
