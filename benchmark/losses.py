@@ -4,35 +4,26 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from benchmark.case import count
-from benchmark.results import NOISE, OURS, CaseResult, FamilyResult, SuiteResult, is_loss
-from benchmark.tables import paragraphs, ratio, table
+from benchmark.results import NOISE, OURS, FamilyResult, SuiteResult, is_loss
+from benchmark.tables import lost, paragraphs, ratio, table
 
 
 def _suites(families: Sequence[FamilyResult]) -> list[SuiteResult]:
     return [suite for family in families for suite in family.suites]
 
 
-def _speedup(case: CaseResult) -> float:
-    return case.speedup or 1
-
-
-def _lost(suite: SuiteResult) -> list[CaseResult]:
-    """The worst comes first."""
-    return sorted((case for case in suite.cases if is_loss(_speedup(case))), key=_speedup)
-
-
 def _losers(families: Sequence[FamilyResult]) -> list[SuiteResult]:
-    return sorted(filter(_lost, _suites(families)), key=lambda suite: min(suite.speedups))
+    return sorted(filter(lost, _suites(families)), key=lambda suite: min(suite.speedups))
 
 
 def tally(families: Sequence[FamilyResult]) -> str:
     cases = [case for suite in _suites(families) for case in suite.cases if case.best_peer]
     speedups = [case.speedup for case in cases if case.speedup]
-    lost = list(filter(is_loss, speedups))
-    clearly = sum(speedup < 1 - NOISE for speedup in lost)
+    losses = list(filter(is_loss, speedups))
+    clearly = sum(speedup < 1 - NOISE for speedup in losses)
     text = (
-        f"Of the {len(speedups)} cases that both decodeops and a peer run, a peer is faster in {len(lost)}, "
-        f"and in {clearly} of them by more than the {NOISE:.0%} that noise can explain."
+        f"Of the {len(speedups)} cases that both decodeops and a peer run, a peer is faster in "
+        f"{len(losses)}, and in {clearly} of them by more than the {NOISE:.0%} that noise can explain."
     )
     unmatched = len(cases) - len(speedups)
     return text + (
@@ -60,27 +51,16 @@ def bullets(lines: Sequence[str]) -> str:
 
 
 def section(families: Sequence[FamilyResult]) -> str:
-    """Each suite's worst loss."""
-
-    def row(suite: SuiteResult) -> dict[str, str]:
-        worst, *others = _lost(suite)
-        return {
-            "Suite": suite.title,
-            "Cases lost": f"{1 + len(others)} of {len(suite.cases)}",
-            "Worst": ratio(worst.speedup),
-            "In": worst.name,
-            "To": str(worst.best_peer),
-        }
-
+    """The count of the losses, and what was not compared. The summaries have each suite's worst loss."""
     gaps = bullets([line for suite in _suites(families) for line in _gaps(suite)])
     introduction = gaps and "These comparisons are incomplete:"
-    return paragraphs([tally(families), table(list(map(row, _losers(families)))), introduction, gaps])
+    return paragraphs([tally(families), introduction, gaps])
 
 
 def every_loss(families: Sequence[FamilyResult]) -> str:
     rows = [
         {"Suite": suite.title, "Case": case.name, "Speed-up": ratio(case.speedup), "To": str(case.best_peer)}
         for suite in _losers(families)
-        for case in _lost(suite)
+        for case in lost(suite)
     ]
     return table(rows)

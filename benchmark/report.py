@@ -43,7 +43,7 @@ def _ops_section(families: Sequence[FamilyResult]) -> str:
     measured = {family.title for family in families}
     absent = ", ".join(f"`{name}`" for name, family in FAMILIES.items() if family.title not in measured)
     note = absent and f"No run has been stored of {absent}."
-    return paragraphs([tables.setup(families), note, tables.summaries(families)])
+    return paragraphs([tables.setup(families), note, tables.overview(families)])
 
 
 def _every_case(families: Sequence[FamilyResult]) -> str:

@@ -6,7 +6,7 @@ from functools import partial
 from operator import attrgetter
 
 from benchmark import bound
-from benchmark.results import OURS, CaseResult, FamilyResult, Run, SuiteResult, geometric_mean
+from benchmark.results import OURS, CaseResult, FamilyResult, Run, SuiteResult, geometric_mean, is_loss
 
 SCRATCH_SUITE = "attention-scaling"
 
@@ -109,17 +109,35 @@ def _columns(suites: Sequence[SuiteResult]) -> list[str]:
     return list(dict.fromkeys(case.column for suite in suites for case in suite.cases if case.column))
 
 
+def lost(suite: SuiteResult) -> list[CaseResult]:
+    """The worst comes first."""
+    cases = (case for case in suite.cases if case.speedup and is_loss(case.speedup))
+    return sorted(cases, key=attrgetter("speedup"))
+
+
+def _loss_cells(suite: SuiteResult) -> dict[str, str]:
+    cases = lost(suite)
+    return {
+        "Lost": f"{len(cases)} of {len(suite.cases)}" if cases else "",
+        "Worst loss": f"{cases[0].name}, to {cases[0].best_peer}" if cases else "",
+    }
+
+
+def _details(suite: SuiteResult) -> dict[str, str]:
+    winners = Counter(case.best_peer for case in suite.cases if case.best_peer)
+    return {
+        "All": _mean(suite.cases, _speedup),
+        "Worst": ratio(min(suite.speedups, default=None)),
+        **_loss_cells(suite),
+        "Of bound": percent(geometric_mean(case.share_of_bound for case in suite.cases)),
+        "Fastest peers": ", ".join(name for name, _ in winners.most_common()),
+    }
+
+
 def speedup_table(suites: Sequence[SuiteResult], with_details: bool = True) -> str:
     def row(suite: SuiteResult) -> dict[str, str]:
-        winners = Counter(case.best_peer for case in suite.cases if case.best_peer)
-        details = {
-            "All": _mean(suite.cases, _speedup),
-            "Worst": ratio(min(suite.speedups, default=None)),
-            "Of bound": percent(geometric_mean(case.share_of_bound for case in suite.cases)),
-            "Fastest peers": ", ".join(name for name, _ in winners.most_common()),
-        }
         means = _means_by_column(suite, _columns(suites), _speedup)
-        return {"Suite": suite.title} | means | (details if with_details else {})
+        return {"Suite": suite.title} | means | (_details(suite) if with_details else {})
 
     return table(list(map(row, suites)))
 
@@ -134,6 +152,7 @@ def _cost_table(family: FamilyResult, suites: Sequence[SuiteResult]) -> str:
             **cells,
             "All": _mean(suite.cases, cost),
             "Worst": ratio(worst),
+            **_loss_cells(suite),
         }
 
     return table(list(map(row, suites)))
@@ -155,13 +174,24 @@ def summaries(families: Sequence[FamilyResult]) -> str:
     return paragraphs(part for family in families for part in (f"### {family.title}", summary(family)))
 
 
+def overview(families: Sequence[FamilyResult]) -> str:
+    """The summaries, in which the families that have neither columns nor variants share one table."""
+    detailed, rows = [], []
+    for family in families:
+        if _columns(family.suites) or any(suite.variant_of for suite in family.suites):
+            detailed.append(family)
+        else:
+            rows += [{"Family": family.title, "Suite": each.title} | _details(each) for each in family.suites]
+    return paragraphs([summaries(detailed), "### Other ops" if rows else "", table(rows)])
+
+
 def _runs(families: Sequence[FamilyResult]) -> list[Run]:
     return list({run.began: run for family in families for run in family.runs}.values())
 
 
 def setup(families: Sequence[FamilyResult]) -> str:
     def sentence(run: Run) -> str:
-        versions = "; ".join(f"{library} {version}" for library, version in run.versions.items())
+        versions = "; ".join(f"{library} {version}" for library, version in sorted(run.versions.items()))
         return f"Measured on one {run.device} on {run.began.split()[0]}. Versions: {versions}."
 
     return paragraphs(dict.fromkeys(map(sentence, _runs(families))))

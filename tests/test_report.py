@@ -49,7 +49,6 @@ def rows(text):
 
 def test_every_loss_and_every_gap_is_listed():
     text = losses.section([made_up_family()])
-    assert rows(text) == [["Loses", "2 of 3", "0.20x", "far", "fast"]]
     assert (
         "Of the 5 cases that both decodeops and a peer run, a peer is faster in 2, and in 1 of them" in text
     )
@@ -64,11 +63,29 @@ def test_every_loss_and_every_gap_is_listed():
 
 def test_the_summary_has_means_by_column_and_says_what_they_leave_out():
     assert rows(tables.summary(made_up_family())) == [
-        ["Loses", "0.44x (2 of 3)", "0.20x", "50%", "slow, fast"],
-        ["Wins quietly", "1.50x", "1.50x", "250%", "slow"],
+        ["Loses", "0.44x (2 of 3)", "0.20x", "2 of 3", "far, to fast", "50%", "slow, fast"],
+        ["Wins quietly", "1.50x", "1.50x", "", "", "250%", "slow"],
         ["Wins & ties", "4.00x", "1.00x", "refused", "2.00x (2 of 3)", "1.00x", "50%", "slow"],
         ["Variant", "1.50x", "1.50x", "1.50x"],
     ]
+
+
+def test_a_variant_that_loses_to_a_peer_says_so():
+    family = made_up_family()
+    family.suites[3].cases = [case("won", 15, "1 row", fast=12)]
+    assert rows(tables.summary(family))[-1][-2:] == ["1 of 1", "won, to fast"]
+
+
+def test_small_families_share_a_table_and_keep_their_losses():
+    large = made_up_family()
+    small = [FamilyResult("First", [large.suites[1]]), FamilyResult("Second", [large.suites[2]])]
+    own, shared = tables.overview([small[0], large, small[1]]).split("\n\n### Other ops")
+    assert own == tables.summaries([large])
+    assert rows(shared) == [
+        ["First", "Loses", "0.44x (2 of 3)", "0.20x", "2 of 3", "far, to fast", "50%", "slow, fast"],
+        ["Second", "Wins quietly", "1.50x", "1.50x", "", "", "250%", "slow"],
+    ]
+    assert "Other ops" not in tables.overview([large])
 
 
 def test_a_rate_is_in_the_unit_of_the_bound():
