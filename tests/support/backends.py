@@ -74,7 +74,7 @@ def _build_emulator():
         f"-DPython_EXECUTABLE={sys.executable}",
     ]
     with FileLock(build / "lock"):
-        for command in (configure, ["cmake", "--build", build]):
+        for command in (configure, ["cmake", "--build", build, f"-j{os.cpu_count()}"]):
             if subprocess.run(command, env=environment, check=False).returncode:
                 pytest.fail("the emulator did not build; see the captured output", pytrace=False)
     return str(build / "libdecodeops_emulated.so")
