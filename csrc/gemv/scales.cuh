@@ -90,7 +90,7 @@ class GroupWindow {
   }
 };
 
-// Each lane of a quad starts kLaneBytes after the one before.
+// Each lane of a quad starts kLaneBytes after the one before. In promote() a quad shares scales, so use 0.
 template <int kLaneBytes>
 struct GroupScales {
   static constexpr ScaleKind kKind = ScaleKind::groups;

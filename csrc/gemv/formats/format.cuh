@@ -12,7 +12,9 @@
 //   end_span()    reads the scales that promote() needs, while the tensor cores work
 //   promote()     adds the span's accumulators to the totals, in fp32 and under their scales
 //
-// FormatBase has the defaults.
+// FormatBase has the defaults. With 4-bit weights and 16-bit operands, in dealt order or in runs,
+// piece.row[row][round] holds eight consecutive codes, the lowest nibble first. Register i of decode() takes
+// codes 2i and 2i + 1, or under Shuffle::pairs codes i and i + 4.
 #pragma once
 
 #include "device/tile.cuh"
