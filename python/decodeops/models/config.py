@@ -21,6 +21,7 @@ _ARCHITECTURES = {
 _DEFAULTS: dict[Any, Settings] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    **{family: {"sliding_window": 4096} for family in ("qwen2", "qwen3", "qwen3_moe")},
 }
 _ROPE_SETTINGS = {
     "default": set(),
@@ -172,12 +173,12 @@ def _refuse_variants(settings: Settings, architecture: str) -> None:
 
 
 def _read_window(settings: Settings, family: str, layers: int) -> Window | None:
-    is_on = settings.get("sliding_window", 4096 if family.startswith("qwen") else None) is not None
-    if family.startswith("qwen"):
-        is_on &= _flag(settings, "use_sliding_window")
+    is_allowed = not family.startswith("qwen") or _flag(settings, "use_sliding_window")
+    is_on = is_allowed and settings.get("sliding_window") is not None
+    kinds = ("full_attention", "sliding_attention") if is_on else ("full_attention",)
     layer_types = _list(settings, "layer_types")
     for layer_type in layer_types:
-        _require("layer_types", layer_type, "full_attention", *["sliding_attention"] * is_on)
+        _require("layer_types", layer_type, *kinds)
     if not is_on:
         return None
 
@@ -192,7 +193,7 @@ def _read_window(settings: Settings, family: str, layers: int) -> Window | None:
         full_blocks = range(min(first, layers))
     if len(full_blocks) == layers:
         return None
-    return Window(_count(settings, "sliding_window", 4096), tuple(full_blocks))
+    return Window(_count(settings, "sliding_window"), tuple(full_blocks))
 
 
 def _read_length_limit(settings: Settings, family: str, window: Window | None) -> LengthLimit | None:
