@@ -26,9 +26,6 @@ QUANTIZERS: dict[str, Quantizer] = {
     "fp8": formats.quantize_fp8,
 }
 
-# With more rows a GEMV hands its product to torch, unless it has to gate it or add a residual.
-MOST_16_BIT_ROWS, MOST_4_BIT_ROWS = 16, 384
-
 
 def choose_quantizer(quantize: str | Quantizer | None, quantization: Settings | None) -> Quantizer | None:
     if quantize is not None and quantization is not None:
@@ -81,20 +78,14 @@ def project(
     gated: bool = False,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """A layer with a GEMV's fusions, for x [T, K]. They run apart in a prefill or a `SideBySide`."""
-    is_split = isinstance(layer, SideBySide)
-    most_rows = MOST_16_BIT_ROWS if isinstance(layer, FloatLinear) else MOST_4_BIT_ROWS
-    if not is_split and (len(x) <= most_rows or layer.batch_invariant):
+    """A layer with a GEMV's fusions, for x [T, K]. They run apart in a `SideBySide`."""
+    if not isinstance(layer, SideBySide):
         layout = {"gate_layout": "stacked"} if gated and isinstance(layer, Fp8Linear) else {}
         return layer(x, norm_weight=norm_weight, norm_eps=norm_eps, gated=gated, residual=residual, **layout)
 
     out = layer(x if norm_weight is None else rmsnorm(x, norm_weight, norm_eps))
     if gated:
-        out = silu_and_mul(
-            out
-            if is_split or isinstance(layer, Fp8Linear)
-            else torch.cat([out[:, 0::2], out[:, 1::2]], dim=1)
-        )
+        out = silu_and_mul(out)
     return out if residual is None else out.add_(residual)
 
 
