@@ -74,6 +74,21 @@ class _Sampler:
         )
 
 
+class _Progress:
+    """A copy of a batch's state for the host, which waits for no step that is queued after it."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self._copies = [each.to("cpu", non_blocking=True) for each in tensors]
+        self._copied = (
+            torch.cuda.current_stream(tensors[0].device).record_event() if tensors[0].is_cuda else None
+        )
+
+    def wait(self) -> list[Tensor]:
+        if self._copied:
+            self._copied.synchronize()
+        return self._copies
+
+
 class _Batch:
     """The device's side of a generation. A row's last token is in `history`, but not yet in the cache."""
 
@@ -129,14 +144,14 @@ class _Batch:
         self._predict(self.history.gather(1, self.positions[:, :1]))
         self.cursor += 1 if self.speculation is None else self.lengths < self.limits
 
-    def is_repeating(self) -> bool:
-        """Whether a draft could have foretold some row's last token. It waits for the device."""
-        if self.speculation is None:
-            return False
-        drafts = decodeops.find_candidate_draft(
-            self.history, self.lengths[:, 0], self.speculation.ngram + 1, 1
-        )
-        return bool(drafts.max() >= 0)
+    def progress(self) -> _Progress:
+        """The history, its logits and its lengths, and with speculation `repeats`."""
+        repeats = [self.repeats(self.speculation)] if self.speculation else []
+        return _Progress(self.history, self.chosen_logits, self.lengths[:, 0], *repeats)
+
+    def repeats(self, speculation: Speculation) -> Tensor:
+        """Negative for a row unless a draft could have foretold its last token."""
+        return decodeops.find_candidate_draft(self.history, self.lengths[:, 0], speculation.ngram + 1, 1)
 
     def step_with_drafts(self, speculation: Speculation) -> None:
         last = self.history.gather(1, self.positions[:, :1])
@@ -179,7 +194,7 @@ class Generation:
     Attributes:
         tokens: Each row's new tokens so far.
         steps: The steps that were timed: all but the first one or two, which load the kernels.
-        seconds: The time that they took.
+        seconds: The time that the iterator spent on them.
     """
 
     def __init__(
@@ -221,7 +236,8 @@ class Generation:
         if max_new_tokens > 1 + len(self._steps) and model.device.type == "cuda":
             self._steps = {drafts: _captured(step, model.device) for drafts, step in self._steps.items()}
         self._drafts, self._steps_per_read = False, FIRST_STEPS_PER_READ if speculation else STEPS_PER_READ
-        self._unread = self._read()
+        self._steps_ahead = 0  # Queued since the last read
+        self._unread = self._read(self._batch.progress())
 
     def __iter__(self) -> Iterator[list[list[int]]]:
         return self
@@ -258,24 +274,28 @@ class Generation:
         if self._model.cache_epoch != self._epoch:
             raise RuntimeError("this generation cannot go on: something else has used the model's KV cache")
         started = time.perf_counter()
-        if self._batch.is_repeating() != self._drafts:
-            self._drafts, self._steps_per_read = not self._drafts, FIRST_STEPS_PER_READ
-        most = self._steps_per_read if self._model.device.type == "cuda" else 1
-        steps = min(most, math.ceil(self._tokens_left() / (self._batch.width if self._drafts else 1)))
-        for _ in range(steps):
+        is_queued = self._model.device.type == "cuda"
+        needed = math.ceil(self._tokens_left() / (self._batch.width if self._drafts else 1))
+        steps = min(self._steps_per_read if is_queued else 1, needed)
+        for _ in range(steps - self._steps_ahead):
+            self._steps[self._drafts]()
+        progress = self._batch.progress()
+        self._steps_ahead = int(is_queued and needed > steps)  # Keeps the GPU busy while the host reads
+        if self._steps_ahead:
             self._steps[self._drafts]()
         self._steps_per_read = min(2 * self._steps_per_read, STEPS_PER_READ)
-        self._unread = self._read()
+        self._unread = self._read(progress)
         self.steps += steps
         self.seconds += time.perf_counter() - started
         self._timed_tokens += sum(map(len, self._unread))
 
-    def _read(self) -> list[list[int]]:
-        """Waits for the device, and takes each row's new tokens up to its first end token or failure."""
-        history, lengths = self._batch.history.cpu(), self._batch.lengths[:, 0].tolist()
-        logits = self._batch.chosen_logits.cpu()
-        news = []
-        for row, (start, length, known) in enumerate(zip(self._starts, lengths, self.tokens, strict=True)):
+    def _read(self, progress: _Progress) -> list[list[int]]:
+        """Takes each row's new tokens up to its first end token or failure, and decides whether to draft."""
+        history, logits, lengths, *repeats = progress.wait()
+        if repeats and bool(repeats[0].max() >= 0) != self._drafts:
+            self._drafts, self._steps_per_read = not self._drafts, FIRST_STEPS_PER_READ
+        news, rows = [], zip(self._starts, lengths.tolist(), self.tokens, strict=True)
+        for row, (start, length, known) in enumerate(rows):
             count = len(known)
             span = slice(start + count, length)
             for token, logit in zip(history[row, span].tolist(), logits[row, span].tolist(), strict=True):
