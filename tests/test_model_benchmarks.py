@@ -117,6 +117,7 @@ def stored(tmp_path):
     ours = [
         Step(SHAPE, batch, time, 9, [Share("All", time, 1)]) for batch, time in [(1, 1.5), (8, 8), (9, 9)]
     ]
+    ours[0].separate_milliseconds, ours[0].long_milliseconds, ours[0].long_separate_milliseconds = 1.8, 4, 3
     story = Speculated("Story", False, 10, 100, 70, 0, 5, True)
     StepRun(CONDITIONS, "Tiny", ours, [story]).save(tmp_path / FILE_NAME)
     return tmp_path
@@ -146,6 +147,7 @@ def test_every_loss_is_listed(stored):
         f"The plugin in vLLM 1.0, {SHAPE}, INT4, a decode step of batch 8: 0.80x against stock."
     ]
     assert step_report.losses(stored) == [
+        f"A step of {SHAPE} in int4 at batch 1 and 32,000 tokens: 0.75x against the separate kernels.",
         f"A step of {SHAPE} in int4 at batch 8: 0.50x against vLLM 1.0.",
         'Speculation on "Story": 0.70x against plain decoding.',
     ]

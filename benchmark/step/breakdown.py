@@ -35,9 +35,8 @@ def _parts(model: Decoder, batch: int) -> list[_Part]:
 
     def block_bytes(block: DecoderBlock) -> int:
         read = weight_bytes(block) + 2 * batch * MEAN_CONTEXT * block.k_cache[0, 0].nbytes
-        if mixture := block.config.mixture_of(
-            block.index
-        ):  # Of the experts, as many as even routing would choose
+        if mixture := block.config.mixture_of(block.index):
+            # Of the experts, as many as even routing would choose
             unused = (1 - mixture.top_k / mixture.experts) ** batch
             read -= round(unused * (weight_bytes(block.experts.gate_up) + weight_bytes(block.experts.down)))
         return read
@@ -66,10 +65,10 @@ def _left_out(part: _Part) -> Iterator[None]:
         yield
 
 
-def _graph_milliseconds(model: Decoder, batch: int) -> float:
-    """One pass at the mean context, over what the last generation left in the cache."""
+def pass_milliseconds(model: Decoder, batch: int, context: int = MEAN_CONTEXT) -> float:
+    """From token ids to the next ones, replayed from a graph, over whatever the cache holds."""
     tokens = torch.arange(batch, device=model.device)
-    at = Placement.span(range(batch), MEAN_CONTEXT - 1, 1, model.max_length, model.device)
+    at = Placement.span(range(batch), context - 1, 1, model.max_length, model.device)
 
     def step() -> None:
         decodeops.argmax(model.head(model.step(tokens, at)))
@@ -81,10 +80,10 @@ def _graph_milliseconds(model: Decoder, batch: int) -> float:
 
 def shares(model: Decoder, batch: int, step_milliseconds: float) -> list[Share]:
     """They add up to the step."""
-    whole, parts = _graph_milliseconds(model, batch), []
+    whole, parts = pass_milliseconds(model, batch), []
     for part in _parts(model, batch):
         with _left_out(part):
-            saved = whole - _graph_milliseconds(model, batch)
+            saved = whole - pass_milliseconds(model, batch)
         parts.append(Share(part.name, saved, bound.microseconds(part.bytes_read) / 1000))
     return [
         *parts,

@@ -3,8 +3,10 @@
 import copy
 import dataclasses
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
+from typing import Any
 from unittest import mock
 
 import torch
@@ -13,7 +15,16 @@ from torch import Tensor
 import decodeops
 from benchmark.step import breakdown, workload
 from benchmark.step.results import Step
-from decodeops.models import Decoder, Generation, ModelConfig, Speculation, generation, layout
+from decodeops.models import (
+    Decoder,
+    Generation,
+    ModelConfig,
+    Sampling,
+    Speculation,
+    generation,
+    layout,
+    persistent,
+)
 from decodeops.models.projections import Quantizer
 
 DEVICE = "cuda"
@@ -26,43 +37,66 @@ QUANTIZERS: dict[str, str | Quantizer | None] = {
 }
 
 
-def _random_model(config: ModelConfig, weights: str, batch: int) -> Decoder:
+def _random_model(shape: str, weights: str, batch: int, max_length: int) -> Decoder:
     """The blocks have the same values, but each has its own copy, so none is served by the L2 cache."""
 
-    def random(name: str, shape: tuple[int, ...]) -> Tensor:
-        values = torch.empty(shape, dtype=torch.bfloat16, device=DEVICE)
+    def random(name: str, size: tuple[int, ...]) -> Tensor:
+        values = torch.empty(size, dtype=torch.bfloat16, device=DEVICE)
         return values.fill_(1) if "norm" in name else values.normal_(std=0.02)
 
+    torch.manual_seed(0)
+    config = ModelConfig.from_json(workload.ALL_SHAPES[shape] | {"max_position_embeddings": max_length})
     shapes = layout.block_shapes(config, layout.block_prefix(0))
-    tensors = {name: random(name, shape) for name, shape in shapes.items()}
+    tensors = {name: random(name, size) for name, size in shapes.items()}
     tensors[layout.FINAL_NORM] = random(layout.FINAL_NORM, (config.hidden_size,))
     for name in [layout.EMBEDDING] + [f"{layout.HEAD}.weight"] * (not config.tied_embeddings):
         tensors[name] = random(name, (config.vocab_size, config.hidden_size))
-    model = Decoder(dataclasses.replace(config, layers=1), batch, MAX_LENGTH, device=DEVICE)
+    model = Decoder(dataclasses.replace(config, layers=1), batch, max_length, device=DEVICE)
     model.load_weights(tensors, quantize=QUANTIZERS[weights])
-    model.blocks += [copy.deepcopy(model.blocks[0]) for _ in range(config.layers - 1)]
+    first = model.blocks[0]
+    first.k_cache.normal_(), first.v_cache.normal_()
+    model.blocks += [copy.deepcopy(first) for _ in range(config.layers - 1)]
     return model
 
 
-def _step_milliseconds(
-    model: Decoder, prompts: list[list[int]], speculation: Speculation | None = None
-) -> float:
+def _step_milliseconds(model: Decoder, prompts: list[list[int]], **options: Any) -> float:
     """By the host's clock, so reading the tokens back is included."""
-    run = Generation(model, prompts, SETUP_TOKENS + workload.TIMED_STEPS, speculation=speculation)
+    run = Generation(model, prompts, SETUP_TOKENS + workload.TIMED_STEPS, **options)
     for _ in run:
         pass
     return 1000 * run.seconds / run.steps
 
 
-def steps(shape: str, weights: str, batches: Sequence[int]) -> Iterator[Step]:
-    torch.manual_seed(0)
-    model = _random_model(ModelConfig.from_json(workload.ALL_SHAPES[shape]), weights, max(batches))
-    for batch in batches:
-        prompts = workload.random_prompts(shape, [workload.FIRST_CONTEXT - SETUP_TOKENS] * batch)
-        plain = statistics.median(_step_milliseconds(model, prompts) for _ in range(workload.REPEATS))
-        shares = breakdown.shares(model, batch, plain)
-        with mock.patch.object(generation._Batch, "is_repeating", return_value=True):
-            with_draft = _step_milliseconds(model, prompts, Speculation())
-        with mock.patch.object(model, "fuses_layers", False):
-            separate = _step_milliseconds(model, prompts)
-        yield Step(shape, batch, plain, with_draft, shares, weights, separate)
+def _separately(model: Decoder) -> AbstractContextManager[Any]:
+    return mock.patch.object(model, "fuses_layers", False)
+
+
+def _step(model: Decoder, shape: str, weights: str, batch: int) -> Step:
+    prompts = workload.random_prompts(shape, [workload.FIRST_CONTEXT - SETUP_TOKENS] * batch)
+    time = partial(_step_milliseconds, model, prompts)
+    plain = statistics.median(time() for _ in range(workload.REPEATS))
+    shares = breakdown.shares(model, batch, plain)
+    with mock.patch.object(generation._Batch, "repeats", return_value=torch.zeros(1)):
+        step = Step(shape, batch, plain, time(speculation=Speculation()), shares, weights)
+    if batch <= persistent.MOST_TOKENS:
+        with _separately(model):
+            step.separate_milliseconds = time()
+        # Sampled from random weights, a text does not repeat itself.
+        step.unmatched_cost = (
+            time(sampling=Sampling(), speculation=Speculation()) / time(sampling=Sampling()) - 1
+        )
+    return step
+
+
+def steps(shape: str, weights: str, batches: Sequence[int]) -> list[Step]:
+    model = _random_model(shape, weights, max(batches), MAX_LENGTH)
+    found = [_step(model, shape, weights, batch) for batch in batches]
+    del model
+    if fused := [step for step in found if step.separate_milliseconds]:
+        model = _random_model(shape, weights, max(step.batch for step in fused), workload.LONG_CONTEXT)
+        for step in fused:
+            time = partial(breakdown.pass_milliseconds, model, step.batch, workload.LONG_CONTEXT)
+            step.long_milliseconds = time()
+            with _separately(model):
+                step.long_separate_milliseconds = time()
+    return found

@@ -8,6 +8,7 @@ from benchmark.results import RESULTS_FOLDER, is_loss
 from benchmark.serving.results import ServingRun, saved_runs
 from benchmark.serving.workload import uniform_batch
 from benchmark.step.results import FILE_NAME, Speculated, Step, StepRun
+from benchmark.step.workload import LONG_CONTEXT, MEAN_CONTEXT
 from benchmark.tables import percent, ratio, table
 
 
@@ -24,17 +25,24 @@ def _stock_server(run: StepRun, step: Step, serving: Sequence[ServingRun]) -> tu
     return min(times, default=None)
 
 
+def _beside(separate: float | None, ours: float | None) -> str:
+    return f"{separate:.3f} ({ratio(separate / ours)})" if separate and ours else ""
+
+
 def _step_row(run: StepRun, step: Step, serving: Sequence[ServingRun]) -> dict[str, str]:
     stock = _stock_server(run, step, serving)
     return {
         "Shape": step.shape,
         "Weights": step.weights,
         "Batch": str(step.batch),
-        "Our bare loop, ms": f"{step.milliseconds:.2f}",
+        "Our bare loop, ms": f"{step.milliseconds:.3f}",
         "Bound, ms": f"{step.bound_milliseconds:.2f}",
         "Of bound": percent(step.bound_milliseconds / step.milliseconds),
-        "Separate kernels, ms": f"{step.separate_milliseconds:.2f}" if step.separate_milliseconds else "",
+        "Separate kernels, ms": _beside(step.separate_milliseconds, step.milliseconds),
+        f"At {LONG_CONTEXT:,} tokens, ms": f"{step.long_milliseconds:.3f}" if step.long_milliseconds else "",
+        "Separate kernels there, ms": _beside(step.long_separate_milliseconds, step.long_milliseconds),
         "With a draft, ms": f"{step.with_draft_milliseconds:.2f}",
+        "Finding no draft": "" if step.unmatched_cost is None else f"{step.unmatched_cost:+.1%}",
         "A whole stock server, ms": f"{stock[0]:.2f} ({stock[1]})" if stock else "",
         "Whole server over bare loop": ratio(stock and stock[0] / step.milliseconds),
     }
@@ -48,7 +56,7 @@ def _breakdowns(run: StepRun) -> str:
             cells[share.part] = f"{round(1000 * share.milliseconds)}{least}"
         return cells
 
-    return table([row(step) for step in run.steps])
+    return table([row(step) for step in run.steps if step.batch == run.steps[0].batch])
 
 
 def _speculation_row(run: StepRun, result: Speculated) -> dict[str, str]:
@@ -100,11 +108,17 @@ def losses(folder: Path = RESULTS_FOLDER) -> list[str]:
         return []
     lines, serving = [], saved_runs(folder)
     for step in run.steps:
+        name = f"A step of {step.shape} in {step.weights} at batch {step.batch}"
         if (stock := _stock_server(run, step, serving)) and is_loss(speedup := stock[0] / step.milliseconds):
-            lines.append(
-                f"A step of {step.shape} in {step.weights} at batch {step.batch}: "
-                f"{ratio(speedup)} against {stock[1]}."
-            )
+            lines.append(f"{name}: {ratio(speedup)} against {stock[1]}.")
+        for context, separate, ours in (
+            (MEAN_CONTEXT, step.separate_milliseconds, step.milliseconds),
+            (LONG_CONTEXT, step.long_separate_milliseconds, step.long_milliseconds),
+        ):
+            if separate and ours and is_loss(separate / ours):
+                lines.append(
+                    f"{name} and {context:,} tokens: {ratio(separate / ours)} against the separate kernels."
+                )
     for result in run.speculation:
         if is_loss(result.speedup):
             mode = ", batch-invariant" if result.batch_invariant else ""

@@ -24,7 +24,11 @@ class Step:
     with_draft_milliseconds: float
     shares: list[Share]
     weights: str = "int4"
-    separate_milliseconds: float | None = None  # Without the persistent kernel
+    # The rest is for batches that the persistent kernel takes. "Separate" is without it.
+    separate_milliseconds: float | None = None
+    unmatched_cost: float | None = None  # The share that speculation adds to a step when it finds no draft
+    long_milliseconds: float | None = None  # A pass at LONG_CONTEXT
+    long_separate_milliseconds: float | None = None
 
     @property
     def bound_milliseconds(self) -> float:
