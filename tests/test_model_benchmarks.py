@@ -82,6 +82,17 @@ def test_a_speculating_run_is_stored_apart_with_graphs_for_its_drafts(tmp_path, 
         assert list(map(len, proposer.propose([[7], [], [8]], None, None, slot_mappings=None))) == [3, 0, 3]
 
 
+def test_a_shortened_run_says_so(tmp_path, run_fake_vllm):
+    run_fake_vllm("--weights", "bf16", "--layers", "4", "--batches", "8", "64")
+    (run,) = saved_runs(tmp_path)
+    assert list(run.steps) == ["batch 8", "trace64"] and "bf16, 4 layers" in serving_report.section(tmp_path)
+    assert (tmp_path / "serving" / f"vllm-{SHAPE}-bf16-4-layers.json").exists()
+    assert json.loads((tmp_path / "logs" / "vllm-bf16" / "config.json").read_text())["num_hidden_layers"] == 4
+    for flags in (["--layers", "0"], ["--batches", "64"]):
+        with pytest.raises(SystemExit):
+            run_fake_vllm(*flags)
+
+
 def test_a_run_is_stored_with_its_flags_environment_and_versions(tmp_path, run_fake_vllm):
     run_fake_vllm()
     (run,) = saved_runs(tmp_path)

@@ -15,7 +15,7 @@ from benchmark.results import OURS, RESULTS_FOLDER
 from benchmark.serving import measure, report, workload
 from benchmark.serving.results import ServingRun
 from benchmark.serving.server import SERVERS, Server, side_by_side
-from benchmark.serving.workload import LIMITS, PREFILLS, STEPS, STOCK_NAMES
+from benchmark.serving.workload import BATCH_SIZES, LIMITS, PREFILLS, STEPS, STOCK_NAMES, Load
 from benchmark.step.workload import ALL_SHAPES, TIMED_STEPS, UNTIMED_TOKENS
 
 PROGRAM = "python -m benchmark.serving"
@@ -28,17 +28,20 @@ def _model_folder(folder: Path, config: dict[str, Any]) -> Path:
     return folder.resolve()
 
 
+def _steps(options: argparse.Namespace, weights: str) -> list[Load]:
+    return [load for load in STEPS[weights] if len(load.lengths) in options.batches]
+
+
 @contextmanager
 def _servers(options: argparse.Namespace, weights: str) -> Iterator[dict[str, Server]]:
     """One for each setting. Their caches hold the largest load and no more, so that all fit one GPU."""
     engine, shape, drafts, logs = options.engine, options.shape, options.drafts, options.logs
-    model = _model_folder(logs / f"{engine}-{weights}", workload.model_config(shape, weights))
+    config, steps = workload.model_config(shape, weights, options.layers), _steps(options, weights)
+    model = _model_folder(logs / f"{engine}-{weights}", config)
     kind, growth = SERVERS[engine], UNTIMED_TOKENS + TIMED_STEPS + SPARE_TOKENS + 2 * drafts
-    tokens = max(
-        sum(length + growth for length in load.lengths) for load in STEPS[weights] + PREFILLS[weights]
-    )
-    limits = kind.limits(**LIMITS, cache_tokens=tokens, token_bytes=workload.token_bytes(shape))
-    graphs = kind.graphs(sorted({len(load.lengths) for load in STEPS[weights]}), drafts)
+    tokens = max(sum(length + growth for length in load.lengths) for load in steps + PREFILLS[weights])
+    limits = kind.limits(**LIMITS, cache_tokens=tokens, token_bytes=workload.token_bytes(config))
+    graphs = kind.graphs(sorted({len(load.lengths) for load in steps}), drafts)
     common = f"--load-format dummy --skip-tokenizer-init {limits} {graphs}"
     environment: dict[str, str] = {}
     if drafts:
@@ -61,10 +64,10 @@ def _servers(options: argparse.Namespace, weights: str) -> Iterator[dict[str, Se
 
 def _measure(options: argparse.Namespace, weights: str) -> ServingRun:
     engine, shape, drafts = options.engine, options.shape, options.drafts
-    prefills = [] if drafts else PREFILLS[weights]
+    steps, prefills = _steps(options, weights), [] if drafts else PREFILLS[weights]
     with _servers(options, weights) as servers:
         for server in servers.values():
-            measure.warm_up(server, shape, STEPS[weights], prefills)
+            measure.warm_up(server, shape, steps, prefills)
         log = servers[OURS].log.read_text()
         if log.count("decodeops leaves") > log.count("steps to the engine: speculative decoding"):
             raise RuntimeError(f"the plugin must run every layer, but see {servers[OURS].log}")
@@ -72,10 +75,10 @@ def _measure(options: argparse.Namespace, weights: str) -> ServingRun:
         conditions.environment.update(servers[OURS].environment)
         conditions.environment.pop("PYTHONPATH", None)
         commands = {name: server.command for name, server in servers.items()}
-        run = ServingRun(engine, shape, weights, conditions, commands, drafts=drafts)
+        run = ServingRun(engine, shape, weights, conditions, commands, drafts=drafts, layers=options.layers)
         if options.pause:
             pause()
-        for load in STEPS[weights]:
+        for load in steps:
             run.steps[load.name] = measure.in_turn(measure.step_times, servers, shape, load, options.rounds)
         for load in prefills:
             run.prefills[load.name] = measure.in_turn(
@@ -93,15 +96,18 @@ def main() -> None:
     option("--weights", nargs="+", choices=STEPS, default=list(STEPS), help="default: all")
     option("--stock", nargs="*", choices=STOCK_NAMES, default=["Marlin"], help="settings beside the default")
     option("--drafts", type=int, default=0, help="speculate, with so many drafts in each step")
+    option("--layers", type=int, help="keep only so many of the shape's layers, for a quicker run")
+    option("--batches", type=int, nargs="+", choices=BATCH_SIZES, default=BATCH_SIZES, help="default: all")
     option("--rounds", type=int, default=5, help="default: %(default)s")
     option("--pause", action="store_true", help="wait for Enter between loading and timing")
     option("--out", type=Path, default=RESULTS_FOLDER, help="results go to its folder 'serving'")
     option("--logs", type=Path, default=Path("build/serving"), help="the folder for the servers' logs")
     options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error(f"--rounds must be at least 1, got {options.rounds}")
-    if options.drafts < 0:
-        parser.error(f"--drafts must be at least 0, got {options.drafts}")
+    for name, least in [("rounds", 1), ("drafts", 0), ("layers", 1)]:
+        if (value := getattr(options, name)) is not None and value < least:
+            parser.error(f"--{name} must be at least {least}, got {value}")
+    if idle := [weights for weights in options.weights if not _steps(options, weights)]:
+        parser.error(f"none of these --batches is timed in {idle[0]}")
     if not (is_installed(options.engine) and torch.cuda.is_available()):
         parser.error(f"this needs {options.engine} and a CUDA GPU")
     print(report.page([_measure(options, weights) for weights in options.weights]))

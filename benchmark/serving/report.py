@@ -19,7 +19,7 @@ _LOCAL_FLAGS = "--port", "--model-path", "--speculative-draft-model-path", "--pr
 
 
 def _model(run: ServingRun) -> str:
-    return f"{run.shape}, {WEIGHT_NAMES[run.weights]}" + (f", {run.drafts} drafts" if run.drafts else "")
+    return ", ".join([run.shape, WEIGHT_NAMES[run.weights], *run.variations])
 
 
 def _row(run: ServingRun, kind: str, load: str) -> dict[str, str]:

@@ -25,14 +25,21 @@ class ServingRun:
     steps: Times = field(default_factory=dict)
     prefills: Times = field(default_factory=dict)
     drafts: int = 0  # That each step verifies
+    layers: int | None = None  # If not all of the shape's
+
+    @property
+    def variations(self) -> list[str]:
+        return [
+            f"{count} {name}" for name, count in [("layers", self.layers), ("drafts", self.drafts)] if count
+        ]
 
     @property
     def title(self) -> str:
         return f"{ENGINE_NAMES[self.engine]} {self.conditions.versions[self.engine]}"
 
     def save(self, folder: Path) -> None:
-        speculation = f"-{self.drafts}-drafts" if self.drafts else ""
-        path = folder / SUBFOLDER / f"{self.engine}-{self.shape}-{self.weights}{speculation}.json"
+        name = "-".join([self.engine, self.shape, self.weights, *self.variations]).replace(" ", "-")
+        path = folder / SUBFOLDER / f"{name}.json"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(asdict(self) | {"conditions": self.conditions._asdict()}, indent=1) + "\n")
 

@@ -61,22 +61,23 @@ def uniform_batch(batch: int) -> Load:
 _UNIFORM = [uniform_batch(batch) for batch in (1, 8, 32, 128)]
 STEPS = {"int4": _UNIFORM, "fp8": _UNIFORM, "bf16": [*_UNIFORM, Load("trace64", BATCHES["trace64"])]}
 PREFILLS = {weights: [Load("4 x 2048 tokens", [2048] * 4)] for weights in STEPS}
+BATCH_SIZES = sorted({len(load.lengths) for loads in STEPS.values() for load in loads})
 
 
-def model_config(shape: str, weights: str) -> dict[str, Any]:
+def model_config(shape: str, weights: str, layers: int | None = None) -> dict[str, Any]:
     config: dict[str, Any] = {"architectures": ["Qwen3MoeForCausalLM"]} if shape in MIXTURES else {}
     config |= ALL_SHAPES[shape] | {"dtype": "bfloat16", "max_position_embeddings": LIMITS["length"]}
+    config["num_hidden_layers"] = layers or config["num_hidden_layers"]
     return config | ({} if weights == "bf16" else {"quantization_config": _quantization(shape, weights)})
 
 
 def draft_config(shape: str) -> dict[str, Any]:
     """For an engine that cannot speculate without a draft model: one that takes next to no time."""
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
-    return model_config(shape, "bf16") | sizes | {"num_hidden_layers": 1}
+    return model_config(shape, "bf16", layers=1) | sizes
 
 
-def token_bytes(shape: str) -> int:
+def token_bytes(config: dict[str, Any]) -> int:
     """K and V in bf16, for every layer."""
-    config = ALL_SHAPES[shape]
     head_size = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
     return config["num_hidden_layers"] * 2 * config["num_key_value_heads"] * head_size * 2

@@ -19,7 +19,7 @@ def _stock_server(run: StepRun, step: Step, serving: Sequence[ServingRun]) -> tu
         (each.time(load, each.best_stock(load)), each.title)
         for each in serving
         if (each.shape, each.weights, each.conditions.device) == wanted
-        and not each.drafts
+        and not each.variations
         and load in each.steps
     ]
     return min(times, default=None)
