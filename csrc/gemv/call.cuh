@@ -55,6 +55,7 @@ enum Feature : uint32_t {
   kNorm = 1 << 15,
   kByteX = 1 << 16,
   kVectorOutputs = 1 << 17,  // Whole vectors of 16-bit outputs
+  kFp4X = 1 << 18,
 };
 
 // Rows are numbered as if gates and ups alternated, even where the matrix has them stacked.

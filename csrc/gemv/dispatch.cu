@@ -40,12 +40,21 @@ bool has_few_rows(const Problem& problem, const Weights& weights) {
          problem.pairs() <= std::min(kMostFewPairs, problem.batches / 2);
 }
 
+// The few-rows mainloop widens an FP4 x under NVFP4 weights, if it can copy the scales as whole words.
+bool widens_fp4(const Problem& problem, const Weights& weights) {
+  const auto& [data, stride] = problem.prologue.fp4_scales;
+  return weights.group_size == Fp4<half>::kGroupSize && stride[2] == 1 &&
+         (reinterpret_cast<uintptr_t>(data) | stride[0] | stride[1] | problem.k / Fp4<half>::kGroupSize) %
+                 4 ==
+             0;
+}
+
 Route few_rows_route(const Problem& problem, const Weights& weights) {
   const Prologue& prologue = problem.prologue;
   const DType x = problem.x.dtype;
   Route route = {Kernel::few_rows, operand_for(problem, weights, x, false)};
-  route.packs_x = x == DType::f32 || x == DType::e2m1x2 || prologue.x_perm.data ||
-                  prologue.gate != Activation::none ||
+  route.packs_x = x == DType::f32 || (x == DType::e2m1x2 && !widens_fp4(problem, weights)) ||
+                  prologue.x_perm.data || prologue.gate != Activation::none ||
                   (prologue.norm_weight.data && prologue.norm_weight.dtype != x);
   route.combines = problem.routing.weights.row.data && problem.routing.top_k <= kMostCombinedChoices &&
                    problem.epilogue.activation == Activation::none;

@@ -100,6 +100,8 @@ class Outputs {
   };
   using Residual = Vector<uint32_t, kUsualPairs>;
 
+  Outputs() = default;
+
   __device__ Outputs(const Call& call, int matrix, int first_row, int live)
       : first_(first_row >> call.gate_shift),
         live_(min(live, kCount) >> call.gate_shift),
@@ -173,8 +175,8 @@ class Outputs {
     }
   }
 
-  const int first_, live_;
-  char* const out_;
+  int first_, live_;
+  char* out_;
 };
 
 }  // namespace decodeops::gemv

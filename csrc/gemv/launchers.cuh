@@ -13,7 +13,7 @@ Problem pack_x(const Problem& problem, const Weights& weights, const Route& rout
 int64_t packed_bytes(const Problem& problem, const Route& route);
 
 // The mainloops take an x of the operand's dtype, and no prologue. The one for few rows also widens an 8-bit
-// x, and applies a norm whose weight has x's 16-bit dtype.
+// or FP4 x, and applies a norm whose weight has x's 16-bit dtype.
 void few_rows(const Problem& problem, const Weights& weights, const Route& route, const Gpu& gpu);
 bool fits_few_rows(const Problem& problem, const Weights& weights, const Route& route,
                    const DeviceFacts& device);

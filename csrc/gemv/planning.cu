@@ -48,6 +48,7 @@ uint32_t features_of(const Problem& problem, const Weights& weights) {
       {kFp32Out, epilogue.out.dtype == DType::f32},
       {kNorm, problem.prologue.norm_weight.data},
       {kByteX, problem.has_byte_x()},
+      {kFp4X, problem.x.dtype == DType::e2m1x2},
   };
   uint32_t word = 0;
   for (const auto& [feature, is_present] : features) word |= is_present * feature;

@@ -71,17 +71,8 @@ class RowPacker {
     if (bytes_of(dtype) > 1) return load_octet(x_, octet, dtype);
     if (dtype != DType::e2m1x2)
       return unpack_octet(widen_octet<half>(at<uint2>(x_ + 8 * octet), dtype), DType::f16);
-    const float scale = unpack<half>(fp8_to_halves<e4m3, 0, 1>(
-                                         element_at(call_.fp4_scales, blockIdx.y, blockIdx.x, octet / 2)))
-                            .x *
-                        0x1p14f;
-    uint32_t pairs[4];
-    spread_e2m1<half>(pairs, at<uint32_t>(x_ + 4 * octet));
-    Octet x;
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      x[i] = unpack<half>(pairs[i]).x * scale, x[4 + i] = unpack<half>(pairs[i]).y * scale;
-    return x;
+    const uint8_t scale = element_at(call_.fp4_scales, blockIdx.y, blockIdx.x, octet / 2);
+    return unpack_octet(widen_fp4_octet(at<uint32_t>(x_ + 4 * octet), scale), DType::f16);
   }
 
   // The norm and the gate round as their own ops do.

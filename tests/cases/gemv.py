@@ -352,6 +352,8 @@ def fp4_cases():
     yield case("stack-of-none", matrices=0)
     yield case("no-outputs", n=0)
     yield case("vector", batch=(), alpha=(1, 40))
+    for k in (64, 96, 4224):  # Rows of scales in whole words, or not
+        yield case(f"fp4-x-k{k}", k=k, dtype=FP4, batch=3, every_scale=True, out_dtype=F32)
     yield case("fp4-vector", batch=(), dtype=FP4)
     yield case("3d-x", batch=(2, 3), alpha=(40,))
     yield case("fp4-3d-x", batch=(2, 3), dtype=FP4)

@@ -143,95 +143,122 @@ class StreamingWarp {
 // Takes four neighbouring rows of one group's sums. Neighbouring lanes have the same rows of the other
 // groups.
 template <OutputKind kKind>
-__device__ inline void run_epilogue_thread(const FewRowsBlock& block, int thread) {
-  const FewRowsCall& call = block.call;
-  const int quad = thread >> call.group_bits, group = thread - (quad << call.group_bits),
-            first_m = call.tile_quads.divide(quad);
-  const int row = 4 * (quad - first_m * call.tile_quads.value),
-            terms_log2 = kKind == OutputKind::any ? call.terms_log2 : 0,
-            out_rows = call.columns >> terms_log2;
-  WorkItem item = block.item(group);
-  const bool exists = row < item.rows && first_m < call.out_row_step && group < call.groups;
-  const Outputs<4, kKind> outputs(call, item.x_matrix, item.first_row + row, item.rows - row);
-  const SharedAddress parts =
-      block.ring((group * call.teams.value + row / kWarpRows) << call.member_bits) + row % kWarpRows * 4;
-  wait_for_prior_kernels();
-  let_next_kernel_start();  // As far as this warp is concerned
+class EpilogueThread {
+ public:
+  __device__ explicit EpilogueThread(const FewRowsBlock& block) : call_(block.call), block_(block) {}
 
-  if (call.has(kExperts) && exists)
-    item.matrix = local_expert(call, load_index(call.routing.ids, block.pair(group)));
-  if (block.tile == 0 && thread == 0) call.routing.note_pair(block.slice, item.matrix >= 0);
-  const bool has_sums = exists && item.matrix >= 0;
-  PendingAffine pending[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (call.has(kAffine) && has_sums && row + i < item.rows)
-      pending[i] = {call, item.matrix, item.first_row + row + i};
+  // While the weights stream.
+  __device__ void prepare() {
+    const int thread = threadIdx.x - call_.streaming_warps * kWarpSize, quad = thread >> call_.group_bits;
+    group_ = thread - (quad << call_.group_bits), first_m_ = call_.tile_quads.divide(quad);
+    const int row = 4 * (quad - first_m_ * call_.tile_quads.value);
+    item_ = block_.item(group_);
+    exists_ = row < item_.rows && first_m_ < call_.out_row_step && group_ < call_.groups;
+    outputs_ = {call_, item_.x_matrix, item_.first_row + row, item_.rows - row};
+    parts_ = block_.ring((group_ * call_.teams.value + row / kWarpRows) << call_.member_bits) +
+             row % kWarpRows * 4;
+    wait_for_prior_kernels();
+    let_next_kernel_start();  // As far as this warp is concerned
+
+    if (call_.has(kExperts) && exists_)
+      item_.matrix = local_expert(call_, load_index(call_.routing.ids, block_.pair(group_)));
+    if (block_.tile == 0 && thread == 0) call_.routing.note_pair(block_.slice, item_.matrix >= 0);
+    has_sums_ = exists_ && item_.matrix >= 0;
+    find_affines(row);
+    x_scale_ = 1, residual_ = {};
+    fetch(first_m_);
   }
-  const PendingFloat weight =
-      has_sums ? PendingFloat(call.routing.weights.row, group, block.slice * call.routing.weights.row_stride)
-               : PendingFloat();
-  const float factor = weight.get(call.routing.weights.row, 1);
-  Affine affines[4];
-  for (int i = 0; i < 4; ++i)
-    affines[i] = {pending[i].get(call).scale * factor, pending[i].get(call).bias * factor};
 
-  const auto out_row = [&](int m) { return call.has(kExperts) ? block.slice : m; };
-  float x_scale = 1;
-  typename Outputs<4, kKind>::Residual residual = {};
-  const auto fetch = [&](int m) {
-    if (!exists || m >= out_rows) return;
-    if (call.has(kXRowScales)) x_scale = element_at(call.x_scales, item.x_matrix, item.first_column + m, 0);
-    if (group == 0) residual = outputs.fetch_residual(call, out_row(m));
-  };
-  fetch(first_m);
-  sync_warps();  // The streaming warps have handed their sums over
-
+  __device__ void finish() {
 #pragma unroll 1
-  for (int first = 0; first < out_rows; first += call.out_row_step) {
-    const int m = first + first_m;
-    const bool is_live = exists && m < out_rows;
-    float values[4] = {};
-    if (has_sums && is_live) {
-      constexpr int kAtOnce = 4;
-      const int count = call.members, pitch = call.ring_bytes;
-#pragma unroll 1
-      for (int term = 0, column = m << terms_log2; term < 1 << terms_log2; ++term, ++column) {
-#pragma unroll 1
-        for (int member = 0; member < count; member += kAtOnce) {
-          float4 loaded[kAtOnce] = {};
-#pragma unroll
-          for (int i = 0; i < kAtOnce; ++i) {
-            if (i < count)
-              loaded[i] = load_shared<float4>(parts + column * kPartColumnBytes + (member + i) * pitch);
-          }
-          for (const float4& part : loaded) add_quad(values, 0, part);
-        }
+    for (int first = 0; first < out_rows(); first += call_.out_row_step) {
+      const int m = first + first_m_;
+      const bool is_live = exists_ && m < out_rows();
+      float values[4] = {};
+      if (has_sums_ && is_live) {
+        add_parts(values, m);
+        for (int i = 0; i < 4; ++i) values[i] = affines_[i](values[i] * x_scale_);
       }
-      for (int i = 0; i < 4; ++i) values[i] = affines[i](values[i] * x_scale);
-    }
 #pragma unroll 1
-    for (int bit = 1; bit < call.groups; bit *= 2) {
-      for (float& value : values) value += __shfl_xor_sync(kAllLanes, value, bit);
+      for (int bit = 1; bit < call_.groups; bit *= 2) {
+        for (float& value : values) value += __shfl_xor_sync(kAllLanes, value, bit);
+      }
+      if (is_live && group_ == 0) outputs_.write(call_, out_row(m), values, residual_);
+      fetch(m + call_.out_row_step);
     }
-    if (is_live && group == 0) outputs.write(call, out_row(m), values, residual);
-    fetch(m + call.out_row_step);
   }
-}
+
+ private:
+  __device__ int terms_log2() const { return kKind == OutputKind::any ? call_.terms_log2 : 0; }
+  __device__ int out_rows() const { return call_.columns >> terms_log2(); }
+  __device__ int out_row(int m) const { return call_.has(kExperts) ? block_.slice : m; }
+
+  // The routing weight goes into them.
+  __device__ void find_affines(int row) {
+    PendingAffine pending[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (call_.has(kAffine) && has_sums_ && row + i < item_.rows)
+        pending[i] = {call_, item_.matrix, item_.first_row + row + i};
+    }
+    const FloatRows& weights = call_.routing.weights;
+    const PendingFloat weight =
+        has_sums_ ? PendingFloat(weights.row, group_, block_.slice * weights.row_stride) : PendingFloat();
+    const float factor = weight.get(weights.row, 1);
+    for (int i = 0; i < 4; ++i)
+      affines_[i] = {pending[i].get(call_).scale * factor, pending[i].get(call_).bias * factor};
+  }
+
+  __device__ void fetch(int m) {
+    if (!exists_ || m >= out_rows()) return;
+    if (call_.has(kXRowScales))
+      x_scale_ = element_at(call_.x_scales, item_.x_matrix, item_.first_column + m, 0);
+    if (group_ == 0) residual_ = outputs_.fetch_residual(call_, out_row(m));
+  }
+
+  __device__ void add_parts(float (&values)[4], int m) const {
+    constexpr int kAtOnce = 4;
+    const int count = call_.members, pitch = call_.ring_bytes;
+#pragma unroll 1
+    for (int term = 0, column = m << terms_log2(); term < 1 << terms_log2(); ++term, ++column) {
+#pragma unroll 1
+      for (int member = 0; member < count; member += kAtOnce) {
+        float4 loaded[kAtOnce] = {};
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          if (i < count)
+            loaded[i] = load_shared<float4>(parts_ + column * kPartColumnBytes + (member + i) * pitch);
+        }
+        for (const float4& part : loaded) add_quad(values, 0, part);
+      }
+    }
+  }
+
+  const FewRowsCall& call_;
+  const FewRowsBlock& block_;
+  WorkItem item_;
+  int group_, first_m_;
+  bool exists_, has_sums_;
+  SharedAddress parts_;
+  Outputs<4, kKind> outputs_;
+  Affine affines_[4];
+  float x_scale_;
+  typename Outputs<4, kKind>::Residual residual_;
+};
 
 template <class Format>
 __global__ void __launch_bounds__(kMostFewRowsWarps* kWarpSize)
     few_rows_kernel(const __grid_constant__ FewRowsCall call) {
   const FewRowsBlock block = {call, shared_address(dynamic_shared()), int(blockIdx.x), int(blockIdx.y)};
   const int warp = warp_id();
-  if (warp < call.streaming_warps) {
-    StreamingWarp<Format>(block, warp).run();
-    sync_warps();
-  } else {
-    with_output_kind(call, [&](auto kind) {
-      run_epilogue_thread<decltype(kind)::value>(block, threadIdx.x - call.streaming_warps * kWarpSize);
-    });
-  }
+  const bool streams = warp < call.streaming_warps;
+  if (streams) StreamingWarp<Format>(block, warp).run();
+  with_output_kind(call, [&](auto kind) {
+    EpilogueThread<decltype(kind)::value> thread(block);
+    if (!streams) thread.prepare();
+    __syncthreads();  // The streaming warps hand their sums over
+    if (!streams) thread.finish();
+  });
 }
 
 }  // namespace decodeops::gemv

@@ -15,6 +15,7 @@ class ResidentX {
   using Operand = typename Format::Operand;
   static constexpr DType kDType = kIsHalf<Operand> ? DType::f16 : DType::bf16;
   static constexpr bool kIsArranged = Format::kOrder != Order::natural;
+  static constexpr bool kTakesFp4 = std::is_same_v<Format, Fp4<half>>;
 
  public:
   // `warp` counts within the group.
@@ -24,10 +25,13 @@ class ResidentX {
     column_ = warp - sharer * call.columns;
     first_byte_ = sharer < call.x_sharers ? 16 * (sharer * kWarpSize + lane_id()) : INT32_MAX;
     row_ = &element_at(call.x_in_bytes, item.x_matrix, item.first_column + column_);
+    if (is_fp4())
+      fp4_scales_ = &element_at(call.prologue.fp4_scales, item.x_matrix, item.first_column + column_, 0);
   }
 
   // In its own order: a copy that scatters is cut into many small requests, and all blocks want these lines.
   __device__ void request() const {
+    if (is_fp4()) return copy_fp4_row();
     widens() ? copy_row<8>(column_, row_) : copy_row<16>(column_, row_);
     if (call_.has(kNorm) && column_ == 0)
       copy_row<16>(call_.columns, static_cast<const char*>(call_.prologue.norm_weight.data));
@@ -54,6 +58,8 @@ class ResidentX {
       });
     } else if (widens()) {
       change([&](int, uint4 chunk) { return widen_octet<half>({chunk.x, chunk.y}, call_.x.dtype); });
+    } else if (is_fp4()) {
+      change([](int byte, uint4 chunk) { return widen_fp4_octet(chunk.x, chunk.y >> byte / 32 % 4 * 8); });
     } else if (kIsArranged) {
       change([](int, uint4 chunk) { return chunk; });
     }
@@ -75,6 +81,7 @@ class ResidentX {
 
  private:
   __device__ bool widens() const { return kIsHalf<Operand> && kIsArranged && call_.has(kByteX); }
+  __device__ bool is_fp4() const { return kTakesFp4 && call_.has(kFp4X); }
   __device__ int step() const { return 16 * kWarpSize * call_.x_sharers; }
   __device__ SharedAddress column(int index) const { return first_ + index * call_.x_pitch; }
 
@@ -84,6 +91,15 @@ class ResidentX {
     for (uint32_t byte = first_byte_; byte < uint32_t(call_.x_bytes); byte += step())
       copy_async<kChunkBytes>(column(index) + byte, row + byte / (16 / kChunkBytes),
                               byte < uint32_t(call_.x_live_bytes));
+  }
+
+  // A chunk gets its codes, and the word that holds their scale.
+  __device__ void copy_fp4_row() const {
+    copy_row<4>(column_, row_);
+#pragma unroll 1
+    for (uint32_t byte = first_byte_; byte < uint32_t(call_.x_bytes); byte += step())
+      copy_async<4>(column(column_) + byte + 4, fp4_scales_ + byte / 128 * 4,
+                    byte < uint32_t(call_.x_live_bytes));
   }
 
   // Also moves each chunk to where its lane reads it in its round.
@@ -123,6 +139,7 @@ class ResidentX {
   const int warp_;
   int column_, first_byte_;
   const char* row_;
+  const uint8_t* fp4_scales_ = nullptr;
 };
 
 }  // namespace decodeops::gemv

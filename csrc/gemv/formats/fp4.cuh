@@ -6,10 +6,22 @@
 
 namespace decodeops::gemv {
 
+// Eight codes of an FP4 x under their scale, in their own order. fp16 holds them exactly.
+__device__ inline uint4 widen_fp4_octet(uint32_t codes, uint32_t scale) {
+  const uint32_t factor = fp8_to_halves<e4m3, 0, 1>(__byte_perm(scale, 0, 0));
+  uint32_t pairs[4];
+  spread_e2m1<half>(pairs, codes);
+  for (uint32_t& pair : pairs)
+    pair = multiply_pairs<half>(multiply_pairs<half>(pair, pair_of_powers<half>(14)), factor);
+  return {__byte_perm(pairs[0], pairs[1], 0x5410), __byte_perm(pairs[2], pairs[3], 0x5410),
+          __byte_perm(pairs[0], pairs[1], 0x7632), __byte_perm(pairs[2], pairs[3], 0x7632)};
+}
+
 // A lane takes 32 neighbouring inputs of its rows, so that it needs only two scales for each.
 template <class T>
 class Fp4 : public FormatBase<T, 4, Order::runs, GroupScales<2>> {
  public:
+  static constexpr int kGroupSize = 16;
   static constexpr TileCost kCost = {100, 1.9f};
   static constexpr float kOutputScale = kIsHalf<T> ? 0x1p7f : 0x1p8f;
   static constexpr Shuffle kShuffle = Shuffle::pairs;
