@@ -1,16 +1,18 @@
 """`from_pretrained` puts quantised checkpoints on our layers, and quantises float ones."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
+import decodeops
 from decodeops import formats, models
 from decodeops.linear import Fp4Linear, Fp8Linear, Int4Linear, PackedLinear, load_linears, quantize_linears
 from decodeops.linear.routed import ListedExperts, StackedExperts
 from support import backends
-from support.engines import CONFIGS, FP8_CONFIGS, MXFP4, store
+from support.engines import CONFIGS, FP8_CONFIGS, MXFP4, X_SCHEMES, store
 from support.models import edit_config, random_tokens, randomised, stored_tensors
 from support.pretrained import assert_near, load, load_stock, small_model, write_quantised
 
@@ -28,6 +30,13 @@ def edit_tensors(folder, changes):
     safetensors.save_file({key: each for key, each in tensors.items() if each is not None}, path)
 
 
+def with_exact_activations(model):
+    for module in model.modules():
+        if hasattr(module, "quantize_x"):
+            module.quantize_x = None
+    return model
+
+
 @backends.on_public_ops
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_format_loads_onto_our_layers(backend, tmp_path, kind):
@@ -35,7 +44,7 @@ def test_each_format_loads_onto_our_layers(backend, tmp_path, kind):
     model = load(tmp_path, backend.device)
     assert [name for name, each in model.named_modules() if isinstance(each, nn.Linear)] == ["lm_head"]
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert_near(model, exact, 0.005)
+    assert_near(with_exact_activations(model), exact, 0.005)
 
 
 @backends.on_public_ops
@@ -55,7 +64,32 @@ def test_experts_stay_quantised(backend, tmp_path, family, kind, dtype, experts)
     exact = write_quantised(family, kind, KINDS[kind], tmp_path)
     model = load(tmp_path, backend.device, dtype=dtype)
     assert type(model.model.layers[0].mlp.experts) is experts
-    assert_near(model, exact, 0.005)
+    assert_near(with_exact_activations(model), exact, 0.005)
+
+
+@backends.on_public_ops
+@pytest.mark.parametrize("kind", FP8_CONFIGS)
+def test_fp8_layers_and_experts_pass_the_checkpoints_scheme_for_x(backend, tmp_path, monkeypatch, kind):
+    exact = write_quantised("qwen3_moe", kind, KINDS[kind], tmp_path)
+    model, passed = load(tmp_path, backend.device), set()
+
+    def note(op, *args, quantize_x, x_scales=None, **options):
+        passed.add((op.__name__, quantize_x, x_scales and x_scales.item()))
+        return op(*args, quantize_x=quantize_x, x_scales=x_scales, **options)
+
+    monkeypatch.setattr("decodeops.linear.modules.scaled_gemv", partial(note, decodeops.scaled_gemv))
+    monkeypatch.setattr("decodeops.linear.experts.moe_gemv", partial(note, decodeops.moe_gemv))
+    assert_near(model, exact, 0.15)  # As for any model with FP8 activations
+    scale = 1 / 16 if kind == "fp8-static" else None
+    assert passed == {(op, X_SCHEMES[kind], scale) for op in ("scaled_gemv", "moe_gemv")}
+
+
+def test_a_static_scale_stays_with_its_layer(tmp_path):
+    write_quantised("qwen2", "fp8-static", KINDS["fp8-static"], tmp_path)
+    loaded = load(tmp_path).bfloat16().get_submodule(UP)
+    blank = Fp8Linear(loaded.in_features, loaded.out_features, bias=False, quantize_x="tensor")
+    blank.load_state_dict(loaded.state_dict())
+    assert blank.input_scale.dtype == torch.float32 and blank.input_scale.tolist() == [1 / 16]
 
 
 @backends.on_public_ops
@@ -92,7 +126,7 @@ def test_mxfp4_is_saved_for_every_reader(backend, tmp_path, family):
         for tensors in (saved, load(tmp_path / "saved").state_dict()):  # Neither needs a config
             model = small_model(family)
             model.load_state_dict(load_linears(model, None, tensors), strict=False)
-            assert_near(model, exact, 0.005)
+            assert_near(with_exact_activations(model), exact, 0.005)
 
 
 @pytest.mark.parametrize(("family", "layers"), [("mixtral", "self_attn"), ("qwen3_moe", r"gate\.|_proj")])
@@ -113,7 +147,7 @@ def test_a_config_in_a_file_of_its_own(tmp_path):
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(config))
     model = load(tmp_path, quantization_config=DecodeopsConfig(batch_invariant=True))
     assert model.get_submodule(UP).batch_invariant
-    assert_near(model, exact, 0.005)
+    assert_near(with_exact_activations(model), exact, 0.005)
 
 
 @pytest.mark.parametrize(
@@ -254,4 +288,4 @@ def test_a_device_map_loads_straight_onto_the_gpu(tmp_path, kind):
         exact = load(tmp_path, **(options := {"quantization_config": DecodeopsConfig("nvfp4")}))
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cuda", **options)
     assert all(tensor.is_cuda for tensor in [*model.parameters(), *model.buffers()])
-    assert_near(model, exact, 0.005)
+    assert_near(with_exact_activations(model), exact, 0.005)

@@ -354,20 +354,29 @@ def test_the_layers_of_other_models(backend, activation, options, batch):
 
 
 @pytest.mark.cuda
-def test_both_products_of_a_layer_may_quantise():
+@pytest.mark.parametrize("scheme", ["group", "tensor"])
+def test_both_products_of_a_layer_may_quantise(scheme):
     args = Copier("cuda")(layer(Random(), "fp8", 5))
     x, gate_up, down, weights, ids, residual = args.values()
-    options = {"quantize_x": "group", "batch_invariant": True}
-    hidden = decodeops.moe_gemv(gate_up.weight, x, ids, gate_up.weight_scales, gated=True, **options)
-    expected = decodeops.moe_gemv(
-        down.weight, hidden, ids, down.weight_scales, routing_weights=weights, residual=residual, **options
+    scales = torch.tensor([[0.02], [0.3]], device="cuda").unbind() if scheme == "tensor" else (None, None)
+    options = {"quantize_x": scheme, "batch_invariant": True}
+    product = partial(decodeops.moe_gemv, expert_ids=ids, **options)
+    hidden = product(gate_up.weight, x, weight_scales=gate_up.weight_scales, x_scales=scales[0], gated=True)
+    expected = product(
+        down.weight,
+        hidden,
+        weight_scales=down.weight_scales,
+        x_scales=scales[1],
+        routing_weights=weights,
+        residual=residual,
     )
-    assert_same_bits(expert_layer(**args, **options), expected)
+    assert_same_bits(expert_layer(**args, x_scales=scales, **options), expected)
 
 
-def test_a_layer_has_no_given_scales():
-    with pytest.raises(ValueError, match="quantize_x cannot be 'tensor'"):
-        expert_layer(**layer(Random(), "fp8", 3), quantize_x="tensor")
+@pytest.mark.parametrize("scales", [{}, {"x_scales": [ones(1)]}, {"x_scales": [ones(1), None]}])
+def test_a_layer_needs_both_static_scales(scales):
+    with pytest.raises((ValueError, RuntimeError), match="x_scales must"):
+        expert_layer(**layer(Random(), "fp8", 3), quantize_x="tensor", **scales)
 
 
 @backends.on("reference", "cuda")

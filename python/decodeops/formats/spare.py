@@ -12,7 +12,7 @@ _SPARE = re.compile(
     )$""",
     re.VERBOSE,
 )
-# These are for quantising activations, which stay in 16 bits. One for each channel may be a factor instead.
+# These are for quantising activations, which may stay in 16 bits. One for each channel may be a factor.
 _ACTIVATION_SCALES = (
     "input_scale",
     "activation_scale",

@@ -1,6 +1,6 @@
 """The feed-forward layer of a mixture of experts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -94,19 +94,21 @@ def _format_of(weight: Packed | Tensor) -> str:
 
 
 class ExpertStack(PackedBuffers):
-    """Holds `ExpertWeights` as buffers."""
+    """Holds `ExpertWeights` as buffers, and the static scale of their input if there is one."""
 
     weight: Tensor
     weight_scales: Tensor | None
     zeros: Tensor | None
     alpha: Tensor | None
     bias: Tensor | None
+    x_scale: Tensor | None
 
     def __init__(self, stacked: ExpertWeights) -> None:
         super().__init__()
         self.group_size = stacked.group_size
         for name in ("weight", "weight_scales", "zeros", "alpha", "bias"):
             self.register_buffer(name, getattr(stacked, name))
+        self.register_buffer("x_scale", None)
         self._in_fp8 = [name for name, each in self.named_buffers() if each.dtype == torch.float8_e4m3fn]
 
     def _buffers_in_fp8(self) -> list[str]:
@@ -146,6 +148,7 @@ def expert_layer(
     gate_limit: float | None = None,
     gate_layout: GateLayout | None = None,
     quantize_x: Quantization | None = None,
+    x_scales: Sequence[Tensor | None] = (None, None),
 ) -> Tensor:
     """`residual` plus the weighted sum, over each token's experts, of down(activation(gate(x)) * up(x)).
 
@@ -167,7 +170,7 @@ def expert_layer(
         gate_limit: The most that a gate, or the magnitude of an up, can be.
         gate_layout: "stacked" by default: all of an expert's gate rows, and then its up rows.
         quantize_x: For FP8 experts, permits both products to round their inputs to FP8, as in `moe_gemv`.
-            It cannot be "tensor".
+        x_scales: With "tensor", the static scales of the two products' inputs, each of one element.
 
     Returns:
         [T, hidden] in x's dtype.
@@ -177,10 +180,8 @@ def expert_layer(
             raise TypeError(f"expert_layer: {name} must be an ExpertWeights, got {type(experts).__name__}")
     if (found := list(down.weight.shape[:2])) != (expected := [len(gate_up.weight), x.shape[-1]]):
         raise ValueError(f"expert_layer: down must begin with [E, hidden] = {expected}, got {found}")
-    if quantize_x == "tensor":
-        raise ValueError(
-            "expert_layer: quantize_x cannot be 'tensor', whose given scales only moe_gemv takes"
-        )
+    if len(x_scales) != 2:
+        raise ValueError(f"expert_layer: x_scales must have a scale for each product, got {len(x_scales)}")
     shared: dict[str, Any] = {
         "expert_ids": expert_ids,
         "first_expert": first_expert,
@@ -190,6 +191,7 @@ def expert_layer(
     activations = expert_product(
         gate_up,
         x,
+        x_scales=x_scales[0],
         norm_weight=norm_weight,
         norm_eps=norm_eps,
         gated=gated,
@@ -201,6 +203,7 @@ def expert_layer(
     return expert_product(
         down,
         activations,
+        x_scales=x_scales[1],
         routing_weights=routing_weights,
         residual=residual,
         constant_experts=True,  # The first product has waited for whatever wrote them

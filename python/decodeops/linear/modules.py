@@ -14,7 +14,7 @@ from decodeops.formats.int4 import round_to_int4, with_inferable_groups
 from decodeops.linear._buffers import PackedBuffers
 from decodeops.ops.gemv import fp4_gemv, gemv_int4
 from decodeops.ops.scaled import scaled_gemv
-from decodeops.reference.codes import MXFP4_BLOCK, NVFP4_BLOCK
+from decodeops.reference.codes import MXFP4_BLOCK, NVFP4_BLOCK, Quantization
 
 Device = torch.device | str | None
 
@@ -340,8 +340,14 @@ class Mxfp4Linear(PackedLinear):
 
 
 class Fp8Linear(PackedLinear):
-    """`scaled_gemv` as a layer, with float activations. The constructor gives one of zeros."""
+    """`scaled_gemv` as a layer, with float activations. The constructor gives one of zeros.
 
+    Attributes:
+        quantize_x: The scheme by which x may be rounded to FP8, or None. The loaders set the checkpoint's.
+        input_scale: [1], the static scale that "tensor" needs.
+    """
+
+    input_scale: Tensor | None
     k_multiple = fp8.K_MULTIPLE
 
     def __init__(
@@ -351,6 +357,7 @@ class Fp8Linear(PackedLinear):
         bias: bool = True,
         *,
         block_scales: bool = False,
+        quantize_x: Quantization | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -358,6 +365,8 @@ class Fp8Linear(PackedLinear):
         shape = fp8.count_blocks(out_features, in_features) if block_scales else (out_features,)
         self.register_buffer("codes", torch.zeros(out_features, in_features, dtype=fp8.DTYPE, device=device))
         self.register_buffer("scales", torch.ones(shape, dtype=torch.float32, device=device))
+        self.quantize_x = quantize_x
+        self.register_buffer("input_scale", self.scales.new_ones(1) if quantize_x == "tensor" else None)
         self._settle()
 
     @classmethod
@@ -387,8 +396,10 @@ class Fp8Linear(PackedLinear):
         return Fp8Weight(self.codes, self.scales)
 
     def forward(self, x: Tensor, bias: Tensor | None = None, **fusions: Any) -> Tensor:
-        """`bias` stands in for the layer's own. `fusions` are the op's, such as `gated` and `quantize_x`."""
+        """`bias` stands in for the layer's own. `fusions` are the op's, such as `gated` and `residual`."""
         bias = self.bias if bias is None else bias
+        if x.dtype in FLOATS and fusions.setdefault("quantize_x", self.quantize_x) == "tensor":
+            fusions.setdefault("x_scales", self.input_scale)
         return scaled_gemv(self.codes, self.scales, x, bias=bias, **self._call_options(), **fusions)
 
     def _buffers_in_fp8(self) -> list[str]:

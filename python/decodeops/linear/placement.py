@@ -1,5 +1,6 @@
 """Finds the module of a model that each of a checkpoint's quantised layers replaces, and checks the rest."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -12,9 +13,9 @@ from decodeops._dtypes import FLOATS
 from decodeops.formats.checkpoints import read_layer
 from decodeops.formats.compressed import infer_config
 from decodeops.formats.mxfp4 import Mxfp4Weight, read_mxfp4
-from decodeops.formats.schemes import Config
+from decodeops.formats.schemes import Config, read_fp8_activations
 from decodeops.linear._stored_names import StoredNames, some
-from decodeops.linear.modules import PackedLinear, layer_for
+from decodeops.linear.modules import Fp8Linear, PackedLinear, layer_for
 from decodeops.linear.routed import experts_for, shapes_of, split_stack, stacks_of
 
 Tensors = Mapping[str, Tensor]
@@ -114,7 +115,22 @@ class _Stored(NamedTuple):
             raise ValueError(f"{self.name} must be of shape {list(shape)} in the checkpoint, got {got}")
         if bias is None and needs_bias:
             raise ValueError(f"{self.name}.bias must be among the tensors, as the model has one, got none")
+        if isinstance(layer, Fp8Linear):
+            self._adopt_activation_scheme(layer, own)
         return layer
+
+    def _adopt_activation_scheme(self, layer: Fp8Linear, tensors: Tensors) -> None:
+        """Without a usable static scale, x stays exact. A layer's own state dict needs no config."""
+        scheme = (
+            "tensor"
+            if f"{self.name}.codes" in tensors
+            else read_fp8_activations(self.config or {}, self.name)
+        )
+        scale = tensors.get(f"{self.name}.input_scale")
+        if scheme != "tensor":
+            layer.quantize_x = scheme
+        elif scale is not None and 0 < scale.item() < math.inf:
+            layer.quantize_x, layer.input_scale = scheme, scale.to(torch.float32, copy=True).view(1)
 
 
 def obstacle(model: nn.Module, name: str) -> str | None:

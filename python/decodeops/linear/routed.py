@@ -87,14 +87,24 @@ class StackedExperts(PackedExperts):
         self.gate_up, self.down = _stack(experts, self.first), _stack(experts, ["down_proj"])
         self.batch_invariant = experts[0]["down_proj"].batch_invariant
         self.fusions = _fusions(stock)
+        schemes = {getattr(layer, "quantize_x", None) for expert in experts for layer in expert.values()}
+        self.quantize_x = schemes.pop() if len(schemes) == 1 else None
+        if self.quantize_x == "tensor":
+            self.gate_up.x_scale = _largest_input_scale(experts, self.first)
+            self.down.x_scale = _largest_input_scale(experts, ["down_proj"])
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, gate_up, down = hidden_states, self.gate_up.weights(), self.down.weights()
-        mode: dict[str, Any] = {"batch_invariant": self.batch_invariant}
+        mode: dict[str, Any] = {"batch_invariant": self.batch_invariant, "quantize_x": self.quantize_x}
+        scales = (self.gate_up.x_scale, self.down.x_scale) if self.quantize_x == "tensor" else (None, None)
         if self.fusions is not None:
-            return expert_layer(x, gate_up, down, top_k_weights, top_k_index, **self.fusions, **mode)
-        inner = self.activate(expert_product(gate_up, x, top_k_index, **mode))
-        return expert_product(down, inner.to(x.dtype), top_k_index, routing_weights=top_k_weights, **mode)
+            return expert_layer(
+                x, gate_up, down, top_k_weights, top_k_index, x_scales=scales, **self.fusions, **mode
+            )
+        inner = self.activate(expert_product(gate_up, x, top_k_index, x_scales=scales[0], **mode)).to(x.dtype)
+        return expert_product(
+            down, inner, top_k_index, x_scales=scales[1], routing_weights=top_k_weights, **mode
+        )
 
     def matrices(self) -> Iterator[tuple[int, str, Packed, Tensor | None]]:
         for stack, names in [(self.gate_up, self.first), (self.down, ("down_proj",))]:
@@ -145,6 +155,13 @@ def _stack(experts: Sequence[Expert], names: Sequence[str]) -> ExpertStack:
     if len(biases) != len(layers):
         raise ValueError("only some of the experts have a bias")
     return ExpertStack(stacked._replace(bias=torch.cat(biases).view(len(experts), -1)))
+
+
+def _largest_input_scale(experts: Sequence[Expert], names: Sequence[str]) -> Tensor:
+    """All experts share one quantised x, as in the engines."""
+    return torch.stack([expert[name].get_buffer("input_scale") for expert in experts for name in names]).amax(
+        dim=0
+    )
 
 
 def _fusions(stock: Any) -> dict[str, Any] | None:
