@@ -179,6 +179,11 @@ def test_the_ranks_experts_sum_to_the_layer(make_experts, fallbacks, kind, is_ex
     assert fallbacks() == []
 
 
+def test_fp8_experts_get_their_static_scales(make_experts, monkeypatch):
+    layer, _ = make_experts("fp8-static")
+    engines.assert_passes_static_scales(layer, lambda *tokens: run_experts(layer, *tokens), monkeypatch)
+
+
 @pytest.mark.parametrize(("kind", "is_expert_parallel"), [("gptq", True), ("compressed", False)])
 def test_new_4_bit_experts_go_where_the_graphs_read(make_experts, kind, is_expert_parallel):
     tokens, outputs = engines.routed_tokens(9), []

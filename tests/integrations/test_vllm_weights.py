@@ -202,6 +202,11 @@ def test_the_ranks_experts_sum_to_the_layer(
     assert fallbacks() == []
 
 
+def test_fp8_experts_get_their_static_scales(make_experts, monkeypatch):
+    layer, _ = make_experts("fp8-static")
+    engines.assert_passes_static_scales(layer, layer.forward_modular, monkeypatch)
+
+
 @pytest.mark.parametrize("kind", ["gptq", "compressed"])
 def test_new_4_bit_experts_go_where_the_graphs_read(vllm_config, make_experts, kind):
     tokens, outputs = engines.routed_tokens(9), []

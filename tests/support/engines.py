@@ -274,6 +274,19 @@ def assert_adds_biases(layer, run, biases):
     assert ((run(x, weights, ids) - expected).norm(dim=1) < 2**-7 * expected.norm(dim=1)).all()
 
 
+def assert_passes_static_scales(layer, run, monkeypatch):
+    """Only a GPU's kernels round x, so this looks at what the two products are given."""
+    from decodeops.linear import experts
+
+    calls, product = [], experts.expert_product
+    monkeypatch.setattr(
+        experts, "expert_product", lambda *args, **options: calls.append(options) or product(*args, **options)
+    )
+    layer.w2_input_scale.data.mul_(2)
+    run(*routed_tokens(9))
+    assert [(x["quantize_x"], float(x["x_scales"])) for x in calls] == [("tensor", 1 / 16), ("tensor", 1 / 8)]
+
+
 def assert_ranks_sum_to_the_experts(outputs, matrices, x, weights, ids, activation=F.silu):
     *firsts, down = (matrix[ids] for matrix in matrices)
     gate, *up = (matrix @ x.to(F32)[:, None, :, None] for matrix in firsts)

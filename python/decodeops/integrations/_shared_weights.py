@@ -90,9 +90,19 @@ def loaded_stacks(layer: Any) -> list[list[Any]]:
     return [[find(stack, *each) for each in keys] for stack in ("w13", "w2")]
 
 
-def quantization_of_experts(weight: Tensor, quantize_x: Quantization | None) -> Quantization | None:
-    """An FP8 checkpoint may leave experts in 16 bits, and `expert_layer` takes no static scales."""
-    return quantize_x if weight.dtype == FP8 and quantize_x != "tensor" else None
+def quantization_of_experts(layer: Any, quantize_x: Quantization | None) -> dict[str, Any]:
+    """Options of `expert_layer`. An FP8 checkpoint may leave experts in 16 bits."""
+    if layer.w13_weight.dtype != FP8:
+        return {}
+    if quantize_x != "tensor":
+        return {"quantize_x": quantize_x}
+    scales = [getattr(layer, f"{stack}_input_scale", None) for stack in ("w13", "w2")]
+    return {"quantize_x": quantize_x, "x_scales": scales} if all(map(_is_static_scale, scales)) else {}
+
+
+def _is_static_scale(scale: Tensor | None) -> bool:
+    """An engine whose kernel leaves activations in 16 bits drops the scale."""
+    return scale is not None and scale.numel() == 1
 
 
 def share_fp8_linear(
@@ -110,9 +120,8 @@ def share_fp8_linear(
     weight, scales = _read_fp8_linear(layer)
     _check(weight, scales, _are_block_scales(scales, weight) or scales.shape in ((1,), weight.shape[:1]))
 
-    input_scale = getattr(layer, "input_scale", None)
-    if quantize_x == "tensor" and (input_scale is None or input_scale.numel() != 1):
-        quantize_x = None  # The engine's kernel leaves activations in 16 bits
+    if quantize_x == "tensor" and not _is_static_scale(getattr(layer, "input_scale", None)):
+        quantize_x = None
     if not isinstance(method.apply, Fp8Apply):  # It is, when weights are loaded again
         tokens = FP8_BLOCK_TOKENS if _are_block_scales(scales, weight) else FP8_ROW_TOKENS
         method.apply = Fp8Apply(method.apply, len(weight), tokens, quantize_x, batch_invariant)

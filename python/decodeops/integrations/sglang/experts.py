@@ -50,12 +50,11 @@ def share_experts(layer: Any, quantize_x: Quantization | None, batch_invariant: 
     if runner is None or not runner.runner_backend.is_triton():
         raise UnsupportedScheme("they are not laid out for --moe-runner-backend triton")
     features = {"an exchange of tokens between ranks": runner.fused_func is None}
-    options = _options(runner.config, features, batch_invariant)
-    options["quantize_x"] = quantization_of_experts(layer.w13_weight, quantize_x)
+    options = _options(runner.config, features, batch_invariant) | quantization_of_experts(layer, quantize_x)
     shared = SharedExperts(options)
     shared.operands(layer)  # It raises for a format that we lack
-    if not isinstance(runner.fused_func, FusedExperts):  # It is, when weights are loaded again
-        runner.fused_func = FusedExperts(runner.fused_func, options)
+    is_reloaded = isinstance(runner.fused_func, FusedExperts)
+    runner.fused_func = FusedExperts(runner.fused_func.stock if is_reloaded else runner.fused_func, options)
     return shared
 
 

@@ -63,12 +63,11 @@ def share_experts(layer: Any, quantize_x: Quantization | None, batch_invariant: 
         "a clamp": quantization.gemm1_clamp_limit is not None,
         "a bias that the kernel is not given": layer.moe_config.has_bias and quantization.w1_bias is None,
     }
-    options = _options(layer, features, batch_invariant)
-    options["quantize_x"] = quantization_of_experts(layer.w13_weight, quantize_x)
+    options = _options(layer, features, batch_invariant) | quantization_of_experts(layer, quantize_x)
     read_experts(layer.w13_weight, quantization.w1_scale, quantization.w1_bias)
     read_experts(layer.w2_weight, quantization.w2_scale, quantization.w2_bias)
-    if not isinstance(kernel.apply, ExpertsApply):  # It may be, when weights are loaded again
-        kernel.apply = ExpertsApply(kernel.apply, kernel, options)
+    is_reloaded = isinstance(kernel.apply, ExpertsApply)
+    kernel.apply = ExpertsApply(kernel.apply.stock if is_reloaded else kernel.apply, kernel, options)
     return SharedExperts(options)
 
 
