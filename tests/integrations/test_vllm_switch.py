@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from support import engines, whole_steps
+from support import engines, sparse_step, whole_steps
 from support.pretrained import load
 from support.tensors import BF16, E4M3, F16, F32, Random, assert_same_bits
 
@@ -327,6 +327,101 @@ def test_gpt_osss_experts_are_the_models(vllm_config, serve, monkeypatch, report
     assert "2 of 2 layers of experts" in report()
     with set_forward_context(None, vllm_config):
         whole_steps.assert_experts_match(lambda x, logits: experts(x, logits)[:, : x.shape[1]], checkpoint)
+
+
+@pytest.fixture
+def load_sparse(vllm_config, serve, monkeypatch, tmp_path):
+    """Gives the first attention of a DeepSeek-V3.2."""
+    if VERSION != (0, 26):
+        pytest.skip("sparse attention stays with this vLLM")
+    from vllm.model_executor.layers import sparse_attn_indexer
+    from vllm.v1.attention.backends.mla import indexer
+    from vllm.v1.worker import workspace
+
+    monkeypatch.setattr(current_platform, "device_type", "cpu")
+    monkeypatch.setattr(sparse_attn_indexer, "has_deep_gemm", lambda: True)
+    monkeypatch.setattr(indexer, "has_deep_gemm", lambda: False)
+    monkeypatch.setattr(type(current_platform), "num_compute_units", lambda *_: 132)
+    monkeypatch.setattr(workspace, "_manager", workspace.WorkspaceManager(torch.device("cpu")))
+    monkeypatch.setattr(torch_utils, "PIN_MEMORY", False)
+
+    def load(backend, cache_dtype="auto", **changes):
+        choose_backend(monkeypatch, backend)
+        folder = sparse_step.write_model(tmp_path, **changes)
+        vllm_config.model_config = configs.ModelConfig(
+            str(folder), skip_tokenizer_init=True, max_model_len=256
+        )
+        vllm_config.cache_config.cache_dtype, vllm_config.cache_config.block_size = (
+            cache_dtype,
+            sparse_step.PAGE,
+        )
+        vllm_config.load_config.load_format = "dummy"
+        vllm_config.compilation_config.mode = configs.CompilationMode.NONE
+        return model_loader.get_model(vllm_config=vllm_config).model.layers[0].self_attn
+
+    return load
+
+
+def slots_of(requests, table, positions, BLOCK_SIZE, **_):  # vLLM's kernel needs a GPU
+    pages = table[requests].gather(1, positions.clamp(min=0).long() // BLOCK_SIZE)
+    return (pages * BLOCK_SIZE + positions % BLOCK_SIZE).where(positions >= 0, -1), (positions >= 0).sum(
+        dim=1
+    )
+
+
+@pytest.mark.parametrize(
+    ("backend", "cache_dtype", "drafts"),
+    [
+        ("FLASH_ATTN_MLA_SPARSE", "auto", 0),
+        ("FLASHMLA_SPARSE", "auto", 1),
+        ("FLASHMLA_SPARSE", "fp8_ds_mla", 0),
+    ],
+)
+def test_sparse_decodes_attend_to_the_best_keys(
+    vllm_config, load_sparse, monkeypatch, report, backend, cache_dtype, drafts
+):
+    from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLACommonMetadataBuilder
+
+    def write_keys(k, cache, slots, *_):
+        decodeops.append_latent(cache.flatten(1), k, None, slots, power_of_two=True)
+
+    monkeypatch.setattr("vllm._custom_ops.indexer_k_quant_and_cache", write_keys)
+    monkeypatch.setattr(
+        "vllm.v1.attention.backends.mla.sparse_utils.triton_convert_req_index_to_global_index", slots_of
+    )
+    speculate(vllm_config, drafts)
+    block, step = load_sparse(backend, cache_dtype), sparse_step.SparseStep(1 + drafts)
+    assert report()[:2] == ["2 of 2 attention layers", "2 of 2 indexers"]
+    layer, keys, is_packed = block.mla_attn.mla_attn, block.indexer.k_cache, cache_dtype != "auto"
+    shape = sparse_step.PAGES, sparse_step.PAGE
+    keys.kv_cache = torch.zeros(*shape, 132, dtype=torch.uint8)
+    latents = (
+        torch.zeros(*shape, 656, dtype=torch.uint8) if is_packed else torch.zeros(*shape, 576, dtype=BF16)
+    )
+    step.fill(keys.kv_cache, latents)
+    new_keys = step.keys[step.new_slots]
+    write_keys(-new_keys, keys.kv_cache, step.new_slots)  # vLLM must still write the right ones
+
+    common = common_metadata([(1 + drafts, length) for length in sparse_step.LENGTHS])
+    common = common.replace(block_table_tensor=step.table, slot_mapping=step.new_slots)
+    index_builder, builder = (
+        each.get_attn_backend().get_builder_cls()(
+            each.get_kv_cache_spec(vllm_config), [layer.layer_name], vllm_config, torch.device("cpu")
+        )
+        for each in (keys, layer)
+    )
+    with set_forward_context({keys.prefix: index_builder.build(0, common)}, vllm_config):
+        block.indexer.indexer_op.forward_cuda(step.q, step.index_q, new_keys, step.weights)
+    plan = SparseMLACommonMetadataBuilder.build(builder, 0, common)  # FlashMLA's own schedule needs a GPU
+    out, _ = layer.impl.forward_mqa(step.q.split([512, 64], dim=2), latents, plan, layer)
+    step.assert_attends_to_the_best(out, layer.scale, is_packed)
+
+
+def test_sparse_layers_of_other_sizes_stay(load_sparse, report):
+    block = load_sparse("FLASH_ATTN_MLA_SPARSE", kv_lora_rank=256, index_n_heads=128)
+    assert report()[:2] == ["0 of 2 attention layers", "0 of 2 indexers"]
+    assert "256 + 64" in report()[3] and "128 heads" in report()[4]
+    assert "forward_mqa" not in vars(block.mla_attn.mla_attn.impl)
 
 
 def test_another_back_end_stays(monkeypatch):

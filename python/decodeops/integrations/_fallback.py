@@ -12,6 +12,12 @@ def first_used(features: Mapping[str, object]) -> str | None:
     return next((name for name, is_used in features.items() if is_used), None)
 
 
+def first_unsupported(features: Mapping[str, object]) -> str | None:
+    """The reason that a report gives for the first of these that is used."""
+    feature = first_used(features)
+    return feature and f"{feature} is not supported"
+
+
 def first_set_option(options: dict[str, object], known: tuple[str, ...]) -> str | None:
     """A set option whose name has no known beginning. So those of later releases are never ignored."""
     set_names = (name for name, value in options.items() if value is not None and value is not False)

@@ -6,7 +6,7 @@ It takes the place of their convolution and their state update. The gated norm s
 import torch
 from torch import Tensor
 
-from decodeops.integrations._fallback import first_used
+from decodeops.integrations._fallback import first_unsupported
 from decodeops.reference.gated_delta import TAPS
 
 _MAX_HEAD_SIZE = 128
@@ -29,5 +29,4 @@ def unsupported(
         f"a {conv_state_dtype} convolution state": conv_state_dtype != dtype,
         f"a {state_dtype} state": state_dtype not in (dtype, torch.float32),
     }
-    feature = first_used(features)
-    return feature and f"{feature} is not supported"
+    return first_unsupported(features)

@@ -8,7 +8,7 @@ from decodeops.integrations._fallback import fallback_line
 from decodeops.integrations._layers import Engine, is_linear
 from decodeops.integrations._step import WHOLE_STEPS, Step, architecture
 
-ATTENTION, GATED_DELTA = "attention layers", "gated delta layers"
+ATTENTION, INDEXERS, GATED_DELTA = "attention layers", "indexers", "gated delta layers"
 
 
 def report(model: Any, engine: Engine, step: Step | str, mixers: Mapping[str, Sequence[str | None]]) -> str:

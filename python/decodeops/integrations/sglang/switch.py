@@ -46,7 +46,8 @@ def _finish(backend: Any, runner: Any, full_attn_backend: Any) -> None:
     if runner.is_draft_worker or not runner.model_config.is_generation:
         return
     model, reason = runner.model, take_over(runner, decoding_part(full_attn_backend))
-    mixers = {ATTENTION: [reason for layer in model.modules() if isinstance(layer, RadixAttention)]}
+    layers = [layer for layer in model.modules() if isinstance(layer, RadixAttention)]
+    mixers = {ATTENTION: [reason] * len({layer.layer_id for layer in layers})}  # A latent layer has two
     if linear := [layer for layer in model.modules() if isinstance(layer, RadixLinearAttention)]:
         linear_backend = getattr(backend, "linear_attn_backend", backend)
         mixers[GATED_DELTA] = [gated_delta.take_over(runner, linear_backend, linear)] * len(linear)

@@ -16,9 +16,10 @@ from decodeops.formats.schemes import Config
 from decodeops.integrations._layers import share_float, share_floats, take_over_model
 from decodeops.integrations._quantized import Takeover
 from decodeops.integrations._replace import replaced
-from decodeops.integrations._report import ATTENTION, GATED_DELTA, report
+from decodeops.integrations._report import ATTENTION, GATED_DELTA, INDEXERS, report
 from decodeops.integrations._step import Step, UnsupportedStep
 from decodeops.integrations._switch import SWITCH
+from decodeops.integrations.vllm import sparse
 from decodeops.integrations.vllm.loading import reload_packed_layers_layerwise
 from decodeops.integrations.vllm.quantization import engine
 from decodeops.integrations.vllm.scheduling import keep_unwritten_blocks_apart
@@ -116,15 +117,20 @@ def _finish(model: Any, config: Any) -> None:
         step = take_steps(model, config)
     except UnsupportedStep as reason:
         step = str(reason)
-    attention = [
-        None
-        if type(layer.impl).__module__.startswith("decodeops.")
-        else f"the back end {layer.attn_backend.get_name()} is not supported for this kind of layer"
-        for layer in model.modules()
-        if isinstance(layer, Attention | MLAAttention)
-    ]
-    linear = [
-        gated_delta.take_over(each) for each in model.modules() if isinstance(each, GatedDeltaNetAttention)
-    ]
+    modules = list(model.modules())
+    mixers = {
+        ATTENTION: [_take_attention(x, config) for x in modules if isinstance(x, Attention | MLAAttention)],
+        INDEXERS: [sparse.take_indexer(x, config) for x in modules if hasattr(x, "indexer_op")],
+        GATED_DELTA: [gated_delta.take_over(x) for x in modules if isinstance(x, GatedDeltaNetAttention)],
+    }
     if config.parallel_config.rank == 0:
-        _logger.info("%s", report(model, engine(), step, {ATTENTION: attention, GATED_DELTA: linear}))
+        _logger.info("%s", report(model, engine(), step, mixers))
+
+
+def _take_attention(layer: Any, config: Any) -> str | None:
+    """A dense layer got our back end as it was made, or not at all."""
+    if layer.attn_backend.is_sparse():
+        return sparse.take_attention(layer, config)
+    if type(layer.impl).__module__.startswith("decodeops."):
+        return None
+    return f"the back end {layer.attn_backend.get_name()} is not supported for this kind of layer"
