@@ -233,10 +233,10 @@ def test_500_requests_leave_memory_flat(servers, text, record_property):
     def serve(requests):
         prompts = [text[start : start + draw.randint(1, 64)] for start in draw.sample(range(2000), requests)]
         counts = [draw.randint(1, 32) for _ in prompts]
-        assert [len(answer.tokens) for answer in from_clients(ours, prompts, counts, clients=64)] == counts
+        assert [len(answer.tokens) for answer in from_clients(ours, prompts, counts, requests)] == counts
         return mebibytes(ours)
 
-    before, after = serve(128), serve(500)  # The first ones fill the allocators
+    before, after = serve(500), serve(500)  # The first ones fill the allocators
     record_property("MiB on the host and the GPU", f"{before} before, {after} after")
     assert all(late - early < 64 for early, late in zip(before, after, strict=True))
     assert "Traceback" not in ours.log.read_text().partition("startup complete")[2]
