@@ -61,14 +61,18 @@ struct Sweep {
   int pair, first_tile, tiles;
 };
 
+__device__ inline int first_tile_of_block(const Product& product) {
+  return product.first_tile + block_id() * product.block_step;
+}
+
 template <class Visit>
 __device__ inline void for_each_sweep(const Product& product, Visit visit) {
-  int tile = product.first_tile + block_id() * product.block_step;
+  int tile = first_tile_of_block(product);
   const int end = min(tile + product.block_tiles, product.all_tiles);
 #pragma unroll 1
   while (tile < end) {
     const int pair = product.tiles.divide(tile), first = tile - pair * product.tiles.value;
-    const int tiles = min(end - tile, product.tiles.value - first);
+    const int tiles = min(min(end - tile, product.tiles.value - first), product.sweep_tiles);
     visit(Sweep{pair, first, tiles});
     tile += tiles;
   }

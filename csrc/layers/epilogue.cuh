@@ -15,16 +15,16 @@ namespace decodeops::layers {
 template <class T>
 class Epilogue {
   using Values = float[4];
+  static constexpr int kQuads = kWarpSize / 4;
 
  public:
   __device__ Epilogue(const Step& step, int warp) : step_(step), ring_(step, 0), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
+    publish_input();
 #pragma unroll 1
-    for (layer_ = 0;; ++layer_) {
+    for (; layer_ < step_.layer_count; ++layer_) {
       set_ = step_.set_of(layer_);
-      if (layer_ == 0 || step_.has_experts()) open_layer();
-      if (layer_ == step_.layer_count) return;
       finish_qkv();
       clear_exchanges();
       release_attention();
@@ -52,28 +52,30 @@ class Epilogue {
 
   // The products.
 
-  // A factor on the sums, and one on their bias.
-  struct Factors {
-    float of_sums = 1, of_bias = 1;
-  };
+  __device__ gemv::Call call_of(int name) const {
+    gemv::Call call = step_.products[name].call;
+    enter_layer(call, step_.layers[layer_].matrices[name]);
+    call.routing.input_scales.data = nullptr;
+    return call;
+  }
+
+  __device__ void skip_tile(const Product& product) {
+#pragma unroll 1
+    for (int left = product.segments; left > 0; --left) ring_.advance();
+  }
 
   // For each of this warp's tiles, prepare(tile, column, is_live) comes before the sums, and returns what
   // takes them. A warp without tiles must read no exchange: nobody would wait for it, so it could fall behind
   // and find that cleared.
-  template <bool kMayGather = true, class FindFactors, class Prepare>
-  __device__ void for_each_tile(int name, const Sweep& sweep, FindFactors find_factors, Prepare prepare) {
+  template <bool kMayGather = true, class FindFactor, class Prepare>
+  __device__ void for_each_tile(int name, const Sweep& sweep, FindFactor find_factor, Prepare prepare) {
     const Product& product = step_.products[name];
-    gemv::Call call = product.call;
-    enter_layer(call, step_.layers[layer_].matrices[name]);
-    call.routing.input_scales.data = nullptr;
-    if (warp_ >= sweep.tiles) {
-#pragma unroll 1
-      for (int left = product.segments; left > 0; --left) ring_.advance();
-      return sync_epilogue_warps();
-    }
+    const gemv::Call call = call_of(name);
+    if (warp_ >= sweep.tiles) return skip_tile(product), sync_epilogue_warps();
     const bool has_affine = call.has(gemv::kAffine);
-    const int expert =
-        has_affine && name >= kGateUp && product.is_routed ? choices_.expert(step_, layer_, sweep.pair) : 0;
+    int expert = 0;
+    if (has_affine && name == kGateUp && product.is_routed)
+      await_choices(layer_), expert = expert_of(step_, sweep.pair);
     const SharedAddress sums = pinned(sums_at(0, 0, quad_id()) + 16 * quad_lane());
     // A lone column's sums are in every quad. So the quads can each keep a tile, and finish them all at once.
     const bool gathers = kMayGather && product.columns == 1 && !has_affine;
@@ -81,17 +83,23 @@ class Epilogue {
     const bool has_column = column < product.columns;
     const SharedAddress totals =
         pinned(shared_address(dynamic_shared()) + step_.totals_offset + 64 * column + 16 * quad_lane());
-    Factors factors;
+    float factor = 1;
+    gemv::PendingAffine upcoming;  // It comes from memory, so a tile ahead. Lanes take turns at the rows
+    const auto fetch_affine = [&](int tile) {
+      if (has_affine && tile < sweep.tiles)
+        upcoming = {call, expert, (sweep.first_tile + tile) * kTileRows + lane_id() % kTileRows};
+    };
+    fetch_affine(warp_);
 
     // The first tiles to be finished are prepared before the earlier passes, which leave every tile a total.
 #pragma unroll 1
     for (int next = warp_, own = warp_, segment = 0; next < sweep.tiles;
          next += (gathers ? 8 : 1) * kEpilogueWarps) {
       const int kept = next + (gathers ? quad_id() * kEpilogueWarps : 0);
-      gemv::PendingAffine pending;  // Lanes take turns at the rows
-      if (has_affine) pending = {call, expert, (sweep.first_tile + next) * kTileRows + lane_id() % kTileRows};
+      const gemv::PendingAffine pending = upcoming;
+      fetch_affine(next + kEpilogueWarps);
       const auto take = prepare(sweep.first_tile + kept, column, has_column && kept < sweep.tiles);
-      if (next == warp_) factors = find_factors();
+      if (next == warp_) factor = find_factor();
       Values values = {};
 #pragma unroll 1
       for (int left = gathers ? min(8, (sweep.tiles - next + 1) / kEpilogueWarps) : 1; left > 0;) {
@@ -111,32 +119,36 @@ class Epilogue {
       if (has_affine) {
         const gemv::Affine of_row = pending.get(call);
         for (int i = 0; i < 4; ++i) {
-          values[i] = gemv::Affine{from_lane(of_row.scale, first_row(0) + i) * factors.of_sums,
-                                   from_lane(of_row.bias, first_row(0) + i) * factors.of_bias}(values[i]);
+          values[i] = gemv::Affine{from_lane(of_row.scale, first_row(0) + i) * factor,
+                                   from_lane(of_row.bias, first_row(0) + i)}(values[i]);
         }
       } else {
-        for (float& value : values) value *= call.output_scale * factors.of_sums;
+        for (float& value : values) value *= call.output_scale * factor;
       }
       take(values);
     }
     sync_epilogue_warps();  // Or a warp that has passed many stages could take an old phase for its own
   }
 
-  __device__ void add_stage(Values& values, uint32_t sums) {
+  __device__ void take_sums(float4 (&parts)[kTeamWarps], uint32_t sums) {
     const SharedAddress first = ring_.address() + sums;
     await(shared().used[ring_.stage()], ring_.phase());
-    float4 parts[kTeamWarps];
 #pragma unroll
     for (int member = 0; member < kTeamWarps; ++member)
       parts[member] = load_shared<float4>(sums_at(first, member, 0));
     ring_.arrive(shared().empty);
+  }
+
+  __device__ void add_stage(Values& values, uint32_t sums) {
+    float4 parts[kTeamWarps];
+    take_sums(parts, sums);
     for (const float4& part : parts) gemv::add_quad(values, 0, part);
   }
 
   __device__ void finish_qkv() {
     for_each_sweep(step_.products[kQkv], [&](const Sweep& sweep) {
       for_each_tile(
-          kQkv, sweep, [&] { return Factors{norm_factor(0)}; },
+          kQkv, sweep, [&] { return norm_factor(0); },
           [&](int tile, int column, bool is_live) {
             uint4* to = pinned(set_ + step_.qkv.place(first_row(tile) / 8u, column));
             const bool publishes = is_live && lane_id() % 2 == 0;
@@ -148,19 +160,15 @@ class Epilogue {
     });
   }
 
-  __device__ static auto publisher_of_floats(uint4* to, bool publishes) {
-    return [to = pinned(to), publishes](const Values& x) {
-      if (publishes) publish(to, as_chunk(x));
-    };
-  }
-
   __device__ void finish_router() {
     for_each_sweep(step_.products[kRouter], [&](const Sweep& sweep) {
       for_each_tile<false>(
-          kRouter, sweep, [&] { return Factors{norm_factor(1)}; },
+          kRouter, sweep, [&] { return norm_factor(1); },
           [&](int tile, int column, bool is_live) {
             const int logit = column * step_.routing.experts + first_row(tile);
-            return publisher_of_floats(set_ + step_.logits_offset + logit / 4u, is_live);
+            return [=, to = pinned(set_ + step_.logits_offset + logit / 4u)](const Values& x) {
+              if (is_live) publish(to, as_chunk(x));
+            };
           });
     });
   }
@@ -169,11 +177,11 @@ class Epilogue {
     const Product& product = step_.products[kGateUp];
     const Vector& inner = step_.products[kDown].x;
     for_each_sweep(product, [&](const Sweep& sweep) {
-      const auto find_factors = [&] {
+      const auto find_factor = [&] {
         const float factor = norm_factor(1);
-        return Factors{product.is_routed ? from_lane(factor, 4 * step_.top_k.divide(sweep.pair)) : factor};
+        return product.is_routed ? from_lane(factor, 4 * step_.top_k.divide(sweep.pair)) : factor;
       };
-      for_each_tile(kGateUp, sweep, find_factors, [&](int tile, int column, bool is_live) {
+      for_each_tile(kGateUp, sweep, find_factor, [&](int tile, int column, bool is_live) {
         uint4* to = pinned(set_ + inner.place(tile, sweep.pair + column));
         const bool publishes = is_live && quad_lane() == 0, is_shuffled = inner.is_shuffled;
         return [=](const Values& x) {
@@ -185,27 +193,61 @@ class Epilogue {
     });
   }
 
-  __device__ uint4* expert_results(uint4* set, int pair, int tile) const {
-    return set + step_.experts_offset + (pair * step_.hidden + first_row(tile)) / 4u;
+  // A joined tile is one long run of stages, so the first warp takes them all.
+  __device__ void finish_experts() {
+    const Product& product = step_.products[kDown];
+    for_each_sweep(product, [&](const Sweep& sweep) {
+      if (warp_ > 0) return skip_tile(product);
+      const int tile = sweep.first_tile;
+      const auto add = adder_to_residual(layer_ + 1, false, tile, tile - first_tile_of_block(product));
+      await_choices(layer_);
+      Values total = {};
+#pragma unroll 1
+      for (int first = 0; first < product.joined_pairs; first += kQuads) add_pairs(total, tile, first);
+      add(total);
+    });
+    sync_epilogue_warps();
   }
 
-  __device__ void finish_experts() {
-    for_each_sweep(step_.products[kDown], [&](const Sweep& sweep) {
-      const auto find_factors = [&] {
-        choices_.expert(step_, layer_, sweep.pair);
-        const float weight = choices_.weight(step_, sweep.pair);
-        return Factors{weight, weight};
-      };
-      for_each_tile(kDown, sweep, find_factors, [&](int tile, int, bool is_live) {
-        return publisher_of_floats(expert_results(set_, sweep.pair, tile), is_live);
-      });
-    });
+  // Each quad finishes one of the pairs from `first` on, and then adds up those of its own token.
+  __device__ void add_pairs(Values& total, int tile, int first) {
+    const Product& product = step_.products[kDown];
+    const gemv::Call call = call_of(kDown);
+    const int pairs = min(kQuads, product.joined_pairs - first), quad = quad_id();
+    const Choice choice = load_shared<Choice>(choice_at(step_, first + min(quad, pairs - 1)));
+    gemv::PendingAffine pending[4];
+    for (int i = 0; i < 4; ++i) pending[i] = {call, choice.expert, first_row(tile) + i};
+    const SharedAddress sums = pinned(sums_at(0, 0, quad) + 16 * quad_lane());
+    const int first_own = quad * step_.top_k.value - first;
+    Values own = {};
+#pragma unroll 1
+    for (int pair = 0; pair < pairs; pair += 1 + product.halves_shift) {
+#pragma unroll 1
+      for (int left = product.row_segments.value; left > 0; --left) {
+        float4 parts[kTeamWarps];
+        take_sums(parts, sums);
+#pragma unroll
+        for (int member = 0; member < kTeamWarps; ++member) {
+          if (quad == pair + (2 * member / kTeamWarps & product.halves_shift))
+            gemv::add_quad(own, 0, parts[member]);
+        }
+      }
+    }
+    for (int i = 0; i < 4; ++i) own[i] = pending[i].get(call)(own[i]) * choice.weight;
+#pragma unroll
+    for (int pair = 0; pair < kQuads; ++pair) {
+      const bool is_own = uint32_t(pair - first_own) < uint32_t(step_.top_k.value);
+      for (int i = 0; i < 4; ++i) {
+        const float theirs = from_lane(own[i], 4 * pair + quad_lane());
+        if (is_own) total[i] += theirs;
+      }
+    }
   }
 
   __device__ void finish_residual(int name) {
     for_each_sweep(step_.products[kOut], [&](const Sweep& sweep) {
       for_each_tile<false>(
-          name, sweep, [] { return Factors(); },
+          name, sweep, [] { return 1.0f; },
           [&](int tile, int, bool) {
             return adder_to_residual(layer_ + (name == kDown), name == kOut, tile, tile - sweep.first_tile);
           });
@@ -264,25 +306,14 @@ class Epilogue {
     };
   }
 
-  // The input of a layer that no product's epilogue makes: x, or the sum of the experts of the layer before.
-  __device__ void open_layer() const {
+  __device__ void publish_input() const {
     for_each_sweep(step_.products[kOut], [&](const Sweep& sweep) {
 #pragma unroll 1
       for (int own = warp_; own < sweep.tiles; own += kEpilogueWarps) {
-        const int tile = sweep.first_tile + own, token = quad_id(), top_k = step_.top_k.value;
-        if (layer_ == 0)
-          store_shared(residual(own),
-                       at<uint2>(row_at(step_.x, min(token, step_.tokens - 1)) + 2 * first_row(tile)));
-        const auto add = adder_to_residual(layer_, false, tile, own);
-        Values values = {};
-#pragma unroll 1
-        for (int choice = 0; layer_ > 0 && choice < top_k; choice += 8) {
-          uint4 parts[8];
-          receive(parts, expert_results(step_.set_of(layer_ - 1), token * top_k + choice, tile),
-                  step_.hidden >> 2, token < step_.tokens ? top_k - choice : 0);
-          for (const uint4& part : parts) gemv::add_quad(values, 0, bits_as<float4>(part));
-        }
-        add(values);
+        const int tile = sweep.first_tile + own, token = min(quad_id(), step_.tokens - 1);
+        store_shared(residual(own), at<uint2>(row_at(step_.x, token) + 2 * first_row(tile)));
+        Values nothing = {};
+        adder_to_residual(0, false, tile, own)(nothing);
       }
     });
   }
@@ -350,7 +381,6 @@ class Epilogue {
   uint4* set_ = nullptr;
   int known_norm_ = -1;
   float norm_factor_ = 0;
-  Choices choices_;
 };
 
 }  // namespace decodeops::layers

@@ -27,6 +27,7 @@ __device__ inline void run_math_warp(const Step& step, int warp) {
         attend<T>(step, step.layers[pinned(layer)], set, ring, warp);
       }
       const Product& product = step.products[name];
+      if (name == kGateUp && product.is_routed && warp < step.tokens) route_token(step, layer, warp);
       for_each_sweep(product, [&](const Sweep& sweep) {
         visit_formats<T>([&](int index, auto tag) {
           if (index != product.format) return false;
@@ -48,6 +49,7 @@ __global__ void __launch_bounds__(kThreads, 1) layers_kernel(const __grid_consta
     own.empty[warp].init(1);
   }
   if (threadIdx.x == kThreads - 1) own.scheduled.init(kWarpSize);
+  if (warp >= kMathWarps + kTeams && lane_id() == 0) own.routed[warp % 2].init(step.tokens * kWarpSize);
   __syncthreads();
   let_next_kernel_start();
 

@@ -26,7 +26,8 @@ class SlabMultiplier {
       : product_(product), set_(set), warp_(warp), member_(warp % kTeamWarps) {}
 
   __device__ void run(const Sweep& sweep, TeamRing& ring) const {
-    const uint32_t lane = lane_id(), places_offset = pinned(kPlacesOffset + 16 * (lane / 4));
+    const uint32_t lane = lane_id(),
+                   places_offset = pinned(kPlacesOffset + half() * product_.side_bytes + 16 * (lane / 4));
     const uint32_t read_offset =
         pinned(kReadsRuns ? lane / 4 * kRowPitch + lane % 4 * (Format::kWeightBits == 8 ? 32 : 16)
                           : lane % 16 * kRowPitch + lane / 16 * 16);
@@ -44,12 +45,11 @@ class SlabMultiplier {
 #pragma unroll 1
     for (int first_segment = 0; first_segment < product_.segments; first_segment += 2) {
       const int shift = pass_shift(product_, first_segment), stages = sweep.tiles << shift;
-      const int first = ring.first_of(stages), segment = first_segment + (first & shift);
-      // The halves of a team take turns at a segment that is short enough.
-      const int bytes = product_.row_bytes - segment * kSegmentBytes;
-      const bool alternates = bytes <= kSegmentBytes / 2;
-      const int own = alternates ? member_ % kHalfTeam : member_, slab = segment * kTeamWarps + own;
-      const bool has_slab = own * gemv::kSlabRowBytes < bytes;
+      const int first = ring.first_of(stages);
+      const Slab slab = slab_in(first_segment + (first & shift));
+      // The halves of a team take turns at a segment that is short enough, unless the stage has two.
+      const bool alternates = slab.is_short && !product_.halves_shift, has_slab = slab.exists;
+      const int own = alternates ? member_ % kHalfTeam : member_;
       int left = (stages - first + 1) >> 1;
       const auto pass = [&] {
         await(shared().full[ring.stage()], ring.phase());
@@ -64,10 +64,9 @@ class SlabMultiplier {
           receive_column(x, x_start, slab, ahead);
           const int next = first_segment + 2;
           if (next < product_.segments)
-            ahead =
-                fetch_column(x_start, (next + (first & pass_shift(product_, next))) * kTeamWarps + member_);
+            ahead = fetch_column(x_start, slab_in(next + (first & pass_shift(product_, next))));
         } else {
-          receive_columns(x, x_start, slab, first_segment == 0);
+          receive_columns(x, x_start, slab.index, first_segment == 0);
         }
 #pragma unroll 1
         do {
@@ -76,8 +75,9 @@ class SlabMultiplier {
           gemv::Piece pieces[2];
           load_pieces(pieces, sums_at(stage, own, 0) + read_offset);
           float sums[1][4] = {};
-          gemv::multiply_slab<Format>(sums, product_.call, pieces, find_scales(stage, places_offset, segment),
-                                      slab, [&](int round) { return x[round]; });
+          gemv::multiply_slab<Format>(sums, product_.call, pieces,
+                                      find_scales(stage, places_offset, slab.index / uint32_t{kTeamWarps}),
+                                      slab.index, [&](int round) { return x[round]; });
           __syncwarp();
           hand_over(own, sums[0]);
           if (--left > 0 && alternates) pass();
@@ -91,10 +91,27 @@ class SlabMultiplier {
  private:
   static constexpr int kHalfTeam = kTeamWarps / 2;
 
+  // This warp's part of a segment.
+  struct Slab {
+    int segment, pair, index;  // The index counts along the row
+    bool is_short, exists;
+  };
+
+  __device__ int half() const { return member_ / kHalfTeam & product_.halves_shift; }
+
+  __device__ Slab slab_in(int segment) const {
+    const int turn = product_.row_segments.divide(segment), pair = (turn << product_.halves_shift) + half();
+    const int in_row = segment - turn * product_.row_segments.value;
+    const bool is_short = product_.row_bytes - in_row * kSegmentBytes <= kSegmentBytes / 2;
+    const int index = in_row * kTeamWarps + (is_short ? member_ % kHalfTeam : member_);
+    return {segment, pair, index, is_short,
+            index * gemv::kSlabRowBytes < product_.row_bytes && pair < product_.joined_pairs};
+  }
+
   // A chunk for each lane: that of round quad_id(). It may be missing yet.
   struct LoneColumn {
     uint4 chunk[1] = {};
-    int slab = -1;
+    int segment = -1;
   };
 
   // Of a slab, those in which this lane has inputs.
@@ -108,19 +125,20 @@ class SlabMultiplier {
     return x_start + ((slab * kRounds + round) * product_.x.columns * 4 + quad_lane());
   }
 
-  __device__ LoneColumn fetch_column(const uint4* x_start, int slab) const {
+  __device__ LoneColumn fetch_column(const uint4* x_start, const Slab& slab) const {
     LoneColumn column;
-    column.slab = slab;
-    if (quad_id() < live_rounds(slab))
-      column.chunk[0] = load_relaxed(chunk_of_round(x_start, slab, quad_id()));
+    column.segment = slab.segment;
+    if (slab.exists && quad_id() < live_rounds(slab.index))
+      column.chunk[0] = load_relaxed(chunk_of_round(x_start + 4 * slab.pair, slab.index, quad_id()));
     return column;
   }
 
   // One load a warp polls all of it, and shared memory hands it round.
-  __device__ void receive_column(uint4 (&x)[kRounds], const uint4* x_start, int slab,
+  __device__ void receive_column(uint4 (&x)[kRounds], const uint4* x_start, const Slab& slab,
                                  LoneColumn column) const {
-    if (column.slab != slab) column.chunk[0] = {quad_id() < live_rounds(slab) ? kMissing : 0, 0, 0, 0};
-    const uint4* from = chunk_of_round(x_start, slab, quad_id());
+    if (column.segment != slab.segment)
+      column.chunk[0] = {quad_id() < live_rounds(slab.index) ? kMissing : 0, 0, 0, 0};
+    const uint4* from = chunk_of_round(x_start + 4 * slab.pair, slab.index, quad_id());
     const SharedAddress all = shared_address(shared().lone_column[warp_]);
     const SharedAddress to = pinned(all + 16 * lane_id()), first = pinned(all + 16 * quad_lane());
     poll(column.chunk, [&](int) { return from; });

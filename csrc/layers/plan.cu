@@ -87,15 +87,25 @@ class Planner {
     product.call = gemv::make_call(problem, weights, format), product.scale_kind = format.scales;
     product.tile_stride = kTileRows >> product.call.stack_shift;
     product.lower_rows = product.call.stack_shift ? product.call.stack_rows : kTileRows / 2;
-    product.segments = ceil_div(product.row_bytes, kSegmentBytes);
-    const int k_tiles = product.segment_k_tiles = kSegmentBytes * 8 / format.weight_bits / gemv::kTileInputs;
-    window_bytes_ = std::max(window_bytes_,
-                             gemv::size_window(product.call, format.scales, kTileRows, 0, k_tiles, k_tiles));
-
     product.is_routed = step_.has_experts() && name >= kGateUp;
     const int pairs = product.is_routed ? step_.tokens * step_.top_k.value : 1;
-    product.tiles = Divisor(problem.n / kTileRows), product.all_tiles = pairs * product.tiles.value;
+    product.is_joined = product.is_routed && name == kDown;
+    if (product.is_joined) {
+      product.joined_pairs = pairs;
+      product.halves_shift = format.weight_bits == 4 && product.row_bytes <= kSegmentBytes / 2;
+    }
+    product.row_segments = Divisor(ceil_div(product.row_bytes, kSegmentBytes));
+    product.segments = ceil_div(product.joined_pairs, 1 << product.halves_shift) * product.row_segments.value;
+    const int k_tiles = product.segment_k_tiles =
+        (kSegmentBytes >> product.halves_shift) * 8 / format.weight_bits / gemv::kTileInputs;
+    product.side_bytes = kScalesOffset - kPlacesOffset +
+                         gemv::size_window(product.call, format.scales, kTileRows, 0, k_tiles, k_tiles);
+    side_bytes_ = std::max(side_bytes_, product.side_bytes << product.halves_shift);
+
+    product.tiles = Divisor(problem.n / kTileRows);
+    product.all_tiles = pairs / product.joined_pairs * product.tiles.value;
     product.block_tiles = ceil_div(product.all_tiles, device_.multiprocessors);
+    product.sweep_tiles = product.is_joined ? 1 : product.block_tiles;
     // In a small model, the blocks that have just added to the residual stream are then not needed again at
     // once.
     const bool is_reversed = name == kQkv || name == kRouter;
@@ -103,7 +113,7 @@ class Planner {
     product.block_step = is_reversed ? -product.block_tiles : product.block_tiles;
     product.columns = product.is_routed ? 1 : step_.tokens;
     if (name == kGateUp) product.pairs_per_column = step_.top_k;
-    product.x = reserve_vector(problem.k, product.is_routed && name == kDown ? pairs : step_.tokens);
+    product.x = reserve_vector(problem.k, product.is_joined ? pairs : step_.tokens);
     product.x.order = format.order, product.x.is_shuffled = format.shuffle == gemv::Shuffle::pairs;
     if (product.segments > 2)
       totals_ =
@@ -129,7 +139,6 @@ class Planner {
     step_.qkv = reserve_vector(params_.projections[kQkv].problem.n, step_.tokens);
     step_.splits_offset = reserve(int64_t{step_.waves} * device_.multiprocessors *
                                   std::min(kItemRows, call.group.value) * (1 + call.head_size / 4));
-    step_.experts_offset = reserve(int64_t{step_.tokens} * step_.routing.top_k * step_.hidden / 4);
     step_.set_chunks = static_cast<int>(chunks_);
     step_.clearing_threads =
         ceil_div(step_.products[kOut].all_tiles, step_.products[kOut].block_tiles) * kWarpSize;
@@ -138,9 +147,11 @@ class Planner {
 
   bool plan_shared_memory() {
     step_.totals_offset = sizeof(Shared) + step_.products[kOut].block_tiles * kWarpSize * sizeof(uint2);
-    step_.ring_offset = round_up<int>(step_.totals_offset + totals_ * sizeof(float), 128);
+    step_.choices_offset = step_.totals_offset + totals_ * sizeof(float);
+    step_.ring_offset =
+        round_up<int>(step_.choices_offset + step_.tokens * step_.routing.top_k * sizeof(Choice), 128);
     const int result_bytes = kAttendingWarps * kItemRows * sizeof(attention::WarpResult<kMostHeadSize>);
-    step_.stage_bytes = round_up(std::max(kScalesOffset + window_bytes_, result_bytes), 128);
+    step_.stage_bytes = round_up(std::max(kPlacesOffset + side_bytes_, result_bytes), 128);
     step_.stages = std::min(
         kMostStages, (device_.max_shared_bytes - step_.ring_offset) / step_.stage_bytes / kTeams * kTeams);
     return step_.stages >= kLeastStages;
@@ -150,7 +161,7 @@ class Planner {
   const Params& params_;
   const DeviceFacts& device_;
   int64_t chunks_ = 0;
-  int window_bytes_ = 0, totals_ = 0;
+  int side_bytes_ = 0, totals_ = 0;
 };
 
 }  // namespace

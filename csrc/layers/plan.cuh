@@ -52,9 +52,16 @@ struct Product {
       lower_rows = 0;  // In rows of the matrix: to the next tile, and to a tile's last 8 rows
   int row_bytes = 0, segments = 0, segment_k_tiles = 0;
 
-  // Blocks take runs of the tiles of all pairs. Without experts there is one pair, which has all the columns.
+  // The experts' down projections are *joined*: a tile has the segments of every pair's expert in turn, so
+  // that one block adds them all up. Where rows are short, each half of a stage has a pair of its own.
+  bool is_joined = false;
+  Divisor row_segments;
+  int halves_shift = 0, joined_pairs = 1;
+  int side_bytes = 0;  // From the places and scales of a stage's first half to those of its second
+
+  // Blocks take runs of the tiles of all pairs. Only the experts' gates and ups count more than one pair.
   Divisor tiles;
-  int all_tiles = 0, block_tiles = 0;
+  int all_tiles = 0, block_tiles = 0, sweep_tiles = 0;
   int first_tile = 0, block_step = 0;  // Of block 0, and from one block to the next
   bool is_routed = false;
   int columns = 0;
@@ -83,10 +90,10 @@ struct Step {
   uint4* exchanges = nullptr;
   int set_chunks = 0, clearing_threads = 0;
   Vector qkv;
-  int splits_offset = 0, logits_offset = 0, experts_offset = 0, squares_offsets[2] = {};
+  int splits_offset = 0, logits_offset = 0, squares_offsets[2] = {};
 
-  // Shared memory has a Shared, the block's part of the residual stream, totals, and the ring.
-  int totals_offset = 0, ring_offset = 0, stage_bytes = 0, stages = 0;
+  // Shared memory has a Shared, the block's part of the residual stream, totals, choices and the ring.
+  int totals_offset = 0, choices_offset = 0, ring_offset = 0, stage_bytes = 0, stages = 0;
 
   int layer_count = 0;
   Layer layers[kMostLayers];
@@ -108,12 +115,18 @@ struct Item {
   __device__ int key_tiles() const { return ceil_div<uint32_t>(end_key - first_key, attention::kTileKeys); }
 };
 
+// Of a pair.
+struct alignas(8) Choice {
+  int expert;
+  float weight;
+};
+
 constexpr int64_t kNoSlot = -1;
 
 struct alignas(128) Shared {
   // A stage's copies have landed; the math warps are done with it; the epilogue warps are too.
   Barrier full[kMostStages], used[kMostStages], empty[kMostStages];
-  Barrier scheduled;
+  Barrier scheduled, routed[2];
   Item items[kMostItems + 1];
   int64_t cache_offsets[kMostTokens][2];  // Of a token's slot in K and in V, in bytes; kNoSlot for none
   alignas(16) float angles[kMostTokens][kMostHeadSize];

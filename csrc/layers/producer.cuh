@@ -22,12 +22,12 @@ class SideStream {
     to_ = kScalesOffset + array.offset + row * array.pitch;
   }
 
-  // `rows` counts the matrix's rows from the first tile to this one, and `place` is where the row's address
-  // goes.
-  __device__ void request(SharedAddress stage, int rows, int first_group, uint32_t place,
+  // `matrices` and `rows` count from the item's first tile to this one, and `place` is where the row's
+  // address goes.
+  __device__ void request(SharedAddress stage, int matrices, int rows, int first_group, uint32_t place,
                           int first_piece) const {
     const int skipped = first_group << array_.entry_shift, left = array_.row_bytes - skipped;
-    const char* from = first_ + (rows * array_.row_stride + skipped);
+    const char* from = first_ + (matrices * array_.matrix_stride + rows * array_.row_stride + skipped);
     const int offset = reinterpret_cast<uintptr_t>(from) % 16;
     store_shared(stage + place, stage + to_ + offset - skipped);
     const auto copy = [&](int piece) {
@@ -87,12 +87,14 @@ class Producer {
     const gemv::Call& call = product.call;
     if (sweep.tiles * product.segments == 1 && !ring_.is_next())
       return void(ring_.first_of(1));  // And polls nothing
-    const int expert = product.is_routed ? choices_.expert(step_, layer, sweep.pair) : 0;
+    if (product.is_routed) await_choices(layer);
+    const int expert = product.is_routed && !product.is_joined ? expert_of(step_, sweep.pair) : 0;
     const int64_t stride = call.weight.stride[1];
     const uint8_t* weight = static_cast<const uint8_t*>(matrix.weight) + expert * call.weight.stride[0] +
                             sweep.first_tile * product.tile_stride * stride;
     const gemv::WorkItem item = {expert, sweep.first_tile * kTileRows, kTileRows, 0, 0, 0, 0, 0};
     const auto for_each_stage = [&](auto request_scales) {
+      if (product.is_joined) return stream_joined(product, weight, request_scales);
       const int all = sweep.tiles * product.segments;
 #pragma unroll 1
       for (int left = all - ring_.first_of(all), i = all - left, first_segment = 0; left > 0;
@@ -105,7 +107,7 @@ class Producer {
         const SharedAddress stage = acquire();
         request_rows(stage, weight + (rows * stride + segment * kSegmentBytes), stride, product.lower_rows,
                      bytes);
-        request_scales(stage, tile, segment * product.segment_k_tiles);
+        request_scales(stage, 0, tile, segment * product.segment_k_tiles);
         commit(kTileRows * bytes);
       }
     };
@@ -114,25 +116,49 @@ class Producer {
       const SideStream scales(call, call.scales, matrix.scales, item),
           zeros(call, call.zeros, matrix.zeros, item);
       const uint32_t lane = lane_id(), place = kPlacesOffset + lane / 2 % 8 * 16 + lane / 16 * 4;
-      for_each_stage([&](SharedAddress stage, int tile, int first_k_tile) {
+      for_each_stage([&](SharedAddress stage, int matrices, int tile, int first_k_tile) {
         const int rows = tile * product.tile_stride,
                   group = call.group.divide(first_k_tile * gemv::kTileInputs);
-        scales.request(stage, rows, group, place, lane % 2 * 16);
-        if (call.has(gemv::kZeros)) zeros.request(stage, rows, group, place + 8, lane % 2 * 16);
+        scales.request(stage, matrices, rows, group, place, lane % 2 * 16);
+        if (call.has(gemv::kZeros)) zeros.request(stage, matrices, rows, group, place + 8, lane % 2 * 16);
       });
     } else {
       gemv::Call own = call;
       enter_layer(own, matrix);
       const int lane = lane_id();
-      for_each_stage([&](SharedAddress stage, int tile, int first_k_tile) {
+      for_each_stage([&](SharedAddress stage, int matrices, int tile, int first_k_tile) {
         gemv::WorkItem moved = item;
-        moved.first_row += tile * kTileRows;
+        moved.matrix += matrices, moved.first_row += tile * kTileRows;
         const int k_tile = first_k_tile + lane / 2;
         if (call.has(gemv::kBlockScales) && lane / 2 < product.segment_k_tiles &&
             k_tile * gemv::kTileInputs < call.k)
           gemv::BlockScales::request_block(own, {stage + kScalesOffset, moved, first_k_tile, 0}, k_tile, 0,
                                            lane % 2);
       });
+    }
+  }
+
+  // `weight` is the tile's in the first expert.
+  template <class RequestScales>
+  __device__ __forceinline__ void stream_joined(const Product& product, const uint8_t* weight,
+                                                RequestScales request_scales) {
+#pragma unroll 1
+    for (int segment = ring_.first_of(product.segments); segment < product.segments; segment += kTeams) {
+      const int turn = product.row_segments.divide(segment),
+                in_row = segment - turn * product.row_segments.value;
+      const int first = turn << product.halves_shift,
+                halves = min(1 + product.halves_shift, product.joined_pairs - first);
+      const int bytes = min(kSegmentBytes, product.row_bytes - in_row * kSegmentBytes);
+      const SharedAddress stage = acquire();
+#pragma unroll 1
+      for (int half = 0; half < halves; ++half) {
+        const int expert = expert_of(step_, first + half);
+        request_rows(stage + half * (kSegmentBytes / 2),
+                     weight + (expert * product.call.weight.stride[0] + in_row * kSegmentBytes),
+                     product.call.weight.stride[1], product.lower_rows, bytes);
+        request_scales(stage + half * product.side_bytes, expert, 0, in_row * product.segment_k_tiles);
+      }
+      commit(halves * kTileRows * bytes);
     }
   }
 
@@ -201,7 +227,6 @@ class Producer {
 
   const Step& step_;
   TeamRing ring_;
-  Choices choices_;
 };
 
 }  // namespace decodeops::layers
