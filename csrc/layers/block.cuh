@@ -67,14 +67,13 @@ __device__ inline int first_tile_of_block(const Product& product) {
 
 template <class Visit>
 __device__ inline void for_each_sweep(const Product& product, Visit visit) {
-  int tile = first_tile_of_block(product);
-  const int end = min(tile + product.block_tiles, product.all_tiles);
 #pragma unroll 1
-  while (tile < end) {
+  for (int tile = first_tile_of_block(product), left = product.block_tiles;
+       left > 0 && tile < product.all_tiles;) {
     const int pair = product.tiles.divide(tile), first = tile - pair * product.tiles.value;
-    const int tiles = min(min(end - tile, product.tiles.value - first), product.sweep_tiles);
+    const int tiles = min(min(left, product.tiles.value - first), product.sweep_tiles);
     visit(Sweep{pair, first, tiles});
-    tile += tiles;
+    tile += tiles, left -= tiles;
   }
 }
 

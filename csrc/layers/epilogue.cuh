@@ -15,7 +15,7 @@ namespace decodeops::layers {
 template <class T>
 class Epilogue {
   using Values = float[4];
-  static constexpr int kQuads = kWarpSize / 4;
+  static constexpr int kQuads = kWarpSize / 4, kTilesBeforeFactor = 3;
 
  public:
   __device__ Epilogue(const Step& step, int warp) : step_(step), ring_(step, 0), warp_(warp) {}
@@ -91,58 +91,73 @@ class Epilogue {
     };
     fetch_affine(warp_);
 
+    // The factor takes a trip to L2. If the producers are waiting for room, some tiles come first.
+    const int own_tiles = (sweep.tiles - warp_ + 1) / kEpilogueWarps;
+    int before_factor = sweep.tiles * product.segments > step_.stages && (gathers || last_segment > 0)
+                            ? min(kTilesBeforeFactor, own_tiles - 1)
+                            : 0;
+    int skipped = warp_ * min(2, product.segments);  // The other warp's stages before this one's next
+
     // The first tiles to be finished are prepared before the earlier passes, which leave every tile a total.
 #pragma unroll 1
     for (int next = warp_, own = warp_, segment = 0; next < sweep.tiles;
-         next += (gathers ? 8 : 1) * kEpilogueWarps) {
+         next += (gathers ? kQuads : 1) * kEpilogueWarps) {
       const int kept = next + (gathers ? quad_id() * kEpilogueWarps : 0);
       const gemv::PendingAffine pending = upcoming;
       fetch_affine(next + kEpilogueWarps);
       const auto take = prepare(sweep.first_tile + kept, column, has_column && kept < sweep.tiles);
-      if (next == warp_) factor = find_factor();
-      Values values = {};
-#pragma unroll 1
-      for (int left = gathers ? min(8, (sweep.tiles - next + 1) / kEpilogueWarps) : 1; left > 0;) {
-        const int stages = min(2, product.segments - segment);
-        const SharedAddress total = totals + own * 64 * product.columns;
-        if (own > 0) ring_.advance(stages);  // Those of the other warp
-        const float4 earlier = segment > 0 && has_column ? load_shared<float4>(total) : float4{};
-        Values sum = {earlier.x, earlier.y, earlier.z, earlier.w};
-#pragma unroll 1
-        for (int i = 0; i < stages; ++i) add_stage(sum, sums);
-        if (segment < last_segment && quad_id() < product.columns) store_shared(total, as_chunk(sum));
-        for (int i = 0; i < 4; ++i) values[i] = !kMayGather || own == kept ? sum[i] : values[i];
-        left -= segment == last_segment, own += kEpilogueWarps;
-        if (own == sweep.tiles) ring_.advance(stages);
-        if (own >= sweep.tiles) own = warp_, segment += 2, __syncwarp();
-      }
+      gemv::Affine of_rows[4];
+      for (gemv::Affine& each : of_rows) each = {call.output_scale, 0};
       if (has_affine) {
         const gemv::Affine of_row = pending.get(call);
-        for (int i = 0; i < 4; ++i) {
-          values[i] = gemv::Affine{from_lane(of_row.scale, first_row(0) + i) * factor,
-                                   from_lane(of_row.bias, first_row(0) + i)}(values[i]);
-        }
-      } else {
-        for (float& value : values) value *= call.output_scale * factor;
+        for (int i = 0; i < 4; ++i)
+          of_rows[i] = {from_lane(of_row.scale, first_row(0) + i), from_lane(of_row.bias, first_row(0) + i)};
       }
+      Values values = {};
+      int left = gathers ? min(kQuads, (sweep.tiles - next + 1) / kEpilogueWarps) : 1;
+#pragma unroll 1
+      do {
+        if (before_factor-- == 0) factor = find_factor();
+        const int stages = min(2, product.segments - segment);
+        const bool is_final = segment == last_segment, is_kept = !kMayGather || own == kept;
+        const SharedAddress total = totals + own * 64 * product.columns;
+        const float4 earlier = segment > 0 && has_column ? load_shared<float4>(total) : float4{};
+        Values sum = {earlier.x, earlier.y, earlier.z, earlier.w};
+        ring_.advance(skipped);
+        own += kEpilogueWarps, left -= is_final, skipped = own <= sweep.tiles ? stages : 0;
+        if (own >= sweep.tiles)
+          own = warp_, segment += 2, skipped += warp_ * max(0, min(2, product.segments - segment));
+#pragma unroll 1
+        for (int i = 0; i < stages; ++i) add_stage(sum, sums);
+        for (int i = 0; i < 4; ++i) values[i] = is_kept ? sum[i] : values[i];
+        if (left == 0) break;
+        if (!is_final) {
+          if (quad_id() < product.columns) store_shared(total, as_chunk(sum));
+          __syncwarp();
+        }
+      } while (true);
+      for (int i = 0; i < 4; ++i) values[i] = of_rows[i](values[i] * factor);
       take(values);
     }
+    ring_.advance(skipped);
     sync_epilogue_warps();  // Or a warp that has passed many stages could take an old phase for its own
   }
 
-  __device__ void take_sums(float4 (&parts)[kTeamWarps], uint32_t sums) {
-    const SharedAddress first = ring_.address() + sums;
-    await(shared().used[ring_.stage()], ring_.phase());
+  // Of so many math warps, from the one whose sums lie at `sums` on.
+  template <int kMembers>
+  __device__ static void add_members(Values& values, SharedAddress sums) {
+    float4 parts[kMembers];
 #pragma unroll
-    for (int member = 0; member < kTeamWarps; ++member)
-      parts[member] = load_shared<float4>(sums_at(first, member, 0));
-    ring_.arrive(shared().empty);
+    for (int member = 0; member < kMembers; ++member)
+      parts[member] = load_shared<float4>(sums_at(sums, member, 0));
+    for (const float4& part : parts) gemv::add_quad(values, 0, part);
   }
 
   __device__ void add_stage(Values& values, uint32_t sums) {
-    float4 parts[kTeamWarps];
-    take_sums(parts, sums);
-    for (const float4& part : parts) gemv::add_quad(values, 0, part);
+    const SharedAddress first = pinned(ring_.address() + sums);
+    await(shared().used[ring_.stage()], ring_.phase());
+    add_members<kTeamWarps>(values, first);
+    ring_.arrive(shared().empty);
   }
 
   __device__ void finish_qkv() {
@@ -216,24 +231,31 @@ class Epilogue {
     const int pairs = min(kQuads, product.joined_pairs - first), quad = quad_id();
     const Choice choice = load_shared<Choice>(choice_at(step_, first + min(quad, pairs - 1)));
     gemv::PendingAffine pending[4];
-    for (int i = 0; i < 4; ++i) pending[i] = {call, choice.expert, first_row(tile) + i};
-    const SharedAddress sums = pinned(sums_at(0, 0, quad) + 16 * quad_lane());
+    for (int i = 0; i < 4 && call.has(gemv::kAffine); ++i)
+      pending[i] = {call, choice.expert, first_row(tile) + i};
+    const SharedAddress sums =
+        pinned(sums_at(0, (quad & product.halves_shift) * kHalfTeam, quad) + 16 * quad_lane());
     const int first_own = quad * step_.top_k.value - first;
     Values own = {};
 #pragma unroll 1
     for (int pair = 0; pair < pairs; pair += 1 + product.halves_shift) {
 #pragma unroll 1
       for (int left = product.row_segments.value; left > 0; --left) {
-        float4 parts[kTeamWarps];
-        take_sums(parts, sums);
-#pragma unroll
-        for (int member = 0; member < kTeamWarps; ++member) {
-          if (quad == pair + (2 * member / kTeamWarps & product.halves_shift))
-            gemv::add_quad(own, 0, parts[member]);
+        const SharedAddress half = pinned(ring_.address() + sums);
+        const bool is_own = (quad & ~product.halves_shift) == pair;
+        await(shared().used[ring_.stage()], ring_.phase());
+        if (is_own) {
+          add_members<kHalfTeam>(own, half);
+          if (!product.halves_shift) add_members<kHalfTeam>(own, sums_at(half, kHalfTeam, 0));
         }
+        ring_.arrive(shared().empty);
       }
     }
-    for (int i = 0; i < 4; ++i) own[i] = pending[i].get(call)(own[i]) * choice.weight;
+    if (call.has(gemv::kAffine)) {
+      for (int i = 0; i < 4; ++i) own[i] = pending[i].get(call)(own[i]) * choice.weight;
+    } else {
+      for (float& value : own) value *= call.output_scale * choice.weight;
+    }
 #pragma unroll
     for (int pair = 0; pair < kQuads; ++pair) {
       const bool is_own = uint32_t(pair - first_own) < uint32_t(step_.top_k.value);

@@ -41,16 +41,16 @@ class SlabMultiplier {
       ring.arrive(shared().used);
     };
     const uint4* x_start = set_ + product_.x.offset + 4 * product_.pairs_per_column.divide(sweep.pair);
-    LoneColumn ahead;
+    const int first = ring.first_of(sweep.tiles * product_.segments), passes = (product_.segments + 1) >> 1;
+    Slab of_lane = {}, slab = {};
+    LoneColumn column;
+    // A turn takes the stages of the pass before `next`.
 #pragma unroll 1
-    for (int first_segment = 0; first_segment < product_.segments; first_segment += 2) {
-      const int shift = pass_shift(product_, first_segment), stages = sweep.tiles << shift;
-      const int first = ring.first_of(stages);
-      const Slab slab = slab_in(first_segment + (first & shift));
-      // The halves of a team take turns at a segment that is short enough, unless the stage has two.
-      const bool alternates = slab.is_short && !product_.halves_shift, has_slab = slab.exists;
+    for (int next = 0, left = 0;; ++next) {
+      if (next % kWarpSize == 0) of_lane = slab_in(next + lane_id(), first);
+      const Slab upcoming = {from_lane(of_lane.bits, next % kWarpSize)};
+      const bool alternates = slab.alternates(), has_slab = slab.chunks() > 0;
       const int own = alternates ? member_ % kHalfTeam : member_;
-      int left = (stages - first + 1) >> 1;
       const auto pass = [&] {
         await(shared().full[ring.stage()], ring.phase());
         hand_over(has_slab ? member_ | kHalfTeam : member_, {});
@@ -61,13 +61,13 @@ class SlabMultiplier {
       if (has_slab && left > 0) {
         uint4 x[kRounds];
         if (product_.columns == 1) {
-          receive_column(x, x_start, slab, ahead);
-          const int next = first_segment + 2;
-          if (next < product_.segments)
-            ahead = fetch_column(x_start, slab_in(next + (first & pass_shift(product_, next))));
+          receive_column(x, x_start, column);
         } else {
-          receive_columns(x, x_start, slab.index, first_segment == 0);
+          receive_columns(x, x_start + x_offset(slab), slab.chunks(), next == 1);
         }
+        column = column_of(upcoming);
+        if (product_.columns == 1 && column.chunk[0].x == kMissing)
+          column.chunk[0] = load_relaxed(x_start + column.offset);
 #pragma unroll 1
         do {
           const SharedAddress stage = ring.address();
@@ -76,72 +76,76 @@ class SlabMultiplier {
           load_pieces(pieces, sums_at(stage, own, 0) + read_offset);
           float sums[1][4] = {};
           gemv::multiply_slab<Format>(sums, product_.call, pieces,
-                                      find_scales(stage, places_offset, slab.index / uint32_t{kTeamWarps}),
-                                      slab.index, [&](int round) { return x[round]; });
+                                      find_scales(stage, places_offset, slab.index() / kTeamWarps),
+                                      slab.index(), [&](int round) { return x[round]; });
           __syncwarp();
           hand_over(own, sums[0]);
           if (--left > 0 && alternates) pass();
         } while (left > 0);
-      }
+      } else {
+        column = column_of(upcoming);
 #pragma unroll 1
-      while (left > 0) pass();
+        while (left > 0) pass();
+      }
+      if (next == passes) break;
+      slab = upcoming, left = pass_shift(product_, 2 * next) ? sweep.tiles : (sweep.tiles - first + 1) >> 1;
     }
   }
 
  private:
-  static constexpr int kHalfTeam = kTeamWarps / 2;
-
-  // This warp's part of a segment.
+  // This warp's part of a pass. The lanes work out those of all passes at once, while the warp has no inputs.
   struct Slab {
-    int segment, pair, index;  // The index counts along the row
-    bool is_short, exists;
+    uint32_t bits;  // Registers are scarce
+
+    __device__ int chunks() const { return bits & 0x3F; }  // Of x, that it meets
+    // The halves of a team take turns at a segment that is short enough, unless the stage has two.
+    __device__ bool alternates() const { return bits & 0x40; }
+    __device__ int pair() const { return bits >> 7 & 0xFF; }
+    __device__ uint32_t index() const { return bits >> 15; }  // Along the row
   };
 
   __device__ int half() const { return member_ / kHalfTeam & product_.halves_shift; }
 
-  __device__ Slab slab_in(int segment) const {
+  // `first` is the team's, of a pass's stages.
+  __device__ Slab slab_in(int pass, int first) const {
+    const int segment = 2 * pass + (first & pass_shift(product_, 2 * pass));
     const int turn = product_.row_segments.divide(segment), pair = (turn << product_.halves_shift) + half();
     const int in_row = segment - turn * product_.row_segments.value;
     const bool is_short = product_.row_bytes - in_row * kSegmentBytes <= kSegmentBytes / 2;
     const int index = in_row * kTeamWarps + (is_short ? member_ % kHalfTeam : member_);
-    return {segment, pair, index, is_short,
-            index * gemv::kSlabRowBytes < product_.row_bytes && pair < product_.joined_pairs};
+    const int chunks = pair < product_.joined_pairs
+                           ? max(0, min(4 * kRounds, (product_.call.k >> 3) - 4 * kRounds * index))
+                           : 0;
+    return {uint32_t(index) << 15 | (pair & 0xFF) << 7 | (is_short && !product_.halves_shift) << 6 | chunks};
   }
+
+  __device__ int x_offset(Slab slab) const {
+    return 4 * (slab.index() * kRounds * product_.x.columns + slab.pair());
+  }
+
+  // Of a slab's rounds, those in which this lane has inputs.
+  __device__ static int live_rounds(int chunks) {
+    return Format::kOrder == gemv::Order::runs ? (chunks - 4 * quad_lane() + 15) >> 4 << 2 : chunks >> 2;
+  }
+
+  __device__ int chunk_of_round(int round) const { return round * product_.x.columns * 4 + quad_lane(); }
 
   // A chunk for each lane: that of round quad_id(). It may be missing yet.
   struct LoneColumn {
     uint4 chunk[1] = {};
-    int segment = -1;
+    int offset = 0;
   };
 
-  // Of a slab, those in which this lane has inputs.
-  __device__ int live_rounds(int slab) const {
-    const int chunks = (product_.call.k >> 3) - slab * kRounds * 4;
-    return min(kRounds,
-               Format::kOrder == gemv::Order::runs ? (chunks - 4 * quad_lane() + 15) >> 4 << 2 : chunks >> 2);
-  }
-
-  __device__ const uint4* chunk_of_round(const uint4* x_start, int slab, int round) const {
-    return x_start + ((slab * kRounds + round) * product_.x.columns * 4 + quad_lane());
-  }
-
-  __device__ LoneColumn fetch_column(const uint4* x_start, const Slab& slab) const {
-    LoneColumn column;
-    column.segment = slab.segment;
-    if (slab.exists && quad_id() < live_rounds(slab.index))
-      column.chunk[0] = load_relaxed(chunk_of_round(x_start + 4 * slab.pair, slab.index, quad_id()));
-    return column;
+  __device__ LoneColumn column_of(Slab slab) const {
+    return {{{quad_id() < live_rounds(slab.chunks()) ? kMissing : 0, 0, 0, 0}},
+            x_offset(slab) + chunk_of_round(quad_id())};
   }
 
   // One load a warp polls all of it, and shared memory hands it round.
-  __device__ void receive_column(uint4 (&x)[kRounds], const uint4* x_start, const Slab& slab,
-                                 LoneColumn column) const {
-    if (column.segment != slab.segment)
-      column.chunk[0] = {quad_id() < live_rounds(slab.index) ? kMissing : 0, 0, 0, 0};
-    const uint4* from = chunk_of_round(x_start + 4 * slab.pair, slab.index, quad_id());
+  __device__ void receive_column(uint4 (&x)[kRounds], const uint4* x_start, LoneColumn column) const {
     const SharedAddress all = shared_address(shared().lone_column[warp_]);
     const SharedAddress to = pinned(all + 16 * lane_id()), first = pinned(all + 16 * quad_lane());
-    poll(column.chunk, [&](int) { return from; });
+    poll(column.chunk, [&](int) { return x_start + column.offset; });
     store_shared(to, column.chunk[0]);
     __syncwarp();
 #pragma unroll
@@ -150,13 +154,12 @@ class SlabMultiplier {
 
   // A quad has a column. Polling them all would crowd the weights out of L2's bandwidth, so the warp first
   // `watches` the last one alone.
-  __device__ void receive_columns(uint4 (&x)[kRounds], const uint4* x_start, int slab, bool watches) const {
-    const int rounds = live_rounds(slab);
-    const uint4* from = pinned(chunk_of_round(x_start, slab, 0) + 4 * quad_id());
+  __device__ void receive_columns(uint4 (&x)[kRounds], const uint4* inputs, int chunks, bool watches) const {
+    const int rounds = live_rounds(chunks);
+    const uint4* from = pinned(inputs + chunk_of_round(0) + 4 * quad_id());
     if (watches) {
       uint4 last[1];
-      receive(last, chunk_of_round(x_start, slab, quad_id()) + 4 * (product_.columns - 1), 0,
-              quad_id() < rounds);
+      receive(last, inputs + chunk_of_round(quad_id()) + 4 * (product_.columns - 1), 0, quad_id() < rounds);
     }
     receive(x, from, 4 * product_.x.columns, quad_id() < product_.columns ? rounds : 0);
   }

@@ -11,8 +11,9 @@ namespace {
 constexpr int kLeastStages = 6;
 
 // From an H200. Merging splits takes one more exchange, in which time a block could attend to about so many
-// bytes of keys.
-constexpr int kWholeKeyBytes = 64 * 1024, kLeastSpan = 64;
+// keys. The least span has a tile for each warp that attends.
+constexpr int kWholeKeys = 512, kWholeWideKeys = 384,
+              kLeastSpan = kTeams * kAttendingWarps * attention::kTileKeys;
 
 bool suits_attention(const Params& params) {
   const attention::DecodeParams& call = params.attention;
@@ -82,7 +83,9 @@ class Planner {
     product.row_bytes = problem.k / 8 * format.weight_bits;
     // What a stage holds past a row's end meets zeros, so it must not be able to read as NaN.
     const bool has_safe_end = format.weight_bits == 4 || product.row_bytes % gemv::kSlabRowBytes == 0;
-    if (product.format < 0 || problem.n % kTileRows != 0 || !has_safe_end) return false;
+    if (product.format < 0 || problem.n % kTileRows != 0 || !has_safe_end ||
+        product.row_bytes > kMostRowBytes)
+      return false;
 
     product.call = gemv::make_call(problem, weights, format), product.scale_kind = format.scales;
     product.tile_stride = kTileRows >> product.call.stack_shift;
@@ -127,7 +130,8 @@ class Planner {
     step_.bands = ceil_div(call.group.value, kItemRows);
     // At least half of the places are left for splitting long contexts.
     step_.waves = ceil_div(2 * step_.tokens * call.kv_heads * step_.bands, device_.multiprocessors);
-    step_.whole_keys = kWholeKeyBytes / (2 * step_.padded_head_size), step_.least_span = kLeastSpan;
+    step_.whole_keys = step_.padded_head_size > 64 ? kWholeWideKeys : kWholeKeys;
+    step_.least_span = kLeastSpan;
     return step_.waves <= kMostItems;
   }
 

@@ -10,11 +10,13 @@ namespace decodeops::layers {
 
 constexpr int kMostTokens = 8;   // The columns of one MMA
 constexpr int kMostLayers = 48;  // In a launch, whose parameters hold their addresses
+constexpr int kMostRowBytes = 1 << 23;
 constexpr int kMostExperts = 256, kMostHeadSize = 128;
 
 // Two teams of math warps take turns at the stages, and each has a producer warp. Two epilogue warps take
 // turns at the tiles.
 constexpr int kTeams = 2, kTeamWarps = 8, kMathWarps = kTeams * kTeamWarps, kEpilogueWarps = 2;
+constexpr int kHalfTeam = kTeamWarps / 2;
 constexpr int kThreads = (kMathWarps + kTeams + kEpilogueWarps) * kWarpSize;
 
 // A tile is 16 weight rows. A stage holds a segment of one, which has a slab for each warp of a team. Its
