@@ -22,12 +22,12 @@ class SideStream {
     to_ = kScalesOffset + array.offset + row * array.pitch;
   }
 
-  // `matrices` and `rows` count from the item's first tile to this one, and `place` is where the row's
-  // address goes.
-  __device__ void request(SharedAddress stage, int matrices, int rows, int first_group, uint32_t place,
+  // `rows` counts the matrix's rows from the first tile to this one, and `place` is where the row's address
+  // goes.
+  __device__ void request(SharedAddress stage, int expert, int rows, int first_group, uint32_t place,
                           int first_piece) const {
     const int skipped = first_group << array_.entry_shift, left = array_.row_bytes - skipped;
-    const char* from = first_ + (matrices * array_.matrix_stride + rows * array_.row_stride + skipped);
+    const char* from = first_ + (expert * array_.matrix_stride + rows * array_.row_stride + skipped);
     const int offset = reinterpret_cast<uintptr_t>(from) % 16;
     store_shared(stage + place, stage + to_ + offset - skipped);
     const auto copy = [&](int piece) {
@@ -87,14 +87,15 @@ class Producer {
     const gemv::Call& call = product.call;
     if (sweep.tiles * product.segments == 1 && !ring_.is_next())
       return void(ring_.first_of(1));  // And polls nothing
-    if (product.is_routed) await_choices(layer);
-    const int expert = product.is_routed && !product.is_joined ? expert_of(step_, sweep.pair) : 0;
     const int64_t stride = call.weight.stride[1];
-    const uint8_t* weight = static_cast<const uint8_t*>(matrix.weight) + expert * call.weight.stride[0] +
-                            sweep.first_tile * product.tile_stride * stride;
-    const gemv::WorkItem item = {expert, sweep.first_tile * kTileRows, kTileRows, 0, 0, 0, 0, 0};
+    const uint8_t* tiles =
+        static_cast<const uint8_t*>(matrix.weight) + sweep.first_tile * product.tile_stride * stride;
+    const gemv::WorkItem item = {0, sweep.first_tile * kTileRows, kTileRows, 0, 0, 0, 0, 0};
     const auto for_each_stage = [&](auto request_scales) {
-      if (product.is_joined) return stream_joined(product, weight, request_scales);
+      if (product.is_routed) await_choices(layer);  // As late as can be
+      if (product.is_joined) return stream_joined(product, tiles, request_scales);
+      const int expert = product.is_routed ? expert_of(step_, sweep.pair) : 0;
+      const uint8_t* weight = tiles + expert * call.weight.stride[0];
       const int all = sweep.tiles * product.segments;
 #pragma unroll 1
       for (int left = all - ring_.first_of(all), i = all - left, first_segment = 0; left > 0;
@@ -107,7 +108,7 @@ class Producer {
         const SharedAddress stage = acquire();
         request_rows(stage, weight + (rows * stride + segment * kSegmentBytes), stride, product.lower_rows,
                      bytes);
-        request_scales(stage, 0, tile, segment * product.segment_k_tiles);
+        request_scales(stage, expert, tile, segment * product.segment_k_tiles);
         commit(kTileRows * bytes);
       }
     };
@@ -116,19 +117,19 @@ class Producer {
       const SideStream scales(call, call.scales, matrix.scales, item),
           zeros(call, call.zeros, matrix.zeros, item);
       const uint32_t lane = lane_id(), place = kPlacesOffset + lane / 2 % 8 * 16 + lane / 16 * 4;
-      for_each_stage([&](SharedAddress stage, int matrices, int tile, int first_k_tile) {
+      for_each_stage([&](SharedAddress stage, int expert, int tile, int first_k_tile) {
         const int rows = tile * product.tile_stride,
                   group = call.group.divide(first_k_tile * gemv::kTileInputs);
-        scales.request(stage, matrices, rows, group, place, lane % 2 * 16);
-        if (call.has(gemv::kZeros)) zeros.request(stage, matrices, rows, group, place + 8, lane % 2 * 16);
+        scales.request(stage, expert, rows, group, place, lane % 2 * 16);
+        if (call.has(gemv::kZeros)) zeros.request(stage, expert, rows, group, place + 8, lane % 2 * 16);
       });
     } else {
       gemv::Call own = call;
       enter_layer(own, matrix);
       const int lane = lane_id();
-      for_each_stage([&](SharedAddress stage, int matrices, int tile, int first_k_tile) {
+      for_each_stage([&](SharedAddress stage, int expert, int tile, int first_k_tile) {
         gemv::WorkItem moved = item;
-        moved.matrix += matrices, moved.first_row += tile * kTileRows;
+        moved.matrix = expert, moved.first_row += tile * kTileRows;
         const int k_tile = first_k_tile + lane / 2;
         if (call.has(gemv::kBlockScales) && lane / 2 < product.segment_k_tiles &&
             k_tile * gemv::kTileInputs < call.k)
