@@ -39,6 +39,7 @@ class Attention {
   using Result = attention::WarpResult<kHeadSize>;
   static constexpr int kRowBytes = kHeadSize * sizeof(Cache), kTileBytes = attention::kTileKeys * kRowBytes;
   static constexpr int kStageTiles = key_tiles_per_stage(kRowBytes);
+  static constexpr int kWarps = attending_warps(kHeadSize);
   static constexpr int kLanes = kHeadSize / 16;  // That hold a head while it is turned
   enum Role { kQuery, kKey, kValue, kRoles };
 
@@ -133,11 +134,10 @@ class Attention {
     for (int i = ring.first_of(stages + kTeams), tile = member;; i += kTeams) {
       await(shared().full[ring.stage()], ring.phase());
       SharedAddress k = ring.address() + 2 * tile * kTileBytes, v = k + kTileBytes;
-      int count =
-          member < kAttendingWarps && tile < kStageTiles ? keys - (i * kStageTiles + tile) * kTileKeys : 0;
+      int count = member < kWarps && tile < kStageTiles ? keys - (i * kStageTiles + tile) * kTileKeys : 0;
       if (i >= stages) {
         k = shared_address(shared().heads.new_rows), v = k + kMostTokens * kRowBytes;
-        count = i > stages || member != kAttendingWarps - 1 ? 0 : new_keys;
+        count = i > stages || member != kWarps - 1 ? 0 : new_keys;
       }
       if (count > 0) {
         float scores[1][4];
@@ -151,9 +151,9 @@ class Attention {
       }
       if (i >= stages) break;
       ring.arrive(shared().used);
-      tile = (tile - kStageTiles) & (kAttendingWarps - 1);
+      tile = (tile - kStageTiles) & (kWarps - 1);
     }
-    if (member >= kAttendingWarps) return;
+    if (member >= kWarps) return;
     state.store(static_cast<Result*>(shared_pointer(ring.address())) + member * kItemRows, item_.rows);
     if (member == 0 && lane_id() == 0) shared().results[team] = ring.address();
   }
@@ -169,15 +169,18 @@ class Attention {
                is_split = attention::uniform(item_.splits > 1);
     sync_math_warps();
     if (is_idle) return;
-    attention::Partial<> parts[kTeams * kAttendingWarps], total;
+    attention::Partial<> parts[kTeamWarps], total;
 #pragma unroll
-    for (int i = 0; i < kTeams * kAttendingWarps; ++i) {
-      const SharedAddress result =
-          shared().results[i / kAttendingWarps] + (i % kAttendingWarps * kItemRows + row) * sizeof(Result);
-      parts[i].softmax = load_shared<attention::Softmax>(result + offsetof(Result, softmax));
-      parts[i].values[0] = load_shared<float4>(result + 4 * column);
+    for (int first = 0; first < kTeams * kWarps; first += kTeamWarps) {
+#pragma unroll
+      for (int i = 0; i < kTeamWarps; ++i) {
+        const SharedAddress result =
+            shared().results[(first + i) / kWarps] + (i % kWarps * kItemRows + row) * sizeof(Result);
+        parts[i].softmax = load_shared<attention::Softmax>(result + offsetof(Result, softmax));
+        parts[i].values[0] = load_shared<float4>(result + 4 * column);
+      }
+      total.add(parts);
     }
-    total.add(parts);
     total.values[0] =
         attention::scaled(total.values[0], v_scale / attention::kWeightScale<typename Math::Operand>);
     if (item_.is_broken) total.softmax.sum = NAN;

@@ -69,7 +69,7 @@ template <class Visit>
 __device__ inline void for_each_sweep(const Product& product, Visit visit) {
 #pragma unroll 1
   for (int tile = first_tile_of_block(product), left = product.block_tiles;
-       left > 0 && tile < product.all_tiles;) {
+       left > 0 && uint32_t(tile) < uint32_t(product.all_tiles);) {
     const int pair = product.tiles.divide(tile), first = tile - pair * product.tiles.value;
     const int tiles = min(min(left, product.tiles.value - first), product.sweep_tiles);
     visit(Sweep{pair, first, tiles});

@@ -10,10 +10,9 @@ namespace {
 
 constexpr int kLeastStages = 6;
 
-// From an H200. Merging splits takes one more exchange, in which time a block could attend to about so many
-// keys. The least span has a tile for each warp that attends.
-constexpr int kWholeKeys = 512, kWholeWideKeys = 384,
-              kLeastSpan = kTeams * kAttendingWarps * attention::kTileKeys;
+// Measured on Hopper. Merging splits takes one more exchange, in which time a block could attend to about so
+// many bytes of keys. Before experts it may take more, since they then keep no weights out of the ring.
+constexpr int kWholeKeyBytes = 64 * 1024, kWholeKeysBeforeExperts = 384, kLeastSpan = 128;
 
 bool suits_attention(const Params& params) {
   const attention::DecodeParams& call = params.attention;
@@ -75,6 +74,15 @@ class Planner {
     return {reserve(int64_t{round_up(length, gemv::kTileInputs)} / 8 * columns), columns};
   }
 
+  int blocks_for(int tiles) const { return ceil_div(tiles, ceil_div(tiles, device_.multiprocessors)); }
+
+  // A block is slow to begin one task straight after another. The first blocks add to the residual stream and
+  // the last ones attend, so q, k and v go between them where there is room, as the router goes last.
+  int end_of_qkv(int tiles) const {
+    const int own = blocks_for(tiles), after_residual = blocks_for(ceil_div(step_.hidden, kTileRows)) + own;
+    return after_residual <= device_.multiprocessors ? after_residual : own;
+  }
+
   bool plan_product(int name) {
     const auto& [problem, weights] = params_.projections[name];
     Product& product = step_.products[name];
@@ -109,10 +117,9 @@ class Planner {
     product.all_tiles = pairs / product.joined_pairs * product.tiles.value;
     product.block_tiles = ceil_div(product.all_tiles, device_.multiprocessors);
     product.sweep_tiles = product.is_joined ? 1 : product.block_tiles;
-    // In a small model, the blocks that have just added to the residual stream are then not needed again at
-    // once.
     const bool is_reversed = name == kQkv || name == kRouter;
-    product.first_tile = is_reversed ? (device_.multiprocessors - 1) * product.block_tiles : 0;
+    const int end_block = name == kQkv ? end_of_qkv(product.all_tiles) : device_.multiprocessors;
+    product.first_tile = is_reversed ? (end_block - 1) * product.block_tiles : 0;
     product.block_step = is_reversed ? -product.block_tiles : product.block_tiles;
     product.columns = product.is_routed ? 1 : step_.tokens;
     if (name == kGateUp) product.pairs_per_column = step_.top_k;
@@ -130,7 +137,8 @@ class Planner {
     step_.bands = ceil_div(call.group.value, kItemRows);
     // At least half of the places are left for splitting long contexts.
     step_.waves = ceil_div(2 * step_.tokens * call.kv_heads * step_.bands, device_.multiprocessors);
-    step_.whole_keys = step_.padded_head_size > 64 ? kWholeWideKeys : kWholeKeys;
+    step_.whole_keys = std::max(kWholeKeyBytes / (2 * step_.padded_head_size),
+                                step_.has_experts() ? kWholeKeysBeforeExperts : 0);
     step_.least_span = kLeastSpan;
     return step_.waves <= kMostItems;
   }
@@ -144,8 +152,7 @@ class Planner {
     step_.splits_offset = reserve(int64_t{step_.waves} * device_.multiprocessors *
                                   std::min(kItemRows, call.group.value) * (1 + call.head_size / 4));
     step_.set_chunks = static_cast<int>(chunks_);
-    step_.clearing_threads =
-        ceil_div(step_.products[kOut].all_tiles, step_.products[kOut].block_tiles) * kWarpSize;
+    step_.clearing_threads = blocks_for(step_.products[kOut].all_tiles) * kWarpSize;
     return chunks_ < 1 << 26;
   }
 
@@ -154,7 +161,9 @@ class Planner {
     step_.choices_offset = step_.totals_offset + totals_ * sizeof(float);
     step_.ring_offset =
         round_up<int>(step_.choices_offset + step_.tokens * step_.routing.top_k * sizeof(Choice), 128);
-    const int result_bytes = kAttendingWarps * kItemRows * sizeof(attention::WarpResult<kMostHeadSize>);
+    const int result_bytes = attending_warps(step_.padded_head_size) * kItemRows *
+                             (step_.padded_head_size > 64 ? sizeof(attention::WarpResult<kMostHeadSize>)
+                                                          : sizeof(attention::WarpResult<64>));
     step_.stage_bytes = round_up(std::max(kPlacesOffset + side_bytes_, result_bytes), 128);
     step_.stages = std::min(
         kMostStages, (device_.max_shared_bytes - step_.ring_offset) / step_.stage_bytes / kTeams * kTeams);

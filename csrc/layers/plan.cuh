@@ -29,7 +29,8 @@ constexpr int kMostStages = 12;
 constexpr int kStagesInFlight = 4;  // From an H200. More only lengthen the queues that polls wait in
 
 // Or a stage holds tiles of 16 keys with their values, or the results of the team's warps that attend.
-constexpr int kAttendingWarps = 4, kItemRows = 8, kMostItems = 16;
+constexpr int kItemRows = 8, kMostItems = 16;
+constexpr int attending_warps(int head_size) { return head_size > 64 ? kHalfTeam : kTeamWarps; }
 constexpr int key_tiles_per_stage(int row_bytes) { return row_bytes > 128 ? 2 : 4; }
 
 // Blocks exchange chunks of 16 bytes, which are eight values of 16 bits. A vector has a column for each

@@ -167,7 +167,7 @@ class Producer {
                                                int lower_rows, int bytes) {
     Barrier& full = shared().full[ring_.stage()];
     if (is_elected()) {
-#pragma unroll 4
+#pragma unroll
       for (int row = 0; row < kTileRows / 2; ++row, from += stride) {
         bulk_load(stage + row * kRowPitch, from, bytes, full);
         bulk_load(stage + (row + kTileRows / 2) * kRowPitch, from + lower_rows * stride, bytes, full);
