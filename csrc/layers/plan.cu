@@ -167,6 +167,8 @@ class Planner {
     step_.stage_bytes = round_up(std::max(kPlacesOffset + side_bytes_, result_bytes), 128);
     step_.stages = std::min(
         kMostStages, (device_.max_shared_bytes - step_.ring_offset) / step_.stage_bytes / kTeams * kTeams);
+    step_.products[kOut].early_stages = INT32_MAX;
+    step_.products[kGateUp].early_stages = step_.has_experts() ? 0 : step_.stages;
     return step_.stages >= kLeastStages;
   }
 

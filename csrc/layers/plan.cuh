@@ -66,6 +66,9 @@ struct Product {
   Divisor tiles;
   int all_tiles = 0, block_tiles = 0, sweep_tiles = 0;
   int first_tile = 0, block_step = 0;  // Of block 0, and from one block to the next
+  // So many of a sweep's first stages are fetched around attention, where exchanges follow each other
+  // closely. A team has only one of them on its way.
+  int early_stages = 0;
   bool is_routed = false;
   int columns = 0;
   Divisor pairs_per_column;

@@ -65,8 +65,8 @@ class Producer {
  private:
   // Waits until the stage is empty. Polls queue behind the block's copies, so it also waits for one of the
   // team's earlier stages to land.
-  __device__ SharedAddress acquire() const {
-    const int earlier = ring_.stage() - kStagesInFlight, wraps = earlier < 0;
+  __device__ SharedAddress acquire(int in_flight = kStagesInFlight) const {
+    const int earlier = ring_.stage() - in_flight, wraps = earlier < 0;
     Barrier &empty = shared().empty[ring_.stage()], &landed = shared().full[earlier + wraps * step_.stages];
     wait_until(
         [&] { return has_ended(empty, ring_.phase() ^ 1) & has_ended(landed, ring_.phase() ^ wraps); });
@@ -105,7 +105,7 @@ class Producer {
                   segment = first_segment + (i & shift);
         const int rows = tile * product.tile_stride,
                   bytes = min(kSegmentBytes, product.row_bytes - segment * kSegmentBytes);
-        const SharedAddress stage = acquire();
+        const SharedAddress stage = acquire(all - left < product.early_stages ? kTeams : kStagesInFlight);
         request_rows(stage, weight + (rows * stride + segment * kSegmentBytes), stride, product.lower_rows,
                      bytes);
         request_scales(stage, expert, tile, segment * product.segment_k_tiles);
