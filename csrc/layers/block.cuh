@@ -41,10 +41,12 @@ class Ring {
     return first;
   }
 
-  // By a whole warp, which then moves on.
-  __device__ void arrive(Barrier (&barriers)[kMostStages]) {
+  // By a whole warp, which then moves on. An arrival can overtake loads that are queued behind polls, and TMA
+  // could then overwrite what they have yet to read. So its address depends on a value `after` them.
+  __device__ void arrive(Barrier (&barriers)[kMostStages], float after = 0) {
+    const int zero = bits_as<int>(after) & step_.stages & 1;
     __syncwarp();
-    if (is_elected()) barriers[stage_].arrive();
+    if (is_elected()) barriers[stage_ + zero].arrive();
     advance();
   }
 

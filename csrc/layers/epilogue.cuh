@@ -157,7 +157,7 @@ class Epilogue {
     const SharedAddress first = pinned(ring_.address() + sums);
     await(shared().used[ring_.stage()], ring_.phase());
     add_members<kTeamWarps>(values, first);
-    ring_.arrive(shared().empty);
+    ring_.arrive(shared().empty, values[0]);
   }
 
   __device__ void finish_qkv() {
@@ -248,7 +248,7 @@ class Epilogue {
           add_members<kHalfTeam>(own, half);
           if (!product.halves_shift) add_members<kHalfTeam>(own, sums_at(half, kHalfTeam, 0));
         }
-        ring_.arrive(shared().empty);
+        ring_.arrive(shared().empty, own[0]);
       }
     }
     if (call.has(gemv::kAffine)) {

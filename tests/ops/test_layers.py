@@ -10,7 +10,7 @@ import torch
 
 import decodeops
 from cases import BY_NAME
-from cases.layers import layers
+from cases.layers import SIDES, layers
 from oracles import assert_right, expectations
 from support import backends
 from support.graphs import capture
@@ -168,8 +168,8 @@ class Repeater:
 
     STEPS = 100
 
-    def __init__(self, seed):
-        args = layers(Random(seed, "cuda"), [900, 33], 6, hidden=512, inner=1024, heads=(8, 2))
+    def __init__(self, seed, args=None):
+        args = args or layers(Random(seed, "cuda"), [900, 33], 6, hidden=512, inner=1024, heads=(8, 2))
         first = args["x"].clone()
         expected = run(decodeops, OP, args)[0].clone()
         self.wrong = torch.zeros((), dtype=torch.int64, device="cuda")
@@ -191,6 +191,15 @@ class Repeater:
 def test_100000_steps_give_one_result():
     repeater = Repeater(0)
     repeater.run(100_000)
+    assert repeater.wrong.item() == 0
+
+
+@pytest.mark.cuda
+def test_a_ring_that_refills_at_once_gives_one_result():
+    """The layers share weights that fit L2, and the polls of 8 tokens hold up the reads of shared memory."""
+    args = layers(Random(0, "cuda"), [40] * 8, 6, hidden=2048, inner=8192, heads=(8, 2), kinds=("int4",))
+    repeater = Repeater(0, args | {name: args[name][:4] * 6 for name in SIDES})
+    repeater.run(3000)
     assert repeater.wrong.item() == 0
 
 
