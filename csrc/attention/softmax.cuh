@@ -10,10 +10,8 @@
 
 namespace decodeops::attention {
 
-// Weights are at most 2^kHeadroom. Scaling them up keeps the small ones of a long context in fp16's range.
-constexpr int kHeadroom = 8;
-template <class T>
-constexpr float kWeightScale = kIsHalf<T> ? 16384 >> kHeadroom : 1;
+// A new reference gives the largest logit a weight of 2^kLift, so that small weights stay in fp16's range.
+constexpr int kLift = 6, kHeadroom = 14;
 
 // The online softmax of one row, whose weights are 2^(logit - reference). The reference rises only when a
 // logit passes it by the headroom, which is rare after the first keys, so accumulators are seldom rescaled.
@@ -25,7 +23,9 @@ struct alignas(8) Softmax {
   __device__ bool is_passed_by(float logit) const { return logit - reference > kHeadroom; }
 
   // These two return the factor on all that has been weighed so far.
-  __device__ float raise(float largest) { return move_to(is_passed_by(largest) ? largest : reference); }
+  __device__ float raise(float largest) {
+    return move_to(is_passed_by(largest) ? largest - kLift : reference);
+  }
 
   __device__ float move_to(float higher) {
     const float factor = fast_exp2(reference - higher);

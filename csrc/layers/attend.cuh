@@ -181,8 +181,7 @@ class Attention {
       }
       total.add(parts);
     }
-    total.values[0] =
-        attention::scaled(total.values[0], v_scale / attention::kWeightScale<typename Math::Operand>);
+    total.values[0] = attention::scaled(total.values[0], v_scale);
     if (item_.is_broken) total.softmax.sum = NAN;
     if (is_split) {
       if (is_live) publish(to + 1 + column / 4, bits_as<uint4>(total.values[0]));

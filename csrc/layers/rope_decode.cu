@@ -31,8 +31,7 @@ struct RopeLoader {
     alignas(16) float new_value[kHeadSize];
 
     __device__ attention::Partial<> new_key(int row, int column) const {
-      constexpr float kScale = attention::kWeightScale<typename Math::Operand>;
-      return {new_softmax[row], {attention::scaled(at<float4>(new_value + column), kScale)}};
+      return {new_softmax[row], {at<float4>(new_value + column)}};
     }
   };
 

@@ -266,7 +266,6 @@ class DecodeBlock {
         if (warp < call_.step_tiles) parts[warp] = {result.softmax, {at<float4>(&result.values[column])}};
       }
       total.add(parts);
-      total.values[0] = scaled(total.values[0], 1 / kWeightScale<typename Math::Operand>);
       if (segment.request.is_broken) total.softmax.sum = NAN;
       if (segment.slot == Segment::kWhole) {
         queries.results[row].finish(call_, queries.rules[row], total, column);

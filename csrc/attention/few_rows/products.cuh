@@ -95,11 +95,8 @@ struct Products {
                                     float (&out)[kN8s][kBlocks][4]) {
     uint32_t w[kN8s][2];
 #pragma unroll
-    for (int i = 0; i < 2 * kN8s; ++i) {
-      const float* pair = &weights[i / 2][i % 2 * 2];
-      w[i / 2][i % 2] =
-          transpose_matrix(pack<Operand>(pair[0] * kWeightScale<Operand>, pair[1] * kWeightScale<Operand>));
-    }
+    for (int i = 0; i < 4 * kN8s; i += 2)
+      w[i / 4][i % 4 / 2] = transpose_matrix(pack<Operand>(weights[i / 4][i % 4], weights[i / 4][i % 4 + 1]));
 #pragma unroll
     for (int block = 0; block < kBlocks; block += 2) {
       uint32_t v[2][4];

@@ -154,7 +154,7 @@ class Consumer : public QueryUser<Shape> {
     }
 #pragma unroll
     for (int i = 0; i < Shape::kKeys / 2; ++i)
-      scores[i / 4][i % 4] = softmax[i % 4 / 2].weigh(scores[i / 4][i % 4]) * kWeightScale<Operand>;
+      scores[i / 4][i % 4] = softmax[i % 4 / 2].weigh(scores[i / 4][i % 4]);
   }
 
   __device__ static void finish_values(Result& result) {

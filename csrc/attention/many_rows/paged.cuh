@@ -191,7 +191,6 @@ class PagedBlock {
 
   // The thread that `reports` also writes the row's LSE, or its softmax if it is a partial result.
   __device__ Target close_row(const Segment& segment, int row, Softmax softmax, bool reports) const {
-    constexpr float kUnscale = 1 / kWeightScale<typename Shape::Operand>;
     const Request& request = segment.request;
     const QueryRow query(call_, place_.kv_head, place_.first_row + row);
     const bool exists = row < rows_of(request);
@@ -199,15 +198,14 @@ class PagedBlock {
     if (uniform(segment.slot) != Segment::kWhole) {
       const uint64_t partial = uint32_t(call_.partial_row(segment.slot + query.q_token, query.head));
       if (reports && exists) call_.partial_softmax[partial] = softmax;
-      return {exists ? reinterpret_cast<char*>(call_.partial_values + partial * uint32_t(call_.head_size))
-                     : nullptr,
-              kUnscale};
+      float* const values = call_.partial_values + partial * uint32_t(call_.head_size);
+      return {exists ? reinterpret_cast<char*>(values) : nullptr, 1};
     }
     const HeadTerms& terms = shared_.mainloop.rules[row];
     const ResultRow to(call_, request.q_begin + query.q_token, query.head);
     const float factor = softmax.close(terms.v_scale, terms.sink), log_sum = softmax.log_sum(call_.lse_base2);
     if (reports && exists && call_.lse.data) *to.lse = log_sum;
-    return {exists ? to.values : nullptr, factor * kUnscale};
+    return {exists ? to.values : nullptr, factor};
   }
 
   template <class Store>

@@ -174,7 +174,6 @@ class QkConsumer : public QueryUser<Shape> {
 
   // In the place of K's first slab, with a row for each key.
   __device__ void store_weights(const Scores& logits, float (&sums)[kLaneRows], SharedAddress slab) const {
-    using Operand = typename Shape::Operand;
     slab += Slab::offset(warp_ * 16 + quad_id(), 0) + 4 * quad_lane();
     Softmax rows[kLaneRows];  // Loaded ahead of the stores, which they could not pass
 #pragma unroll
@@ -182,11 +181,9 @@ class QkConsumer : public QueryUser<Shape> {
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks * kN8s; ++i) {
       const int block = i / 2 / kN8s, n8 = i / 2 % kN8s;
-      const auto weigh = [&](int j) {
-        return rows[2 * n8 + j].weigh(logits[i / 2][i % 2 * 2 + j]) * kWeightScale<Operand>;
-      };
+      const auto weigh = [&](int j) { return rows[2 * n8 + j].weigh(logits[i / 2][i % 2 * 2 + j]); };
       store_shared(Slab::skip_chunks(slab, n8) + (block * 64 + i % 2 * 8) * 128,
-                   pack<Operand>(weigh(0), weigh(1)));
+                   pack<typename Shape::Operand>(weigh(0), weigh(1)));
     }
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) sums[i] = rows[i].sum;

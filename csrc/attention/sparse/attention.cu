@@ -52,8 +52,6 @@ struct alignas(1024) Shared {
 
 template <class Shape>
 class SparseBlock {
-  using Operand = typename Shape::Operand;
-
  public:
   __device__ SparseBlock(const SparseCall& call, Shared<Shape>& shared) : call_(call), shared_(shared) {}
 
@@ -121,7 +119,7 @@ class SparseBlock {
       if (exists && call_.lse.data && quad_lane() == 0)
         element_at(call_.lse, request_, token, head_) = softmax.log_sum(call_.lse_base2);
       char* const row = exists ? row_at(call_.out, request_, token, head_) : nullptr;
-      consumer.template store<Operand>(result, i, {row, factor / kWeightScale<Operand>}, call_.head_size);
+      consumer.template store<typename Shape::Operand>(result, i, {row, factor}, call_.head_size);
     }
   }
 
