@@ -76,9 +76,7 @@ DecodeCall make_call(const DecodeParams& params) {
   static_cast<DecodeParams&>(call) = params;
   call.max_q_len = std::min(params.max_q_len, params.tokens);
   const PageTable& table = params.table;
-  call.lengths = table.lengths;
-  call.first_entries = table.pages.data ? table.indptr : table.starts, call.end_entries = {table.indptr, 1};
-  call.first_tokens = params.q_indptr, call.end_tokens = {params.q_indptr, 1};
+  call.first_entries = table.pages.data ? table.indptr : table.starts;
   call.padding_mask = table.pages.data ? 0 : ~0u;
   call.page_size = Divisor(std::max(1, params.table.page_size));
   call.heads = Divisor(params.q_heads);

@@ -31,11 +31,11 @@ __device__ Parts parts_of_token(const DecodeCall& call, int token) {
     const uint32_t owners = __ballot_sync(kAllLanes, owns);
     if (owners == 0) continue;
     const Request piece = whole.piece(call, owns ? call.piece_tokens.divide(token - whole.q_begin) : 0);
-    const int lane = 31 - __clz(owners), row = call.partial_row(fixed_slot(call, 0, token), 0);
+    const int lane = 31 - __clz(owners), row = call.partial_row(token, 0);
     const int count = from_lane(extent_of(call, piece).parts, lane);
     const int rotation = from_lane(piece.first_tile(), lane) / kChunkTiles % call.fixed_splits;
-    return {token, 1,   count, min(rotation + count, call.fixed_splits),   rotation, 0,
-            1,     row, row,   call.partial_row(fixed_slot(call, 1, 0), 0)};
+    return {token, 1,   count, min(rotation + count, call.fixed_splits), rotation, 0,
+            1,     row, row,   call.partial_row(call.tokens, 0)};
   }
   return {};
 }

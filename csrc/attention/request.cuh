@@ -12,22 +12,6 @@ constexpr int kTileKeys = 16;  // One MMA's worth of keys
 // For a value that all lanes share. Once the compiler knows that, branches on it cannot split a warp.
 __device__ inline int uniform(int value) { return from_lane(value, 0); }
 
-// Indices that can be fetched without a branch, since the schedule is on every call's critical path.
-struct Column {
-  const char* data = nullptr;
-  int step = 0;  // In bytes, or 0 if there are none
-
-  Column() = default;
-  Column(const Indices& indices, int first = 0) : step(!indices.data ? 0 : indices.is_64_bit ? 8 : 4) {
-    data = static_cast<const char*>(indices.data) + first * step;
-  }
-
-  __device__ PendingIndex fetch(uint32_t i, int if_absent) const {
-    const int* words = pinned(reinterpret_cast<const int*>(data + uint64_t{i} * uint32_t(step)));
-    return {step ? __ldcg(words) : if_absent, step == 8 ? __ldcg(words + 1) : 0};
-  }
-};
-
 // What a worker tells merge_splits about a request of which it has only a part.
 struct alignas(16) SplitRequest {
   int q_begin, q_len;
@@ -36,7 +20,7 @@ struct alignas(16) SplitRequest {
 
 // The caller's parameters, and what the launcher derives from them.
 struct DecodeCall : DecodeParams {
-  Column lengths, first_entries, end_entries, first_tokens, end_tokens;
+  Indices first_entries;
   uint32_t padding_mask = 0;  // All ones for a dense cache, whose first entries count slots of padding
   Divisor page_size;
   Divisor heads;
@@ -121,37 +105,29 @@ __device__ inline bool owns_valid_tokens(const DecodeCall& call, uint32_t q_begi
          (q_end - q_begin <= uint32_t(call.max_q_len));
 }
 
-struct PendingRequest {
-  PendingIndex length, first_entry, end_entry, first_token, end_token;
-
-  __device__ void fetch(const DecodeCall& call, int index) {
-    length = call.lengths.fetch(index, 0);
-    first_entry = call.first_entries.fetch(index, 0);
-    end_entry = call.end_entries.fetch(index, static_cast<int>(call.table.width));
-    first_token = call.first_tokens.fetch(index, index);
-    end_token = call.end_tokens.fetch(index, index + 1);
-  }
-
-  // As unsigned numbers, negative ones are too large.
-  __device__ Request get(const DecodeCall& call, int index) const {
+// Starts the loads, and returns a function that waits for them.
+__device__ inline auto fetch_request(const DecodeCall& call, int index) {
+  const PendingIndex length = fetch_index(call.table.lengths, index),
+                     first_entry = fetch_index(call.first_entries, index);
+  PendingIndex end_entry = {static_cast<int>(call.table.width)}, first_token = {index},
+               end_token = {index + 1};
+  if (call.table.indptr.data) end_entry.fetch(call.table.indptr, index + 1);
+  if (call.q_indptr.data) first_token.fetch(call.q_indptr, index), end_token.fetch(call.q_indptr, index + 1);
+  return [=, &call]() -> Request {  // As unsigned numbers, negative ones are too large
     const int q_begin = first_token.get(), q_end = end_token.get(), entry = first_entry.get();
     const int q_len = owns_valid_tokens(call, q_begin, q_end) ? q_end - q_begin : 0;
     const uint32_t padding = entry & call.padding_mask, first = entry - padding, end = end_entry.get();
     const uint64_t capacity = uint64_t{end - first} * uint32_t(call.table.page_size);
-    const uint64_t keys = call.lengths.step ? uint32_t(length.get()) : capacity;
+    const uint64_t keys = call.table.lengths.data ? uint32_t(length.get()) : capacity;
     const bool is_broken = (entry < 0) | (first > end) | (end > uint32_t(call.table.width)) |
                            (keys > capacity) | (keys > uint32_t(call.max_length));
     const int seen = is_broken | (q_len == 0) ? 0 : max(0, int(uint32_t(keys) - padding));
-    return {
-        max(0, seen - q_len + 1 - call.window), seen, entry, index, q_begin, q_len, seen - q_len, is_broken};
-  }
-};
-
-__device__ inline Request load_request(const DecodeCall& call, int index) {
-  PendingRequest pending;
-  pending.fetch(call, index);
-  return pending.get(call, index);
+    const int prefix = seen - q_len;
+    return {max(0, prefix + 1 - call.window), seen, entry, index, q_begin, q_len, prefix, is_broken};
+  };
 }
+
+__device__ inline Request load_request(const DecodeCall& call, int i) { return fetch_request(call, i)(); }
 
 // The query rows of a KV head run through its group of heads first, then through the request's tokens.
 struct QueryRow {

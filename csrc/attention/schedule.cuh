@@ -59,9 +59,8 @@ struct Line {
     if (call.requests <= (call.has_pieces() ? 0 : kWarpSize)) return {};
     const int per_lane = ceil_div<unsigned>(call.requests, kWarpSize);
     const int team_log2 = max(0, __clz(call.requests - 1) - 27);  // Lanes that share a request's pieces
-    const int first = (lane_id() >> team_log2) * per_lane, end_request = min(call.requests, first + per_lane);
-    const int cost = call.has_pieces() ? cost_of_pieces(call, first, end_request, 1 << team_log2)
-                                       : cost_of_requests(call, first, end_request);
+    const int first = (lane_id() >> team_log2) * per_lane;
+    const int cost = cost_of(call, first, min(call.requests, first + per_lane), 1 << team_log2);
     const int end = inclusive_sum(cost);
     Line line = {0, 0, length_of(call, end)};
     const int team = __popc(__ballot_sync(kAllLanes, end <= line.share_start(call, worker))) >> team_log2;
@@ -91,33 +90,19 @@ struct Line {
   }
 
  private:
-  __device__ static int cost_of_requests(const DecodeCall& call, int first, int end) {
+  __device__ static int cost_of(const DecodeCall& call, int first, int end, int team_size) {
     int cost = 0;
-    PendingRequest pending[2];
-    const auto fetch = [&] {
+#pragma unroll 1
+    for (; first < end; first += 2) {
+      const auto one = fetch_request(call, first), other = fetch_request(call, min(first + 1, end - 1));
+      const Request pair[] = {one(), other()};
 #pragma unroll
-      for (int i = 0; i < 2; ++i) pending[i].fetch(call, min(first + i, call.requests - 1));
-    };
-    fetch();
+      for (int i = 0; i < 2; ++i) {
+        const int pieces = first + i < end ? pair[i].pieces(call) : 0;
 #pragma unroll 1
-    while (first < end) {
-      const Request requests[] = {pending[0].get(call, first), pending[1].get(call, first + 1)};
-      const bool has_second = first + 1 < end;
-      first += 2;
-      if (first < end) fetch();
-      cost += extent_of(call, requests[0]).cost() + (has_second ? extent_of(call, requests[1]).cost() : 0);
-    }
-    return cost;
-  }
-
-  __device__ static int cost_of_pieces(const DecodeCall& call, int first, int end, int team_size) {
-    int cost = 0;
-#pragma unroll 1
-    for (; first < end; ++first) {
-      const Request whole = load_request(call, first);
-#pragma unroll 1
-      for (int piece = lane_id() & (team_size - 1); piece < whole.pieces(call); piece += team_size)
-        cost += extent_of(call, whole.piece(call, piece)).cost();
+        for (int piece = lane_id() & (team_size - 1); piece < pieces; piece += team_size)
+          cost += extent_of(call, pair[i].piece(call, piece)).cost();
+      }
     }
     return cost;
   }
@@ -147,13 +132,9 @@ struct Line {
 };
 
 // A worker has two scratch slots: for a request that it takes over, and for one that it hands on. Under
-// batch_invariant each token has a place for each part instead.
+// batch_invariant each part has a place for every token of the call instead.
 __device__ inline int worker_slot(const DecodeCall& call, int worker, bool starts_request) {
   return (2 * worker + starts_request) * call.piece_tokens.value;
-}
-
-__device__ inline int fixed_slot(const DecodeCall& call, int part, int token) {
-  return part * call.tokens + token;
 }
 
 // The tiles of one request that one block attends to.
@@ -264,7 +245,7 @@ struct WorkList {
       pieces = __popc(__ballot_sync(kAllLanes, listed <= kCapacity));
 #pragma unroll 1
       for (int i = 0; i < parts && listed <= kCapacity; ++i) {
-        const int slot = extent.parts == 1 ? Segment::kWhole : fixed_slot(call, first + i, request.q_begin);
+        const int slot = extent.parts == 1 ? Segment::kWhole : (first + i) * call.tokens + request.q_begin;
         const int chunk = request.first_tile() / kChunkTiles + first + i;
         segments[listed - parts + i] = {chunk * kChunkTiles, request.end_tile(), 0, slot, request};
       }
