@@ -51,38 +51,29 @@ struct alignas(16) ResultRow {
       : values(row_at(call.out, token, head)), lse(&element_at(call.lse, token, head)) {}
 
   template <int kFours>
-  __device__ void store(const DecodeCall& call, int column, const float4 (&fours)[kFours],
-                        float log_sum) const {
+  __device__ void finish(const DecodeCall& call, const HeadTerms& terms, Partial<kFours> result,
+                         int column) const {
+    const float factor = result.softmax.close(terms.v_scale, terms.sink);
     const DType dtype = call.out.dtype;
     const auto store_all = [&](auto element) {
       using T = decltype(element);
 #pragma unroll
       for (int i = 0; i < kFours; ++i) {
-        const float4 v = fours[i];
+        const float4 v = scaled(result.values[i], factor);
         T* const to = reinterpret_cast<T*>(values) + column + i * kFourStep;
         if constexpr (sizeof(T) == 4) at<float4>(to) = v;
         if constexpr (sizeof(T) == 2) at<uint2>(to) = {pack<T>(v.x, v.y), pack<T>(v.z, v.w)};
       }
     };
     dtype == DType::bf16 ? store_all(bfloat16()) : dtype == DType::f16 ? store_all(half()) : store_all(0.f);
-    if (column == 0 && call.lse.data) *lse = log_sum;
-  }
-
-  template <int kFours>
-  __device__ void finish(const DecodeCall& call, const HeadTerms& terms, Partial<kFours> result,
-                         int column) const {
-    const float factor = result.softmax.close(terms.v_scale, terms.sink);
-#pragma unroll
-    for (float4& four : result.values) four = scaled(four, factor);
-    store(call, column, result.values, result.softmax.log_sum(call.lse_base2));
+    if (column == 0 && call.lse.data) *lse = result.softmax.log_sum(call.lse_base2);
   }
 };
 
 enum class Owner { none, bad, valid };
 
 // Bad ranges may be in any order, so this looks at all of them.
-__device__ inline Owner search_owner(const DecodeCall& call, int token) {
-  Owner owner = Owner::none;
+__device__ inline Owner search_owner(const DecodeCall& call, int token, Owner owner = Owner::none) {
 #pragma unroll 1
   for (int i = 0; i < call.requests; ++i) {
     if (token < load_wide_index(call.q_indptr, i) || token >= load_wide_index(call.q_indptr, i + 1)) continue;
@@ -93,34 +84,30 @@ __device__ inline Owner search_owner(const DecodeCall& call, int token) {
   return owner;
 }
 
-// Tokens outside every request are empty, and those of a request with a bad token range are NaN. By one
-// warp of each worker, for the query heads of one KV head.
-__device__ inline void write_unowned_tokens(const DecodeCall& call, Place place) {
+// The tokens of a bad range are NaN. Those outside every range are empty, or if any range is bad, as
+// `beside_bad` says. By one warp of each worker, for the query heads of one KV head.
+__device__ inline void write_unowned_tokens(const DecodeCall& call, Place place,
+                                            Owner beside_bad = Owner::none) {
   const auto [kv_head, first_row, worker] = place;
   if (!call.q_indptr.data || first_row > 0) return;
   const PendingIndex first = fetch_index(call.q_indptr, 0), end = fetch_index(call.q_indptr, call.requests);
   bool are_valid = true;  // As the token ranges nearly always are
 #pragma unroll 2
-  for (int i = lane_id(); i < call.requests; i += kWarpSize) {
-    const PendingIndex begin = fetch_index(call.q_indptr, i), end = fetch_index(call.q_indptr, i + 1);
-    are_valid &= owns_valid_tokens(call, begin.get(), end.get());
-  }
+  for (int i = lane_id(); i < call.requests; i += kWarpSize)
+    are_valid &= owns_valid_tokens(call, load_index(call.q_indptr, i), load_index(call.q_indptr, i + 1));
   const bool is_in_order = !__any_sync(kAllLanes, !are_valid);
 #pragma unroll 1
   for (int token = worker * kWarpSize + lane_id(); token < call.tokens;
        token += call.workers.value * kWarpSize) {
-    const Owner owner = !is_in_order                                ? search_owner(call, token)
-                        : first.get() <= token && token < end.get() ? Owner::valid
-                                                                    : Owner::none;
+    Owner owner = first.get() <= token && token < end.get() ? Owner::valid : Owner::none;
+    if (!is_in_order) owner = search_owner(call, token, beside_bad);
     if (owner == Owner::valid) continue;
-    const float value = owner == Owner::bad ? NAN : 0, lse = owner == Owner::bad ? NAN : -INFINITY;
+    const Partial<> nothing = {{-FLT_MAX, owner == Owner::bad ? NAN : 0}};
 #pragma unroll 1
-    for (int head = kv_head * call.group.value; head < (kv_head + 1) * call.group.value; ++head) {
-      const ResultRow row(call, token, head);
+    for (int head = kv_head * call.group.value; head < (kv_head + 1) * call.group.value; ++head)
 #pragma unroll 1
       for (int column = 0; column < call.head_size; column += 4)
-        row.store<1>(call, column, {{value, value, value, value}}, lse);
-    }
+        ResultRow(call, token, head).finish(call, {}, nothing, column);
   }
 }
 

@@ -5,13 +5,14 @@
 
 #include "attention/many_rows/consumer.cuh"
 #include "attention/many_rows/producer.cuh"
+#include "attention/result.cuh"
 #include "attention/sparse/kernels.h"
 #include "device/launch.cuh"
 
 namespace decodeops::attention::sparse {
 namespace {
 
-constexpr int kThreads = 2 * kWarpgroupThreads, kWarps = kThreads / kWarpSize;
+constexpr int kThreads = 2 * kWarpgroupThreads;
 constexpr int kKeyStages = 4;
 static_assert(kGroupQueries == kWarpgroupRows);
 
@@ -33,10 +34,6 @@ struct TokenRange {
     length = is_valid ? end - begin : 0;
   }
 };
-
-__device__ inline TokenRange query_range(const AttentionParams& params, int request) {
-  return {params.q_indptr, request, params.q_tokens, params.groups * kGroupQueries};
-}
 
 // What a row of a tile holds in place of a token. As unsigned numbers, both lie above any limit.
 constexpr int kNoToken = -1;
@@ -164,7 +161,7 @@ class SparseBlock {
   Pipeline<kKeyStages> listed_ = {shared_.listed, kKeyStages};
   const int group_ = call_.groups - 1 - blockIdx.x;  // Late groups have the most keys, so they go first
   const int head_ = blockIdx.y, request_ = blockIdx.z;
-  const TokenRange queries_ = query_range(call_, request_);
+  const TokenRange queries_ = {call_.q_indptr, request_, call_.q_tokens, call_.groups * kGroupQueries};
   const TokenRange keys_ = {call_.kv_indptr, request_, call_.kv_tokens, kMaxLength};
   int blocks_ = 0, columns_ = 0, tiles_left_ = 0;
   uint32_t seen_by_all_ = 0;  // The warp's queries see every key below it
@@ -193,30 +190,21 @@ __global__ void __maxnreg__(kRegistersAtLaunch) attention_kernel(const __grid_co
   }
 }
 
-// Runs first, for the tokens that no request will write. While all ranges in q_indptr are valid those lie
-// before the first or after the last, and are empty. Otherwise they may lie anywhere, and are NaN.
-__global__ void __launch_bounds__(kThreads) unowned_kernel(const __grid_constant__ AttentionParams params) {
+// Runs first, with a warp for each head and share of the tokens.
+__global__ void unowned_kernel(const __grid_constant__ DecodeCall call) {
   wait_for_prior_kernels();
   let_next_kernel_start();
-  bool is_broken = false;
-  for (int request = lane_id(); request < params.requests; request += kWarpSize) {
-    is_broken |= !query_range(params, request).is_valid;
-  }
-  is_broken = __any_sync(kAllLanes, is_broken);
-  const bool skips_owned = !is_broken && params.requests > 0;
-  const int first_owned = skips_owned ? load_index(params.q_indptr, 0) : 0;
-  const int owned = skips_owned ? load_index(params.q_indptr, params.requests) - first_owned : 0;
+  write_unowned_tokens(call, {int(blockIdx.x), 0, int(blockIdx.y)}, Owner::bad);
+}
 
-  const float value = is_broken ? NAN : 0;
-  const uint32_t pair = pack(value, value, params.out.dtype);
-  for (int i = blockIdx.x; i < params.q_tokens - owned; i += gridDim.x) {
-    const int token = i < first_owned ? i : i + owned;
-    for (int head = threadIdx.x / kWarpSize; head < params.q_heads; head += kWarps) {
-      auto* chunks = reinterpret_cast<uint4*>(row_at(params.out, 0, token, head));
-      if (8 * lane_id() < params.head_size) chunks[lane_id()] = {pair, pair, pair, pair};
-      if (params.lse.data && lane_id() == 0) element_at(params.lse, 0, token, head) = value - INFINITY;
-    }
-  }
+void launch_unowned(const AttentionParams& p, const Gpu& gpu) {
+  DecodeCall call;
+  call.q_indptr = p.q_indptr, call.requests = p.requests;
+  call.tokens = p.q_tokens, call.max_q_len = p.groups * kGroupQueries, call.head_size = p.head_size;
+  call.out = {p.out.data, {p.out.stride[1], p.out.stride[2]}, p.out.dtype};
+  call.lse = {p.lse.data, {p.lse.stride[1], p.lse.stride[2]}};
+  call.group = Divisor(1), call.workers = Divisor(ceil_div(16 * gpu.device.multiprocessors, p.q_heads));
+  launch<unowned_kernel>(gpu, {dim3(p.q_heads, call.workers.value), kWarpSize}, call);
 }
 
 template <class T, int kHeadSize>
@@ -235,7 +223,7 @@ void launch_attention(const AttentionParams& params, const Gpu& gpu) {
 }  // namespace
 
 void sparse_attention(const AttentionParams& params, const Gpu& gpu) {
-  if (params.q_indptr.data) launch<unowned_kernel>(gpu, {dim3(gpu.device.multiprocessors), kThreads}, params);
+  if (params.q_indptr.data) launch_unowned(params, gpu);
   if (params.requests == 0 || params.groups == 0) return;
   const auto launch_as = [&](auto element) {
     params.head_size <= 64 ? launch_attention<decltype(element), 64>(params, gpu)

@@ -137,10 +137,8 @@ void sparse_attention_op(Call& call) {
   params.k = token_rows(k);
   params.v = token_rows(v);
   params.out = token_rows(out);
-  if (lse) {
-    params.lse = {static_cast<float*>(lse.data()),
-                  {broadcast_stride(lse, -3), lse.stride(-2), lse.stride(-1)}};
-  }
+  params.lse.data = static_cast<float*>(lse.data());
+  for (int i = 0; i < 3; ++i) params.lse.stride[i] = broadcast_stride(lse, i - 3);
   params.alibi_slopes = floats(slopes);
   params.alibi_request_stride = broadcast_stride(slopes, -2);
   params.causal = call.flag("causal");
