@@ -108,37 +108,32 @@ class RowFinder {
   bool next_is_read_ = false;
 };
 
-// A whole warp copies 16 rows of the cache to a swizzled tile.
-template <int kRowBytes>
+// A whole warp copies 16 rows of the cache to a swizzled tile, with a request for each 128 bytes of a row.
+template <int kRowBytes, int kPieceBytes = 16>
 class RowCopier {
   using Tile = Swizzled<kRowBytes>;
-  static constexpr int kLanesPerRow = Tile::kChunks < 8 ? Tile::kChunks : 8;  // A 128-byte line per request
+  static constexpr int kLanesPerRow = std::min(kRowBytes, 128) / kPieceBytes;
 
  public:
   // The lanes from `first_lane` on hold the rows' addresses. What lies past `live_bytes` becomes zeros.
-  template <int kPieceBytes = 16>
   __device__ void copy(SharedAddress tile, uint64_t address, int first_lane, int live_bytes) const {
-    // Neighbouring lanes take neighbouring pieces, so that each request asks for whole sectors.
-    constexpr int kStep = kLanesPerRow * kPieceBytes;
-    const uint32_t first_byte = kPieceBytes == 16 ? first_byte_ : pinned(first_byte_) / 2;
-    tile += kPieceBytes == 16 ? target_ : Tile::offset(first_row_, first_byte / 16) + first_byte % 16;
 #pragma unroll
     for (int row = 0; row < kTileKeys; row += kWarpSize / kLanesPerRow) {
       const char* from =
-          reinterpret_cast<const char*>(from_lane(address, first_row_ + first_lane + row) + first_byte);
+          reinterpret_cast<const char*>(from_lane(address, first_row_ + first_lane + row) + first_byte_);
 #pragma unroll
-      for (int byte = 0; byte < kRowBytes; byte += kStep) {
-        (kPieceBytes == 16 ? stream_async
-                           : copy_async<8>)(Tile::skip_chunks(Tile::skip_rows(tile, row), byte / 16),
-                                            from + byte, int(first_byte) < live_bytes - byte);
+      for (int byte = 0; byte < kRowBytes; byte += 128) {
+        const SharedAddress to = Tile::skip_chunks(Tile::skip_rows(tile + target_, row), byte / 16);
+        (kPieceBytes == 16 ? stream_async : copy_async<8>)(to, from + byte,
+                                                           int(first_byte_) < live_bytes - byte);
       }
     }
   }
 
  private:
-  const uint32_t first_row_ = pinned(lane_id() / kLanesPerRow),
-                 first_byte_ = pinned(lane_id() % kLanesPerRow * 16);
-  const uint32_t target_ = pinned(Tile::offset(lane_id() / kLanesPerRow, lane_id() % kLanesPerRow));
+  const uint32_t lane_ = pinned(lane_id()), first_row_ = pinned(lane_ / kLanesPerRow);
+  const uint32_t first_byte_ = pinned(lane_ % kLanesPerRow * kPieceBytes);
+  const uint32_t target_ = pinned(Tile::offset(first_row_, first_byte_ / 16) + first_byte_ % 16);
 };
 
 }  // namespace decodeops::attention

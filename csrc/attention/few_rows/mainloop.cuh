@@ -36,8 +36,9 @@ struct Feeder {
       if (!kValues) row = finder.take([&](KeySlot slot) { return cache.row(call, slot, &kZeroRow); });
       // FP8 rows need only be aligned to 8 bytes.
       const int bytes = call.head_size * int{sizeof(Cache)}, lane = kValues * kTileKeys;
-      sizeof(Cache) > 1 || call.cache_is_aligned ? copier.template copy<16>(stage, row, lane, bytes)
-                                                 : copier.template copy<8>(stage, row, lane, bytes);
+      sizeof(Cache) > 1 || call.cache_is_aligned
+          ? copier.copy(stage, row, lane, bytes)
+          : RowCopier<kHeadSize * sizeof(Cache), 8>().copy(stage, row, lane, bytes);
     }
     commit_copies();
   }
