@@ -233,6 +233,7 @@ constexpr RegisterBudget register_budget() {
   if (Shape::kIsLatent && Shape::kMaxRows == 16) return {104, 56, 136, 112};
   if (Shape::kIsLatent && Shape::kMaxRows == 32) return {112, 56, 136, 128};
   if (Shape::kIsLatent && Shape::kMaxRows == 48) return {128, 56, 136, 160};
+  if (Shape::kIsSparse) return {128, 56, 120, 168};
   if (Shape::kIsLatent) return {128, 40, 120, 176};
   if (Shape::kIsTransposed)
     return Shape::kMaxRows < 64 ? RegisterBudget{112, 56, 168, 112} : RegisterBudget{136, 56, 200, 152};

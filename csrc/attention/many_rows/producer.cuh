@@ -23,6 +23,32 @@ __device__ void for_each_stage(bool is_first, bool is_last, Visit visit) {
   for (int turn = 0; turn < turns; turn += 1 + (is_first && turn == 0)) visit(turn);
 }
 
+// Spreads a warp's quarter of a slab of FP8 over that slab and the next, as convert(pairs of fp16, key).
+template <class Shape, class Fp8, class Convert>
+__device__ void widen_slab(SharedAddress slab, int warp, Convert convert) {
+  constexpr int kLanesPerRow = Shape::kHeadSize == 64 ? 8 : 16, kPassRows = kWarpSize / kLanesPerRow;
+  constexpr int kWarpKeys = Shape::kKeys / 4, kPasses = 4;
+  const int key = lane_id() / kLanesPerRow, octet = lane_id() % kLanesPerRow;
+  slab += warp * kWarpKeys * 128;
+  const SharedAddress from = slab + Slab::offset(key, octet / 2) + octet % 2 * 8;
+  const SharedAddress to = slab + Slab::offset(key, octet % 8) + octet / 8 * Shape::kSlabBytes;
+#pragma unroll
+  for (int first = 0; first < kWarpKeys; first += kPasses * kPassRows) {
+    uint2 codes[kPasses];
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i)
+      codes[i] = load_shared<uint2>(Slab::skip_rows(from, first + i * kPassRows));
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const auto [low, high] = codes[i];
+      const uint4 pairs = {fp8_to_halves<Fp8, 0, 1>(low), fp8_to_halves<Fp8, 2, 3>(low),
+                           fp8_to_halves<Fp8, 0, 1>(high), fp8_to_halves<Fp8, 2, 3>(high)};
+      store_shared(Slab::skip_rows(to, first + i * kPassRows), convert(pairs, first + i * kPassRows + key));
+    }
+  }
+}
+
 template <class Shape>
 struct Widener {
   const MainloopContext<Shape> context;
@@ -31,38 +57,14 @@ struct Widener {
 
   __device__ void widen_stage(int turn) {
     landed.wait_until_full();
-    if (Shape::kWidensKeys || turn > 0) widen(context.stage(landed.stage()));
+#pragma unroll 1
+    for (int slab = 0; slab < Shape::kHeadSize / 64 && (Shape::kWidensKeys || turn > 0); slab += 2) {
+      widen_slab<Shape, typename Shape::Cache>(context.stage(landed.stage()) + slab * Shape::kSlabBytes, warp,
+                                               [](uint4 pairs, int) { return pairs; });
+    }
     fence_async_proxy();
     context.shared.prepared[landed.stage()].arrive();
     landed.advance();
-  }
-
-  // A warp has a quarter of the keys. Each FP8 slab lies where the first of its two of fp16 will.
-  __device__ void widen(SharedAddress stage) const {
-    using Fp8 = typename Shape::Cache;
-    constexpr int kLanesPerRow = Shape::kHeadSize == 64 ? 8 : 16, kPassRows = kWarpSize / kLanesPerRow;
-    constexpr int kWarpKeys = Shape::kKeys / 4, kBatchRows = 4 * kPassRows;
-    const int row = warp * kWarpKeys + lane_id() / kLanesPerRow, octet = lane_id() % kLanesPerRow;
-#pragma unroll 1
-    for (int slab = 0; slab < ceil_div(Shape::kHeadSize, 128); ++slab, stage += 2 * Shape::kSlabBytes) {
-      const SharedAddress from = stage + Slab::offset(row, octet / 2) + octet % 2 * 8;
-      const SharedAddress to = stage + Slab::offset(row, octet % 8) + octet / 8 * Shape::kSlabBytes;
-#pragma unroll
-      for (int first = 0; first < kWarpKeys; first += kBatchRows) {
-        uint2 codes[kBatchRows / kPassRows];
-#pragma unroll
-        for (int i = 0; i < kBatchRows; i += kPassRows)
-          codes[i / kPassRows] = load_shared<uint2>(Slab::skip_rows(from, first + i));
-        __syncwarp();
-#pragma unroll
-        for (int i = 0; i < kBatchRows; i += kPassRows) {
-          const auto [low, high] = codes[i / kPassRows];
-          store_shared<uint4>(Slab::skip_rows(to, first + i),
-                              {fp8_to_halves<Fp8, 0, 1>(low), fp8_to_halves<Fp8, 2, 3>(low),
-                               fp8_to_halves<Fp8, 0, 1>(high), fp8_to_halves<Fp8, 2, 3>(high)});
-        }
-      }
-    }
   }
 };
 
@@ -148,28 +150,25 @@ class Producer {
     }
     if (!is_packed) return load_tile(rows, false, false);
 
-    // A lane's 16 codes make two chunks. They land in one of those, so that a row's lanes use all the banks.
-    const SharedAddress tile = first_target_ + stage * Shape::kStageBytes;
-    const int lane = pinned(threadIdx.x) % 8;
-    const SharedAddress own =
-        hidden((tile ^ 16 * (lane ^ (lane % 4 * 2 + lane / 4))) + lane / 4 * Shape::kSlabBytes);
+    const SharedAddress to = hidden(first_target_ + stage * Shape::kStageBytes);
     constexpr int kGroups = PackedLatent::kSize / kCodeGroup;
-    copy_rows<kCodeGroup / 2 * kGroups>(own, true, rows.v, kCodeGroup / 2 * kGroups);
-    copy_rows<kRopeSize>(hidden(tile) + Shape::kValueBytes, false, rows.k, kRopeSize);
+    copy_rows<kCodeGroup / 2 * kGroups>(to, true, rows.v, kCodeGroup / 2 * kGroups);
+    copy_rows<kRopeSize>(to + Shape::kValueBytes, false, rows.k, kRopeSize);
     commit_copies();
-    const float2 scales =
-        rows.v ? at<float2>(reinterpret_cast<const char*>(rows.v) + PackedLatent::kScalesAt + lane / 4 * 8)
-               : float2{0, 0};
+    const char* const own_scales = reinterpret_cast<const char*>(rows.v) + PackedLatent::kScalesAt;
+    const float2 scales = rows.v ? at<float2>(own_scales + threadIdx.x % 8 / 4 * 8) : float2{0, 0};
     meanwhile();
     wait_for_copies<0>();
+    __syncwarp();
 #pragma unroll 1
     for (int group = 0; group < kGroups; ++group) {
-#pragma unroll
-      for (int row = 0; row < kWarpKeys; row += 4) {
-        const float scale =
-            __shfl_sync(kAllLanes, group % 2 ? scales.y : scales.x, group / 2 * 4 + row / 4, 8);
-        dequantize(Slab::skip_rows(own, row) + 2 * group * Shape::kSlabBytes, scale, lane >= 4);
-      }
+      const SharedAddress slab = context_.stage(stage) + 2 * group * Shape::kSlabBytes;
+      widen_slab<Shape, e4m3>(slab, warp_, [&](uint4 pairs, int key) {
+        const float scale = from_lane(group % 2 ? scales.y : scales.x, key % 4 * 8 + key / 4 + group / 2 * 4);
+        Octet values = unpack_octet(pairs, DType::f16);
+        for (float& value : values.value) value *= scale;
+        return pack_octet(values, DType::bf16);
+      });
       if (group == 0) continue;  // A span is three slabs
       fence_async_proxy();
       (group < kGroups - 1 ? context_.shared.span_landed[stage][group - 1] : tiles_.full()).arrive();
@@ -183,22 +182,6 @@ class Producer {
  private:
   // Hides from ptxas what the lanes' targets have in common: see stream_async().
   __device__ static uint32_t hidden(uint32_t value) { return from_lane(value, lane_id()); }
-
-  // Takes a chunk of codes to bf16, there and in its neighbour.
-  __device__ static void dequantize(SharedAddress chunk, float scale, bool is_second) {
-    const uint4 codes = load_shared(chunk);
-    const auto pair = [&](uint32_t halves) {
-      const float2 values = unpack<half>(halves);
-      return pack<bfloat16>(values.x * scale, values.y * scale);
-    };
-    const auto octet = [&](bool is_high) {
-      const uint32_t first = is_high ? codes.z : codes.x, second = is_high ? codes.w : codes.y;
-      return uint4{pair(fp8_to_halves<e4m3, 0, 1>(first)), pair(fp8_to_halves<e4m3, 2, 3>(first)),
-                   pair(fp8_to_halves<e4m3, 0, 1>(second)), pair(fp8_to_halves<e4m3, 2, 3>(second))};
-    };
-    store_shared(chunk, octet(is_second));
-    store_shared(chunk ^ 16, octet(!is_second));
-  }
 
   template <class Ring, class Copy>
   __device__ static void fill(Ring& ring, Copy copy) {
