@@ -23,12 +23,10 @@ int count_workers(const DecodeCall& call, int most) {
   return 16 * even >= 15 * most && (requests % even == 0 || even % requests == 0) ? even : most;
 }
 
-bool suits_many_rows(const DecodeParams& params) { return params.is_latent || params.head_size <= 256; }
-
 }  // namespace
 
 bool multiplies_fp8(const DecodeParams& params, const DeviceFacts& device) {
-  return device.has_wgmma && suits_many_rows(params) && params.head_size % 16 == 0;
+  return device.has_wgmma && (params.is_latent || params.head_size <= 128) && params.head_size % 16 == 0;
 }
 
 int plan_pieces(DecodeCall& call, int block_rows) {
@@ -94,7 +92,7 @@ void decode(const DecodeParams& params, const Gpu& gpu) {
   const bool needs_widener = is_fp8(call.k.dtype) && (call.head_size <= 64 || call.head_size > 128);
   const bool has_many = call.query_rows() > (gpu.device.has_wgmma && !needs_widener ? 8 : 16);
   // The mainloops round differently, so under batch_invariant the rows must not choose.
-  const bool many = suits_many_rows(call) && (has_many || call.batch_invariant || call.is_latent);
+  const bool many = call.is_latent || (call.head_size <= 256 && (has_many || call.batch_invariant));
   switch (call.k.dtype) {
     case DType::f16: return (many ? launch_many_rows<half, false> : launch_few_rows<half>)(call, gpu);
     case DType::bf16:

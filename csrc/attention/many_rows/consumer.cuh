@@ -47,7 +47,6 @@ class Consumer : public QueryUser<Shape> {
 #pragma unroll 1
     for (bool is_first = true;; is_first = false) {
       fence_registers(scores);
-      add_later_spans(scores, context_.stage(used_.stage()));
       used_.release();
       if (tiles.is_last()) queries_.release();
       float factors[2];
@@ -117,24 +116,11 @@ class Consumer : public QueryUser<Shape> {
     return stage;
   }
 
-  // Of the span that starts at `slab`.
-  __device__ void issue_scores(Scores& scores, SharedAddress keys, int slab = 0) const {
-    constexpr int kSteps = std::min(Shape::kScoreBytes / 32, Shape::kSpanSlabs * kStepsPerSlab);
-    const int slab_bytes = context_.layout.rows * 128;
+  __device__ void issue_scores(Scores& scores, SharedAddress keys) const {
+    static_assert(Shape::kSpans == 1);
     const SharedAddress queries = context_.queries(queries_.stage()) + warp_ / 4 * kWarpgroupRows * 128;
-    issue_shared_product<typename Shape::ScoreOperand, kSteps>(scores, queries + slab * slab_bytes,
-                                                               slab_bytes, keys + slab * Shape::kSlabBytes);
-  }
-
-  __device__ void add_later_spans(Scores& scores, SharedAddress keys) const {
-    Scores span;
-#pragma unroll 1
-    for (int slab = Shape::kSpanSlabs; slab < Shape::kScoreSlabs; slab += Shape::kSpanSlabs) {
-      issue_scores(span, keys, slab);
-      finish_product(span);
-#pragma unroll
-      for (int i = 0; i < Shape::kKeys / 2; ++i) scores[i / 4][i % 4] += span[i / 4][i % 4];
-    }
+    issue_shared_product<typename Shape::ScoreOperand, Shape::kScoreBytes / 32>(
+        scores, queries, context_.layout.rows * 128, keys);
   }
 
   // Turns scores into weights in place, and gives the factors on what the rows have added up so far.

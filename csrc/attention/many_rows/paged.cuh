@@ -347,7 +347,9 @@ void launch_many_rows(DecodeCall& call, const Gpu& gpu) {
     return launch_transposed<Cache, 512, 64, kFp8Scores, true>(call, rows, gpu);
   if (call.is_latent) return launch_shape<TileShape<Cache, 256, 64, kFp8Scores, 32, true>>(call, gpu);
   if (call.head_size <= 64) return launch_shape<TileShape<Cache, 64, 128, kFp8Scores>>(call, gpu);
-  if (call.head_size > 128) return launch_shape<TileShape<Cache, 256, 64, kFp8Scores>>(call, gpu);
+  if constexpr (!kFp8Scores) {
+    if (call.head_size > 128) return launch_shape<TileShape<Cache, 256, 64>>(call, gpu);
+  }
   // The transposed products give a row the same bits however many they take.
   if (rows <= 32 || call.batch_invariant)
     return launch_transposed<Cache, 128, 128 / sizeof(Cache), kFp8Scores, false>(call, rows, gpu);

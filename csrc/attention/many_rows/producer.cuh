@@ -121,7 +121,7 @@ class Producer {
           copy_rows<Shape::kKeySize>(to + Shape::kValueBytes, false, rows.k,
                                      Shape::kIsLatent ? kRopeSize : head_size_);
         } else {
-          copy_rows<Shape::kHeadSize>(to, Shape::kHasWidener && (Shape::kWidensKeys || turn > 0),
+          copy_rows<Shape::kHeadSize>(to, Shape::kHasWidener,
                                       turn == 2   ? rows.v
                                       : turn == 1 ? earlier_values_
                                                   : rows.k,
@@ -188,12 +188,10 @@ class Producer {
     ring.produce([&](int stage, Barrier& full) { copy(stage), arrive_after_copies(full); });
   }
 
-  // Rows that will be widened leave a slab free after each of theirs.
+  // Rows that may be widened leave a slab free after each of theirs.
   template <int kColumns>
   __device__ void copy_rows(SharedAddress to, bool leaves_room, uint64_t row_of_lane, int columns,
                             int first_column = 0) const {
-    const int step = Shape::kSlabBytes << leaves_room,
-              pitch = Shape::kFp8Scores && Shape::kHasWidener ? hidden(to + step) - to : step;
     const int first_byte = pinned(threadIdx.x) % 8 * 16;
     const int live_bytes = columns * Shape::kCacheBytes - first_byte;
     const auto copy_pass = [&](int row, auto copy) {
@@ -201,7 +199,7 @@ class Producer {
 #pragma unroll
       for (int byte = first_column * Shape::kCacheBytes;
            byte < (first_column + kColumns) * Shape::kCacheBytes; byte += 128) {
-        copy(Slab::skip_rows(to, row) + byte / 128 * pitch,
+        copy(Slab::skip_rows(to, row) + byte / 128 * (Shape::kSlabBytes << leaves_room),
              reinterpret_cast<const char*>(from) + first_byte + byte, from ? live_bytes - byte : 0);
       }
     };
