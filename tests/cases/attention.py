@@ -78,6 +78,7 @@ def block_cases():
         "rows28": (7, False),
         "rows60-invariant": (15, True),
         "rows92": (23, False),
+        "rows172": (43, False),
     }
     for (dtype, cache), (block, (tokens, invariant)) in product([*DTYPES, FP8_QUERIES], blocks.items()):
         if cache == F32:
@@ -217,11 +218,15 @@ def chunk_cases():
     for name, parameters in options.items():
         yield decode_case(f"chunk-{name}", **mixed | parameters)
     for dtype in (F16, BF16):  # Their drafts take shorter tiles
-        shape = {"q_lens": [20], "heads": (7, 1), "head_size": 128, **LOOKS_LARGE}
+        shape = {"q_lens": [30], "heads": (7, 1), "head_size": 128, **LOOKS_LARGE}
         yield decode_case(f"chunk-{short_name(dtype)}-d128", [300], dtype=dtype, sanitize=True, **shape)
     yield decode_case(
         "chunk-transposed", **mixed | {"head_size": 128, "cache": E4M3, "batch_invariant": True}
     )
+    lengths = [
+        request * 37 % 150 for request in range(300)
+    ]  # Widening runs on across segments and work lists
+    yield decode_case("many-requests-e4m3", lengths, cache=E4M3, heads=(20, 1), head_size=64)
     yield decode_case("chunk-even", [100, 90], q_lens=[70, 70], heads=(3, 1))
     yield decode_case("chunk-group-of-130", [50, 9], q_lens=[7, 1], heads=(130, 1))
     q_lens = [70 if request % 17 == 5 else request % 3 for request in range(40)]

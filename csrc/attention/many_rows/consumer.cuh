@@ -34,11 +34,13 @@ class Consumer : public QueryUser<Shape> {
   // One work item, of one tile at least. `tiles` has is_last(), next(), and to_logits(), which is called as
   // Logits is but knows where the tile starts and whether it is plain.
   //
-  // A tile's softmax runs while the tensor cores add up the values of the tile before. Two consumers also
-  // take turns at issuing products, so that each one's softmax falls beside the other's.
+  // A tile's softmax runs while the tensor cores add up the values of the tile before. Consumers also
+  // take turns at issuing products, so that each one's softmax falls beside another's products.
   template <class Tiles>
   __device__ void attend(Tiles& tiles, Result& result) {
-    const bool takes_turns = context_.layout.consumers > 1;
+    // Three consumers and a widener leave no registers for two products at once, and need no turns.
+    constexpr bool kOverlaps = Shape::kMaxRows <= 128 || !Shape::kHasWidener;
+    const bool takes_turns = kOverlaps && context_.layout.consumers > 1;
     Scores scores;
     uint32_t weights[Shape::kKeys / 16][4];
     queries_.wait_until_full();
@@ -71,11 +73,13 @@ class Consumer : public QueryUser<Shape> {
       tiles.next();
       const SharedAddress keys = take_stage();
       if (takes_turns) shared_.turns[warp_ / 4].wait(turn_ ^ (warp_ < 4)), turn_ ^= 1;
-      issue_scores(scores, keys);
+      if (kOverlaps) issue_scores(scores, keys);
       issue_transposed_product<Operand>(result.out, weights, take_stage());
+      if (!kOverlaps) finish_values(result), issue_scores(scores, keys);
       if (takes_turns) __syncwarp();
-      if (takes_turns && lane_id() == 0) shared_.turns[warp_ < 4].arrive();
-      wgmma_wait<1>();
+      if (takes_turns && lane_id() == 0)
+        shared_.turns[warp_ / 4 + 1 < context_.layout.consumers ? warp_ / 4 + 1 : 0].arrive();
+      wgmma_wait<kOverlaps>();
     }
     issue_transposed_product<Operand>(result.out, weights, take_stage());
     for (Softmax& row : result.softmax) row.sum = sum_lanes<1, 4>(row.sum);  // So far, of a lane's own keys

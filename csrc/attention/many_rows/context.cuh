@@ -12,16 +12,16 @@ namespace decodeops::attention {
 constexpr int kWarpgroupThreads = 4 * kWarpSize;
 constexpr int kWarpgroupRows = 64, kWarpRows = 16;
 
-// With kTransposedRows, the products are those of transposed.cuh, for so many query rows. FP8 is widened to
-// fp16, except that FP8 queries meet the keys as they are.
-template <class CacheType, int kSize, int kTileKeys, bool kFp8Queries = false, int kTransposedRows = 0,
+// A block has up to kRows query rows. For 64 or fewer, the products are those of transposed.cuh. FP8 is
+// widened to fp16, except that FP8 queries meet the keys as they are.
+template <class CacheType, int kSize, int kTileKeys, bool kFp8Queries = false, int kRows = 128,
           bool kLatent = false, bool kSparse = false>
 struct TileShape {
   using Cache = CacheType;
   static constexpr int kHeadSize = kSize, kKeys = kTileKeys, kCacheBytes = sizeof(Cache);
   using Operand = std::conditional_t<kCacheBytes == 1, half, Cache>;
   using ScoreOperand = std::conditional_t<kFp8Queries, e4m3, Operand>;
-  static constexpr bool kIsTransposed = kTransposedRows > 0, kIsLatent = kLatent, kFp8Scores = kFp8Queries;
+  static constexpr bool kIsTransposed = kRows <= 64, kIsLatent = kLatent, kFp8Scores = kFp8Queries;
   static constexpr bool kIsSparse = kSparse;  // Any key of a tile may be absent
   static constexpr bool kWidensKeys = kCacheBytes == 1 && !kFp8Scores;
   static constexpr bool kHasWidener = kCacheBytes == 1 && !kIsTransposed;
@@ -32,9 +32,8 @@ struct TileShape {
   static constexpr int kValueBytes = kHeadSize * (kHasWidener ? 2 : kCacheBytes) / 128 * kSlabBytes;
   static constexpr int kStageBytes =
       kValueBytes + kIsTransposed * ceil_div(kKeySize * kCacheBytes, 128) * kSlabBytes;
-  static constexpr int kMinStages = kIsTransposed ? 1 : 2, kMaxStages = kIsSparse       ? 2
-                                                                        : kIsTransposed ? 4
-                                                                                        : 12;
+  static constexpr int kMinStages = kIsTransposed ? 1 : 2;
+  static constexpr int kMaxStages = !kIsTransposed ? 12 : kIsLatent && kValueBytes > 32768 ? 2 : 4;
 
   // The tensor cores truncate what they add up, and the FP8 ones to few bits. So a long score is the sum of
   // several spans of a query's slabs.
@@ -46,9 +45,7 @@ struct TileShape {
   static constexpr bool kLandsBySpans = kCacheBytes == 2 && kSpans == 3;
 
   // The widest heads leave registers for only one consumer beside the widener.
-  static constexpr int kMaxRows = kIsTransposed                    ? kTransposedRows
-                                  : kHasWidener && kHeadSize > 128 ? kWarpgroupRows
-                                                                   : 2 * kWarpgroupRows;
+  static constexpr int kMaxRows = kHasWidener && kHeadSize > 128 ? kWarpgroupRows : kRows;
   static constexpr int kPvConsumers = kIsLatent ? 2 : kIsTransposed;
 };
 
@@ -92,7 +89,7 @@ struct MainloopShared {
   PipelineBarriers<kStages> tiles;
   PipelineBarriers<2> queries;
   Barrier prepared[kStages];  // A stage has been widened, or has its weights
-  Barrier turns[2];
+  Barrier turns[3];
 
   // Only for the transposed products.
   PipelineBarriers<1> results;
@@ -116,12 +113,12 @@ struct MainloopShared {
         span_landed[stage][i].init_unfenced(kWarpgroupThreads);
     }
     if (warp < 2) queries.init_stage(warp, kWarpgroupThreads, query_warps);
-    if (warp >= 2 && !Shape::kIsTransposed) turns[warp - 2].init_unfenced(4);
+    if (warp > 0 && !Shape::kIsTransposed) turns[warp - 1].init_unfenced(4);
     if (warp == 3 && Shape::kIsTransposed) results.init_stage(0, kWarpgroupThreads, kPvThreads);
   }
 };
 
-// All that the mainloop uses of its block, beside named barriers 1 and 2. `tiles` lies on a 1024-byte
+// All that the mainloop uses of its block, beside named barriers 1 to 3. `tiles` lies on a 1024-byte
 // boundary, and has the layout's tile_bytes().
 template <class Shape>
 struct MainloopContext {

@@ -237,6 +237,8 @@ constexpr RegisterBudget register_budget() {
   if (Shape::kIsLatent) return {128, 40, 120, 176};
   if (Shape::kIsTransposed)
     return Shape::kMaxRows < 64 ? RegisterBudget{112, 56, 168, 112} : RegisterBudget{136, 56, 200, 152};
+  if (Shape::kMaxRows == 192)
+    return Shape::kHasWidener ? RegisterBudget{96, 56, 128, 40} : RegisterBudget{128, 56, 152, 0};
   if (!Shape::kHasWidener) return {168, 56, 224, 0};
   return {128, 48, Shape::kMaxRows == kWarpgroupRows ? 248 : 216, 32};
 }
@@ -316,7 +318,7 @@ void launch_shape(const DecodeCall& decode, const Gpu& gpu) {
 
 // How many rows a block should take. With fewer, more blocks read each key, but there are fewer workers to
 // leave partial results. That pays in a small call. The host knows no lengths, and takes those of a wide
-// table to be 8192.
+// table to be 8192. Rows that only pad a block count too.
 inline int64_t wanted_rows(const DecodeCall& call, const DeviceFacts& device) {
   const int64_t scores =
       int64_t{call.tokens} * call.q_heads * std::min<int64_t>(call.longest_request(), 8192);
@@ -353,6 +355,9 @@ void launch_many_rows(DecodeCall& call, const Gpu& gpu) {
   // The transposed products give a row the same bits however many they take.
   if (rows <= 32 || call.batch_invariant)
     return launch_transposed<Cache, 128, 128 / sizeof(Cache), kFp8Scores, false>(call, rows, gpu);
+  // A third consumer takes the rows that would leave another block half empty.
+  if (gpu.device.has_wgmma && ((128 < rows && rows <= 192) || (256 < rows && rows <= 384)))
+    return launch_shape<TileShape<Cache, 128, 64, kFp8Scores, 192>>(call, gpu);
   // Drafts wait for a 16-bit cache, and then short tiles let them start and finish sooner.
   if constexpr (sizeof(Cache) > 1) {
     if (rows <= 128) return launch_shape<TileShape<Cache, 128, 64>>(call, gpu);
