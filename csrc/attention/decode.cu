@@ -16,10 +16,11 @@ int most_workers(int blocks_per_worker, int multiprocessors) {
 }
 
 // A few workers fewer are as fast. If that lets them take whole requests of a batch of equal lengths, or
-// equal parts of one request each, there is less to merge.
+// equal parts of one request each, there is less to merge. A 33rd or 65th part would double its work.
 int count_workers(const DecodeCall& call, int most) {
-  const int requests = std::max(call.requests, 1);
-  const int even = requests > most ? requests / ceil_div(requests, most) : most / requests * requests;
+  const int requests = std::max(call.requests, 1), parts = most / requests;
+  const int even =
+      parts == 0 ? requests / ceil_div(requests, most) : (parts > 32 ? parts / 8 * 8 : parts) * requests;
   return 16 * even >= 15 * most && (requests % even == 0 || even % requests == 0) ? even : most;
 }
 

@@ -296,15 +296,13 @@ void launch_shape(const DecodeCall& decode, const Gpu& gpu) {
   constexpr int kUsefulBytes = (Shape::kHasWidener ? 192 : 96) * 1024;
   add_stages(std::clamp(kUsefulBytes / Shape::kStageBytes, 4, Shape::kMaxStages));
 
-  const int blocks_per_worker = call.kv_heads * row_groups;
   call.reads_once = row_groups <= 2 && !call.has_pieces();
   call.step_tiles = Shape::kKeys / kTileKeys;
   call.grain_log2 = ceil_log2(call.step_tiles);  // A part of a step takes as long as all of it
   // Where every request is split, a higher cost between requests would make their parts unequal.
-  const bool splits_all =
-      !call.has_pieces() && int64_t{call.requests} * blocks_per_worker <= device.multiprocessors;
-  call.segment_cost = splits_all || layout.rows <= 32 ? 1 : 2;
-  plan_splits(call, blocks_per_worker, gpu);
+  const bool splits_all = int64_t{call.requests} * call.kv_heads * row_groups <= device.multiprocessors;
+  call.segment_cost = (splits_all && !call.has_pieces()) || layout.rows <= 32 ? 1 : 2;
+  plan_splits(call, call.kv_heads * row_groups, gpu);
 
   // Blocks that run together read the same or neighbouring bytes of the cache.
   const dim3 grid(call.kv_heads, row_groups, call.workers.value);
@@ -320,10 +318,10 @@ void launch_shape(const DecodeCall& decode, const Gpu& gpu) {
 // leave partial results. That pays in a small call. The host knows no lengths, and takes those of a wide
 // table to be 8192. Rows that only pad a block count too.
 inline int64_t wanted_rows(const DecodeCall& call, const DeviceFacts& device) {
-  const int64_t scores =
-      int64_t{call.tokens} * call.q_heads * std::min<int64_t>(call.longest_request(), 8192);
-  const int64_t weight = (call.is_latent ? 6 : 12) / bytes_of(call.k.dtype) * device.multiprocessors;
-  const int64_t rows = call.query_rows();
+  const int64_t rows = call.query_rows(), bytes = bytes_of(call.k.dtype);
+  const int64_t padded = int64_t{call.tokens} * call.q_heads * round_up<int64_t>(rows, 32) / rows;
+  const int64_t scores = padded * std::min<int64_t>(call.longest_request(), 8192) / device.multiprocessors;
+  const int64_t weight = !call.is_latent ? 12 / bytes : call.sparse_page_size ? 3 : bytes == 1 ? 6 : 4;
   return scores <= weight * 32 * 32 ? 16 : scores <= weight * 64 * 64 ? std::min<int64_t>(rows, 32) : rows;
 }
 
