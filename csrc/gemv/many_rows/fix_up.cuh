@@ -42,6 +42,7 @@ class FixUp : protected ManyRowsBlock {
   // Leaves the totals of own_chunks() at the start of `sums`.
   template <int kN8>
   __device__ void add_parts(float (&sums)[kN8][4], const Tile& tile) const {
+    if (tile.is_split) arrive_at_cluster();  // This thread has done with the stages
     if (scheduler_.slices > 1) add_slices(sums, tile);
     if (tile.is_split) add_splits(sums, tile);
   }
@@ -79,9 +80,10 @@ class FixUp : protected ManyRowsBlock {
     const int splits = scheduler_.splits.value, own = blockIdx.y;
     const Chunks chunks = Chunks().share(slice_, scheduler_.slices);
     Barrier& landed = shared_.parts_landed[consumer_];
-    SharedAddress to = parts_of(consumer_) + own * kPartBytes;
+    const SharedAddress parts = parts_of(consumer_) + call_.slice_bytes;
+    SharedAddress to = parts + own * kPartBytes;
     int owner = own - turn_of(own), bytes = 0;
-    meet_cluster();  // Every block has done with its stages
+    wait_for_cluster();
 #pragma unroll
     for (int i = 0, turn = 0; i < kN8 / 2; ++i) {
       if (chunks[i] >= width_of(tile)) break;
@@ -96,7 +98,7 @@ class FixUp : protected ManyRowsBlock {
     }
     if (consumer_thread() == 0) arrive_expecting(landed, bytes);
     landed.wait(0);
-    gather(sums, tile, own_chunks(tile), splits, parts_of(consumer_), kPartBytes);
+    gather(sums, tile, own_chunks(tile), splits, parts, kPartBytes);
   }
 
   // A chunk's parts lie `pitch` apart.

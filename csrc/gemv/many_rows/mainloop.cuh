@@ -23,7 +23,7 @@ class Consumer : TileOutputs {
 
   __device__ void run(int warp) {
     init_barriers(warp);
-    scheduler_.sharers > 1 ? arrive_at_cluster() : arrive_at_group(kBarriersReady, blockDim.x);
+    scheduler_.sharers > 1 ? arrive_at_cluster() : sync_warps();
     // A warp beyond the tile's rows has to take part in its warpgroup's products. It repeats the first one's.
     int first_row = group_ * kWarpgroupRows + warp % 4 * kWarpRows;
     if (!Format::kIsSwapped && first_row >= scheduler_.tile_rows) first_row = group_ * kWarpgroupRows;
@@ -126,9 +126,10 @@ class Consumer : TileOutputs {
             span, stage + lane.a, scheduler_.tile_rows * kRowBytes,
             stage + (Format::kIsSwapped ? call_.x_tile_bytes : 0));
       }
+      // Asking now takes the wait out of the time in which this consumer leaves the tensor cores idle. It
+      // also keeps ptxas from loading the scales between two wgmmas.
+      if constexpr (!Format::kIsDecoded) is_ready = tiles_.is_next_full() & !call_.has(kExperts);
       format.end_span();
-      // Asking now takes the wait out of the time in which this consumer leaves the tensor cores idle.
-      if constexpr (!Format::kIsDecoded) is_ready = !call_.has(kExperts) && tiles_.is_next_full();
       finish_product(span);
       if (first + Format::kSpanRounds == Format::kRounds)
         tiles_.release(lane.empty_barriers, scheduler_.sharers > 1);

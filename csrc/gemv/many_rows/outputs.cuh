@@ -31,6 +31,8 @@ class TileOutputs : protected FixUp {
   __device__ void finish(float (&sums)[kN8][4], const Tile& tile, Chunks chunks) {
     constexpr bool kIsUsual = kKind != OutputKind::any;
     constexpr int kRounds = kN8 / 2 / kStagedChunks, kUnrolled = kIsUsual ? kStagedChunks : 1;
+    constexpr int kAtOnce =
+        kIsUsual ? 2 : 1;  // A chunk's instructions are one chain, which leaves room for another
     const bool is_staged = kIsUsual || call_.has(kVectorOutputs);
     const uint32_t thread = consumer_thread(), warp = thread / kWarpSize,
                    sides = is_gated<kKind>(call_) ? 1 : 2;
@@ -60,34 +62,25 @@ class TileOutputs : protected FixUp {
       if (call_.has(kResidual)) wait_for_copies<0>();
       sync_consumer();
 #pragma unroll kUnrolled
-      for (int i = 0; i < kStagedChunks; ++i) {
-        if (chunks[i] >= width_of(tile)) break;
-        for (int j = 0; j < 2; ++j) {
-          const int first = chunks[i] + 8 * j + thread % 4 * 2;
-          if (is_swapped_) load_pair(factors.affines[j], facts.affines + first);
-          if (!is_swapped_) load_pair(factors.x_scales[j], facts.x_scales + first);
+      for (int first = 0; first < kStagedChunks; first += kAtOnce) {
+        if (chunks[first] >= width_of(tile)) break;
+        float values[kAtOnce][2][4];
+        SharedAddress places[kAtOnce];
+#pragma unroll
+        for (int i = first; i < first + kAtOnce; ++i) {
+          // A chunk beyond the tile is staged too, but never stored.
+          load_factors(factors, facts, chunks[chunks[i] < width_of(tile) ? i : first] + thread % 4 * 2);
+          find_values<kKind>(values[i - first], sums + (kIsUsual ? 2 * (round * kStagedChunks + i) : 0),
+                             factors);
+          places[i - first] =
+              is_swapped_ ? Slab::skip_chunks(first_side, i * sides) : first_side + i * kStagedRowsBytes;
         }
-        float values[2][4];
-        find_values<kKind>(values, sums + (kIsUsual ? 2 * (round * kStagedChunks + i) : 0), factors);
-        if (is_staged) {
-          stage(values,
-                is_swapped_ ? Slab::skip_chunks(first_side, i * sides) : first_side + i * kStagedRowsBytes,
-                sides);
-        } else {
-          write_each<kKind>(values, tile, facts, chunks[i]);
-        }
+        is_staged ? stage(values, places, sides) : write_each<kKind>(values[0], tile, facts, chunks[first]);
         // A loop that is not unrolled cannot index registers.
 #pragma unroll
         for (int j = 0; j < 4 * (kN8 - 2) && !kIsUsual; ++j) sums[j / 4][j % 4] = sums[j / 4 + 2][j % 4];
       }
-      sync_consumer();
-      const Vectors vectors = own_vectors(tile, chunks, thread);
-#pragma unroll
-      for (int i = 0; i < kStagedChunks; ++i) {
-        if (vectors.columns[i] >= vectors.end) continue;
-        at<uint4>(pinned(facts.outputs[vectors.columns[i]]) + 2 * vectors.output) =
-            load_shared(staged() + Slab::offset(thread / 8, thread % 8) + i * kStagedRowsBytes);
-      }
+      store_staged(own_vectors(tile, chunks, thread), facts, thread);
     }
     facts_.release_by_lanes();
   }
@@ -109,6 +102,14 @@ class TileOutputs : protected FixUp {
   template <class T>
   __device__ static void load_pair(T (&pair)[2], const T* aligned) {
     memcpy(pair, __builtin_assume_aligned(aligned, sizeof(pair)), sizeof(pair));
+  }
+
+  // Those that change from chunk to chunk.
+  __device__ void load_factors(Factors& factors, const TileFacts& facts, int first) const {
+    for (int j = 0; j < 2; ++j) {
+      if (is_swapped_) load_pair(factors.affines[j], facts.affines + first + 8 * j);
+      if (!is_swapped_) load_pair(factors.x_scales[j], facts.x_scales + first + 8 * j);
+    }
   }
 
   __device__ DType rounded_dtype() const { return call_.has(kFp16Out) ? DType::f16 : DType::bf16; }
@@ -151,22 +152,47 @@ class TileOutputs : protected FixUp {
       values[0][i] = is_gated<kKind>(call_) ? rows[i] : rows[2 * i], values[1][i] = rows[2 * i + 1];
   }
 
-  __device__ void stage(float (&values)[2][4], SharedAddress first_side, int sides) const {
+  template <int kCount>
+  __device__ void stage(float (&values)[kCount][2][4], const SharedAddress (&places)[kCount],
+                        int sides) const {
     const DType dtype = rounded_dtype();
+    const auto for_each_side = [&](auto visit) {
 #pragma unroll
-    for (int side = 0; side < 2 && side < sides && call_.has(kResidual); ++side) {
-      uint32_t pairs[2];
-      load_two_matrices(pairs, Slab::skip_chunks(first_side, side), !is_swapped_);
-      for (int i = 0; i < 4; ++i) {
-        const float2 addend = unpack(pairs[i / 2], dtype);
-        values[side][i] = __fadd_rn(values[side][i], i % 2 ? addend.y : addend.x);
+      for (int i = 0; i < 2 * kCount; ++i) {
+        if (i % 2 < sides) visit(values[i / 2][i % 2], Slab::skip_chunks(places[i / 2], i % 2));
       }
+    };
+    if (call_.has(kResidual)) {
+      for_each_side([&](float (&four)[4], SharedAddress place) {
+        uint32_t pairs[2];
+        load_two_matrices(pairs, place, !is_swapped_);
+        for (int i = 0; i < 4; ++i) {
+          const float2 addend = unpack(pairs[i / 2], dtype);
+          four[i] = __fadd_rn(four[i], i % 2 ? addend.y : addend.x);
+        }
+      });
     }
+    for_each_side([&](const float (&four)[4], SharedAddress place) {
+      store_two_matrices(place, {pack(four[0], four[1], dtype), pack(four[2], four[3], dtype)}, !is_swapped_);
+    });
+  }
+
+  // All loads come before the first store, so that their latencies overlap.
+  __device__ void store_staged(const Vectors& vectors, const TileFacts& facts, uint32_t thread) const {
+    char* to[kStagedChunks];
+    uint4 words[kStagedChunks];
 #pragma unroll
-    for (int side = 0; side < 2 && side < sides; ++side) {
-      const auto& four = values[side];
-      store_two_matrices(Slab::skip_chunks(first_side, side),
-                         {pack(four[0], four[1], dtype), pack(four[2], four[3], dtype)}, !is_swapped_);
+    for (int i = 0; i < kStagedChunks; ++i)
+      to[i] = pinned(facts.outputs[vectors.columns[i] < vectors.end ? vectors.columns[i] : 0] +
+                     2 * vectors.output);
+    sync_consumer();
+#pragma unroll
+    for (int i = 0; i < kStagedChunks; ++i)
+      words[i] = load_shared(staged() + Slab::offset(thread / 8, thread % 8) + i * kStagedRowsBytes);
+#pragma unroll
+    for (int i = 0; i < kStagedChunks; ++i) {
+      pinned(words[i].x);
+      if (vectors.columns[i] < vectors.end) at<uint4>(to[i]) = words[i];
     }
   }
 

@@ -91,9 +91,10 @@ LaunchShape lay_out(TileCall& call, const FormatFacts& format, const TileShape& 
       tile_copy_arrivals(device.has_tma) + tile_copy_arrivals(device.has_tma && !call.has_experts());
   call.empty_arrivals = call.consumer_warps / shape.slices * shape.sharers;
   const int chunks = shape.width() / kChunkWidth;
+  call.slice_bytes = shape.slices > 1 ? kPartBytes * chunks : 0;
   call.parts_bytes =
-      kPartBytes * std::max(shape.slices > 1 ? chunks : 0,
-                            shape.splits > 1 ? round_up(ceil_div(chunks, shape.slices), shape.splits) : 0);
+      call.slice_bytes +
+      (shape.splits > 1 ? kPartBytes * round_up(ceil_div(chunks, shape.slices), shape.splits) : 0);
   const int parts_bytes = shape.consumers() * call.parts_bytes;
   if (call.stages < 2 * shape.slices || parts_bytes > room) return {dim3(0), 0};
   call.consumers_offset =

@@ -37,6 +37,7 @@ struct TileCall : Call {
   int full_arrivals = 0, empty_arrivals = 0;  // At a stage's barriers
   int head_start = 0;        // The k-tiles of weights that are asked for before the first has landed
   int parts_bytes = 0;       // What a consumer needs for the fix-up
+  int slice_bytes = 0;       // Of those, for its slice. The other blocks' parts follow
   int consumers_offset = 0;  // From the first stage
   Scheduler scheduler = {};
 };
