@@ -46,9 +46,13 @@ __device__ inline void sync_group(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// Counts the warp at that barrier, and goes on.
+// sync_group() for warps in different branches. Some are only counted, and go on.
 __device__ inline void arrive_at_group(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  asm volatile("barrier.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+__device__ inline void wait_at_group(int id, int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 // A barrier in shared memory that some warps arrive at and others wait for. Its phases alternate 0, 1.

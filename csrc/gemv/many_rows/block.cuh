@@ -63,6 +63,8 @@ class ManyRowsBlock {
     return call_.has(kExperts) ? call_.sorted_pairs[column] : column >> call_.terms_log2;
   }
 
+  static constexpr int kBarriersReady = 6;  // The id of a barrier, at which the producer waits for them
+
   __device__ Window window_from(const Tile& tile, int first_k_tile) const {
     return {stage_address(call_.stages) + windows_.stage() * call_.window_bytes, tile, first_k_tile,
             uniform_min(tile.end_k_tile, first_k_tile + call_.window_k_tiles)};

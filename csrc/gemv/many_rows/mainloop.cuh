@@ -23,7 +23,11 @@ class Consumer : TileOutputs {
 
   __device__ void run(int warp) {
     init_barriers(warp);
-    scheduler_.sharers > 1 ? arrive_at_cluster() : sync_warps();
+    if (scheduler_.experts) {
+      wait_at_group(kBarriersReady, blockDim.x);  // Without a tile it would end while the barrier is open
+    } else {
+      scheduler_.sharers > 1 ? arrive_at_cluster() : arrive_at_group(kBarriersReady, blockDim.x);
+    }
     // A warp beyond the tile's rows has to take part in its warpgroup's products. It repeats the first one's.
     int first_row = group_ * kWarpgroupRows + warp % 4 * kWarpRows;
     if (!Format::kIsSwapped && first_row >= scheduler_.tile_rows) first_row = group_ * kWarpgroupRows;

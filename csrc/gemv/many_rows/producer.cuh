@@ -20,7 +20,9 @@ class Producer : ManyRowsBlock {
   // none.
   template <class Visit>
   __device__ void for_each_tile(Visit visit) const {
-    const auto wait_for_barriers = [&] { scheduler_.sharers > 1 ? meet_cluster() : sync_warps(); };
+    const auto wait_for_barriers = [&] {
+      scheduler_.sharers > 1 ? meet_cluster() : wait_at_group(kBarriersReady, blockDim.x);
+    };
     if (scheduler_.experts) wait_for_barriers();
     const bool has_split = scheduler_.for_each_tile([&](const Tile& tile) {
       if (tile.is_first && !scheduler_.experts) wait_for_barriers();

@@ -90,6 +90,7 @@ void wait_for_copies() {
 
 inline void sync_warps() { __syncthreads(); }
 using emulator::sync_group;
+inline void wait_at_group(int id, int threads) { sync_group(id, threads); }
 
 // A TMA copy lands as late as it can: when a thread waits for it, and nothing else is missing.
 struct alignas(8) Barrier {
