@@ -3,6 +3,7 @@
 #include <numeric>
 #include <utility>
 
+#include "gemv/first_lines.cuh"
 #include "gemv/launchers.cuh"
 
 namespace decodeops::gemv {
@@ -103,6 +104,24 @@ int size_window(Call& call, ScaleKind kind, int rows, int columns, int k_tiles, 
     bytes += rows * array->pitch;
   }
   return bytes;
+}
+
+FirstLines::FirstLines(const Call& call, const Grid& grid, int weight_bits, int most_lines) {
+  if (call.has_experts() || call.batches > 1 ||
+      std::max(call.weight.stride[1], call.scales.row_stride) > UINT32_MAX)
+    return;
+  weights_ = call.weight.data, stride_ = static_cast<uint32_t>(call.weight.stride[1]);
+  scales_ = call.scales.data, scale_stride_ = static_cast<uint32_t>(call.scales.row_stride);
+  last_row_ = call.n - 1, stack_rows_ = call.stack_rows, last_byte_ = call.k / 8 * weight_bits - 1;
+  y_bytes_ = grid.y_inputs / 8 * weight_bits;
+  y_scale_bytes_ = scales_ ? grid.y_inputs / call.group.value << call.scales.entry_shift : 0;
+  const uint32_t share = ceil_div(1 << 16, grid.column_tiles);
+  x_step_ = grid.x_step * share, y_step_ = grid.y_step * share;
+  const int row_lines = std::clamp<int>(most_lines / grid.tile_rows, 1,
+                                        ceil_div<int>(y_bytes_ ? y_bytes_ : last_byte_, kLineBytes));
+  tile_rows_ = static_cast<uint16_t>(grid.tile_rows);
+  line_bits_ = static_cast<uint8_t>(ceil_log2(row_lines + 1) - 1);
+  stack_shift_ = static_cast<uint8_t>(call.stack_shift);
 }
 
 LaunchShape kept_alone(LaunchShape shape, const DeviceFacts& device) {

@@ -252,11 +252,14 @@ __global__ void __launch_bounds__(kMostFewRowsWarps* kWarpSize)
   const FewRowsBlock block = {call, shared_address(dynamic_shared()), int(blockIdx.x), int(blockIdx.y)};
   const int warp = warp_id();
   const bool streams = warp < call.streaming_warps;
+  if (threadIdx.x >= blockDim.x - kWarpSize) call.first_lines.prefetch(lane_id(), kWarpSize);
   if (streams) StreamingWarp<Format>(block, warp).run();
   with_output_kind(call, [&](auto kind) {
     EpilogueThread<decltype(kind)::value> thread(block);
     if (!streams) thread.prepare();
-    __syncthreads();  // The streaming warps hand their sums over
+    // The streaming warps hand their sums over. racecheck overlooks a barrier at which warps already wait
+    // while the streaming warps meet at their own, so it takes two.
+    __syncthreads(), __syncthreads();
     if (!streams) thread.finish();
   });
 }

@@ -10,6 +10,7 @@ constexpr int kUsualWarps = 16;  // That stream, if the tile's rows leave the ch
 // An expert layer's two products share the multiprocessors, so that memory stays busy from one into the
 // other.
 constexpr int kMostExpertTeams = 12;
+constexpr int kFirstLines = 256;
 
 void form_teams(FewRowsCall& call, int warps) {
   call.teams = Divisor(ceil_div(call.tile_rows, kWarpRows));
@@ -84,6 +85,8 @@ LaunchShape lay_out(FewRowsCall& call, const FormatFacts& format, const Route& r
     if (place_groups(call, format) > device.max_shared_bytes) form_teams(call, kUsualWarps / 2);
     const int64_t bytes = place_groups(call, format);
     if (bytes > device.max_shared_bytes) continue;
+    // With a head start the streaming warps have the time to prefetch for themselves.
+    if (!call.has_head_start) call.first_lines = {call, {call.tile_rows}, format.weight_bits, kFirstLines};
     const LaunchShape launch = {dim3(ceil_div(call.n, call.tile_rows), matrices),
                                 (call.streaming_warps + place_epilogue_warps(call)) * kWarpSize,
                                 static_cast<int>(bytes)};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemv/few_rows/slab.cuh"
+#include "gemv/first_lines.cuh"
 #include "gemv/launchers.cuh"
 
 namespace decodeops::gemv {
@@ -45,6 +46,8 @@ struct FewRowsCall : Call {
   // Shared memory starts with each warp's ring, whose place its sums take at the end. Each group then has a
   // GroupShared, x with the norm's weight as one more column, and a window of scales.
   int first_group_offset = 0, group_bytes = 0, scales_offset = 0;
+
+  FirstLines first_lines = {};
 };
 
 struct alignas(128) GroupShared {

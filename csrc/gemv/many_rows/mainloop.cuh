@@ -186,6 +186,7 @@ __global__ void __maxnreg__(kLaunchRegisters<kMostColumns>)
   // Through a shuffle, or the compiler would read the address from a special register for every k-tile.
   auto& shared = at<MainloopShared>(shared_pointer(from_lane(shared_address(dynamic_shared()), 0)));
   const int warp = warp_id();
+  if (threadIdx.x / kScaleThreads == 1) call.first_lines.prefetch(threadIdx.x - kScaleThreads, kScaleThreads);
   if (warp < 4) {
     change_registers<kLaunchRegisters<kMostColumns>, kProducerRegisters>();
     Producer<Format>(call, shared).run(warp);

@@ -31,8 +31,9 @@ class TileOutputs : protected FixUp {
   __device__ void finish(float (&sums)[kN8][4], const Tile& tile, Chunks chunks) {
     constexpr bool kIsUsual = kKind != OutputKind::any;
     constexpr int kRounds = kN8 / 2 / kStagedChunks, kUnrolled = kIsUsual ? kStagedChunks : 1;
-    constexpr int kAtOnce =
-        kIsUsual ? 2 : 1;  // A chunk's instructions are one chain, which leaves room for another
+    constexpr int kAtOnce = kIsUsual && kRounds > 1
+                                ? 2
+                                : 1;  // A chunk's instructions are one chain, which leaves room for another
     const bool is_staged = kIsUsual || call_.has(kVectorOutputs);
     const uint32_t thread = consumer_thread(), warp = thread / kWarpSize,
                    sides = is_gated<kKind>(call_) ? 1 : 2;

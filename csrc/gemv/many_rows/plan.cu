@@ -9,7 +9,7 @@ namespace decodeops::gemv {
 namespace {
 
 constexpr int kRingWeightBytes = 96 * 1024;  // More in flight only makes x wait longer
-constexpr int kHeadStartBytes = 32 * 1024;
+constexpr int kHeadStartBytes = 32 * 1024, kFirstLines = 512;
 constexpr int kGroupWindowBytes = 32, kLeastGroupKTiles = 8;
 constexpr int kMostExactKTiles = 512;  // Whose int8 products cannot overflow
 
@@ -56,6 +56,12 @@ void size_windows(TileCall& call, const FormatFacts& format) {
   if (format.scales == ScaleKind::blocks && !call.windows) call.window_k_tiles = scheduler.k_tiles;
 }
 
+FirstLines::Grid first_tiles(const Scheduler& scheduler) {
+  const int splits = scheduler.splits.value, column_tiles = scheduler.column_tiles.value;
+  if (scheduler.counts.whole > 0) return {scheduler.tile_rows, splits, splits > 1, column_tiles};
+  return {scheduler.tile_rows, 1, 0, column_tiles, scheduler.split_k_tiles * kTileInputs};
+}
+
 }  // namespace
 
 Waves plan_waves(const Call& call, const TileShape& shape, int64_t tiles, const DeviceFacts& device) {
@@ -86,6 +92,7 @@ LaunchShape lay_out(TileCall& call, const FormatFacts& format, const TileShape& 
                          (room - window_bytes) / call.stage_bytes);
   call.stages -= call.stages % shape.slices;
   call.head_start = std::min(call.stages, ceil_div(kHeadStartBytes, weight_bytes));
+  call.first_lines = {call, first_tiles(call.scheduler), format.weight_bits, kFirstLines};
   call.consumer_warps = 4 * shape.consumers();
   call.full_arrivals =
       tile_copy_arrivals(device.has_tma) + tile_copy_arrivals(device.has_tma && !call.has_experts());

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemv/epilogue.cuh"
+#include "gemv/first_lines.cuh"
 #include "gemv/launchers.cuh"
 #include "gemv/many_rows/scheduler.cuh"
 
@@ -40,6 +41,7 @@ struct TileCall : Call {
   int slice_bytes = 0;       // Of those, for its slice. The other blocks' parts follow
   int consumers_offset = 0;  // From the first stage
   Scheduler scheduler = {};
+  FirstLines first_lines = {};
 };
 
 struct TileShape {

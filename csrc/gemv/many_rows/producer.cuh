@@ -79,7 +79,6 @@ class Producer : ManyRowsBlock {
 
   __device__ void copy_scales() {
     for_each_tile([&](const Tile& tile) {
-      if (tile.is_first && !scheduler_.experts) prefetch_weights(tile);
       wait_for_prior_kernels();
       if (has_windows<Format>()) copy_windows(tile);
       facts_.produce([&](int stage, Barrier& full) {
@@ -123,18 +122,6 @@ class Producer : ManyRowsBlock {
           call_.has(kAffine) && first + row < tile.rows
               ? PendingAffine(call_, tile.matrix, tile.first_row + first + row).get(call_)
               : Affine{call_.output_scale, 0};
-    }
-  }
-
-  // Keeps memory busy until then. A prefetch to L2 is allowed before the kernels ahead have ended.
-  __device__ void prefetch_weights(const Tile& tile) const {
-    const int thread = thread_afresh() % kScaleThreads;
-    const uint8_t* line = &element_at(call_.weight, tile.matrix, call_.matrix_row(tile.first_row + thread)) +
-                          tile.first_k_tile * Format::kBytes;
-#pragma unroll
-    for (int row = 0; row < 4 * kScaleThreads; row += kScaleThreads) {
-      if (row + thread < tile.rows) prefetch_line(line);
-      line += (kScaleThreads >> call_.stack_shift) * call_.weight.stride[1];
     }
   }
 
