@@ -48,6 +48,15 @@ CASES = [
 each_case = pytest.mark.parametrize(("family", "kind", "options"), CASES, ids=[case[0] for case in CASES])
 
 
+def test_groups_that_saving_narrows_keep_their_weights(tmp_path):
+    model = random_model("llama3")
+    quantize_linears(model, Int4Linear)
+    tensors, loaded = stored_tensors(model, tmp_path), blank(tmp_path, "cpu")
+    loaded.load_state_dict(load_linears(loaded, loaded.config.quantization_config, tensors), strict=False)
+    assert [each.model.layers[0].self_attn.q_proj.group_size for each in (model, loaded)] == [128, 64]
+    assert_same_model(loaded, model)
+
+
 @backends.on_public_ops
 @each_case
 @pytest.mark.parametrize("device", ["cpu", "meta"])
