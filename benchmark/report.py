@@ -34,9 +34,11 @@ def _filled(path: Path, **blocks: str) -> str:
 
 def _ops_headline(families: Sequence[FamilyResult]) -> str:
     """Linear layers by their rows, which the chart does not tell apart."""
-    linear = (family for family in families if family.title == FAMILIES["linear"].title)
+    linear = [family for family in families if family.title == FAMILIES["linear"].title]
+    devices = " and ".join(sorted({run.device for family in linear for run in family.runs}))
     suites = [suite for family in linear for suite in family.suites if suite.headline]
-    return paragraphs([tables.speedup_table(suites, with_details=False), losses.tally(families)])
+    card = devices and f"The table is from one {devices}. "
+    return paragraphs([tables.speedup_table(suites, with_details=False), card + losses.tally(families)])
 
 
 def _ops_section(families: Sequence[FamilyResult]) -> str:

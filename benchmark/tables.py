@@ -185,16 +185,18 @@ def overview(families: Sequence[FamilyResult]) -> str:
     return paragraphs([summaries(detailed), "### Other ops" if rows else "", table(rows)])
 
 
-def _runs(families: Sequence[FamilyResult]) -> list[Run]:
-    return list({run.began: run for family in families for run in family.runs}.values())
-
-
 def setup(families: Sequence[FamilyResult]) -> str:
     def sentence(run: Run) -> str:
         versions = "; ".join(f"{library} {version}" for library, version in sorted(run.versions.items()))
         return f"Measured on one {run.device} on {run.began.split()[0]}. Versions: {versions}."
 
-    return paragraphs(dict.fromkeys(map(sentence, _runs(families))))
+    titles: dict[str, list[str]] = {}
+    for family in families:
+        for text in dict.fromkeys(map(sentence, family.runs)):
+            titles.setdefault(text, []).append(family.title)
+    if len(titles) == 1:
+        return next(iter(titles))
+    return "\n".join(f"- **{'; '.join(names)}.** {text}" for text, names in titles.items())
 
 
 def page(families: Sequence[FamilyResult]) -> str:

@@ -93,7 +93,7 @@ def headline(folder: Path = RESULTS_FOLDER) -> str:
     step = run.steps[0]
     text = (
         f"The library's own decoder takes {step.milliseconds:.2f} ms for an INT4 step of {step.shape} "
-        f"at batch {step.batch}"
+        f"at batch {step.batch} on one {run.conditions.device}"
     )
     if not (stock := _stock_server(run, step, saved_runs(folder))):
         return f"{text}, as a bare decode loop."
