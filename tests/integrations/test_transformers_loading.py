@@ -84,6 +84,34 @@ def test_fp8_layers_and_experts_pass_the_checkpoints_scheme_for_x(backend, tmp_p
     assert passed == {(op, X_SCHEMES[kind], scale) for op in ("scaled_gemv", "moe_gemv")}
 
 
+@pytest.mark.parametrize("kind", FP8_CONFIGS)
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+def test_the_scheme_for_x_is_saved(tmp_path, family, kind):
+    exact = write_quantised(family, kind, KINDS[kind], tmp_path)
+    load(tmp_path).save_pretrained(tmp_path / "again")
+    model = load(tmp_path / "again")
+    assert {each.quantize_x for each in model.modules() if hasattr(each, "quantize_x")} == {X_SCHEMES[kind]}
+    scales = {
+        each.item() for name, each in model.named_buffers() if name.endswith(("input_scale", "x_scale"))
+    }
+    assert scales == ({1 / 16} if kind == "fp8-static" else set())
+    if (family, kind) != ("qwen2", "fp8-blocks"):  # compressed-tensors raises on its partial blocks
+        assert_near(load_stock(tmp_path / "again"), exact, 0.15)
+
+
+def test_an_fp8_router_is_dequantised_with_an_exact_x(tmp_path, monkeypatch):
+    write_quantised("qwen3_moe", "fp8-static", KINDS["fp8-static"], tmp_path, r"_proj|mlp\.gate")
+    schemes = []
+
+    def note(*args, **options):
+        schemes.append(options["quantize_x"])
+        return decodeops.scaled_gemv(*args, **options)
+
+    monkeypatch.setattr("decodeops.linear.modules.scaled_gemv", note)
+    load(tmp_path)
+    assert schemes == [None]
+
+
 def test_a_static_scale_stays_with_its_layer(tmp_path):
     write_quantised("qwen2", "fp8-static", KINDS["fp8-static"], tmp_path)
     loaded = load(tmp_path).bfloat16().get_submodule(UP)

@@ -15,7 +15,14 @@ from decodeops.formats.int4 import Int4Weight, regroup
 from decodeops.formats.mxfp4 import Mxfp4Weight
 from decodeops.formats.nvfp4 import Nvfp4Weight
 from decodeops.formats.schemes import Config
-from decodeops.reference.codes import MXFP4_BLOCK, NVFP4_BLOCK, SCALE_BLOCK, join_nibbles, split_nibbles
+from decodeops.reference.codes import (
+    MXFP4_BLOCK,
+    NVFP4_BLOCK,
+    SCALE_BLOCK,
+    Quantization,
+    join_nibbles,
+    split_nibbles,
+)
 
 _LARGEST_GROUP = 128  # vLLM's kernels take this, its divisors, and whole rows
 
@@ -28,6 +35,7 @@ class Layout(NamedTuple):
     group_size: int | None = None
     symmetric: bool = True
     is_reordered: bool = False
+    quantize_x: Quantization | None = None
 
 
 NVFP4 = Layout("nvfp4-pack-quantized", "tensor_group", NVFP4_BLOCK)
@@ -127,18 +135,19 @@ def describe(layouts: Mapping[str, Layout], ignore: Iterable[str], has_experts: 
             "type": "int" if is_int else "float",
             "strategy": layout.strategy,
             "group_size": layout.group_size,
-            "block_structure": [SCALE_BLOCK] * 2 if layout == FP8_BLOCKS else None,
+            "block_structure": [SCALE_BLOCK] * 2 if layout.strategy == "block" else None,
             "symmetric": layout.symmetric,
             "actorder": "group" if layout.is_reordered and layout.group_size else None,
             "dynamic": False,
         } | ({"scale_dtype": _SCALE_DTYPES[layout]} if layout in _SCALE_DTYPES else {})
-        inputs = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": True, "strategy": "token"}
-        inputs |= {"strategy": "group", "group_size": SCALE_BLOCK} if layout == FP8_BLOCKS else {}
+        quantize_x = layout.quantize_x
+        if is_fp8 and has_experts and not quantize_x:
+            quantize_x = "group" if layout.strategy == "block" else "row"
         groups[f"group_{index}"] = {
             "targets": [name for name, each in layouts.items() if each == layout] if index else ["Linear"],
             "format": layout.format,
             "weights": weights,
-            "input_activations": inputs if is_fp8 and has_experts else None,
+            "input_activations": quantize_x and _describe_inputs(quantize_x),
         }
     formats = {layout.format for layout in layouts.values()}
     return {
@@ -148,6 +157,14 @@ def describe(layouts: Mapping[str, Layout], ignore: Iterable[str], has_experts: 
         "config_groups": groups,
         "ignore": sorted(set(ignore)),
     }
+
+
+def _describe_inputs(quantize_x: Quantization) -> dict[str, Any]:
+    """The format has no scales that are powers of two, so "group_e8m0" becomes "group"."""
+    inputs = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": quantize_x != "tensor"}
+    if quantize_x in ("tensor", "row"):
+        return inputs | {"strategy": "token" if quantize_x == "row" else "tensor"}
+    return inputs | {"strategy": "group", "group_size": SCALE_BLOCK}
 
 
 def infer_config(tensors: Mapping[str, Tensor], layer: str) -> Config:

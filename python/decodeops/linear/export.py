@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from decodeops.formats import compressed
-from decodeops.formats.checkpoints import Packed
 from decodeops.linear._stored_names import EXPERT, StoredNames
-from decodeops.linear.modules import PackedLinear
+from decodeops.linear.modules import Matrix, PackedLinear
 from decodeops.linear.placement import ScaledActivation
 from decodeops.linear.routed import PackedExperts
 
@@ -39,16 +38,19 @@ def export(
     ignore = ignored(model, modules, tensors)
 
     names, aliases = StoredNames(model), {}
-    layers: dict[str, tuple[Packed, Tensor | None]] = {}
+    layers: dict[str, Matrix] = {}
     for name, module in modules.items():
         if isinstance(module, PackedLinear):
             stored = aliases[name] = _stored_name(names, name, as_stored)
-            layers[stored] = module._as_stored(), module.bias
+            layers[stored] = module._as_matrix()
         else:
             layers |= _stored_experts(names, name, module, as_stored)
-    layouts = compressed.choose_layouts({name: packed for name, (packed, _) in layers.items()})
+    layouts = compressed.choose_layouts({name: each.packed for name, each in layers.items()})
     linears = {*aliases.values()}
-    for name, (packed, bias) in layers.items():
+    for name, (packed, bias, quantize_x, input_scale) in layers.items():
+        layouts[name] = layouts[name]._replace(quantize_x=quantize_x)
+        if quantize_x == "tensor" and input_scale is not None:
+            tensors[f"{name}.input_scale"] = input_scale.to("cpu", copy=True)
         if name not in linears:
             compressed.check_stacked_experts(name, layouts[name])
         tensors |= compressed.to_tensors(name, packed, layouts[name])
@@ -102,12 +104,9 @@ def _stored_name(names: StoredNames, name: str, as_stored: Any) -> str:
 
 def _stored_experts(
     names: StoredNames, name: str, module: PackedExperts, as_stored: Any
-) -> dict[str, tuple[Packed, Tensor | None]]:
+) -> dict[str, Matrix]:
     key = next(iter(as_stored({f"{name}.down_proj": torch.empty(module.num_experts, 2, 2)})))
     stored = expert[1] if (expert := EXPERT.match(key)) else key.rpartition(".down_proj")[0]
     if (spelling := names.spell_experts(stored)) is None:
         raise ValueError(f"{name} cannot be saved quantised: transformers reads these experts only as stacks")
-    return {
-        f"{stored}.{number}.{spelling[key]}": (packed, bias)
-        for number, key, packed, bias in module.matrices()
-    }
+    return {f"{stored}.{number}.{spelling[key]}": matrix for number, key, matrix in module.matrices()}

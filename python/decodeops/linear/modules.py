@@ -1,7 +1,7 @@
 """Linear layers that hold 4-bit or 8-bit weights. They are for inference, and have no gradients."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,15 @@ from decodeops.ops.scaled import scaled_gemv
 from decodeops.reference.codes import MXFP4_BLOCK, NVFP4_BLOCK, Quantization
 
 Device = torch.device | str | None
+
+
+class Matrix(NamedTuple):
+    """All that a checkpoint holds of a layer."""
+
+    packed: Packed
+    bias: Tensor | None
+    quantize_x: Quantization | None = None
+    input_scale: Tensor | None = None
 
 
 class PackedLinear(PackedBuffers):
@@ -60,6 +69,9 @@ class PackedLinear(PackedBuffers):
     def _as_stored(self) -> Packed:
         """The buffers as they are. `packed` may restate an INT4 layer's groups."""
         raise NotImplementedError
+
+    def _as_matrix(self) -> Matrix:
+        return Matrix(self._as_stored(), self.bias)
 
     def _fill(self, bias: Tensor | None, batch_invariant: bool, **buffers: Tensor | None) -> None:
         """Puts real tensors in the place of the buffers' blanks."""
@@ -394,6 +406,9 @@ class Fp8Linear(PackedLinear):
 
     def _as_stored(self) -> Fp8Weight:
         return Fp8Weight(self.codes, self.scales)
+
+    def _as_matrix(self) -> Matrix:
+        return Matrix(self.packed, self.bias, self.quantize_x, self.input_scale)
 
     def forward(self, x: Tensor, bias: Tensor | None = None, **fusions: Any) -> Tensor:
         """`bias` stands in for the layer's own. `fusions` are the op's, such as `gated` and `residual`."""

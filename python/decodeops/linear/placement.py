@@ -129,7 +129,7 @@ class _Stored(NamedTuple):
         scale = tensors.get(f"{self.name}.input_scale")
         if scheme != "tensor":
             layer.quantize_x = scheme
-        elif scale is not None and 0 < scale.item() < math.inf:
+        elif scale is not None and (scale.is_meta or 0 < scale.item() < math.inf):
             layer.quantize_x, layer.input_scale = scheme, scale.to(torch.float32, copy=True).view(1)
 
 
@@ -176,6 +176,8 @@ def _as_floats(read: Callable[[Tensors], PackedLinear], dtype: torch.dtype, tens
     layer = read(tensors)
     if layer.bias is not None and layer.bias.any():
         raise ValueError("a quantised router has a bias in the checkpoint, and none in the model")
+    if isinstance(layer, Fp8Linear):
+        layer.quantize_x = None  # Or the identity's rounding would scale every weight
     identity = torch.eye(layer.in_features, dtype=torch.float32, device=layer.codes.device)
     return layer(identity).T.to(dtype).contiguous()
 

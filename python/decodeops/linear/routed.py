@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from decodeops.formats.checkpoints import Packed
 from decodeops.formats.fusion import join_rows, split_rows
 from decodeops.linear.experts import ExpertStack, expert_layer, expert_product, stack_experts
-from decodeops.linear.modules import PackedLinear
+from decodeops.linear.modules import Matrix, PackedLinear
 
 Expert = dict[str, PackedLinear]  # By projection: "gate_proj" if there is a gate, "up_proj" and "down_proj"
 
@@ -74,8 +73,8 @@ class PackedExperts(nn.Module):
         """The model's own function, of gates that precede their ups."""
         return self.gate(join_rows(x.chunk(2, dim=-1), dim=-1, gated=True) if self.is_interleaved else x)
 
-    def matrices(self) -> Iterator[tuple[int, str, Packed, Tensor | None]]:
-        """Each expert's number, with the name, the weight and the bias of each of its projections."""
+    def matrices(self) -> Iterator[tuple[int, str, Matrix]]:
+        """Each expert's number, with each of its projections by name."""
         raise NotImplementedError
 
 
@@ -106,13 +105,13 @@ class StackedExperts(PackedExperts):
             down, inner, top_k_index, x_scales=scales[1], routing_weights=top_k_weights, **mode
         )
 
-    def matrices(self) -> Iterator[tuple[int, str, Packed, Tensor | None]]:
+    def matrices(self) -> Iterator[tuple[int, str, Matrix]]:
         for stack, names in [(self.gate_up, self.first), (self.down, ("down_proj",))]:
             for expert in range(self.num_experts):
                 parts = split_rows(stack.matrix(expert), [stack.weight.shape[1] // len(names)] * len(names))
                 for index, name in enumerate(names):
                     bias = None if stack.bias is None else stack.bias[expert].chunk(len(names))[index]
-                    yield expert, name, parts[index], bias
+                    yield expert, name, Matrix(parts[index], bias, self.quantize_x, stack.x_scale)
 
 
 class ListedExperts(PackedExperts):
@@ -131,9 +130,9 @@ class ListedExperts(PackedExperts):
             out[tokens] += expert["down_proj"](inner).float() * top_k_weights[tokens, choices, None]
         return out.to(hidden_states.dtype)
 
-    def matrices(self) -> Iterator[tuple[int, str, Packed, Tensor | None]]:
+    def matrices(self) -> Iterator[tuple[int, str, Matrix]]:
         for number, expert in enumerate(self.experts):
-            yield from ((number, name, layer._as_stored(), layer.bias) for name, layer in expert.items())
+            yield from ((number, name, layer._as_matrix()) for name, layer in expert.items())
 
 
 def experts_for(stock: nn.Module, experts: Sequence[Expert], dtype: torch.dtype) -> PackedExperts:
