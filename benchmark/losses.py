@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from benchmark.case import count
 from benchmark.results import NOISE, OURS, FamilyResult, SuiteResult, is_loss
-from benchmark.tables import lost, paragraphs, ratio, table
+from benchmark.tables import bullets, lost, paragraphs, ratio, table
 
 
 def _suites(families: Sequence[FamilyResult]) -> list[SuiteResult]:
@@ -44,10 +44,6 @@ def _gaps(suite: SuiteResult) -> Iterator[str]:
                 gaps[f"{name} has no time for some of its settings"] += 1
     for gap, cases in gaps.items():
         yield f"{suite.title}: in {cases} of {len(suite.cases)} cases {gap}."
-
-
-def bullets(lines: Sequence[str]) -> str:
-    return "\n".join(f"- {line}" for line in lines)
 
 
 def section(families: Sequence[FamilyResult]) -> str:

@@ -12,7 +12,7 @@ from benchmark.results import OPS_FOLDER, RESULTS_FOLDER, FamilyResult, path_of
 from benchmark.serving import report as serving
 from benchmark.step import report as step
 from benchmark.sweep import report as sweep
-from benchmark.tables import paragraphs
+from benchmark.tables import bullets, paragraphs
 
 ROOT = Path(__file__).parents[1]
 README, PAGE, COMPILE_PAGE = ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "compile.md"
@@ -69,7 +69,7 @@ def generated_files(ops_folder: Path = OPS_FOLDER) -> dict[Path, str]:
             serving=serving.section(),
             results=_ops_section(ops),
             step=step.section(),
-            losses=paragraphs([losses.bullets(serving.losses() + step.losses()), losses.section(ops)]),
+            losses=paragraphs([bullets(serving.losses() + step.losses()), losses.section(ops)]),
             sweep=sweep.section(),
         ),
         COMPILE_PAGE: _filled(COMPILE_PAGE, compile=compile_report.section()),

@@ -36,6 +36,10 @@ def percent(value: float | None) -> str:
     return "" if value is None else f"{value:.0%}"
 
 
+def bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {line}" for line in lines)
+
+
 def paragraphs(parts: Iterable[str]) -> str:
     return "\n\n".join(filter(None, parts))
 
@@ -84,8 +88,8 @@ def _absences(suite: SuiteResult) -> str:
                 cases[f"{contender}, {measurement.status}", measurement.note].append(case.name)
             elif measurement.untimed:
                 cases[f"{contender}, without some settings", measurement.untimed].append(case.name)
-    return "\n".join(
-        f"- {what}, in {len(names)} of {len(suite.cases)} cases: {note}"
+    return bullets(
+        f"{what}, in {len(names)} of {len(suite.cases)} cases: {note}"
         for (what, note), names in cases.items()
     )
 
@@ -196,7 +200,7 @@ def setup(families: Sequence[FamilyResult]) -> str:
             titles.setdefault(text, []).append(family.title)
     if len(titles) == 1:
         return next(iter(titles))
-    return "\n".join(f"- **{'; '.join(names)}.** {text}" for text, names in titles.items())
+    return bullets(f"**{'; '.join(names)}.** {text}" for text, names in titles.items())
 
 
 def page(families: Sequence[FamilyResult]) -> str:

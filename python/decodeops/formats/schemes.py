@@ -94,13 +94,9 @@ def read_fp8_activations(config: Config, layer: str) -> Quantization | None:
     try:
         if _method(config) == "modelopt":
             algorithm = _plain(_modelopt_settings(config, layer).get("quant_algo"))
-            return (
-                "tensor"
-                if algorithm == "fp8"
-                else "row"
-                if algorithm == "fp8_per_channel_per_token"
-                else None
-            )
+            if algorithm == "fp8":
+                return "tensor"
+            return "row" if algorithm == "fp8_per_channel_per_token" else None
         inputs = _config_group(config, layer).get("input_activations") or {}
     except ValueError:
         return None
