@@ -6,10 +6,10 @@
 
 namespace decodeops {
 
-// Negative if it is bad.
-__device__ inline int length_of(const TokenTable& table, int token) {
-  const int64_t length = table.lengths.data ? load_wide_index(table.lengths, token) : table.max_length;
-  return length < 0 || length > table.max_length ? -1 : static_cast<int>(length);
+// Negative if it is bad. `stored` is what the table's lengths hold, if it has them.
+__device__ inline int checked_length(const TokenTable& table, int64_t stored) {
+  if (!table.lengths.data) return table.max_length;
+  return stored < 0 || stored > table.max_length ? -1 : static_cast<int>(stored);
 }
 
 __device__ inline Indices pages_of(const TokenTable& table, int token) {

@@ -5,6 +5,7 @@
 // its own, and the other blocks on the multiprocessor cover its waits.
 #include <algorithm>
 
+#include "core/error.h"
 #include "device/launch.cuh"
 #include "device/token_table.cuh"
 #include "device/warpgroup.cuh"
@@ -14,17 +15,20 @@ namespace decodeops::indexer {
 namespace {
 
 constexpr int kWarps = 4, kWarpKeys = kPageSizeStep, kTileKeys = kWarps * kWarpKeys;
-constexpr int kStages = 4, kBlocksPerMultiprocessor = 4;
+constexpr int kStages = 4, kMostBlocks = 4;  // On a multiprocessor
+constexpr int kStartTiles = 3;               // A block could score so many while it waits for a token's first
 constexpr int kHeadTiles = kMaxIndexerHeads / 8;
 
-struct Shared {
+struct alignas(16) Shared {
   char q[kMaxIndexerHeads][kCodeGroup];
   char keys[kWarps][kStages][kWarpKeys][kCodeGroup];
   float scales[kWarps][kStages][kWarpKeys];
+  float weights[kMaxIndexerHeads];
 };
 
 struct LogitsCall : LogitsParams {
-  Divisor page_size;
+  Divisor page_size, request_tokens, blocks;
+  bool is_read_once = false;  // Then the keys make way in L2 for the logits
 };
 
 using Scores = float[kHeadTiles][4];
@@ -53,151 +57,202 @@ __device__ void multiply_widened(Scores& scores, const uint32_t (&keys)[kStepsPe
 class Segment {
  public:
   __device__ Segment(const LogitsCall& call, int token, int length, int first_tile, int end_tile)
-      : call_(call), token_(token), length_(length), first_tile_(first_tile), end_tile_(end_tile) {}
+      : call_(call),
+        token_(token),
+        length_(length),
+        first_key_(first_tile * kTileKeys + warp_ * kWarpKeys),
+        tiles_(end_tile - first_tile) {}
 
   __device__ void run() {
+    fetch_pages(0);
     load_queries();
-    float weights[kHeadTiles][2];
-#pragma unroll
-    for (int i = 0; i < 2 * kHeadTiles; ++i) {
-      const int head = i / 2 * 8 + 2 * quad_lane() + i % 2;
-      weights[i / 2][i % 2] = head < call_.heads ? element_at(call_.weights, token_, head) : 0;
-    }
 #pragma unroll 1
-    for (int tile = first_tile_; tile < first_tile_ + kStages; ++tile) load_keys(tile);
+    for (int tile = 0; tile < kStages; ++tile) load_keys(tile);
+    const int own_key = quad_id() + lane_id() % 2 * 8;
+    float* logit = &element_at(call_.logits, token_, first_key_ + own_key);
+    const int keys_left =
+        quad_lane() < 2 ? (length_ < 0 ? call_.columns : length_) - (first_key_ + own_key) : 0;
     wait_for_copies<kStages>();
     fence_async_proxy();
     __syncthreads();
+    float2 weights[kHeadTiles];
+#pragma unroll
+    for (int i = 0; i < kHeadTiles; ++i) weights[i] = at<float2>(shared_.weights + 8 * i + 2 * quad_lane());
 
 #pragma unroll 1
-    for (int tile = first_tile_; tile < end_tile_; ++tile) {
+    for (int tile = 0; tile < tiles_; ++tile, logit += kTileKeys * call_.logits.stride[1]) {
       wait_for_copies<kStages - 1>();
       __syncwarp();
       uint32_t keys[kStepsPerSlab][4];
 #pragma unroll
       for (int step = 0; step < kStepsPerSlab; ++step)
-        load_matrices(keys[step], Slab::skip_chunks(stage(tile) + Slab::operand_offset(), 2 * step));
-      const int own_key = quad_id() + lane_id() % 2 * 8;
+        load_matrices(keys[step], Slab::skip_chunks(operand_, 2 * step) + stage(tile));
       const float scale = scales(tile)[own_key];
       __syncwarp();
-      load_keys(tile + kStages);
 
       Scores scores;
-      if (has_wgmma()) {
-        issue_product<e4m3>(scores, keys, shared_address(shared_.q), 0);
-        finish_product(scores);
-      } else {
-        multiply_widened(scores, keys, shared_address(shared_.q));
-      }
+      if (has_wgmma()) issue_product<e4m3>(scores, keys, shared_address(shared_.q), 0);
+      load_keys(tile + kStages);
+      has_wgmma() ? finish_product(scores) : multiply_widened(scores, keys, shared_address(shared_.q));
       float sums[4] = {};
 #pragma unroll
       for (int i = 0; i < 4 * kHeadTiles; ++i)
-        sums[i % 4] = fmaf(max_or_nan(scores[i / 4][i % 4], 0), weights[i / 4][i % 2], sums[i % 4]);
-      const float upper = sum_lanes<1, 4>(sums[0] + sums[1]), lower = sum_lanes<1, 4>(sums[2] + sums[3]);
-      const int key = first_key(tile) + own_key;
-      if (quad_lane() < 2 && key < (length_ < 0 ? call_.columns : length_))
-        element_at(call_.logits, token_, key) = (lane_id() % 2 ? lower : upper) * scale;
+        sums[i % 4] = fmaf(max_or_nan(scores[i / 4][i % 4], 0), i % 2 ? weights[i / 4].y : weights[i / 4].x,
+                           sums[i % 4]);
+      // Even lanes sum the upper key's parts, and odd ones the lower's.
+      const float upper = sums[0] + sums[1], lower = sums[2] + sums[3];
+      const float pair =
+          (lane_id() % 2 ? lower : upper) + __shfl_xor_sync(kAllLanes, lane_id() % 2 ? upper : lower, 1);
+      const float sum = sum_lanes<2, 4>(pair);
+      if (tile * kTileKeys < keys_left) *logit = sum * scale;
     }
     __syncthreads();  // Before the next queries
   }
 
  private:
-  __device__ int first_key(int tile) const { return tile * kTileKeys + warp_ * kWarpKeys; }
-  __device__ SharedAddress stage(uint32_t tile) const {
-    return shared_address(shared_.keys[warp_][tile % kStages]);
-  }
+  // Where a warp's keys of a tile lie, and their scales from there. That is 0 if there are none.
+  struct Source {
+    const char* keys;
+    uint32_t scales;
+  };
+
+  __device__ static uint32_t stage(uint32_t tile) { return tile % kStages * sizeof(Shared::keys[0][0]); }
   __device__ float* scales(uint32_t tile) const { return shared_.scales[warp_][tile % kStages]; }
 
   __device__ void load_queries() const {
+    constexpr int kHeadsAcross = kWarps * 4;
+    const uint32_t first = threadIdx.x / 8;
+    const char* from = typed_row_at<DType::e4m3>(call_.q, token_, first) + lane_id() % 8 * 16;
+    const SharedAddress to = shared_address(shared_.q) + Slab::offset(first, lane_id() % 8);
 #pragma unroll
-    for (int head = threadIdx.x / 8; head < kMaxIndexerHeads; head += kWarps * 4) {
-      copy_async<16>(shared_address(shared_.q) + Slab::offset(head, lane_id() % 8),
-                     typed_row_at<DType::e4m3>(call_.q, token_, head) + lane_id() % 8 * 16,
-                     head < call_.heads);
+    for (int head = 0; head < kMaxIndexerHeads;
+         head += kHeadsAcross, from += kHeadsAcross * call_.q.stride[1])
+      copy_async<16>(to + head * kCodeGroup, from, int(first) + head < call_.heads);
+    if (threadIdx.x < kMaxIndexerHeads) {
+      copy_async<4>(shared_address(shared_.weights + threadIdx.x),
+                    &element_at(call_.weights, token_, threadIdx.x), int(threadIdx.x) < call_.heads);
     }
     commit_copies();
   }
 
-  // It commits a group even after the last tile, so that a wait is always for the same number.
-  __device__ void load_keys(int tile) {
-    const int turn = uint32_t(tile - first_tile_) % kWarpSize;
-    if (turn == 0) {  // The lanes look up the pages of the next 32 tiles
-      const int key = first_key(tile + lane_id());
-      const bool is_used = tile + lane_id() < end_tile_ && key < length_;
-      page_ = is_used ? load_index(pages_of(call_.table, token_), call_.page_size.divide(key)) : -1;
-    }
-    const int page = from_lane(page_, turn), key = first_key(tile);
-    if (uint32_t(page) < uint32_t(call_.page_count)) {
-      const int64_t offset = key - call_.page_size.divide(key) * call_.page_size.value;
-      const char* start = &element_at(call_.cache, page);
-      const SharedAddress to = stage(tile) + target_;
+  // A lane for each of the next 32 tiles.
+  __device__ void fetch_pages(int tile) {
+    const int key = first_key_ + (tile + lane_id()) * kTileKeys;
+    page_ = {-1};
+    if (tile + lane_id() < tiles_ && key < length_) page_.fetch(pages_, call_.page_size.divide(key));
+  }
+
+  __device__ void find_sources(int tile) {
+    const uint32_t page = page_.get(), key = first_key_ + (tile + lane_id()) * kTileKeys;
+    const uint32_t slot = key - call_.page_size.divide(key) * call_.page_size.value;
+    source_ = {
+        &element_at(call_.cache, page) + slot * kCodeGroup,
+        page < uint32_t(call_.page_count) ? (call_.page_size.value - slot) * kCodeGroup + 4 * slot : 0};
+  }
+
+  // A page has all 16 keys, so those past the length are loaded too. It commits a group even after the last
+  // tile, so that a wait is always for the same number.
+  __device__ void load_keys(uint32_t tile) {
+    if (int(tile) < tiles_) {
+      if (tile % kWarpSize == 0) find_sources(tile), fetch_pages(tile + kWarpSize);
+      const auto* from = reinterpret_cast<const char*>(
+                             from_lane(reinterpret_cast<uint64_t>(source_.keys), tile % kWarpSize)) +
+                         16 * lane_id();
+      const uint32_t scales_at = from_lane(source_.scales, tile % kWarpSize);
+      // The shuffle hides from ptxas what the lanes have in common: see stream_async().
+      const SharedAddress to = from_lane(target_ + stage(tile), lane_id());
 #pragma unroll
-      for (int row = 0; row < kWarpKeys; row += 4) {
-        copy_async<16>(Slab::skip_rows(to, row), start + (offset + row) * kCodeGroup + lane_id() * 16,
-                       key + row + lane_id() / 8 < length_);
+      for (int row = 0; row < kWarpKeys; row += 4)
+        copy_async_under(policy_, Slab::skip_rows(to, row), from + row * kCodeGroup, scales_at != 0);
+      if (lane_id() < kWarpKeys / 4) {
+        float* const own = scales(tile) + 4 * lane_id();
+        scales_at != 0 ? copy_async<16>(shared_address(own), from + scales_at)
+                       : void(at<float4>(own) = {NAN, NAN, NAN, NAN});
       }
-      const char* page_scales = start + int64_t{call_.page_size.value} * kCodeGroup;
-      if (lane_id() < kWarpKeys)
-        copy_async<4>(shared_address(scales(tile) + lane_id()), page_scales + 4 * (offset + lane_id()),
-                      key + lane_id() < length_);
-    } else if (lane_id() < kWarpKeys) {
-      scales(tile)[lane_id()] = NAN;
     }
     commit_copies();
   }
 
   const LogitsCall& call_;
   Shared& shared_ = at<Shared>(dynamic_shared());
-  const int token_, length_, first_tile_, end_tile_, warp_ = warp_id();
-  const uint32_t target_ = pinned(Slab::offset(lane_id() / 8, lane_id() % 8));
-  int page_ = -1;
+  const int warp_ = warp_id(), token_, length_, first_key_, tiles_;
+  const Indices pages_ =
+      skip_indices(call_.table.pages.indices, call_.request_tokens.divide(token_) * call_.table.pages.stride);
+  const SharedAddress ring_ = shared_address(shared_.keys[warp_]);
+  const uint32_t target_ = pinned(ring_ + Slab::offset(lane_id() / 8, lane_id() % 8));
+  const uint32_t operand_ = pinned(ring_ + Slab::operand_offset());
+  const uint64_t policy_ = eviction_policy(call_.is_read_once);
+  PendingIndex page_;
+  Source source_ = {};
 };
 
-__global__ void __launch_bounds__(kWarps* kWarpSize, kBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(kWarps* kWarpSize, kMostBlocks)
     indexer_logits_kernel(const __grid_constant__ LogitsCall call) {
+  const TokenTable& table = call.table;
+  // Plain loads, since the second look at a length should find it in L1.
   const auto own_length = [&](int first) {
-    return first + lane_id() < call.table.tokens ? length_of(call.table, first + lane_id()) : 0;
+    const uint32_t token = min(first + lane_id(), table.tokens - 1);
+    const int* words = static_cast<const int*>(table.lengths.data) + (token << table.lengths.is_64_bit);
+    const uint32_t low = words[0], high = table.lengths.is_64_bit ? words[1] : 0;
+    return first + lane_id() >= table.tokens               ? 0
+           : high != 0 || low > uint32_t(table.max_length) ? -1
+                                                           : int(low);
   };
-  const auto tiles_of = [&](int length) { return ceil_div(length < 0 ? call.columns : length, kTileKeys); };
+  const auto tiles_of = [&](int length) -> int {
+    return ceil_div<uint32_t>(length < 0 ? call.columns : length, kTileKeys);
+  };
+  const auto cost_of = [&](int tiles) { return tiles > 0 ? tiles + kStartTiles : 0; };
   warm_parameters(call);
   wait_for_prior_kernels();
   let_next_kernel_start();
 
-  uint32_t own_tiles = 0;
-#pragma unroll 4
-  for (int first = 0; first < call.table.tokens; first += kWarpSize) own_tiles += tiles_of(own_length(first));
-  const int64_t total = sum_lanes<1, kWarpSize, long long>(own_tiles);
-  const int share = static_cast<int>(ceil_div<int64_t>(total, gridDim.x));
+  int length = own_length(0);
+  uint32_t own_cost = 0;
+#pragma unroll 1
+  for (int first = kWarpSize; first < table.tokens; first += 4 * kWarpSize) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) own_cost += cost_of(tiles_of(own_length(first + i * kWarpSize)));
+  }
+  const int share =
+      call.blocks.divide(__reduce_add_sync(kAllLanes, own_cost + cost_of(tiles_of(length))) + gridDim.x - 1);
 
   // Counts tiles from the start of the block's share.
-  int64_t position = -int64_t{blockIdx.x} * share;
+  int position = -int(blockIdx.x) * share;
 #pragma unroll 1
-  for (int first = 0; first < call.table.tokens && position < share; first += kWarpSize) {
-    const int length = own_length(first), tiles = tiles_of(length), through = inclusive_sum(tiles);
-    const int64_t start = position + through - tiles;
-    const auto own_tile = [&](int64_t tile) { return tile < 0 ? 0 : tile > tiles ? tiles : int(tile); };
-    const int first_tile = own_tile(-start), end_tile = own_tile(share - start);
-    position += from_lane(through, kWarpSize - 1);
+  for (int first = 0;; length = own_length(first)) {
+    const int tiles = tiles_of(length), before = position;
+    position += __reduce_add_sync(kAllLanes, cost_of(tiles));
+    if (position > 0) {
+      const int start = before + inclusive_sum(cost_of(tiles)) - tiles;
+      const int first_tile = max(-start, 0), end_tile = min(share - start, tiles);
 #pragma unroll 1
-    for (uint32_t owners = __ballot_sync(kAllLanes, first_tile < end_tile); owners != 0;
-         owners &= owners - 1) {
-      const int lane = __popc(~owners & (owners - 1));
-      Segment(call, first + lane, from_lane(length, lane), from_lane(first_tile, lane),
-              from_lane(end_tile, lane))
-          .run();
+      for (uint32_t owners = __ballot_sync(kAllLanes, first_tile < end_tile); owners != 0;) {
+        const int lane = 31 - __clz(owners);
+        owners ^= 1u << lane;
+        Segment(call, first + lane, from_lane(length, lane), from_lane(first_tile, lane),
+                from_lane(end_tile, lane))
+            .run();
+      }
     }
+    if ((first += kWarpSize) >= table.tokens || position >= share) return;
   }
 }
 
 }  // namespace
 
 void indexer_logits(const LogitsParams& params, const Gpu& gpu) {
-  const LogitsCall call = {params, Divisor(params.table.page_size)};
-  const int64_t most_tiles = int64_t{params.table.tokens} * ceil_div(params.columns, kTileKeys);
-  const int blocks = std::min<int64_t>(most_tiles, kBlocksPerMultiprocessor * gpu.device.multiprocessors);
+  const TokenTable& table = params.table;
+  const DeviceFacts& device = gpu.device;
+  const int64_t most_tiles = int64_t{table.tokens} * (ceil_div(params.columns, kTileKeys) + kStartTiles);
+  if (most_tiles > INT32_MAX / 2)
+    fail("decodeops: indexer_logits cannot score ", table.tokens, " rows of ", params.columns, " keys");
+  // Two blocks keep memory nearly as busy, and leave room for one of topk_indices to start early.
+  const int resident = table.tokens <= device.multiprocessors ? 2 : kMostBlocks;
+  const int blocks = std::min<int64_t>(most_tiles, resident * device.multiprocessors);
+  const LogitsCall call = {params, Divisor(table.page_size), Divisor(table.request_tokens), Divisor(blocks),
+                           table.request_tokens == 1};
   // With room for one block more, some multiprocessors would get it and finish late.
-  const int shared_bytes =
-      std::max<int>(sizeof(Shared), gpu.device.max_shared_bytes / (kBlocksPerMultiprocessor + 1));
+  const int shared_bytes = std::max<int>(sizeof(Shared), device.max_shared_bytes / (resident + 1));
   launch<indexer_logits_kernel>(gpu, {dim3(blocks), kWarps * kWarpSize, shared_bytes}, call);
 }
 

@@ -50,8 +50,9 @@ class Cluster {
     Settings settings;
   };
 
-  // A block must have started before another writes to it.
-  __device__ Cluster() {
+  // Of all the blocks that were launched together, or of the first alone. A block must have started before
+  // another writes to it.
+  __device__ explicit Cluster(int size = gridDim.y) : size_(size) {
     if (blocks() == 1) return;
     if (threadIdx.x < 2) memory().landed[threadIdx.x].init_unfenced(1), fence_barrier_init();
     meet_cluster();
@@ -59,7 +60,7 @@ class Cluster {
 
   __device__ static Memory& memory() { return at<Memory>(dynamic_shared()); }
   __device__ static Rank* list() { return memory().list; }
-  __device__ static int blocks() { return gridDim.y; }
+  __device__ int blocks() const { return size_; }
   __device__ static int block_size() { return blockDim.x; }
 
   // Within the block
@@ -276,6 +277,7 @@ class Cluster {
   static constexpr uint32_t kInboxSide = 8, kInboxPhase = 16;  // The low bits of a count of reductions
   __device__ int side(uint32_t bit) const { return (state_ & bit) != 0; }
 
+  const int size_;
   uint32_t state_ = 0;
 };
 

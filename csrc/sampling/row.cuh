@@ -111,9 +111,9 @@ class Row {
   // has left them in L2.
   template <class IsWanted, class Visit>
   __device__ void for_each_tile(IsWanted is_wanted, Visit visit) const {
-    const int warps = Cluster::blocks() * warp_count();
+    const int warps = int(gridDim.y) * warp_count();
 #pragma unroll 1
-    for (int first = warp_ * Cluster::blocks() + blockIdx.y; first < tiles(); first += kWarpSize * warps) {
+    for (int first = warp_ * int(gridDim.y) + blockIdx.y; first < tiles(); first += kWarpSize * warps) {
       const int mine = first + lane_id() * warps;
       uint32_t wanted = __ballot_sync(kAllLanes, mine < tiles() && is_wanted(summary(mine)));
 #pragma unroll 1

@@ -1,160 +1,474 @@
 // topk_indices: the places of each row's k best logits, in rising order.
 //
-// A cluster has a row, and each of its warps a run of tiles. One pass finds the range of the values, the
-// search finds the k-th rank, and a last pass writes out what reaches it.
+// A cluster has a row, and each of its warps a run of tiles. A first pass counts the tokens in bins that a
+// sample of the row suggests. A second marks those above the k-th best's bin with a bit each, and lists those
+// in it, as a rule a few dozen. If they are many more, sampling's search goes on from that bin. The best of
+// the list are marked too, and the result is read off the marks.
+#include "core/dispatch.h"
+#include "device/tile.cuh"
 #include "device/token_table.cuh"
 #include "sampling/search.cuh"
 
 namespace decodeops::sampling {
 namespace {
 
+constexpr int kThreads =
+    512;  // Such a block fits on a multiprocessor beside indexer_logits's, and can start early
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kCodes =
+    kWarpSize * kWarpSize;        // The histogram's bins. One more takes all that lies below them
+constexpr int kMostListed = 256;  // Without the search
+constexpr int kMostMarkBytes = 32 << 10, kMostStaged = 4096;  // In shared memory
+
+using Marks = uint16_t;  // A bit for each of a lane's tokens in a tile
+
 struct TopkCall : TopkParams {
-  Divisor page_size;
+  Divisor page_size, cluster_warps;
+  int block_marks = 0;
+  Marks* marks = nullptr;  // [rows, blocks, block_marks], unless shared memory has them
 };
 
-// A warp's run of a row. NaN reads as infinity. Past the row's end lies -inf, which ranks below all the rest.
+// kCodes equal steps down from the value origin - span. The span is a power of two and differences are
+// rounded up, so that going back from a code is exact, as it is for Bins. These take no integer arithmetic.
+struct alignas(16) Steps {
+  float origin, span, per_span;
+
+  // Where in a histogram the value counts. NaN gets the first bin, as infinity does.
+  __device__ uint32_t& bin_of(float value, uint32_t* histogram) const {
+    constexpr float kBase = (1 << 23) / kCodes;  // Where floats are 1 / kCodes apart
+    const float fraction = __saturatef(fmaf(__fsub_ru(origin, value), per_span, -1));
+    const SharedAddress base = pinned(shared_address(histogram) - 4 * bits_as<uint32_t>(kBase));
+    return at<uint32_t>(shared_pointer(base + 4 * bits_as<uint32_t>(__fsub_ru(fraction, -kBase))));
+  }
+
+  __device__ float lowest_in(int code) const {
+    return code == kCodes ? -INFINITY : __fsub_ru(origin, span * (1 + code * (1.f / kCodes)));
+  }
+};
+
+// The values from `bottom` up to, but without, `ceiling`. That is NaN if there is none.
+struct alignas(16) Bracket {
+  float bottom, ceiling;
+  uint32_t size, remaining;  // How many tokens it has, and how many of them are among the best k
+};
+
+enum Message { kRunCounts, kBinCounts, kListed, kMessages };  // What the blocks of a cluster send each other
+
+// The marks follow it.
+struct Shared {
+  union {
+    Cluster::Memory search;
+    struct {
+      alignas(128) uint32_t histogram[kCodes + kWarpSize];
+      uint32_t counts[kListed][1 + kMaxClusterSize][kWarpSize];  // The block's own, and then each one's
+      Rank list[kMostListed];
+    } first;
+    uint32_t staged[kMostStaged];
+  };
+  Barrier landed[kMessages];
+  Steps steps;
+  Bracket bracket;
+  uint32_t first_slot, next_slot;  // Of the block's part of the list
+  uint32_t marked[1 + kWarps];     // By the blocks before this one, and then by each warp
+};
+
+__device__ inline Shared& shared() { return at<Shared>(dynamic_shared()); }
+
+// Two of a row's tokens for each lane of the first warp, on their way from memory.
+template <DType kDType>
+class Sample {
+ public:
+  __device__ void fetch(const char* row, uint32_t length) {
+    if (threadIdx.x >= kWarpSize || length == 0) return;
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      tokens_[i] = (&at<Bits>(row))[(4 * threadIdx.x + 2 * i + 1) * length / (4 * kWarpSize)];
+  }
+
+  // They cover the finite values, and room is left mostly above them, where the k-th best of a long row is.
+  __device__ Steps steps() const {
+    float best = -FLT_MAX, least = FLT_MAX;
+#pragma unroll
+    for (const Bits token : tokens_) {
+      const float value = load_float(&token, 0, kDType);
+      if (fabsf(value) < 0x1p120f) best = fmaxf(best, value), least = fminf(least, value);
+    }
+    const auto greatest = [](float x) { return value_of_key(__reduce_max_sync(kAllLanes, key_of(x))); };
+    best = greatest(best), least = -greatest(-least);
+    if (best < least) best = least = 0;
+    const int field = exponent_field(fmaxf(1.25f * (best - least), 0x1p-100f)) + 1;
+    const float span = power_of_two(field);
+    return {best + 0.75f * (span - (best - least)) + span, span, power_of_two(254 - field)};
+  }
+
+ private:
+  using Bits = std::conditional_t<kDType == DType::f32, float, uint16_t>;
+  Bits tokens_[2] = {};
+};
+
+// values[i] without an array in local memory.
+template <int kCount>
+__device__ inline float pick(const float (&values)[kCount], int i) {
+  if constexpr (kCount == 1) {
+    return values[0];
+  } else {
+    float half[kCount / 2];
+#pragma unroll
+    for (int j = 0; j < kCount / 2; ++j) half[j] = i & 1 ? values[2 * j + 1] : values[2 * j];
+    return pick(half, i >> 1);
+  }
+}
+
+// Writes the token index_at(i) to every so many places of `out`: as it is, or as its slot.
+template <class IndexAt>
+__device__ inline void write_places(const TopkCall& call, int32_t* out, uint32_t first, uint32_t end,
+                                    uint32_t step, IndexAt index_at) {
+  constexpr int kAtOnce = 5;
+#pragma unroll 1
+  for (; first < end; first += kAtOnce * step) {
+    int places[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) places[i] = first + i * step < end ? index_at(first + i * step) : 0;
+    if (call.table.pages.indices.data) {
+      const Indices pages = pages_of(call.table, blockIdx.x);
+      PendingIndex pending[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) pending[i].fetch(pages, call.page_size.divide(places[i]));
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int64_t slot =
+            (int64_t{pending[i].get()} - call.page_size.divide(places[i])) * call.page_size.value + places[i];
+        places[i] = slot < 0 || slot > INT32_MAX ? kBadSlot : static_cast<int>(slot);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i * step < end) out[first + i * step] = places[i];
+    }
+  }
+}
+
+// A warp's run of a row. NaN counts as infinity. Past the row's end lies -inf, which ranks below all the
+// rest.
+template <DType kDType>
 class Run {
  public:
-  __device__ Run(const Rows<1>& logits, int length) : logits_(logits), length_(length) {
-    const int tiles = ceil_div(length, kTileTokens), warps = Cluster::blocks() * warp_count();
-    const int warp = blockIdx.y * warp_count() + warp_id();
-    first_tile_ = warp * tiles / warps, end_tile_ = (warp + 1) * tiles / warps;
+  __device__ explicit Run(const TopkCall& call)
+      : call_(call),
+        marks_(call.marks ? call.marks + (int64_t{blockIdx.x} * gridDim.y + blockIdx.y) * call.block_marks
+                          : &at<Marks>(&shared() + 1)) {}
+
+  __device__ void find(int length) {
+    const int tiles = ceil_div<uint32_t>(length, kTileTokens);
+    // One block is done with a tile for each warp before a cluster would be.
+    length_ = length, blocks_ = tiles <= kWarps ? 1 : gridDim.y;
+    warp_tiles_ = call_.cluster_warps.divide(tiles + call_.cluster_warps.value - 1);
+    block_tile_ = blockIdx.y * kWarps * warp_tiles_;
+    first_tile_ = block_tile_ + warp_ * warp_tiles_, end_tile_ = min(first_tile_ + warp_tiles_, tiles);
   }
 
-  __device__ int first() const { return first_tile_ * kTileTokens; }
-  __device__ bool has(int index) const { return index >= first() && index < end_tile_ * kTileTokens; }
-  __device__ static int index(int tile, int i) {
-    return lane_quad(tile, i / kQuadSize) * kQuadSize + i % kQuadSize;
+  __device__ void start() const {
+    if (first_tile_ < end_tile_) load(first_tile_, first_tile_ + 1);
   }
 
-  // Calls visit(the lane's values, tile).
-  template <class Visit>
-  __device__ void for_each_tile(Visit visit) const {
-    FilterParams row = {logits_};
-    row.columns = length_;
+  __device__ const char* row() const { return row_; }
+  __device__ int blocks() const { return blocks_; }
+
+  // After start().
+  __device__ void count(Steps steps) const {
 #pragma unroll 1
-    for (int tile = first_tile_; tile < end_tile_; ++tile) {
-      if (tile + 1 < end_tile_) prefetch_tile(row, tile + 1);
-      float values[kLaneTokens];
-      load_tokens<kQuadSize>(values, row, index(tile, 0));
+    for (int tile = first_tile_; tile < end_tile_;) {
 #pragma unroll
-      for (float& value : values) value = fminf(value, INFINITY);
-      visit(values, tile);
+      for (const float value : values_) atomicAdd(&steps.bin_of(value, shared().first.histogram), 1u);
+      if (++tile < end_tile_) load(tile, tile + 1);
     }
   }
 
-  // As Row's. It also counts this thread's tokens above `high`, which spares a pass.
+  // Marks the tokens from `ceiling` up. Of those from `bottom` up to it, it marks the ones for which
+  // visit(value, index) says so. It goes backwards: from the tile that count() has left in the registers,
+  // through those in L2.
+  template <class Visit>
+  __device__ void mark(float bottom, float ceiling, Visit visit) const {
+    uint32_t marked = 0;
+#pragma unroll 1
+    for (int tile = end_tile_ - 1; tile >= first_tile_;) {
+      uint32_t above = bits_from(ceiling) & (ceiling == ceiling ? ~0u : 0);
+#pragma unroll 1
+      for (uint32_t close = bits_from(bottom) ^ above; close != 0;) {
+        const int i = 31 - __clz(close), index = lane_quad(tile, i >> 2) * kQuadSize + (i & 3);
+        close ^= 1 << i;
+        above |= uint32_t{visit(fminf(pick(values_, i), INFINITY), index)} << i;
+      }
+      marks_of(tile)[lane_id()] = above;
+      marked += __popc(above);
+      if (--tile >= first_tile_) load(tile, tile - 1);
+    }
+    marked = __reduce_add_sync(kAllLanes, marked);
+    if (lane_id() == 0) shared().marked[1 + warp_] = marked;
+  }
+
+  // As Row's. It also marks the tokens above `high`.
   template <class Visit>
   __device__ void for_each_between(Rank low, Rank high, Visit visit) const {
-    above = 0;
-    for_each_tile([&](const float (&values)[kLaneTokens], int tile) {
-#pragma unroll
-      for (int i = 0; i < kLaneTokens; ++i) {
-        if (!reaches(values[i], index(tile, i), low)) continue;
-        reaches(values[i], index(tile, i), high + 1) ? void(++above) : visit(values[i], index(tile, i));
-      }
+    memset(values_, 0, sizeof(values_));  // So that they hold no registers between the passes
+    if (first_tile_ < end_tile_) load(end_tile_ - 1, end_tile_ - 2);
+    mark(value_of(low), value_of(high + (Rank{1} << 32)), [&](float value, int index) {
+      const Rank rank = rank_of(value, index);
+      if (rank >= low && rank <= high) visit(value, index);
+      return rank > high;
     });
   }
 
-  mutable uint32_t above = 0;
+  // Any token of the row, by any thread.
+  __device__ void mark_one(uint32_t index) const {
+    const int tile = index / kTileTokens, quad = index / kQuadSize;
+    if (tile >= block_tile_ + kWarps * warp_tiles_) return;
+    const int owner = tile < block_tile_ ? 0 : 1 + int(__fdividef(tile - block_tile_ + 0.5f, warp_tiles_));
+    atomicAdd(shared().marked + owner, 1u);
+    const int bit = quad / kWarpSize % kLaneQuads * kQuadSize + index % kQuadSize + quad % 2 * kLaneTokens;
+    if (owner > 0) atomicAdd(&at<uint32_t>(marks_of(tile)) + quad % kWarpSize / 2, 1u << bit);
+  }
+
+  // The lanes cut the run into equal parts, and list their marks' indices. Scattered stores are slow, so
+  // these pass through shared memory if they fit.
+  __device__ void write_marked(int32_t* out) const {
+    const int count = end_tile_ - first_tile_, first = first_tile_ * kWarpSize + lane_id() * count;
+    if (count <= 0) return;
+    const uint32_t earlier =
+        __reduce_add_sync(kAllLanes, lane_id() <= warp_ ? shared().marked[lane_id()] : 0);
+    const uint32_t total = shared().marked[1 + warp_];
+    uint32_t chosen = 0, own = 0;
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) own += __popc(chosen = neighbours(first + i));
+    const uint32_t end = earlier + inclusive_sum(own);
+    const auto write_through = [&](uint32_t* indices) {
+      uint32_t* entry = indices + end;
+#pragma unroll 1
+      for (int i = count - 1;; chosen = neighbours(first + i)) {
+#pragma unroll 1
+        while (chosen != 0) {
+          const int bit = 31 - __clz(chosen);
+          chosen ^= 1 << bit;
+          *--entry = (first + i) * kLaneTokens + bit;
+        }
+        if (--i < 0) break;
+      }
+      __syncwarp();
+      write_places(call_, out, earlier + lane_id(), earlier + total, kWarpSize,
+                   [&](int i) { return indices[i]; });
+    };
+    call_.k <= kMostStaged ? write_through(shared().staged) : write_through(&at<uint32_t>(out));
+  }
 
  private:
-  const Rows<1>& logits_;
-  const int length_;
-  int first_tile_, end_tile_;
-};
+  __device__ Marks* marks_of(int tile) const { return marks_ + uint32_t(tile - block_tile_) * kWarpSize; }
 
-// The tokens from rank `floor` up are chosen, and so many of them lie before a warp's run.
-struct Choice {
-  Rank floor;
-  int earlier;
-};
+  // The marks of the 16 tokens from 16 * i on, which four lanes have made.
+  __device__ uint32_t neighbours(uint32_t i) const {
+    const uint2 four = at<uint2>(marks_of(i / kWarpSize) + i % 8 * 4);
+    const int shift = i % kWarpSize / 8 * kQuadSize;
+    const uint32_t quads = (four.x >> shift & 0xF000F) | (four.y >> shift & 0xF000F) << 8;
+    return (quads | quads >> 12) & 0xFFFF;
+  }
 
-__device__ Choice choose(Cluster& cluster, const Run& run, int k) {
-  float best = -INFINITY,
-        least = INFINITY;  // The second passes over masked tokens, or they would blunt the bins
-  run.for_each_tile([&](const float (&values)[kLaneTokens], int) {
+  // Of the values that are not below this one. They add up in a float, since the GPU has twice the units for
+  // that.
+  __device__ uint32_t bits_from(float least) const {
+    float bits = 0x1p23f;
 #pragma unroll
-    for (const float value : values) {
-      best = fmaxf(best, value);
-      if (value > -INFINITY) least = fminf(least, value);
-    }
-  });
-  const uint2 keys = cluster.greatest({key_of(best), key_of(-least)});
+    for (int i = 0; i < kLaneTokens; ++i) bits = fmaf(float(!(values_[i] < least)), 1 << i, bits);
+    return bits_as<uint32_t>(bits) & 0xFFFF;
+  }
 
-  const auto one = [](float) { return Amount{1}; };
-  Search search(cluster, run, one, false, floor_of(-INFINITY), rank_of(value_of_key(keys.x), 0), k);
-  search.narrow(-value_of_key(keys.y), [&](Amount) { return search.remaining; });
-  search.is_crowded = false;  // Only a gather finds out that all the tokens tie
-  search.finish();
+  __device__ void load(int tile, int next) const {
+    FilterParams row = {{row_, {0}, kDType}};
+    row.columns = length_;
+    load_tokens<kQuadSize>(values_, row, lane_quad(tile, 0) * kQuadSize);
+    if (next >= first_tile_ && next < end_tile_) prefetch_tile(row, next);
+  }
 
-  const int listed = static_cast<int>(search.remaining);
-  uint32_t count = run.above;
-#pragma unroll 1
-  for (int slot = lane_id(); slot < listed; slot += kWarpSize)
-    count += run.has(index_of(Cluster::list()[slot]));
-  count = __reduce_add_sync(kAllLanes, count);
-  const int warp = warp_id();
-  if (lane_id() == 0) cluster.outbox()[warp] = count;
-  cluster.post();
-  uint32_t earlier = 0;
+  const TopkCall& call_;
+  char* const row_ = pinned(typed_row_at<kDType>(call_.logits, blockIdx.x));
+  const int warp_ = warp_id();
+  Marks* const marks_;  // The block's
+  int length_, blocks_, warp_tiles_, block_tile_, first_tile_, end_tile_;
+  mutable float values_[kLaneTokens] = {};
+};
+
+// A lane's count, summed over the cluster's blocks and over those before this one.
+struct Counts {
+  uint32_t all, earlier;
+};
+
+__device__ inline Counts across_blocks(uint32_t own, int blocks, Message message) {
+  if (blocks == 1) return {own, 0};
+  auto& inbox = shared().first.counts[message];
+  Barrier& landed = shared().landed[message];
+  if (lane_id() == 0) arrive_expecting(landed, blocks * sizeof(inbox[0]));
+  inbox[0][lane_id()] = own;
+  __syncwarp();
+  const int first = lane_id() % 8 * 4;
+#pragma unroll
+  for (int block = lane_id() / 8, i = 0; i < kMaxClusterSize / 4; ++i, block += 4) {
+    if (block < blocks)
+      send_to_block(shared_address(inbox[1 + blockIdx.y] + first), block, at<float4>(inbox[0] + first),
+                    landed);
+  }
+  landed.wait(0);
+  Counts counts = {};
 #pragma unroll
   for (int block = 0; block < kMaxClusterSize; ++block) {
-    const int warps = block < int(blockIdx.y) ? warp_count() : block == int(blockIdx.y) ? warp : 0;
-    if (lane_id() < warps) earlier += static_cast<uint32_t>(cluster.read(block, lane_id()));
+    if (block == int(blockIdx.y)) counts.earlier = counts.all;
+    if (block < blocks) counts.all += inbox[1 + block][lane_id()];
   }
-  return {Cluster::list()[listed - 1], static_cast<int>(__reduce_add_sync(kAllLanes, earlier))};
+  return counts;
 }
 
-// What a quad's first token is written as: its index, its slot, or a negative number if its page is bad.
-__device__ int place_of(const TopkCall& call, Indices pages, int index) {
-  if (!call.table.pages.indices.data) return index;
-  const int entry = call.page_size.divide(index);
-  const int64_t slot = int64_t{load_index(pages, entry) - int64_t{entry}} * call.page_size.value + index;
-  return slot < 0 || slot > INT32_MAX ? -1 : static_cast<int>(slot);
+// By one warp, whose lanes first take a run of bins each, and then the bins of one run.
+__device__ inline void find_bracket(Steps steps, int blocks, uint32_t k) {
+  const uint32_t* histogram = shared().first.histogram;
+  uint32_t own = 0;
+#pragma unroll
+  for (int i = 0; i < kWarpSize / 4; ++i) {
+    const uint4 four = load_shared(shared_address(histogram) + Swizzled<128>::offset(lane_id(), i));
+    own += four.x + four.y + four.z + four.w;
+  }
+  const auto sum_before = [](int lane, uint32_t x) {
+    return __reduce_add_sync(kAllLanes, lane_id() < lane ? x : 0);
+  };
+  const Counts runs = across_blocks(own, blocks, kRunCounts);
+  const int run = __popc(__ballot_sync(kAllLanes, inclusive_sum(runs.all) < k)),
+            code = run * kWarpSize + lane_id();
+  k -= sum_before(run, runs.all);
+
+  const Counts bins = across_blocks(histogram[code], blocks, kBinCounts);
+  const uint32_t through = inclusive_sum(bins.all), before = through - bins.all;
+  const uint32_t earlier =
+      __reduce_add_sync(kAllLanes, (lane_id() < run ? runs.earlier : 0) + (through < k ? bins.earlier : 0));
+  if (before < k && k <= through) {
+    shared().bracket = {steps.lowest_in(code), code > 0 ? steps.lowest_in(code - 1) : NAN, bins.all,
+                        k - before};
+    shared().first_slot = shared().next_slot = bins.earlier;
+    shared().marked[0] = earlier;
+  }
 }
 
-__device__ void write_choice(const TopkCall& call, const Run& run, Choice choice, int32_t* out) {
-  const Indices pages = pages_of(call.table, blockIdx.x);
-  run.for_each_tile([&](const float (&values)[kLaneTokens], int tile) {
-    uint32_t chosen = 0, counts = 0;  // A bit for each token, and a byte for each quad
-#pragma unroll
-    for (int i = 0; i < kLaneTokens; ++i)
-      chosen |= uint32_t{reaches(values[i], Run::index(tile, i), choice.floor)} << i;
-    int places[kLaneQuads];
-#pragma unroll
-    for (int quad = 0; quad < kLaneQuads; ++quad) {
-      const int count = __popc(chosen >> quad * kQuadSize & 0xF);
-      counts |= count << 8 * quad;
-      places[quad] = count > 0 ? place_of(call, pages, Run::index(tile, quad * kQuadSize)) : 0;
-    }
-    const uint32_t through = inclusive_sum(counts), totals = from_lane(through, kWarpSize - 1);
-#pragma unroll
-    for (int quad = 0; quad < kLaneQuads; ++quad) {
-      int at = choice.earlier + ((through - counts) >> 8 * quad & 0xFF);
-#pragma unroll
-      for (int i = 0; i < kQuadSize; ++i) {
-        if (chosen >> (quad * kQuadSize + i) & 1) out[at++] = places[quad] < 0 ? kBadSlot : places[quad] + i;
-      }
-      choice.earlier += totals >> 8 * quad & 0xFF;
-    }
+// Every block gets a list of the bracket's tokens. Eight lanes then count the entries that beat one.
+template <DType kDType>
+__device__ inline void mark_by_list(const Run<kDType>& run, const Bracket& bracket) {
+  constexpr int kLanes = kMaxClusterSize;
+  Rank* const list = shared().first.list;
+  run.mark(bracket.bottom, bracket.ceiling, [&](float value, int index) {
+    list[atomicAdd(&shared().next_slot, 1u)] = rank_of(value, index);
+    return false;
   });
+  __syncthreads();
+  const uint32_t lane = threadIdx.x % kLanes;
+  if (run.blocks() > 1) {
+    const uint32_t first = shared().first_slot, end = shared().next_slot;
+    Barrier& landed = shared().landed[kListed];
+    if (threadIdx.x == 0) arrive_expecting(landed, (bracket.size - (end - first)) * sizeof(Rank));
+#pragma unroll 1
+    for (uint32_t slot = first + threadIdx.x / kLanes; slot < end; slot += kThreads / kLanes) {
+      if (lane != blockIdx.y && int(lane) < run.blocks())
+        send_to_block(shared_address(list + slot), lane, list[slot], landed);
+    }
+    landed.wait(0);
+  }
+#pragma unroll 1
+  for (uint32_t first = warp_id() * (kWarpSize / kLanes); first < bracket.size; first += kThreads / kLanes) {
+    const uint32_t slot = first + lane_id() / kLanes;
+    const Rank mine = slot < bracket.size ? list[slot] : 0;
+    uint32_t place = 0;
+#pragma unroll 1
+    for (uint32_t other = lane; other < bracket.size; other += 4 * kLanes) {
+#pragma unroll
+      for (int i = 0; i < 4 * kLanes; i += kLanes)
+        place += (other + i < bracket.size ? list[other + i] : 0) > mine;
+    }
+    if (sum_lanes<1, kLanes>(place) < bracket.remaining && lane == 0) run.mark_one(index_of(mine));
+  }
+  __syncthreads();
 }
 
-__global__ void __launch_bounds__(kMaxThreads) topk_indices_kernel(const __grid_constant__ TopkCall call) {
-  Cluster cluster;
+template <DType kDType>
+__device__ inline void mark_by_search(const Run<kDType>& run, const Bracket& bracket) {
+  Cluster cluster(run.blocks());
+  const auto one = [](float) { return Amount{1}; };
+  const Rank high = bracket.ceiling == bracket.ceiling ? floor_of(bracket.ceiling) - 1 : rank_of(INFINITY, 0);
+  Search search(cluster, run, one, false, floor_of(bracket.bottom), high, bracket.remaining);
+  search.finish();
+  const uint32_t marked =
+      __reduce_add_sync(kAllLanes, lane_id() < kWarps ? shared().marked[1 + lane_id()] : 0);
+  if (threadIdx.x == 0) cluster.outbox()[0] = marked;
+  cluster.post();
+  const uint32_t earlier =
+      __reduce_add_sync(kAllLanes, lane_id() < int(blockIdx.y) ? uint32_t(cluster.read(lane_id(), 0)) : 0);
+  if (threadIdx.x == 0) shared().marked[0] = earlier;
+  __syncthreads();
+  for_each_slot(static_cast<int>(search.remaining),
+                [&](int slot) { run.mark_one(index_of(Cluster::list()[slot])); });
+  __syncthreads();
+  cluster.disband();
+}
+
+template <DType kDType>
+__global__ void __launch_bounds__(kThreads, kIsHopper ? kMaxThreads / kThreads : 1)
+    topk_indices_kernel(const __grid_constant__ TopkCall call) {
+  warm_parameters(call);
+  // A load into a uniform register would stall the warp at once, so the compiler must not see that it is one.
+  const uint32_t own_row = from_lane(blockIdx.x + lane_id(), lane_id()) - lane_id();
+  PendingIndex pending = fetch_index(call.table.lengths, own_row);
+  for_each_slot(kCodes + kWarpSize, [](int bin) { shared().first.histogram[bin] = 0; });
+  if (gridDim.y > 1) {
+    if (lane_id() == 0 && threadIdx.x / kWarpSize < kMessages)
+      shared().landed[threadIdx.x / kWarpSize].init_unfenced(1), fence_barrier_init();
+    meet_cluster();  // A block must have started before another writes to it
+  }
+  Run<kDType> run(call);
+  Sample<kDType> sample;
+  const auto settled = [&] { return checked_length(call.table, from_lane(pending.get(), 0)); };
+  int length = settled();
+  run.find(max(length, 0));
   wait_for_prior_kernels();
   let_next_kernel_start();
-  const int checked = length_of(call.table, blockIdx.x), length = max(checked, 0);
-  const Run run(call.logits, length);
+
+  // The loads go by the early look at the length, and are repeated if that was not final.
+  pending = fetch_index(call.table.lengths, own_row);
+  sample.fetch(run.row(), max(length, 0)), run.start();
+  if (__builtin_expect(length != settled(), 0)) {
+    length = settled();
+    run.find(max(length, 0));
+    sample.fetch(run.row(), max(length, 0)), run.start();
+  }
   int32_t* const out = call.out + int64_t{blockIdx.x} * call.k;
+  if (__builtin_expect(length <= call.k, 0)) {
+    const int own = blockIdx.y * kThreads + threadIdx.x, threads = gridDim.y * kThreads;
+    write_places(call, out, own, max(length, 0), threads, [](int i) { return i; });
 #pragma unroll 1
-  for (int i = length + blockIdx.y * blockDim.x + threadIdx.x; i < call.k;
-       i += Cluster::blocks() * blockDim.x)
-    out[i] = checked < 0 ? kBadSlot : -1;
-  const Choice all = {rank_of(-INFINITY, length - 1), run.first()};
-  write_choice(call, run, length > call.k ? choose(cluster, run, call.k) : all, out);
-  cluster.disband();
+    for (int i = max(length, 0) + own; i < call.k; i += threads) out[i] = length < 0 ? kBadSlot : -1;
+    return;
+  }
+  if (int(blockIdx.y) >= run.blocks()) return;
+
+  const bool is_first_warp = warp_id() == 0;
+  if (is_first_warp) {
+    const Steps steps = sample.steps();
+    if (lane_id() == 0) shared().steps = steps;
+  }
+  __syncthreads();
+  const Steps steps = shared().steps;
+  run.count(steps);
+  __syncthreads();
+  if (is_first_warp) find_bracket(steps, run.blocks(), call.k);
+  __syncthreads();
+  const Bracket bracket = shared().bracket;
+  if (__builtin_expect(from_lane(bracket.size, 0) > kMostListed, 0)) {
+    mark_by_search(run, bracket);
+  } else {
+    mark_by_list(run, bracket);
+  }
+  run.write_marked(out);
 }
 
 }  // namespace
@@ -163,12 +477,17 @@ __global__ void __launch_bounds__(kMaxThreads) topk_indices_kernel(const __grid_
 // longest row can use.
 void topk_indices(const TopkParams& params, const Gpu& gpu) {
   const int rows = params.table.tokens, tiles = ceil_div(params.table.max_length, kTileTokens);
-  int blocks = std::clamp(ceil_div(tiles, kMaxThreads / kWarpSize), 1, kMaxClusterSize);
+  int blocks = std::clamp(ceil_div(tiles, kWarps), 1, kMaxClusterSize);
   while (blocks > 1 && gpu.device.clusters[blocks] < rows) --blocks;
-  int threads = rows > gpu.device.multiprocessors ? kMaxThreads / 2 : kMaxThreads;
-  while (threads > kMinThreads && threads / 2 >= tiles * kWarpSize) threads /= 2;
-  launch<topk_indices_kernel>(gpu, {dim3(rows, blocks), threads, sizeof(Cluster::Memory), blocks},
-                              TopkCall{params, Divisor(params.table.page_size)});
+  TopkCall call = {params, Divisor(params.table.page_size), Divisor(blocks * kWarps),
+                   kThreads * ceil_div(tiles, blocks * kWarps)};
+  const size_t mark_bytes = call.block_marks * sizeof(Marks);
+  if (mark_bytes > kMostMarkBytes) call.marks = static_cast<Marks*>(gpu.scratch(mark_bytes * rows * blocks));
+  const int shared_bytes = sizeof(Shared) + (call.marks ? 0 : mark_bytes);
+  with_float_type(params.logits.dtype, [&](auto dtype) {
+    launch<topk_indices_kernel<decltype(dtype)::value>>(
+        gpu, {dim3(rows, blocks), kThreads, shared_bytes, blocks}, call);
+  });
 }
 
 }  // namespace decodeops::sampling

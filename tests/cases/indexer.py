@@ -108,6 +108,8 @@ def choice_cases():
     yield case("whole-rows", lambda random: {"logits": random.normal((2, 1025), F16), "k": 1})
     yield case("slots", choice, lengths=[2100, 700], k=2048, page_size=48, drafts=2, index=torch.int64)
     yield case("cluster", choice, lengths=[40000, 900], k=2048, page_size=64, sanitize=True)
+    yield case("cluster-ties", choice, lengths=[33000, 17000], k=9000, levels=40, sanitize=True)
+    yield case("marks-in-scratch", choice, lengths=[20000, 3000], k=700, columns=2**21 + 1, sanitize=True)
     yield case("bf16-ties", choice, lengths=[17000], k=3000, dtype=BF16)
     for levels in (1, 3):
         yield case(f"levels{levels}", choice, lengths=[5000, 1500], k=1100, levels=levels, sanitize=True)

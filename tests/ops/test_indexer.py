@@ -106,12 +106,16 @@ HARD_ROWS = {
     "subnormal": lambda x: x * 1e-44,
     "neighbours": lambda x: 1 + x.round() * 2**-23,
     "rising": lambda x: x.sort().values,
+    "long-tails": lambda x: x**9,
+    "far-from-zero": lambda x: x + 1e5,
+    "mostly-zero": lambda x: x.where(x.abs() > 2.7, 0),
 }
 
 
 @pytest.mark.parametrize("change", HARD_ROWS.values(), ids=HARD_ROWS)
-def test_hard_rows(backend, change):
-    assert_right(backend, "topk_indices", {"logits": change(Random().normal((1, 3001))), "k": 1200})
+@pytest.mark.parametrize(("length", "k"), [(3001, 3), (3001, 1200), (3001, 2999), (17001, 2048)])
+def test_hard_rows(backend, change, length, k):
+    assert_right(backend, "topk_indices", {"logits": change(Random().normal((1, length))), "k": k})
 
 
 def test_the_chosen_values_are_torchs(backend):
