@@ -6,11 +6,16 @@
 
 namespace decodeops::lightning {
 
-// Negative if there is none. Without a table of slots, an entry is its own.
+// Negative if it is outside the pool.
+template <class Params>
+__device__ inline int checked_slot(const Params& params, int slot) {
+  return slot < params.slot_count ? slot : -1;
+}
+
+// Without a table of slots, an entry is its own.
 template <class Params>
 __device__ inline int slot_of(const Params& params, int entry) {
-  const int slot = params.slots.data ? load_index(params.slots, entry) : entry;
-  return slot < params.slot_count ? slot : -1;
+  return checked_slot(params, params.slots.data ? load_index(params.slots, entry) : entry);
 }
 
 }  // namespace decodeops::lightning
