@@ -6,10 +6,10 @@
 
 namespace decodeops {
 
-// Negative if it is bad. `stored` is what the table's lengths hold, if it has them.
-__device__ inline int checked_length(const TokenTable& table, int64_t stored) {
-  if (!table.lengths.data) return table.max_length;
-  return stored < 0 || stored > table.max_length ? -1 : static_cast<int>(stored);
+// Negative if it is bad. `stored` is from the table's lengths, if it has them.
+__device__ inline int checked_length(const TokenTable& table, PendingIndex stored) {
+  const int length = table.lengths.data ? stored.get() : table.max_length;
+  return static_cast<uint32_t>(length) > static_cast<uint32_t>(table.max_length) ? -1 : length;
 }
 
 __device__ inline Indices pages_of(const TokenTable& table, int token) {

@@ -1,8 +1,9 @@
 // indexer_logits: scores every key of a paged FP8 cache for each query token.
 //
-// The tokens' tiles of 64 keys are laid end to end, and each block takes an equal share. A block is one
-// warpgroup, whose product is keys times heads. Each warp streams its 16 keys of every tile through a ring of
-// its own, and the other blocks on the multiprocessor cover its waits.
+// A group is one token, or two of a request, which then share the loads of their keys. The groups' tiles of
+// 64 keys are laid end to end, and each block takes an equal share. A block is one warpgroup, whose product
+// is keys times heads. Each warp streams its 16 keys of every tile through a ring of its own, and the other
+// blocks on the multiprocessor cover its waits.
 #include <algorithm>
 
 #include "core/error.h"
@@ -19,15 +20,17 @@ constexpr int kStages = 4, kMostBlocks = 4;  // On a multiprocessor
 constexpr int kStartTiles = 3;               // A block could score so many while it waits for a token's first
 constexpr int kHeadTiles = kMaxIndexerHeads / 8;
 
+template <int kTokens>
 struct alignas(16) Shared {
-  char q[kMaxIndexerHeads][kCodeGroup];
+  char q[kTokens][kMaxIndexerHeads][kCodeGroup];
   char keys[kWarps][kStages][kWarpKeys][kCodeGroup];
   float scales[kWarps][kStages][kWarpKeys];
-  float weights[kMaxIndexerHeads];
+  float weights[kTokens][kMaxIndexerHeads];
 };
 
 struct LogitsCall : LogitsParams {
-  Divisor page_size, request_tokens, blocks;
+  Divisor page_size, request_groups, blocks;
+  int groups = 0;
   bool is_read_once = false;  // Then the keys make way in L2 for the logits
 };
 
@@ -53,31 +56,66 @@ __device__ void multiply_widened(Scores& scores, const uint32_t (&keys)[kStepsPe
   }
 }
 
-// Some tiles of one token. A lane's scores are those of keys quad_id() and quad_id() + 8 of its warp's.
+// The lengths of a group's tokens. A bad one is negative.
+template <int kTokens>
+struct Lengths {
+  int of[kTokens];
+
+  __device__ int logits(const LogitsCall& call, int t) const { return of[t] < 0 ? call.columns : of[t]; }
+  __device__ int keys() const { return max(of[0], of[kTokens - 1]); }
+  __device__ int tiles(const LogitsCall& call) const {
+    return ceil_div<uint32_t>(max(logits(call, 0), logits(call, kTokens - 1)), kTileKeys);
+  }
+};
+
+// A key's sum over the heads. Even lanes get that of key quad_id() of their warp's, and odd ones the eighth
+// after it.
+__device__ inline float sum_heads(const Scores& scores, const float2 (&weights)[kHeadTiles]) {
+  float sums[4] = {};
+#pragma unroll
+  for (int i = 0; i < 4 * kHeadTiles; ++i)
+    sums[i % 4] =
+        fmaf(max_or_nan(scores[i / 4][i % 4], 0), i % 2 ? weights[i / 4].y : weights[i / 4].x, sums[i % 4]);
+  const float upper = sums[0] + sums[1], lower = sums[2] + sums[3];
+  const bool is_odd = lane_id() % 2;
+  return sum_lanes<2, 4>((is_odd ? lower : upper) + __shfl_xor_sync(kAllLanes, is_odd ? upper : lower, 1));
+}
+
+// Some tiles of one group.
+template <int kTokens>
 class Segment {
  public:
-  __device__ Segment(const LogitsCall& call, int token, int length, int first_tile, int end_tile)
+  __device__ Segment(const LogitsCall& call, int group, Lengths<kTokens> lengths, int first_tile,
+                     int end_tile)
       : call_(call),
-        token_(token),
-        length_(length),
+        group_(group),
+        lengths_(lengths),
         first_key_(first_tile * kTileKeys + warp_ * kWarpKeys),
         tiles_(end_tile - first_tile) {}
 
   __device__ void run() {
     fetch_pages(0);
-    load_queries();
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) load_queries(t);
+    commit_copies();
 #pragma unroll 1
     for (int tile = 0; tile < kStages; ++tile) load_keys(tile);
     const int own_key = quad_id() + lane_id() % 2 * 8;
-    float* logit = &element_at(call_.logits, token_, first_key_ + own_key);
-    const int keys_left =
-        quad_lane() < 2 ? (length_ < 0 ? call_.columns : length_) - (first_key_ + own_key) : 0;
+    float* logit = &element_at(call_.logits, group_ * kTokens, first_key_ + own_key);
+    int keys_left[kTokens];
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t)
+      keys_left[t] = quad_lane() < 2 ? lengths_.logits(call_, t) - (first_key_ + own_key) : 0;
     wait_for_copies<kStages>();
     fence_async_proxy();
     __syncthreads();
-    float2 weights[kHeadTiles];
+    float2 weights[kTokens][kHeadTiles];
 #pragma unroll
-    for (int i = 0; i < kHeadTiles; ++i) weights[i] = at<float2>(shared_.weights + 8 * i + 2 * quad_lane());
+    for (int t = 0; t < kTokens; ++t) {
+#pragma unroll
+      for (int i = 0; i < kHeadTiles; ++i)
+        weights[t][i] = at<float2>(shared_.weights[t] + 8 * i + 2 * quad_lane());
+    }
 
 #pragma unroll 1
     for (int tile = 0; tile < tiles_; ++tile, logit += kTileKeys * call_.logits.stride[1]) {
@@ -90,21 +128,16 @@ class Segment {
       const float scale = scales(tile)[own_key];
       __syncwarp();
 
-      Scores scores;
-      if (has_wgmma()) issue_product<e4m3>(scores, keys, shared_address(shared_.q), 0);
-      load_keys(tile + kStages);
-      has_wgmma() ? finish_product(scores) : multiply_widened(scores, keys, shared_address(shared_.q));
-      float sums[4] = {};
 #pragma unroll
-      for (int i = 0; i < 4 * kHeadTiles; ++i)
-        sums[i % 4] = fmaf(max_or_nan(scores[i / 4][i % 4], 0), i % 2 ? weights[i / 4].y : weights[i / 4].x,
-                           sums[i % 4]);
-      // Even lanes sum the upper key's parts, and odd ones the lower's.
-      const float upper = sums[0] + sums[1], lower = sums[2] + sums[3];
-      const float pair =
-          (lane_id() % 2 ? lower : upper) + __shfl_xor_sync(kAllLanes, lane_id() % 2 ? upper : lower, 1);
-      const float sum = sum_lanes<2, 4>(pair);
-      if (tile * kTileKeys < keys_left) *logit = sum * scale;
+      for (int t = 0; t < kTokens; ++t) {
+        Scores scores;
+        if (has_wgmma()) issue_product<e4m3>(scores, keys, shared_address(shared_.q[t]), 0);
+        if (t == 0) load_keys(tile + kStages);
+        has_wgmma() ? finish_product(scores) : multiply_widened(scores, keys, shared_address(shared_.q[t]));
+        const float sum = sum_heads(scores, weights[t]);
+        if (tile * kTileKeys < keys_left[t])
+          logit[t * call_.logits.stride[0]] = kTokens > 1 && lengths_.of[t] < 0 ? NAN : sum * scale;
+      }
     }
     __syncthreads();  // Before the next queries
   }
@@ -116,30 +149,29 @@ class Segment {
     uint32_t scales;
   };
 
-  __device__ static uint32_t stage(uint32_t tile) { return tile % kStages * sizeof(Shared::keys[0][0]); }
+  __device__ static uint32_t stage(uint32_t tile) { return tile % kStages * kWarpKeys * kCodeGroup; }
   __device__ float* scales(uint32_t tile) const { return shared_.scales[warp_][tile % kStages]; }
 
-  __device__ void load_queries() const {
+  __device__ void load_queries(int t) const {
     constexpr int kHeadsAcross = kWarps * 4;
-    const uint32_t first = threadIdx.x / 8;
-    const char* from = typed_row_at<DType::e4m3>(call_.q, token_, first) + lane_id() % 8 * 16;
-    const SharedAddress to = shared_address(shared_.q) + Slab::offset(first, lane_id() % 8);
+    const uint32_t token = group_ * kTokens + t, first = threadIdx.x / 8;
+    const char* from = typed_row_at<DType::e4m3>(call_.q, token, first) + lane_id() % 8 * 16;
+    const SharedAddress to = shared_address(shared_.q[t]) + Slab::offset(first, lane_id() % 8);
 #pragma unroll
     for (int head = 0; head < kMaxIndexerHeads;
          head += kHeadsAcross, from += kHeadsAcross * call_.q.stride[1])
       copy_async<16>(to + head * kCodeGroup, from, int(first) + head < call_.heads);
     if (threadIdx.x < kMaxIndexerHeads) {
-      copy_async<4>(shared_address(shared_.weights + threadIdx.x),
-                    &element_at(call_.weights, token_, threadIdx.x), int(threadIdx.x) < call_.heads);
+      copy_async<4>(shared_address(shared_.weights[t] + threadIdx.x),
+                    &element_at(call_.weights, token, threadIdx.x), int(threadIdx.x) < call_.heads);
     }
-    commit_copies();
   }
 
   // A lane for each of the next 32 tiles.
   __device__ void fetch_pages(int tile) {
     const int key = first_key_ + (tile + lane_id()) * kTileKeys;
     page_ = {-1};
-    if (tile + lane_id() < tiles_ && key < length_) page_.fetch(pages_, call_.page_size.divide(key));
+    if (tile + lane_id() < tiles_ && key < lengths_.keys()) page_.fetch(pages_, call_.page_size.divide(key));
   }
 
   __device__ void find_sources(int tile) {
@@ -174,10 +206,12 @@ class Segment {
   }
 
   const LogitsCall& call_;
-  Shared& shared_ = at<Shared>(dynamic_shared());
-  const int warp_ = warp_id(), token_, length_, first_key_, tiles_;
+  Shared<kTokens>& shared_ = at<Shared<kTokens>>(dynamic_shared());
+  const int warp_ = warp_id(), group_;
+  const Lengths<kTokens> lengths_;
+  const int first_key_, tiles_;
   const Indices pages_ =
-      skip_indices(call_.table.pages.indices, call_.request_tokens.divide(token_) * call_.table.pages.stride);
+      skip_indices(call_.table.pages.indices, call_.request_groups.divide(group_) * call_.table.pages.stride);
   const SharedAddress ring_ = shared_address(shared_.keys[warp_]);
   const uint32_t target_ = pinned(ring_ + Slab::offset(lane_id() / 8, lane_id() % 8));
   const uint32_t operand_ = pinned(ring_ + Slab::operand_offset());
@@ -186,41 +220,45 @@ class Segment {
   Source source_ = {};
 };
 
-__global__ void __launch_bounds__(kWarps* kWarpSize, kMostBlocks)
+// Of the lane's group, in 32 from the first. Plain loads, since a second look should find them in L1.
+template <int kTokens>
+__device__ inline Lengths<kTokens> own_lengths(const LogitsCall& call, int first) {
+  const Indices& stored = call.table.lengths;
+  const uint32_t group = min(first + lane_id(), call.groups - 1);
+  Lengths<kTokens> lengths;
+#pragma unroll
+  for (int t = 0; t < kTokens; ++t) {
+    const int* words = static_cast<const int*>(stored.data) + ((group * kTokens + t) << stored.is_64_bit);
+    const int length = checked_length(call.table, PendingIndex{words[0], stored.is_64_bit ? words[1] : 0});
+    lengths.of[t] = first + lane_id() < call.groups ? length : 0;
+  }
+  return lengths;
+}
+
+template <int kTokens>
+__global__ void __launch_bounds__(kWarps* kWarpSize, kIsHopper ? kMostBlocks : 1)
     indexer_logits_kernel(const __grid_constant__ LogitsCall call) {
-  const TokenTable& table = call.table;
-  // Plain loads, since the second look at a length should find it in L1.
-  const auto own_length = [&](int first) {
-    const uint32_t token = min(first + lane_id(), table.tokens - 1);
-    const int* words = static_cast<const int*>(table.lengths.data) + (token << table.lengths.is_64_bit);
-    const uint32_t low = words[0], high = table.lengths.is_64_bit ? words[1] : 0;
-    return first + lane_id() >= table.tokens               ? 0
-           : high != 0 || low > uint32_t(table.max_length) ? -1
-                                                           : int(low);
-  };
-  const auto tiles_of = [&](int length) -> int {
-    return ceil_div<uint32_t>(length < 0 ? call.columns : length, kTileKeys);
-  };
   const auto cost_of = [&](int tiles) { return tiles > 0 ? tiles + kStartTiles : 0; };
   warm_parameters(call);
   wait_for_prior_kernels();
   let_next_kernel_start();
 
-  int length = own_length(0);
+  Lengths<kTokens> lengths = own_lengths<kTokens>(call, 0);
   uint32_t own_cost = 0;
 #pragma unroll 1
-  for (int first = kWarpSize; first < table.tokens; first += 4 * kWarpSize) {
+  for (int first = kWarpSize; first < call.groups; first += 4 * kWarpSize) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) own_cost += cost_of(tiles_of(own_length(first + i * kWarpSize)));
+    for (int i = 0; i < 4; ++i)
+      own_cost += cost_of(own_lengths<kTokens>(call, first + i * kWarpSize).tiles(call));
   }
-  const int share =
-      call.blocks.divide(__reduce_add_sync(kAllLanes, own_cost + cost_of(tiles_of(length))) + gridDim.x - 1);
+  const int share = call.blocks.divide(__reduce_add_sync(kAllLanes, own_cost + cost_of(lengths.tiles(call))) +
+                                       gridDim.x - 1);
 
   // Counts tiles from the start of the block's share.
   int position = -int(blockIdx.x) * share;
 #pragma unroll 1
-  for (int first = 0;; length = own_length(first)) {
-    const int tiles = tiles_of(length), before = position;
+  for (int first = 0;; lengths = own_lengths<kTokens>(call, first)) {
+    const int tiles = lengths.tiles(call), before = position;
     position += __reduce_add_sync(kAllLanes, cost_of(tiles));
     if (position > 0) {
       const int start = before + inclusive_sum(cost_of(tiles)) - tiles;
@@ -229,31 +267,41 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kMostBlocks)
       for (uint32_t owners = __ballot_sync(kAllLanes, first_tile < end_tile); owners != 0;) {
         const int lane = 31 - __clz(owners);
         owners ^= 1u << lane;
-        Segment(call, first + lane, from_lane(length, lane), from_lane(first_tile, lane),
-                from_lane(end_tile, lane))
+        Lengths<kTokens> its;
+#pragma unroll
+        for (int t = 0; t < kTokens; ++t) its.of[t] = from_lane(lengths.of[t], lane);
+        Segment<kTokens>(call, first + lane, its, from_lane(first_tile, lane), from_lane(end_tile, lane))
             .run();
       }
     }
-    if ((first += kWarpSize) >= table.tokens || position >= share) return;
+    if ((first += kWarpSize) >= call.groups || position >= share) return;
   }
+}
+
+template <int kTokens>
+void launch_groups(const LogitsParams& params, const Gpu& gpu) {
+  const TokenTable& table = params.table;
+  const DeviceFacts& device = gpu.device;
+  const int groups = table.tokens / kTokens;
+  const int64_t most_tiles = int64_t{groups} * (ceil_div(params.columns, kTileKeys) + kStartTiles);
+  if (most_tiles > INT32_MAX / 2)
+    fail("decodeops: indexer_logits cannot score ", table.tokens, " rows of ", params.columns, " keys");
+  // With a token a group, two blocks keep memory nearly as busy, and leave room for topk_indices to start
+  // early.
+  const int resident = kTokens == 1 && table.tokens <= device.multiprocessors ? 2 : kMostBlocks;
+  const int blocks = std::min<int64_t>(most_tiles, resident * device.multiprocessors);
+  const LogitsCall call = {
+      params, Divisor(table.page_size),       Divisor(table.request_tokens / kTokens), Divisor(blocks),
+      groups, table.request_tokens == kTokens};
+  // With room for one block more, some multiprocessors would get it and finish late.
+  const int shared_bytes = std::max<int>(sizeof(Shared<kTokens>), device.max_shared_bytes / (resident + 1));
+  launch<indexer_logits_kernel<kTokens>>(gpu, {dim3(blocks), kWarps * kWarpSize, shared_bytes}, call);
 }
 
 }  // namespace
 
 void indexer_logits(const LogitsParams& params, const Gpu& gpu) {
-  const TokenTable& table = params.table;
-  const DeviceFacts& device = gpu.device;
-  const int64_t most_tiles = int64_t{table.tokens} * (ceil_div(params.columns, kTileKeys) + kStartTiles);
-  if (most_tiles > INT32_MAX / 2)
-    fail("decodeops: indexer_logits cannot score ", table.tokens, " rows of ", params.columns, " keys");
-  // Two blocks keep memory nearly as busy, and leave room for one of topk_indices to start early.
-  const int resident = table.tokens <= device.multiprocessors ? 2 : kMostBlocks;
-  const int blocks = std::min<int64_t>(most_tiles, resident * device.multiprocessors);
-  const LogitsCall call = {params, Divisor(table.page_size), Divisor(table.request_tokens), Divisor(blocks),
-                           table.request_tokens == 1};
-  // With room for one block more, some multiprocessors would get it and finish late.
-  const int shared_bytes = std::max<int>(sizeof(Shared), device.max_shared_bytes / (resident + 1));
-  launch<indexer_logits_kernel>(gpu, {dim3(blocks), kWarps * kWarpSize, shared_bytes}, call);
+  params.table.request_tokens % 2 == 0 ? launch_groups<2>(params, gpu) : launch_groups<1>(params, gpu);
 }
 
 }  // namespace decodeops::indexer

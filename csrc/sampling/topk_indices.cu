@@ -12,20 +12,18 @@
 namespace decodeops::sampling {
 namespace {
 
-constexpr int kThreads =
-    512;  // Such a block fits on a multiprocessor beside indexer_logits's, and can start early
-constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kCodes =
-    kWarpSize * kWarpSize;        // The histogram's bins. One more takes all that lies below them
-constexpr int kMostListed = 256;  // Without the search
-constexpr int kMostMarkBytes = 32 << 10, kMostStaged = 4096;  // In shared memory
+// Such a block fits on a multiprocessor beside those of indexer_logits, and so starts early.
+constexpr int kThreads = 512, kWarps = kThreads / kWarpSize;
+constexpr int kCodes = kWarpSize * kWarpSize;  // Of the histogram. One more takes all that lies below
+constexpr int kMostListed = 256;               // Without the search
+constexpr int kMostMarks = 16 << 10, kMostStaged = 4096;  // In shared memory
 
 using Marks = uint16_t;  // A bit for each of a lane's tokens in a tile
 
 struct TopkCall : TopkParams {
   Divisor page_size, cluster_warps;
   int block_marks = 0;
-  Marks* marks = nullptr;  // [rows, blocks, block_marks], unless shared memory has them
+  Marks* marks = nullptr;  // [rows, blocks, block_marks], if shared memory may be too small
 };
 
 // kCodes equal steps down from the value origin - span. The span is a power of two and differences are
@@ -63,16 +61,18 @@ struct Shared {
       uint32_t counts[kListed][1 + kMaxClusterSize][kWarpSize];  // The block's own, and then each one's
       Rank list[kMostListed];
     } first;
-    uint32_t staged[kMostStaged];
+    int32_t staged[kMostStaged];
   };
   Barrier landed[kMessages];
   Steps steps;
   Bracket bracket;
+  int length;
   uint32_t first_slot, next_slot;  // Of the block's part of the list
   uint32_t marked[1 + kWarps];     // By the blocks before this one, and then by each warp
 };
 
 __device__ inline Shared& shared() { return at<Shared>(dynamic_shared()); }
+__device__ inline Marks* shared_marks() { return &at<Marks>(&shared() + 1); }
 
 // Two of a row's tokens for each lane of the first warp, on their way from memory.
 template <DType kDType>
@@ -96,9 +96,9 @@ class Sample {
     const auto greatest = [](float x) { return value_of_key(__reduce_max_sync(kAllLanes, key_of(x))); };
     best = greatest(best), least = -greatest(-least);
     if (best < least) best = least = 0;
-    const int field = exponent_field(fmaxf(1.25f * (best - least), 0x1p-100f)) + 1;
+    const int field = exponent_field(fmaxf(1.5f * (best - least), 0x1p-100f)) + 1;
     const float span = power_of_two(field);
-    return {best + 0.75f * (span - (best - least)) + span, span, power_of_two(254 - field)};
+    return {best + 0.875f * (span - (best - least)) + span, span, power_of_two(254 - field)};
   }
 
  private:
@@ -119,10 +119,14 @@ __device__ inline float pick(const float (&values)[kCount], int i) {
   }
 }
 
-// Writes the token index_at(i) to every so many places of `out`: as it is, or as its slot.
+__device__ inline int32_t* own_result(const TopkCall& call) {
+  return call.out + int64_t{blockIdx.x} * call.k;
+}
+
+// Writes the token index_at(i) to every so many places of the result: as it is, or as its slot.
 template <class IndexAt>
-__device__ inline void write_places(const TopkCall& call, int32_t* out, uint32_t first, uint32_t end,
-                                    uint32_t step, IndexAt index_at) {
+__device__ inline void write_places(const TopkCall& call, uint32_t first, uint32_t end, uint32_t step,
+                                    IndexAt index_at) {
   constexpr int kAtOnce = 5;
 #pragma unroll 1
   for (; first < end; first += kAtOnce * step) {
@@ -141,22 +145,19 @@ __device__ inline void write_places(const TopkCall& call, int32_t* out, uint32_t
         places[i] = slot < 0 || slot > INT32_MAX ? kBadSlot : static_cast<int>(slot);
       }
     }
+    int32_t* const out = pinned(own_result(call) + first);
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i * step < end) out[first + i * step] = places[i];
+      if (first + i * step < end) out[i * step] = places[i];
     }
   }
 }
 
-// A warp's run of a row. NaN counts as infinity. Past the row's end lies -inf, which ranks below all the
-// rest.
+// A warp's run of a row. NaN counts as infinity. The last tile is padded with -inf.
 template <DType kDType>
 class Run {
  public:
-  __device__ explicit Run(const TopkCall& call)
-      : call_(call),
-        marks_(call.marks ? call.marks + (int64_t{blockIdx.x} * gridDim.y + blockIdx.y) * call.block_marks
-                          : &at<Marks>(&shared() + 1)) {}
+  __device__ Run(const TopkCall& call, Marks* marks) : call_(call), marks_(marks) {}
 
   __device__ void find(int length) {
     const int tiles = ceil_div<uint32_t>(length, kTileTokens);
@@ -171,7 +172,13 @@ class Run {
     if (first_tile_ < end_tile_) load(first_tile_, first_tile_ + 1);
   }
 
+  __device__ void start_at_end() const {
+    if (first_tile_ < end_tile_) load(end_tile_ - 1, end_tile_ - 2);
+  }
+
   __device__ const char* row() const { return row_; }
+  __device__ int block_marks() const { return warp_tiles_ * kThreads; }
+  __device__ int length() const { return length_; }
   __device__ int blocks() const { return blocks_; }
 
   // After start().
@@ -182,6 +189,9 @@ class Run {
       for (const float value : values_) atomicAdd(&steps.bin_of(value, shared().first.histogram), 1u);
       if (++tile < end_tile_) load(tile, tile + 1);
     }
+    const int padding = end_tile_ * kTileTokens - length_;
+    if (lane_id() == 0 && first_tile_ < end_tile_ && padding > 0)
+      atomicAdd(shared().first.histogram + kCodes, 0u - padding);
   }
 
   // Marks the tokens from `ceiling` up. Of those from `bottom` up to it, it marks the ones for which
@@ -207,18 +217,6 @@ class Run {
     if (lane_id() == 0) shared().marked[1 + warp_] = marked;
   }
 
-  // As Row's. It also marks the tokens above `high`.
-  template <class Visit>
-  __device__ void for_each_between(Rank low, Rank high, Visit visit) const {
-    memset(values_, 0, sizeof(values_));  // So that they hold no registers between the passes
-    if (first_tile_ < end_tile_) load(end_tile_ - 1, end_tile_ - 2);
-    mark(value_of(low), value_of(high + (Rank{1} << 32)), [&](float value, int index) {
-      const Rank rank = rank_of(value, index);
-      if (rank >= low && rank <= high) visit(value, index);
-      return rank > high;
-    });
-  }
-
   // Any token of the row, by any thread.
   __device__ void mark_one(uint32_t index) const {
     const int tile = index / kTileTokens, quad = index / kQuadSize;
@@ -229,35 +227,33 @@ class Run {
     if (owner > 0) atomicAdd(&at<uint32_t>(marks_of(tile)) + quad % kWarpSize / 2, 1u << bit);
   }
 
-  // The lanes cut the run into equal parts, and list their marks' indices. Scattered stores are slow, so
-  // these pass through shared memory if they fit.
-  __device__ void write_marked(int32_t* out) const {
+  // The lanes cut the run into equal parts, and list their marks in `indices`, from where they go to the
+  // result.
+  __device__ void write_marked(int32_t* indices) const {
     const int count = end_tile_ - first_tile_, first = first_tile_ * kWarpSize + lane_id() * count;
     if (count <= 0) return;
     const uint32_t earlier =
         __reduce_add_sync(kAllLanes, lane_id() <= warp_ ? shared().marked[lane_id()] : 0);
     const uint32_t total = shared().marked[1 + warp_];
-    uint32_t chosen = 0, own = 0;
+    uint32_t chosen = neighbours(first), own = __popc(chosen);
 #pragma unroll 1
-    for (int i = 0; i < count; ++i) own += __popc(chosen = neighbours(first + i));
-    const uint32_t end = earlier + inclusive_sum(own);
-    const auto write_through = [&](uint32_t* indices) {
-      uint32_t* entry = indices + end;
-#pragma unroll 1
-      for (int i = count - 1;; chosen = neighbours(first + i)) {
-#pragma unroll 1
-        while (chosen != 0) {
-          const int bit = 31 - __clz(chosen);
-          chosen ^= 1 << bit;
-          *--entry = (first + i) * kLaneTokens + bit;
-        }
-        if (--i < 0) break;
+    for (int i = 1; i < count; ++i) own += __popc(neighbours(first + i));
+    int32_t* entry = indices + (earlier + inclusive_sum(own) - own);
+    if (count == 1) {  // The marks of a short row are dense
+#pragma unroll
+      for (int bit = 0; bit < kLaneTokens; ++bit) {
+        if (chosen >> bit & 1) *entry++ = first * kLaneTokens + bit;
       }
-      __syncwarp();
-      write_places(call_, out, earlier + lane_id(), earlier + total, kWarpSize,
-                   [&](int i) { return indices[i]; });
-    };
-    call_.k <= kMostStaged ? write_through(shared().staged) : write_through(&at<uint32_t>(out));
+    } else {
+#pragma unroll 1
+      for (int i = first; i < first + count; ++i) {
+#pragma unroll 1
+        for (chosen = neighbours(i); chosen != 0; chosen &= chosen - 1)
+          *entry++ = i * kLaneTokens + 31 - __clz(chosen & -chosen);
+      }
+    }
+    __syncwarp();
+    write_places(call_, earlier + lane_id(), earlier + total, kWarpSize, [&](int i) { return indices[i]; });
   }
 
  private:
@@ -319,7 +315,8 @@ __device__ inline Counts across_blocks(uint32_t own, int blocks, Message message
 #pragma unroll
   for (int block = 0; block < kMaxClusterSize; ++block) {
     if (block == int(blockIdx.y)) counts.earlier = counts.all;
-    if (block < blocks) counts.all += inbox[1 + block][lane_id()];
+    counts.all +=
+        inbox[1 + block][lane_id()] & (block < blocks ? ~0u : 0);  // Without a branch, the loads overlap
   }
   return counts;
 }
@@ -359,7 +356,9 @@ __device__ inline void mark_by_list(const Run<kDType>& run, const Bracket& brack
   constexpr int kLanes = kMaxClusterSize;
   Rank* const list = shared().first.list;
   run.mark(bracket.bottom, bracket.ceiling, [&](float value, int index) {
-    list[atomicAdd(&shared().next_slot, 1u)] = rank_of(value, index);
+    if (index >= run.length()) return false;
+    // An address that seemed the same for all lanes would have them merge their atomics, which takes longer.
+    list[atomicAdd(&shared().next_slot + (index >> 31), 1u)] = rank_of(value, index);
     return false;
   });
   __syncthreads();
@@ -391,12 +390,41 @@ __device__ inline void mark_by_list(const Run<kDType>& run, const Bracket& brack
   __syncthreads();
 }
 
+// The search's view of a row. Each pass finds its run anew, which leaves the search more registers.
 template <DType kDType>
-__device__ inline void mark_by_search(const Run<kDType>& run, const Bracket& bracket) {
-  Cluster cluster(run.blocks());
+struct SearchedRow {
+  const TopkCall& call;
+
+  __device__ Run<kDType> run() const {
+    const int64_t block = int64_t{blockIdx.x} * gridDim.y + blockIdx.y;
+    Run<kDType> run(call, call.marks ? call.marks + block * call.block_marks : shared_marks());
+    run.find(from_lane(shared().length, 0));
+    return run;
+  }
+
+  // As Row's. It also marks the tokens above `high`.
+  template <class Visit>
+  __device__ void for_each_between(Rank low, Rank high, Visit visit) const {
+    const Run<kDType> own = run();
+    own.start_at_end();
+    own.mark(value_of(low), value_of(high + (Rank{1} << 32)), [&](float value, int index) {
+      const Rank rank = rank_of(value, index);
+      if (rank >= low && rank <= high) visit(value, index);
+      return rank > high;
+    });
+  }
+};
+
+// For a bracket, a row or a k that is too large for shared memory. Out of line, it takes no registers from
+// the usual way.
+template <DType kDType>
+[[gnu::noinline]] __device__ void write_by_search(const TopkCall& call) {
+  const Bracket bracket = shared().bracket;
+  const SearchedRow<kDType> row = {call};
+  Cluster cluster(row.run().blocks());
   const auto one = [](float) { return Amount{1}; };
   const Rank high = bracket.ceiling == bracket.ceiling ? floor_of(bracket.ceiling) - 1 : rank_of(INFINITY, 0);
-  Search search(cluster, run, one, false, floor_of(bracket.bottom), high, bracket.remaining);
+  Search search(cluster, row, one, false, floor_of(bracket.bottom), high, bracket.remaining);
   search.finish();
   const uint32_t marked =
       __reduce_add_sync(kAllLanes, lane_id() < kWarps ? shared().marked[1 + lane_id()] : 0);
@@ -406,10 +434,32 @@ __device__ inline void mark_by_search(const Run<kDType>& run, const Bracket& bra
       __reduce_add_sync(kAllLanes, lane_id() < int(blockIdx.y) ? uint32_t(cluster.read(lane_id(), 0)) : 0);
   if (threadIdx.x == 0) shared().marked[0] = earlier;
   __syncthreads();
+  const Run<kDType> run = row.run();
   for_each_slot(static_cast<int>(search.remaining),
                 [&](int slot) { run.mark_one(index_of(Cluster::list()[slot])); });
   __syncthreads();
   cluster.disband();
+  run.write_marked(own_result(call));
+}
+
+template <DType kDType>
+__device__ inline void choose(const TopkCall& call, const Run<kDType>& run, const Sample<kDType>& sample) {
+  const bool is_first_warp = warp_id() == 0;
+  if (is_first_warp) {
+    const Steps steps = sample.steps();
+    if (lane_id() == 0) shared().steps = steps, shared().length = run.length();
+  }
+  __syncthreads();
+  const Steps steps = shared().steps;
+  run.count(steps);
+  __syncthreads();
+  if (is_first_warp) find_bracket(steps, run.blocks(), call.k);
+  __syncthreads();
+  const Bracket bracket = shared().bracket;
+  if (from_lane(bracket.size, 0) > kMostListed || call.k > kMostStaged || run.block_marks() > kMostMarks)
+    return write_by_search<kDType>(call);
+  mark_by_list(run, bracket);
+  run.write_marked(shared().staged);  // Scattered stores to global memory are slow
 }
 
 template <DType kDType>
@@ -425,9 +475,9 @@ __global__ void __launch_bounds__(kThreads, kIsHopper ? kMaxThreads / kThreads :
       shared().landed[threadIdx.x / kWarpSize].init_unfenced(1), fence_barrier_init();
     meet_cluster();  // A block must have started before another writes to it
   }
-  Run<kDType> run(call);
+  Run<kDType> run(call, shared_marks());
   Sample<kDType> sample;
-  const auto settled = [&] { return checked_length(call.table, from_lane(pending.get(), 0)); };
+  const auto settled = [&] { return from_lane(checked_length(call.table, pending), 0); };
   int length = settled();
   run.find(max(length, 0));
   wait_for_prior_kernels();
@@ -436,39 +486,20 @@ __global__ void __launch_bounds__(kThreads, kIsHopper ? kMaxThreads / kThreads :
   // The loads go by the early look at the length, and are repeated if that was not final.
   pending = fetch_index(call.table.lengths, own_row);
   sample.fetch(run.row(), max(length, 0)), run.start();
-  if (__builtin_expect(length != settled(), 0)) {
+  if (length != settled()) {
     length = settled();
     run.find(max(length, 0));
     sample.fetch(run.row(), max(length, 0)), run.start();
   }
-  int32_t* const out = call.out + int64_t{blockIdx.x} * call.k;
-  if (__builtin_expect(length <= call.k, 0)) {
-    const int own = blockIdx.y * kThreads + threadIdx.x, threads = gridDim.y * kThreads;
-    write_places(call, out, own, max(length, 0), threads, [](int i) { return i; });
-#pragma unroll 1
-    for (int i = max(length, 0) + own; i < call.k; i += threads) out[i] = length < 0 ? kBadSlot : -1;
+  if (length > call.k) {
+    if (int(blockIdx.y) < run.blocks()) choose(call, run, sample);
     return;
   }
-  if (int(blockIdx.y) >= run.blocks()) return;
-
-  const bool is_first_warp = warp_id() == 0;
-  if (is_first_warp) {
-    const Steps steps = sample.steps();
-    if (lane_id() == 0) shared().steps = steps;
-  }
-  __syncthreads();
-  const Steps steps = shared().steps;
-  run.count(steps);
-  __syncthreads();
-  if (is_first_warp) find_bracket(steps, run.blocks(), call.k);
-  __syncthreads();
-  const Bracket bracket = shared().bracket;
-  if (__builtin_expect(from_lane(bracket.size, 0) > kMostListed, 0)) {
-    mark_by_search(run, bracket);
-  } else {
-    mark_by_list(run, bracket);
-  }
-  run.write_marked(out);
+  const int own = blockIdx.y * kThreads + threadIdx.x, threads = gridDim.y * kThreads;
+  write_places(call, own, max(length, 0), threads, [](int i) { return i; });
+#pragma unroll 1
+  for (int i = max(length, 0) + own; i < call.k; i += threads)
+    own_result(call)[i] = length < 0 ? kBadSlot : -1;
 }
 
 }  // namespace
@@ -481,9 +512,9 @@ void topk_indices(const TopkParams& params, const Gpu& gpu) {
   while (blocks > 1 && gpu.device.clusters[blocks] < rows) --blocks;
   TopkCall call = {params, Divisor(params.table.page_size), Divisor(blocks * kWarps),
                    kThreads * ceil_div(tiles, blocks * kWarps)};
-  const size_t mark_bytes = call.block_marks * sizeof(Marks);
-  if (mark_bytes > kMostMarkBytes) call.marks = static_cast<Marks*>(gpu.scratch(mark_bytes * rows * blocks));
-  const int shared_bytes = sizeof(Shared) + (call.marks ? 0 : mark_bytes);
+  if (call.block_marks > kMostMarks)
+    call.marks = static_cast<Marks*>(gpu.scratch(sizeof(Marks) * call.block_marks * rows * blocks));
+  const int shared_bytes = sizeof(Shared) + sizeof(Marks) * std::min(call.block_marks, kMostMarks);
   with_float_type(params.logits.dtype, [&](auto dtype) {
     launch<topk_indices_kernel<decltype(dtype)::value>>(
         gpu, {dim3(rows, blocks), kThreads, shared_bytes, blocks}, call);

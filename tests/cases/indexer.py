@@ -93,6 +93,8 @@ def score_cases():
     yield case("empty", partial(typical, scores), batch=0)
     yield case("tile-edges", scores, lengths=[0, 1, 15, 16, 17, 63, 64, 65, 129], sanitize=True)
     yield case("drafts", scores, lengths=[130, 1], drafts=3, heads=32, page_size=48, index=torch.int64)
+    for drafts in (2, 4):
+        yield case(f"drafts{drafts}", scores, lengths=[65, 0, 1, 2500], drafts=drafts, heads=9, sanitize=True)
     yield case("no-keys", scores, lengths=[0, 0])
     yield case("round-the-ring", scores, lengths=[9000, 3, 7000], heads=5, sanitize=True)
     yield case("many-tokens", scores, lengths=[token * 7 % 20 for token in range(70)], heads=1, page_size=16)
@@ -108,8 +110,9 @@ def choice_cases():
     yield case("whole-rows", lambda random: {"logits": random.normal((2, 1025), F16), "k": 1})
     yield case("slots", choice, lengths=[2100, 700], k=2048, page_size=48, drafts=2, index=torch.int64)
     yield case("cluster", choice, lengths=[40000, 900], k=2048, page_size=64, sanitize=True)
-    yield case("cluster-ties", choice, lengths=[33000, 17000], k=9000, levels=40, sanitize=True)
-    yield case("marks-in-scratch", choice, lengths=[20000, 3000], k=700, columns=2**21 + 1, sanitize=True)
+    yield case("cluster-ties", choice, lengths=[33000, 17000], k=2000, levels=40, sanitize=True)
+    yield case("marks-in-scratch", choice, lengths=[270000, *[900] * 6], k=700)
+    yield case("large-k", choice, lengths=[9000, 4100], k=4097, page_size=16, sanitize=True)
     yield case("bf16-ties", choice, lengths=[17000], k=3000, dtype=BF16)
     for levels in (1, 3):
         yield case(f"levels{levels}", choice, lengths=[5000, 1500], k=1100, levels=levels, sanitize=True)

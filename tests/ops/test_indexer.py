@@ -132,6 +132,16 @@ def test_a_token_does_not_feel_the_rest_of_the_batch(backend):
     assert alone["logits"].equal(args["logits"][2:])
 
 
+@pytest.mark.parametrize("lengths", [[200, 3], [0, 130], [-1, 70], [70, 999]])
+def test_drafts_that_share_their_keys_get_the_bits_of_separate_requests(backend, lengths):
+    args = indexer.scores(Random(), [200], heads=8, drafts=2)
+    args["seq_lens"] = torch.tensor(lengths)
+    apart = Copier("cpu")(args) | {"block_table": args["block_table"].repeat(2, 1)}
+    backend.indexer_logits(**args)
+    backend.indexer_logits(**apart)
+    torch.testing.assert_close(args["logits"], apart["logits"], rtol=0, atol=0, equal_nan=True)
+
+
 def test_the_engines_three_dimensional_cache_is_refused_with_the_layout(backend):
     args = indexer.scores(Random(), [5])
     message = assert_refused(
