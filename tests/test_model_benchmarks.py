@@ -93,6 +93,14 @@ def test_a_shortened_run_says_so(tmp_path, run_fake_vllm):
             run_fake_vllm(*flags)
 
 
+def test_a_run_of_stock_servers_is_stored_apart_and_is_none_of_the_plugins(tmp_path, run_fake_vllm):
+    run_fake_vllm("--stock-only", "--batches", "1", "8")
+    (run,) = saved_runs(tmp_path)
+    assert list(run.commands) == ["default", "Marlin"] and not run.prefills
+    assert (tmp_path / "serving" / f"vllm-{SHAPE}-int4-stock.json").exists()
+    assert serving_report.section(tmp_path) == NOT_MEASURED and not serving_report.losses(tmp_path)
+
+
 def test_a_run_is_stored_with_its_flags_environment_and_versions(tmp_path, run_fake_vllm):
     run_fake_vllm()
     (run,) = saved_runs(tmp_path)

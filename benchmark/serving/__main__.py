@@ -48,7 +48,8 @@ def _servers(options: argparse.Namespace, weights: str) -> Iterator[dict[str, Se
         draft_model = _model_folder(logs / f"{engine}-draft", workload.draft_config(shape))
         speculation, environment = kind.speculation(drafts, draft_model)
         common += f" {speculation}"
-    settings = {OURS: ""} | workload.stock_settings(engine, shape, weights, options.stock)
+    settings = {} if options.stock_only else {OURS: ""}
+    settings |= workload.stock_settings(engine, shape, weights, options.stock)
     with side_by_side(
         kind(
             model,
@@ -64,15 +65,16 @@ def _servers(options: argparse.Namespace, weights: str) -> Iterator[dict[str, Se
 
 def _measure(options: argparse.Namespace, weights: str) -> ServingRun:
     engine, shape, drafts = options.engine, options.shape, options.drafts
-    steps, prefills = _steps(options, weights), [] if drafts else PREFILLS[weights]
+    steps, prefills = _steps(options, weights), [] if drafts or options.stock_only else PREFILLS[weights]
     with _servers(options, weights) as servers:
         for server in servers.values():
             measure.warm_up(server, shape, steps, prefills)
-        log = servers[OURS].log.read_text()
+        first = next(iter(servers.values()))
+        log = first.log.read_text()
         if log.count("decodeops leaves") > log.count("steps to the engine: speculative decoding"):
-            raise RuntimeError(f"the plugin must run every layer, but see {servers[OURS].log}")
+            raise RuntimeError(f"the plugin must run every layer, but see {first.log}")
         conditions = Conditions.current(PROGRAM)
-        conditions.environment.update(servers[OURS].environment)
+        conditions.environment.update(first.environment)
         conditions.environment.pop("PYTHONPATH", None)
         commands = {name: server.command for name, server in servers.items()}
         run = ServingRun(engine, shape, weights, conditions, commands, drafts=drafts, layers=options.layers)
@@ -95,6 +97,7 @@ def main() -> None:
     option("--shape", choices=ALL_SHAPES, default="Llama-3.1-8B", help="default: %(default)s")
     option("--weights", nargs="+", choices=STEPS, default=list(STEPS), help="default: all")
     option("--stock", nargs="*", choices=STOCK_NAMES, default=["Marlin"], help="settings beside the default")
+    option("--stock-only", action="store_true", help="time stock steps alone, for benchmark.step's table")
     option("--drafts", type=int, default=0, help="speculate, with so many drafts in each step")
     option("--layers", type=int, help="keep only so many of the shape's layers, for a quicker run")
     option("--batches", type=int, nargs="+", choices=BATCH_SIZES, default=BATCH_SIZES, help="default: all")
@@ -110,7 +113,8 @@ def main() -> None:
         parser.error(f"none of these --batches is timed in {idle[0]}")
     if not (is_installed(options.engine) and torch.cuda.is_available()):
         parser.error(f"this needs {options.engine} and a CUDA GPU")
-    print(report.page([_measure(options, weights) for weights in options.weights]))
+    runs = [_measure(options, weights) for weights in options.weights]
+    print(report.page([run for run in runs if run.has_plugin]))
 
 
 def _interrupt(*_: object) -> None:

@@ -69,12 +69,16 @@ def page(runs: Sequence[ServingRun]) -> str:
     return "\n\n".join(filter(None, (steps, prefills, "\n".join(map(_setup, runs)))))
 
 
+def _plugin_runs(folder: Path) -> list[ServingRun]:
+    return [run for run in saved_runs(folder) if run.has_plugin]
+
+
 def section(folder: Path = RESULTS_FOLDER) -> str:
-    return page(saved_runs(folder)) or NOT_MEASURED
+    return page(_plugin_runs(folder)) or NOT_MEASURED
 
 
 def headline(folder: Path = RESULTS_FOLDER) -> str:
-    if not (runs := saved_runs(folder)):
+    if not (runs := _plugin_runs(folder)):
         return NOT_MEASURED
 
     def cell(run: ServingRun, load: str) -> str:
@@ -103,7 +107,7 @@ def headline(folder: Path = RESULTS_FOLDER) -> str:
 def losses(folder: Path = RESULTS_FOLDER) -> list[str]:
     return [
         f"The plugin in {run.title}, {_model(run)}, {kind} {load}: {ratio(run.speedup(load))} against stock."
-        for run in saved_runs(folder)
+        for run in _plugin_runs(folder)
         for kind, loads in (("a decode step of", run.steps), ("a prefill of", run.prefills))
         for load in loads
         if is_loss(run.speedup(load))

@@ -34,11 +34,16 @@ class ServingRun:
         ]
 
     @property
+    def has_plugin(self) -> bool:
+        return OURS in self.commands
+
+    @property
     def title(self) -> str:
         return f"{ENGINE_NAMES[self.engine]} {self.conditions.versions[self.engine]}"
 
     def save(self, folder: Path) -> None:
-        name = "-".join([self.engine, self.shape, self.weights, *self.variations]).replace(" ", "-")
+        words = [self.engine, self.shape, self.weights, *self.variations] + ["stock"] * (not self.has_plugin)
+        name = "-".join(words).replace(" ", "-")
         path = folder / SUBFOLDER / f"{name}.json"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(asdict(self) | {"conditions": self.conditions._asdict()}, indent=1) + "\n")
