@@ -1,5 +1,6 @@
 """decoder_layers: its bound, hard inputs, refusals, and that its blocks never wait for each other in vain."""
 
+import contextlib
 import math
 import os
 import subprocess
@@ -247,6 +248,24 @@ def test_two_processes_at_once():
         for each in (first, second):
             print(file=each.stdin, flush=True)
         assert [each.wait(timeout=120) for each in (first, second)] == [0, 0]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_part_of_the_gpu_takes_the_separate_kernels(is_captured):
+    args = layers(Random(device="cuda"), [900, 33], dtype=F16)
+    expected, graph = expectations(OP, args), torch.cuda.CUDAGraph()
+    part = torch.cuda.green_contexts.GreenContext.create(32, torch.cuda.current_device())
+    stream = part.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        with torch.cuda.graph(graph, stream=stream) if is_captured else contextlib.nullcontext():
+            results = run(decodeops, OP, args)
+        if is_captured:
+            graph.replay()
+    stream.synchronize()
+    for result, expectation in zip(results, expected, strict=True):
+        expectation.check(result)
 
 
 @pytest.mark.cuda
