@@ -32,6 +32,13 @@ __device__ inline bool has_ended([[maybe_unused]] Barrier& barrier, [[maybe_unus
   return ended;
 }
 
+__device__ inline void arrive_times([[maybe_unused]] Barrier& barrier, [[maybe_unused]] int count) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(count)
+               : "memory");
+#endif
+}
+
 // True in one lane of a warp. Unlike a test of the lane, it lets TMA's operands stay in uniform registers.
 __device__ inline bool is_elected() {
   uint32_t elected = 0;

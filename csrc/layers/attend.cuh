@@ -55,9 +55,10 @@ class Attention {
       at<uint4>(shared().heads.new_rows + kTileBytes + 16 * (threadIdx.x - kTeamWarps * kWarpSize)) = {};
     sync_math_warps();
     attend(ring, warp / kTeamWarps, warp % kTeamWarps);
-    add_up_warps(v_scale, warp);
-    sync_math_warps();
-    ring.arrive(shared().used);
+    const float sum = add_up_warps(ring, v_scale, warp);
+    for (const int stage : shared().result_stages) ring.arrive_at(shared().used[stage], 1, sum);
+    ring.advance();
+    sync_math_warps();  // Or idle warps would go on, and take issue slots from the others
   }
 
  private:
@@ -150,16 +151,16 @@ class Attention {
         Math::accumulate(v + Math::value_offset(), scores, state.out);
       }
       if (i >= stages) break;
-      ring.arrive(shared().used);
+      ring.hand_on(state.out[0][Math::kBlocks - 2][0] + state.out[0][Math::kBlocks - 1][0]);
       tile = (tile - kStageTiles) & (kWarps - 1);
     }
     if (member >= kWarps) return;
     state.store(static_cast<Result*>(shared_pointer(ring.address())) + member * kItemRows, item_.rows);
-    if (member == 0 && lane_id() == 0) shared().results[team] = ring.address();
+    if (member == 0 && lane_id() == 0) shared().result_stages[team] = ring.stage();
   }
 
-  // A thread takes four columns of a row.
-  __device__ void add_up_warps(float v_scale, int warp) const {
+  // A thread takes four columns of a row. Returns a value that follows from all of its loads.
+  __device__ float add_up_warps(const TeamRing& ring, float v_scale, int warp) const {
     const uint32_t thread = threadIdx.x;
     const int row = thread / (kHeadSize / 4), column = thread % (kHeadSize / 4) * 4;
     const bool is_live = row < item_.rows && column < call_.head_size;
@@ -168,14 +169,14 @@ class Attention {
     const bool is_idle = attention::uniform(warp * kWarpSize >= item_.rows * (kHeadSize / 4)),
                is_split = attention::uniform(item_.splits > 1);
     sync_math_warps();
-    if (is_idle) return;
+    if (is_idle) return 0;
     attention::Partial<> parts[kTeamWarps], total;
 #pragma unroll
     for (int first = 0; first < kTeams * kWarps; first += kTeamWarps) {
 #pragma unroll
       for (int i = 0; i < kTeamWarps; ++i) {
-        const SharedAddress result =
-            shared().results[(first + i) / kWarps] + (i % kWarps * kItemRows + row) * sizeof(Result);
+        const SharedAddress result = ring.address_of(shared().result_stages[(first + i) / kWarps]) +
+                                     (i % kWarps * kItemRows + row) * sizeof(Result);
         parts[i].softmax = load_shared<attention::Softmax>(result + offsetof(Result, softmax));
         parts[i].values[0] = load_shared<float4>(result + 4 * column);
       }
@@ -187,10 +188,11 @@ class Attention {
       if (is_live) publish(to + 1 + column / 4, bits_as<uint4>(total.values[0]));
       if (is_live && column == 0)
         publish(to, bits_as<uint4>(float4{total.softmax.reference, total.softmax.sum, 0, 0}));
-      return;
+    } else {
+      const uint4 chunk = join_halves(closed<T>(total.values[0], total.softmax.close(1, -INFINITY)));
+      if (is_live && thread % 2 == 0) publish(to, arranged(chunk, step_.products[kOut].x.is_shuffled));
     }
-    const uint4 chunk = join_halves(closed<T>(total.values[0], total.softmax.close(1, -INFINITY)));
-    if (is_live && thread % 2 == 0) publish(to, arranged(chunk, step_.products[kOut].x.is_shuffled));
+    return total.values[0].x;
   }
 
   const Step& step_;

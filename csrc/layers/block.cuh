@@ -8,7 +8,7 @@ namespace decodeops::layers {
 
 __device__ inline int block_id() { return blockIdx.y; }
 __device__ inline Shared& shared() { return at<Shared>(dynamic_shared()); }
-__device__ inline void sync_math_warps() { sync_group(1, kMathWarps * kWarpSize); }
+__device__ inline void sync_math_warps() { wait_at_group(1, kMathWarps * kWarpSize); }
 
 __device__ inline void await(Barrier& barrier, int parity) {
   wait_until([&] { return has_ended(barrier, parity); });
@@ -23,8 +23,9 @@ class Ring {
 
   __device__ int stage() const { return stage_; }
   __device__ int phase() const { return phase_; }
-  __device__ SharedAddress address() const {
-    return shared_address(dynamic_shared()) + step_.ring_offset + stage_ * step_.stage_bytes;
+  __device__ SharedAddress address() const { return address_of(stage_); }
+  __device__ SharedAddress address_of(int stage) const {
+    return shared_address(dynamic_shared()) + step_.ring_offset + stage * step_.stage_bytes;
   }
 
   __device__ void advance(int stages = kStep) {
@@ -41,14 +42,15 @@ class Ring {
     return first;
   }
 
-  // By a whole warp, which then moves on. An arrival can overtake loads that are queued behind polls, and TMA
-  // could then overwrite what they have yet to read. So its address depends on a value `after` them.
-  __device__ void arrive(Barrier (&barriers)[kMostStages], float after = 0) {
-    const int zero = bits_as<int>(after) & step_.stages & 1;
-    __syncwarp();
-    if (is_elected()) barriers[stage_ + zero].arrive();
-    advance();
+  // Every lane arrives for itself. An arrival can overtake loads that are queued behind polls, and TMA could
+  // then overwrite what they have yet to read. So its address depends on a value `after` them.
+  __device__ void arrive_at(Barrier& barrier, int count, float after) const {
+    arrive_times((&barrier)[bits_as<int>(after) & step_.stages & 1], count);
   }
+
+  // A math warp counts twice, since the other team does not read the stage.
+  __device__ void hand_on(float after = 0) { arrive_at(shared().used[stage_], kTeams, after), advance(); }
+  __device__ void release(float after = 0) { arrive_at(shared().empty[stage_], 1, after), advance(); }
 
  private:
   const Step& step_;
@@ -57,25 +59,33 @@ class Ring {
 
 using TeamRing = Ring<kTeams>;
 
-// A block's tiles of one matrix. Their stages come in passes along K. A pass has the next two segments, or
-// the last one, of each tile in turn, so that a team keeps the same inputs throughout.
+// A block's tiles that have the same inputs. Their stages come in passes along K. A pass has the next two
+// segments, or the last one, of each tile in turn, so that a team keeps the same inputs throughout.
 struct Sweep {
-  int pair, first_tile, tiles;
+  int token, first_tile, tiles;
 };
 
 __device__ inline int first_tile_of_block(const Product& product) {
   return product.first_tile + block_id() * product.block_step;
 }
 
-template <class Visit>
+// Unless the product's tiles end before that.
+__device__ inline int tiles_of_block(const Product& product) {
+  return product.block_tiles - (block_id() >= product.full_blocks);
+}
+
+// A block has several sweeps only with experts.
+template <bool kMayBeRouted = true, class Visit>
 __device__ inline void for_each_sweep(const Product& product, Visit visit) {
 #pragma unroll 1
-  for (int tile = first_tile_of_block(product), left = product.block_tiles;
-       left > 0 && uint32_t(tile) < uint32_t(product.all_tiles);) {
-    const int pair = product.tiles.divide(tile), first = tile - pair * product.tiles.value;
+  for (int done = 0;;) {
+    const int tile = first_tile_of_block(product) + done, left = tiles_of_block(product) - done;
+    if (left <= 0 || uint32_t(tile) >= uint32_t(product.all_tiles)) return;
+    const int token = product.tiles.divide(tile), first = tile - token * product.tiles.value;
     const int tiles = min(min(left, product.tiles.value - first), product.sweep_tiles);
-    visit(Sweep{pair, first, tiles});
-    tile += tiles, left -= tiles;
+    visit(Sweep{token, first, tiles});
+    if (!kMayBeRouted) return;
+    done += tiles;
   }
 }
 

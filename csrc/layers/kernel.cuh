@@ -21,17 +21,18 @@ __device__ inline void run_math_warp(const Step& step, int warp) {
   for (int layer = 0; layer < step.layer_count; ++layer) {
 #pragma unroll 1
     for (int name = 0; name < kProducts; name = step.product_after(name)) {
-      uint4* set = step.set_of(layer);
       if (name == kOut) {
         sync_math_warps();  // A warp with little to do must not poll a set that has yet to be cleared
-        attend<T>(step, step.layers[pinned(layer)], set, ring, warp);
+        attend<T>(step, step.layers[pinned(layer)], step.set_of(pinned(layer)), ring, warp_id());
       }
       const Product& product = step.products[name];
-      if (name == kGateUp && product.is_routed && warp < step.tokens) route_token(step, layer, warp);
+      if (name == kGateUp && product.is_routed && warp < step.tokens)
+        route_token(step, pinned(layer), pinned(warp));
       for_each_sweep(product, [&](const Sweep& sweep) {
         visit_formats<T>([&](int index, auto tag) {
           if (index != product.format) return false;
-          SlabMultiplier<typename decltype(tag)::Type>(product, set, warp).run(sweep, ring);
+          SlabMultiplier<typename decltype(tag)::Type>(product, step.set_of(pinned(layer)), warp)
+              .run(sweep, ring);
           return true;
         });
       });
@@ -45,11 +46,14 @@ __global__ void __launch_bounds__(kThreads, 1) layers_kernel(const __grid_consta
   const int warp = warp_id();
   Shared& own = shared();
   if (warp < step.stages && lane_id() == 0) {
-    own.full[warp].init_unfenced(kWarpSize + 1), own.used[warp].init_unfenced(kTeamWarps);
-    own.empty[warp].init(1);
+    own.full[warp].init_unfenced(2 * kWarpSize), own.used[warp].init_unfenced(kMathWarps * kWarpSize);
+    own.empty[warp].init(kWarpSize);
   }
-  if (threadIdx.x == kThreads - 1) own.scheduled.init(kWarpSize);
-  if (warp >= kMathWarps + kTeams && lane_id() == 0) own.routed[warp % 2].init(step.tokens * kWarpSize);
+  if (threadIdx.x == kThreads - 1)
+    own.scheduled.init_unfenced(kWarpSize), own.task_ended.init(kEpilogueWarps * kWarpSize);
+  if (warp >= kMathWarps + kTeams && lane_id() == 0)
+    own.routed[warp % 2].init_unfenced(step.tokens * kWarpSize),
+        own.weighed[warp % 2].init(step.tokens * kWarpSize);
   __syncthreads();
   let_next_kernel_start();
 

@@ -20,6 +20,9 @@ class SlabMultiplier {
   static constexpr int kRounds = gemv::kSlabRounds<Format>;
   // Weights of 16 bits are read in runs too, so that a lane's inputs are whole chunks.
   static constexpr bool kReadsRuns = Format::kOrder != gemv::Order::dealt;
+  // Every slab of these has two scales of 16 bits, so it can pass for the first, whose offsets are constants.
+  static constexpr bool kIsUsual =
+      std::is_same_v<Format, gemv::Int4<typename Format::Operand, gemv::Int4Layout::usual>>;
 
  public:
   __device__ SlabMultiplier(const Product& product, const uint4* set, int warp)
@@ -31,16 +34,16 @@ class SlabMultiplier {
     const uint32_t read_offset =
         pinned(kReadsRuns ? lane / 4 * kRowPitch + lane % 4 * (Format::kWeightBits == 8 ? 32 : 16)
                           : lane % 16 * kRowPitch + lane / 16 * 16);
-    const uint32_t sums_offset =
-        pinned(sums_at(0, 0, lane % 4 * 2) + 4 * product_.call.row_of_quad(lane / 4, 0));
-    const auto hand_over = [&](int place, const float (&sums)[4]) {
-      const SharedAddress to = sums_at(ring.address(), place, 0) + sums_offset;
-#pragma unroll
-      for (int j = 0; j < 4; ++j)
-        store_shared(to + j % 2 * kRowPitch + 4 * product_.call.row_of_quad(0, j / 2), sums[j]);
-      ring.arrive(shared().used);
+    const auto offset_of_sums = [&](int lower) {
+      return pinned(sums_at(0, 0, lane % 4 * 2) + 4 * product_.call.row_of_quad(lane / 4, lower));
     };
-    const uint4* x_start = set_ + product_.x.offset + 4 * product_.pairs_per_column.divide(sweep.pair);
+    const uint32_t sums_offsets[] = {offset_of_sums(0), offset_of_sums(1)};
+    const auto hand_over = [&](SharedAddress place, const float (&sums)[4]) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) store_shared(place + sums_offsets[j / 2] + j % 2 * kRowPitch, sums[j]);
+      ring.hand_on();
+    };
+    const uint4* x_start = set_ + product_.x.offset + 4 * sweep.token;
     const int first = ring.first_of(sweep.tiles * product_.segments), passes = (product_.segments + 1) >> 1;
     Slab of_lane = {}, slab = {};
     LoneColumn column;
@@ -53,7 +56,7 @@ class SlabMultiplier {
       const int own = alternates ? member_ % kHalfTeam : member_;
       const auto pass = [&] {
         await(shared().full[ring.stage()], ring.phase());
-        hand_over(has_slab ? member_ | kHalfTeam : member_, {});
+        hand_over(pinned(sums_at(ring.address(), has_slab ? member_ | kHalfTeam : member_, 0)), {});
         --left;
       };
 
@@ -61,29 +64,34 @@ class SlabMultiplier {
       if (has_slab && left > 0) {
         uint4 x[kRounds];
         if (product_.columns == 1) {
-          receive_column(x, x_start, column);
+          receive_column(x, column);
         } else {
           receive_columns(x, x_start + x_offset(slab), slab.chunks(), next == 1);
         }
-        column = column_of(upcoming);
-        if (product_.columns == 1 && column.chunk[0].x == kMissing)
-          column.chunk[0] = load_relaxed(x_start + column.offset);
+        if (product_.columns == 1 && next < passes) {
+          column = column_of(x_start, upcoming);
+          if (column.chunk[0].x == kMissing) column.chunk[0] = load_relaxed(column.from);
+        }
 #pragma unroll 1
         do {
-          const SharedAddress stage = ring.address();
-          await(shared().full[ring.stage()], ring.phase());
-          gemv::Piece pieces[2];
-          load_pieces(pieces, sums_at(stage, own, 0) + read_offset);
-          float sums[1][4] = {};
-          gemv::multiply_slab<Format>(sums, product_.call, pieces,
-                                      find_scales(stage, places_offset, slab.index() / kTeamWarps),
-                                      slab.index(), [&](int round) { return x[round]; });
-          __syncwarp();
-          hand_over(own, sums[0]);
-          if (--left > 0 && alternates) pass();
+          const int others = alternates ? left - 1 : 0;
+#pragma unroll 1
+          do {
+            const SharedAddress stage = pinned(ring.address()), place = pinned(sums_at(stage, own, 0));
+            await(shared().full[ring.stage()], ring.phase());
+            gemv::Piece pieces[2];
+            load_pieces(pieces, place + read_offset);
+            float sums[1][4] = {};
+            gemv::multiply_slab<Format>(sums, product_.call, pieces,
+                                        find_scales(stage, places_offset, slab.index()),
+                                        kIsUsual ? 0 : slab.index(), [&](int round) { return x[round]; });
+            __syncwarp();
+            hand_over(place, sums[0]);
+          } while (--left > others);
+          if (left > 0) pass();
         } while (left > 0);
       } else {
-        column = column_of(upcoming);
+        column = column_of(x_start, upcoming);
 #pragma unroll 1
         while (left > 0) pass();
       }
@@ -114,7 +122,8 @@ class SlabMultiplier {
     const bool is_short = product_.row_bytes - in_row * kSegmentBytes <= kSegmentBytes / 2;
     const int index = in_row * kTeamWarps + (is_short ? member_ % kHalfTeam : member_);
     const int chunks = pair < product_.joined_pairs
-                           ? max(0, min(4 * kRounds, (product_.call.k >> 3) - 4 * kRounds * index))
+                           ? max(0, min(4 * kRounds, int(uint32_t(product_.row_bytes) / Format::kWeightBits) -
+                                                         4 * kRounds * index))
                            : 0;
     return {uint32_t(index) << 15 | (pair & 0xFF) << 7 | (is_short && !product_.halves_shift) << 6 | chunks};
   }
@@ -133,19 +142,19 @@ class SlabMultiplier {
   // A chunk for each lane: that of round quad_id(). It may be missing yet.
   struct LoneColumn {
     uint4 chunk[1] = {};
-    int offset = 0;
+    const uint4* from = nullptr;
   };
 
-  __device__ LoneColumn column_of(Slab slab) const {
+  __device__ LoneColumn column_of(const uint4* x_start, Slab slab) const {
     return {{{quad_id() < live_rounds(slab.chunks()) ? kMissing : 0, 0, 0, 0}},
-            x_offset(slab) + chunk_of_round(quad_id())};
+            x_start + (x_offset(slab) + chunk_of_round(quad_id()))};
   }
 
   // One load a warp polls all of it, and shared memory hands it round.
-  __device__ void receive_column(uint4 (&x)[kRounds], const uint4* x_start, LoneColumn column) const {
+  __device__ void receive_column(uint4 (&x)[kRounds], LoneColumn column) const {
     const SharedAddress all = shared_address(shared().lone_column[warp_]);
     const SharedAddress to = pinned(all + 16 * lane_id()), first = pinned(all + 16 * quad_lane());
-    poll(column.chunk, [&](int) { return x_start + column.offset; });
+    poll(column.chunk, [&](int) { return column.from; });
     store_shared(to, column.chunk[0]);
     __syncwarp();
 #pragma unroll
@@ -181,19 +190,20 @@ class SlabMultiplier {
   }
 
   template <int kLaneBytes>
-  __device__ static auto shifted(gemv::GroupScales<kLaneBytes> scales) {
-    for (SharedAddress& row : scales.scales) row += quad_lane() * kLaneBytes;
+  __device__ static auto shifted(gemv::GroupScales<kLaneBytes> scales, int slab) {
+    for (SharedAddress& row : scales.scales) row += quad_lane() * kLaneBytes + (kIsUsual ? 4 * slab : 0);
     return scales;
   }
 
-  __device__ Scales find_scales(SharedAddress stage, uint32_t places_offset, int segment) const {
+  __device__ Scales find_scales(SharedAddress stage, uint32_t places_offset, uint32_t slab) const {
     if constexpr (Scales::kKind == gemv::ScaleKind::groups) {
       struct alignas(16) Places {
         Scales scales;
       };
-      return shifted(load_shared<Places>(stage + places_offset).scales);
+      return shifted(load_shared<Places>(stage + places_offset).scales, slab);
     } else {
-      return Scales(product_.call, {stage + kScalesOffset, {}, segment * product_.segment_k_tiles, 0}, 0);
+      return Scales(product_.call,
+                    {stage + kScalesOffset, {}, int(slab / kTeamWarps) * product_.segment_k_tiles, 0}, 0);
     }
   }
 

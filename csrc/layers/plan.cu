@@ -59,6 +59,7 @@ class Planner {
     for (int name = 0; name < kProducts; ++name) {
       if ((name != kRouter || step_.has_experts()) && !plan_product(name)) return false;
     }
+    deal_gates();
     return params_.routing.experts <= kMostExperts && plan_attention() && plan_exchanges() &&
            plan_shared_memory();
   }
@@ -81,6 +82,26 @@ class Planner {
   int end_of_qkv(int tiles) const {
     const int own = blocks_for(tiles), after_residual = blocks_for(ceil_div(step_.hidden, kTileRows)) + own;
     return after_residual <= device_.multiprocessors ? after_residual : own;
+  }
+
+  // Where the blocks' runs divide a matrix, those that have the same expert read it in step, and only one of
+  // them from memory.
+  static int in_step(int run, int tiles) {
+    for (int longer = run; 16 * (longer - run) <= run; ++longer) {
+      if (tiles % longer == 0) return longer;
+    }
+    return run;
+  }
+
+  // Dealt out in turn, the first gates and ups of all blocks make the first inputs of the down projection. So
+  // that need not wait for the last ones.
+  void deal_gates() {
+    Product& gate_up = step_.products[kGateUp];
+    const int at_once = step_.has_experts() ? 2 : 4;  // A little over half of a warp's, in the usual models
+    if (gate_up.all_tiles > gate_up.tiles.value || gate_up.block_tiles <= at_once * kEpilogueWarps) return;
+    gate_up.block_step = 1, gate_up.tile_step = device_.multiprocessors;
+    gate_up.full_blocks = (gate_up.all_tiles - 1) % device_.multiprocessors + 1;
+    gate_up.gathered_tiles = at_once;
   }
 
   bool plan_product(int name) {
@@ -113,16 +134,19 @@ class Planner {
                          gemv::size_window(product.call, format.scales, kTileRows, 0, k_tiles, k_tiles);
     side_bytes_ = std::max(side_bytes_, product.side_bytes << product.halves_shift);
 
-    product.tiles = Divisor(problem.n / kTileRows);
-    product.all_tiles = pairs / product.joined_pairs * product.tiles.value;
+    const bool is_repeated = product.is_routed && name == kGateUp;
+    product.matrix_tiles = Divisor(problem.n / kTileRows);
+    product.tiles = Divisor(product.matrix_tiles.value * (is_repeated ? step_.top_k.value : 1));
+    product.all_tiles = product.tiles.value * (is_repeated ? step_.tokens : 1);
     product.block_tiles = ceil_div(product.all_tiles, device_.multiprocessors);
+    if (is_repeated && step_.tokens > 1)
+      product.block_tiles = in_step(product.block_tiles, product.matrix_tiles.value);
     product.sweep_tiles = product.is_joined ? 1 : product.block_tiles;
     const bool is_reversed = name == kQkv || name == kRouter;
     const int end_block = name == kQkv ? end_of_qkv(product.all_tiles) : device_.multiprocessors;
     product.first_tile = is_reversed ? (end_block - 1) * product.block_tiles : 0;
     product.block_step = is_reversed ? -product.block_tiles : product.block_tiles;
     product.columns = product.is_routed ? 1 : step_.tokens;
-    if (name == kGateUp) product.pairs_per_column = step_.top_k;
     product.x = reserve_vector(problem.k, product.is_joined ? pairs : step_.tokens);
     product.x.order = format.order, product.x.is_shuffled = format.shuffle == gemv::Shuffle::pairs;
     if (product.segments > 2)
@@ -167,6 +191,7 @@ class Planner {
     step_.stage_bytes = round_up(std::max(kPlacesOffset + side_bytes_, result_bytes), 128);
     step_.stages = std::min(
         kMostStages, (device_.max_shared_bytes - step_.ring_offset) / step_.stage_bytes / kTeams * kTeams);
+    step_.products[kQkv].early_stages = step_.has_experts() ? INT32_MAX : 0;
     step_.products[kOut].early_stages = INT32_MAX;
     step_.products[kGateUp].early_stages = step_.has_experts() ? 0 : step_.stages;
     return step_.stages >= kLeastStages;

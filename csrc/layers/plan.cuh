@@ -47,32 +47,36 @@ struct Vector {
   }
 };
 
-struct Product {
-  gemv::Call call;
+// What the math warps read comes first, so that they miss few lines of the constant cache.
+struct alignas(64) Product {
   int format = 0;  // As visit_formats() counts
-  gemv::ScaleKind scale_kind = gemv::ScaleKind::none;
-  int tile_stride = 0,
-      lower_rows = 0;  // In rows of the matrix: to the next tile, and to a tile's last 8 rows
   int row_bytes = 0, segments = 0, segment_k_tiles = 0;
+
+  // Blocks share out the tiles. Experts' gates and ups count anew for each token and each of its choices.
+  Divisor tiles;  // Of a token
+  int all_tiles = 0, block_tiles = 0, sweep_tiles = 0;
+  int first_tile = 0, block_step = 0;  // Of block 0, and from one block to the next
+  int full_blocks = INT32_MAX;         // The later ones have a tile less
 
   // The experts' down projections are *joined*: a tile has the segments of every pair's expert in turn, so
   // that one block adds them all up. Where rows are short, each half of a stage has a pair of its own.
-  bool is_joined = false;
   Divisor row_segments;
   int halves_shift = 0, joined_pairs = 1;
   int side_bytes = 0;  // From the places and scales of a stage's first half to those of its second
+  bool is_joined = false, is_routed = false;
 
-  // Blocks take runs of the tiles of all pairs. Only the experts' gates and ups count more than one pair.
-  Divisor tiles;
-  int all_tiles = 0, block_tiles = 0, sweep_tiles = 0;
-  int first_tile = 0, block_step = 0;  // Of block 0, and from one block to the next
-  // So many of a sweep's first stages are fetched around attention, where exchanges follow each other
-  // closely. A team has only one of them on its way.
-  int early_stages = 0;
-  bool is_routed = false;
   int columns = 0;
-  Divisor pairs_per_column;
   Vector x;
+
+  Divisor matrix_tiles;
+  int tile_step = 1;                   // From one of a block's tiles to the next
+  int gathered_tiles = kWarpSize / 4;  // Of a lone column, that an epilogue warp finishes at once
+  // So many of a sweep's first stages are fetched where exchanges follow each other closely. A team has only
+  // one of them on its way.
+  int early_stages = 0;
+  int tile_stride = 0, lower_rows = 0;  // In rows of the matrix: to the next tile, and to a tile's last 8
+  gemv::ScaleKind scale_kind = gemv::ScaleKind::none;
+  gemv::Call call;
 };
 
 struct Step {
@@ -132,13 +136,13 @@ constexpr int64_t kNoSlot = -1;
 struct alignas(128) Shared {
   // A stage's copies have landed; the math warps are done with it; the epilogue warps are too.
   Barrier full[kMostStages], used[kMostStages], empty[kMostStages];
-  Barrier scheduled, routed[2];
+  Barrier scheduled, routed[2], weighed[2], task_ended;
   Item items[kMostItems + 1];
   int64_t cache_offsets[kMostTokens][2];  // Of a token's slot in K and in V, in bytes; kNoSlot for none
   alignas(16) float angles[kMostTokens][kMostHeadSize];
 
-  float score_scales[kItemRows];
-  SharedAddress results[kTeams];
+  float norm_factors[2][kMostTokens], score_scales[kItemRows];
+  int result_stages[kTeams];
   union {
     struct {
       // Eight rows each of new keys, new values and zeros, which make a tile of keys and one of values.

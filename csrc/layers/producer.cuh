@@ -76,8 +76,7 @@ class Producer {
   __device__ void commit(int bulk_bytes) {
     Barrier& full = shared().full[ring_.stage()];
     arrive_after_copies(full);
-    __syncwarp();
-    if (is_elected()) arrive_expecting(full, bulk_bytes);
+    arrive_expecting(full, bulk_bytes / kWarpSize);
     ring_.advance();
   }
 
@@ -88,26 +87,28 @@ class Producer {
     if (sweep.tiles * product.segments == 1 && !ring_.is_next())
       return void(ring_.first_of(1));  // And polls nothing
     const int64_t stride = call.weight.stride[1];
-    const uint8_t* tiles =
-        static_cast<const uint8_t*>(matrix.weight) + sweep.first_tile * product.tile_stride * stride;
-    const gemv::WorkItem item = {0, sweep.first_tile * kTileRows, kTileRows, 0, 0, 0, 0, 0};
+    const auto* weight = static_cast<const uint8_t*>(matrix.weight);
+    const gemv::WorkItem item = {0, 0, kTileRows, 0, 0, 0, 0, 0};
     const auto for_each_stage = [&](auto request_scales) {
       if (product.is_routed) await_choices(layer);  // As late as can be
-      if (product.is_joined) return stream_joined(product, tiles, request_scales);
-      const int expert = product.is_routed ? expert_of(step_, sweep.pair) : 0;
-      const uint8_t* weight = tiles + expert * call.weight.stride[0];
+      if (product.is_joined) return stream_joined(product, weight, sweep.first_tile, request_scales);
       const int all = sweep.tiles * product.segments;
 #pragma unroll 1
       for (int left = all - ring_.first_of(all), i = all - left, first_segment = 0; left > 0;
            left -= kTeams, i += kTeams) {
         if (i >= 2 * sweep.tiles) i -= 2 * sweep.tiles, first_segment += 2;
-        const int shift = pass_shift(product, first_segment), tile = i >> shift,
-                  segment = first_segment + (i & shift);
+        const int shift = pass_shift(product, first_segment), segment = first_segment + (i & shift);
+        int tile = sweep.first_tile + (i >> shift) * product.tile_step, expert = 0;
+        if (product.is_routed) {
+          const MatrixTile place = locate(step_, product, sweep, i >> shift);
+          tile = place.tile, expert = attention::uniform(expert_of(step_, place.pair));
+        }
         const int rows = tile * product.tile_stride,
                   bytes = min(kSegmentBytes, product.row_bytes - segment * kSegmentBytes);
         const SharedAddress stage = acquire(all - left < product.early_stages ? kTeams : kStagesInFlight);
-        request_rows(stage, weight + (rows * stride + segment * kSegmentBytes), stride, product.lower_rows,
-                     bytes);
+        request_rows(stage,
+                     weight + (expert * call.weight.stride[0] + rows * stride + segment * kSegmentBytes),
+                     stride, product.lower_rows, bytes);
         request_scales(stage, expert, tile, segment * product.segment_k_tiles);
         commit(kTileRows * bytes);
       }
@@ -139,10 +140,10 @@ class Producer {
     }
   }
 
-  // `weight` is the tile's in the first expert.
   template <class RequestScales>
-  __device__ __forceinline__ void stream_joined(const Product& product, const uint8_t* weight,
+  __device__ __forceinline__ void stream_joined(const Product& product, const uint8_t* weight, int tile,
                                                 RequestScales request_scales) {
+    weight += tile * kTileRows * product.call.weight.stride[1];
 #pragma unroll 1
     for (int segment = ring_.first_of(product.segments); segment < product.segments; segment += kTeams) {
       const int turn = product.row_segments.divide(segment),
@@ -153,11 +154,11 @@ class Producer {
       const SharedAddress stage = acquire();
 #pragma unroll 1
       for (int half = 0; half < halves; ++half) {
-        const int expert = expert_of(step_, first + half);
+        const int expert = attention::uniform(expert_of(step_, first + half));
         request_rows(stage + half * (kSegmentBytes / 2),
                      weight + (expert * product.call.weight.stride[0] + in_row * kSegmentBytes),
                      product.call.weight.stride[1], product.lower_rows, bytes);
-        request_scales(stage + half * product.side_bytes, expert, 0, in_row * product.segment_k_tiles);
+        request_scales(stage + half * product.side_bytes, expert, tile, in_row * product.segment_k_tiles);
       }
       commit(halves * kTileRows * bytes);
     }

@@ -165,6 +165,11 @@ def cases():
         "wide", dtype=F16, kinds=("16",), hidden=1344, inner=192, heads=(2, 1), count=1, lengths=[5, 3, 4]
     )
     yield case("wide-alone", dtype=F16, kinds=("16",), hidden=1344, inner=1728, count=1, lengths=[5])
+    # A block has so many gates that they are dealt out in turn, and that its stages are used again.
+    dealt = {"dtype": F16, "hidden": 64, "lengths": [20], "sanitize": True}
+    yield case("dealt-gates", **dealt, kinds=("int4-zeros",), inner=8704)
+    yield case("dealt-experts", **dealt, inner=640, experts=16, top_k=7, count=1)
+    yield case("dealt-experts-with-biases", **dealt, inner=640, experts=16, top_k=7, count=1, bias=True)
     yield case("short-groups", dtype=F16, kinds=("int4-zeros",), group_size=32, hidden=96, inner=160)
     yield case("ragged-groups", dtype=F16, kinds=("int4-zeros",), hidden=320, inner=352, count=1)
     yield case("mixed-formats", dtype=F16, kinds=FORMATS[1:], count=3, lengths=[20])

@@ -17,6 +17,10 @@ inline bool has_ended(Barrier& barrier, int parity) {
   return barrier.phase != parity;
 }
 
+inline void arrive_times(Barrier& barrier, int count) {
+  while (count--) barrier.arrive();
+}
+
 inline bool is_elected() { return emulator::lane() == 0; }
 
 inline uint4 load_relaxed(const uint4* global) { return *global; }
