@@ -60,7 +60,7 @@ def _inputs_and_references(case: Case) -> tuple[list[Any], list[torch.Tensor]]:
 
 def _settings(job: Job, inputs: Sequence[Any]) -> Iterator[tuple[Call, ...]]:
     """For each of the contender's settings, a call for each part."""
-    library, name, _ = CONTENDERS[job.contender]
+    library, name = CONTENDERS[job.contender][:2]
     general = f"benchmark.contenders.{library}"
     special = f"{general}_{type(job.case.parts[0]).__module__.rpartition('.')[2]}"
     adapter = getattr(

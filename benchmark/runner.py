@@ -38,7 +38,8 @@ def rehearsals(families: Mapping[str, Family]) -> dict[str, list[Job]]:
 def compilations(families: Mapping[str, Family], processes: int) -> Iterator[list[Job]]:
     """The jobs of each contender that compiles, dealt out so that no two processes get the same weights."""
     groups: dict[str, dict[Hashable, list[Job]]] = defaultdict(lambda: defaultdict(list))
-    for suite in _suites(families):
+    for suite in _suites(families) if processes else ():
+        yield from ([Job(name, suite.cases[0])] for name in suite.contenders if CONTENDERS[name].is_ptx)
         for name in filter(lambda name: CONTENDERS[name].compiles, suite.contenders):
             for part in (part for case in suite.cases for part in case.parts):
                 groups[name][part.shared].append(Job(name, part))

@@ -172,6 +172,13 @@ def test_no_two_processes_compile_for_the_same_weights():
     assert len(shapes) == len(set(shapes)) == 16
 
 
+def test_each_of_marlins_formats_compiles_in_a_process_of_its_own():
+    shares = [
+        share for share in runner.compilations({"": FAMILIES["experts"]}, 5) if share[0].contender == "marlin"
+    ]
+    assert [[job.case.kind for job in share] for share in shares] == [["int4"], ["nvfp4"], ["mxfp4"]]
+
+
 def test_settings_are_stored_but_keys_are_not(monkeypatch):
     for name in "VLLM_USE_DEEP_GEMM", "VLLM_API_KEY", "EDITOR":
         monkeypatch.setenv(name, "1")

@@ -73,6 +73,7 @@ class Contender(NamedTuple):
     library: str
     adapter: str
     compiles: bool = False  # for each shape, into a cache on disk, which several processes can fill at once
+    is_ptx: bool = False  # the driver compiles it for each weight format, into such a cache
 
 
 CONTENDERS = {
@@ -81,7 +82,7 @@ CONTENDERS = {
     "xqa": Contender("flashinfer", "xqa"),
     "fa3": Contender("vllm", "fa3"),
     "flashmla": Contender("vllm", "flashmla"),
-    "marlin": Contender("vllm", "marlin"),
+    "marlin": Contender("vllm", "marlin", is_ptx=True),
     "machete": Contender("vllm", "machete"),
     "cutlass": Contender("vllm", "cutlass"),
     "deepgemm": Contender("vllm", "deepgemm", compiles=True),
