@@ -1,10 +1,6 @@
-#include "gemv/byte_args.h"
-
+// Checks and views of 8-bit operands and their scales.
 #include "binding/checks.h"
-#include "binding/to_views.h"
-#include "binding/weights.h"
-#include "gemv/fusion_args.h"
-#include "gemv/quantized_args.h"
+#include "gemv/args.h"
 
 namespace decodeops::gemv {
 namespace {

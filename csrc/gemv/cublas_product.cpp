@@ -4,9 +4,8 @@
 
 #include "binding/checks.h"
 #include "binding/other_ops.h"
-#include "binding/to_views.h"
 #include "core/cublas.h"
-#include "gemv/product_args.h"
+#include "gemv/args.h"
 
 namespace decodeops::gemv {
 namespace {

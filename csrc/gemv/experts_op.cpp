@@ -5,11 +5,7 @@
 #include "binding/checks.h"
 #include "binding/other_ops.h"
 #include "binding/registry.h"
-#include "binding/to_views.h"
-#include "binding/weights.h"
-#include "gemv/byte_args.h"
-#include "gemv/fusion_args.h"
-#include "gemv/quantized_args.h"
+#include "gemv/args.h"
 
 namespace decodeops::gemv {
 namespace {
@@ -135,6 +131,9 @@ void set_x(Call& call, Problem& problem) {
 // Where the kernel does not add up a token's results, moe_combine does, and takes the residual too.
 void run(Call& call, Problem problem, const Weights& weights, Dims out_shape, Type out_type) {
   const Gpu gpu = call.gpu();
+  problem.epilogue.out.dtype = out_type == Type::f32   ? DType::f32
+                               : out_type == Type::f16 ? DType::f16
+                                                       : DType::bf16;
   const Route route = choose_route(problem, weights, false, gpu.device);
   const auto write_to = [&](const Tensor& out) {
     problem.epilogue.out = {out.data(), {0, out.size(-1)}, dtype_of(out)};

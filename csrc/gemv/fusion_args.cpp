@@ -1,7 +1,6 @@
-#include "gemv/fusion_args.h"
-
+// Checks and views of the fusions that all products take.
 #include "binding/checks.h"
-#include "gemv/quantized_args.h"
+#include "gemv/args.h"
 
 namespace decodeops::gemv {
 

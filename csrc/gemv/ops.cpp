@@ -3,14 +3,8 @@
 
 #include "binding/checks.h"
 #include "binding/registry.h"
-#include "binding/to_views.h"
-#include "binding/weights.h"
-#include "gemv/byte_args.h"
+#include "gemv/args.h"
 #include "gemv/cublas_product.h"
-#include "gemv/fusion_args.h"
-#include "gemv/kernels.h"
-#include "gemv/product_args.h"
-#include "gemv/quantized_args.h"
 
 namespace decodeops::gemv {
 namespace {

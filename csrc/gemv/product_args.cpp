@@ -1,11 +1,8 @@
-#include "gemv/product_args.h"
-
+// Checks and views of what gemv, gemv_int4, scaled_gemv and fp4_gemv share.
 #include <vector>
 
 #include "binding/checks.h"
-#include "binding/to_views.h"
-#include "gemv/fusion_args.h"
-#include "gemv/quantized_args.h"
+#include "gemv/args.h"
 
 namespace decodeops::gemv {
 namespace {

@@ -10,9 +10,7 @@
 #include "binding/registry.h"
 #include "binding/rotary.h"
 #include "binding/weights.h"
-#include "gemv/byte_args.h"
-#include "gemv/fusion_args.h"
-#include "gemv/quantized_args.h"
+#include "gemv/args.h"
 #include "layers/kernels.h"
 
 namespace decodeops::layers {
