@@ -163,7 +163,12 @@ __device__ inline void issue_shared_transposed_product(float (&d)[1][kN8][4], Sh
 // Until this returns, d holds nothing and b must stay as it is.
 template <class Accumulator, int kN8>
 __device__ inline void finish_product(Accumulator (&d)[kN8][4]) {
-  if constexpr (kN8 > 1) wgmma_wait<0>(), fence_registers(d);
+  if (kN8 > 1 && has_wgmma()) return wgmma_wait<0>(), fence_registers(d);
+  // An arrival at a barrier can overtake loads of b, unless their results have been used.
+  uint32_t mixed = 0;
+#pragma unroll
+  for (int j = 0; j < kN8; ++j) mixed ^= bits_as<uint32_t>(d[j][0]);
+  if (mixed == 1) __nanosleep(0);
 }
 
 }  // namespace decodeops
