@@ -65,10 +65,9 @@ class Pipeline {
     advance();
   }
 
-  // release() where another block may write to the stage too. `others` is from empty_barriers_in().
-  __device__ void release(SharedAddress others, bool in_both_blocks) {
-    arrive_as_warp(barriers_.empty[stage_], others + stage_ * sizeof(Barrier), in_both_blocks);
-    advance();
+  // Of any stage, which another block may write to as well. `others` is from empty_barriers_in().
+  __device__ void release(int stage, SharedAddress others, bool in_both_blocks) const {
+    arrive_as_warp(barriers_.empty[stage], others + stage * sizeof(Barrier), in_both_blocks);
   }
 
   __device__ SharedAddress empty_barriers_in(int block) const {
@@ -78,6 +77,12 @@ class Pipeline {
   // A consumer that holds several stages waits with one Pipeline, and releases them with another.
   __device__ void advance() {
     if ((stage_ += step_) >= stages_) stage_ = first_, phase_ ^= 1;
+  }
+
+  // For a step that need not divide the stages. A consumer then misses some of a barrier's phases, so it must
+  // wait_until_empty() before it waits for its own.
+  __device__ void advance_unevenly() {
+    if ((stage_ += step_) >= stages_) stage_ -= stages_, phase_ ^= 1;
   }
 
  private:

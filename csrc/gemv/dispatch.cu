@@ -11,7 +11,8 @@ constexpr int64_t kMostFewInputs = 60 << 10;  // Of all rows of x. More leave to
 constexpr int kMostCombinedChoices = 12;
 // Up to here, decoding INT4 in x's own order costs less than a launch that arranges x.
 constexpr int64_t kMostWeightsInOrder = 1 << 26;
-constexpr int kMostRowsInOrderWithZeros = 128;  // That format has no wide tiles
+// In tiles up to so wide INT4 stays exact, since scaling the sums costs no more than scaling the weights.
+constexpr int kMostExactColumns = 96, kMostExactPairsOfExpert = 56, kMostColumns = 128;
 // More rows go in passes. That bounds the scratch memory, and the counts of tiles.
 constexpr int kMostPackedColumns = 8192, kMostPlainColumns = 1 << 24;
 constexpr int64_t kMostPackedBytes = 128 << 20;
@@ -61,6 +62,20 @@ Route few_rows_route(const Problem& problem, const Weights& weights) {
   return route;
 }
 
+// The tensor cores truncate their sums, which over all of K would show in an fp32 result.
+bool chains(const Problem& problem, const Weights& weights, DType operand, const DeviceFacts& device) {
+  if (!device.has_wgmma || problem.batch_invariant || problem.x.dtype != operand ||
+      problem.epilogue.out.dtype == DType::f32)
+    return false;
+  if (weights.format == WeightFormat::fp4) return weights.group_size == Fp4<half>::kGroupSize;
+  if (weights.format != WeightFormat::int4 || weights.scales.dtype != operand ||
+      problem.m <= kMostExactColumns)
+    return false;
+  if (problem.has_experts()) return problem.pairs() > kMostExactPairsOfExpert * problem.batches;
+  return problem.m > kMostExactColumns * int64_t{ceil_div(problem.m, kMostColumns)} ||
+         has_short_groups(weights.group_size, problem.k);
+}
+
 Route many_rows_route(const Problem& problem, const Weights& weights, const DeviceFacts& device) {
   const Prologue& prologue = problem.prologue;
   Route route = {Kernel::many_rows};
@@ -70,9 +85,8 @@ Route many_rows_route(const Problem& problem, const Weights& weights, const Devi
   route.operand =
       operand_for(problem, weights, route.quantizes_x ? weights.dtype : problem.x.dtype, device.has_wgmma);
   Problem unpacked = problem;
-  unpacked.x_is_in_order =
-      int64_t{problem.batches} * problem.n * problem.k <= kMostWeightsInOrder &&
-      (!weights.zeros.data || problem.m <= kMostRowsInOrderWithZeros || problem.batch_invariant);
+  unpacked.is_chained = route.chains = chains(problem, weights, route.operand, device);
+  unpacked.x_is_in_order = !problem.has_experts() && int64_t{problem.n} * problem.k <= kMostWeightsInOrder;
   route.packs_x = problem.x.dtype != route.operand ||
                   format_facts(unpacked, weights, route.operand).order != Order::natural ||
                   prologue.x_perm.data || prologue.gate != Activation::none || prologue.norm_weight.data;
@@ -80,15 +94,14 @@ Route many_rows_route(const Problem& problem, const Weights& weights, const Devi
 }
 
 // Beyond so many rows cuBLAS is faster, even after paying to dequantise the weights.
-int most_own_rows(const Problem& problem, const Weights& weights, DType operand, const DeviceFacts& device) {
-  if (bytes_of(operand) == 1 && weights.format == WeightFormat::bytes) return INT32_MAX;
+int most_own_rows(const Problem& problem, const Weights& weights, const Route& route,
+                  const DeviceFacts& device) {
+  if (bytes_of(route.operand) == 1 && weights.format == WeightFormat::bytes) return INT32_MAX;
   // Its fast kernels need the rows of the result aligned.
   if (weights.format == WeightFormat::plain) return problem.n % 8 == 0 ? 16 : 384;
-  if (!device.has_wgmma ||
-      (weights.format == WeightFormat::int4 && has_short_groups(weights.group_size, problem.k)))
-    return 384;
-  return weights.format == WeightFormat::int4 && !format_facts(problem, weights, operand).is_rare ? 2048
-                                                                                                  : 768;
+  if (!device.has_wgmma) return 384;
+  if (weights.format != WeightFormat::int4) return route.chains ? 1536 : 768;
+  return route.chains || !has_short_groups(weights.group_size, problem.k) ? 2048 : 384;
 }
 
 int most_rows_in_pass(Problem problem, const Route& route) {
@@ -130,15 +143,14 @@ Route choose_route(const Problem& problem, const Weights& weights, bool suits_cu
     few.combines = few.combines && fits_few_rows(packed, weights, few, device);
     if (few.combines || fits_few_rows(packed, weights, few, device)) return few;
   }
-  return suits_cublas && problem.m > most_own_rows(problem, weights, many.operand, device)
-             ? Route{Kernel::cublas}
-             : many;
+  return suits_cublas && problem.m > most_own_rows(problem, weights, many, device) ? Route{Kernel::cublas}
+                                                                                   : many;
 }
 
 void multiply(const Problem& problem, const Weights& weights, const Route& route, const Gpu& gpu) {
   Problem pass = problem;
   pass.terms_log2 = route.quantizes_x ? 0 : terms_log2(problem), pass.x_length = problem.k;
-  pass.x_is_in_order = route.kernel == Kernel::many_rows && !route.packs_x;
+  pass.x_is_in_order = route.kernel == Kernel::many_rows && !route.packs_x, pass.is_chained = route.chains;
   if (!route.quantizes_x && !problem.has_byte_x()) pass.x_scales = {};  // The scale that it might have had
   pass.m = ceil_div<int64_t>(problem.m, ceil_div<int64_t>(problem.m, most_rows_in_pass(pass, route)));
 

@@ -84,6 +84,7 @@ struct Problem {
   // Once packed, an fp32 row is three bf16 terms that add up to it, and a fourth of zeros.
   int terms_log2 = 0;
   bool x_is_in_order = false;  // For the many-rows mainloop, it has not been arranged for the format
+  bool is_chained = false;     // As in Route
   int x_length = 0;            // K, or more where packing has padded the rows
   Rows<2> x;                   // [L, M, K], or [L, M, K / 2] of e2m1x2; rows are 16-byte aligned
   // [L, M, K / 128], with an 8-bit x. A stride of 0 repeats a value, and under INT4 the last one is 0.
@@ -124,6 +125,7 @@ struct Route {
   bool packs_x = false;         // The prologue takes a launch of its own
   bool quantizes_x = false;
   bool combines = false;  // The kernel takes the routing's weights
+  bool chains = false;    // The tensor cores add up all of K, for which INT4 weights are rounded to x's dtype
 };
 
 // The fastest. It is by cuBLAS only if the caller says that cuBLAS could take the call.

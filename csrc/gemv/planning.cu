@@ -117,6 +117,7 @@ FirstLines::FirstLines(const Call& call, const Grid& grid, int weight_bits, int 
   y_scale_bytes_ = scales_ ? grid.y_inputs / call.group.value << call.scales.entry_shift : 0;
   const uint32_t share = ceil_div(1 << 16, grid.column_tiles);
   x_step_ = grid.x_step * share, y_step_ = grid.y_step * share;
+  if (weight_bits == 4) most_lines /= 2;  // More would hold up the scales
   const int row_lines = std::clamp<int>(most_lines / grid.tile_rows, 1,
                                         ceil_div<int>(y_bytes_ ? y_bytes_ : last_byte_, kLineBytes));
   tile_rows_ = static_cast<uint16_t>(grid.tile_rows);

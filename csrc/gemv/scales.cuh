@@ -31,10 +31,11 @@ class GroupWindow {
  public:
   // Of the tile's rows from `first_row` up to `end_row`, by whole warps.
   __device__ static void request(const Call& call, const Window& window, int first_row, int end_row,
-                                 uint32_t thread, int threads) {
+                                 uint32_t thread, int threads, bool may_have_zeros = true) {
     end_row = min(end_row, window.item.rows);
     request(call, window, call.scales, first_row, end_row, thread, threads);
-    if (call.has(kZeros)) request(call, window, call.zeros, first_row, end_row, thread, threads);
+    if (may_have_zeros && call.has(kZeros))
+      request(call, window, call.zeros, first_row, end_row, thread, threads);
   }
 
   __device__ static const char* first_entry(const Call& call, const Window& window, const SideArray& array,

@@ -263,6 +263,8 @@ CASES = [
     _case("two-grid-rows", experts=2, all_experts=64, n=8, k=8, batch=1400, top_k=3, batch_invariant=True),
     _case("sorted-1024-experts", experts=1024, n=8, k=8, batch=300, top_k=32, large=True),
     _case("sorted-300-experts", experts=300, n=2, k=8, batch=130, top_k=20, gated=True),
+    _case("rounded-int4", kind="int4", experts=3, k=416, batch=150, crowded=140, gated=True, sanitize=True),
+    _case("rounded-int4-zeros", kind="int4", experts=3, batch=99, group=64, zeros=8, dtype=F16, **_COMBINED),
     _case("sorted-out-of-use", experts=2, first_expert=100, batch=40),
     _case("sorted-odd-sizes", n=37, k=72, batch=40, out_dtype=F32),
     _case("several-passes", kind="fp8", quantize_x="row", out_dtype=F32, **_PASSES),

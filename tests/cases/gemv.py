@@ -275,6 +275,16 @@ def int4_cases():
         yield from tile_cases(case, name, dtype, group=group, zeros=zeros, bias=dtype)
         shape = {"n": 20, "k": 2 * LONG_K, "batch": 8, "group": group, "zeros": zeros}
         yield case(f"{name}-m8-long-k", dtype=dtype, sanitize=dtype in HALVES, **shape)
+    for dtype in HALVES:
+        for name, options in {
+            "g32": {"group": 32},
+            "g96-any-zeros": {"group": 96, "zeros": 128},
+            "one-group": {"k": 928, "group": 928, "zeros": 8},
+            "perm": {"perm": torch.int32},
+            "long-k": {"k": LONG_K, "n": 20},
+        }.items():
+            shape = {"n": 72, "k": 1184, "batch": 211, "sanitize": dtype == BF16} | options
+            yield case(f"{short_name(dtype)}-rounded-{name}", dtype=dtype, **shape)
     yield case("windows-across-groups", n=64, k=17408, group=1024, zeros=8, batch=17)
     yield case("sharded-layer", n=136, k=10944, group=64, zeros=8)
     for rows in (2, 20):

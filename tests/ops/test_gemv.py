@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import decodeops
 from cases import gemv
 from oracles import assert_right
+from oracles.scaled import has_wgmma
 from support.marks import each_float
 from support.tensors import BF16, E4M3, F16, F32, FLOATS, Random, assert_same_bits
 
@@ -105,7 +106,7 @@ def test_a_nan_scale_reaches_its_outputs_alone(backend, op, make, name, dtype):
 
 
 @pytest.mark.parametrize("k", [32, 96, 128, 384])
-@pytest.mark.parametrize("batch", [1, 9])
+@pytest.mark.parametrize("batch", [1, 9, 100])
 def test_the_padding_after_k_takes_no_scale_of_another_row(backend, batch, k):
     args = gemv.int4(Random(), n=16, k=k, batch=batch)
     args["scales"][8, 0] = math.nan
@@ -120,6 +121,23 @@ def test_a_nan_weight_reaches_its_output_alone(backend, batch):
     args["weight"][2, 0] = math.nan
     (out,) = assert_right(backend, "gemv", args)
     assert out.isnan().any(dim=0).nonzero().tolist() == [[2]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, BF16])
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_many_rows_round_int4_as_the_dequantiser_does(backend, dtype, batch_invariant):
+    """Each row of x picks one weight, and tripling it shows whether it was rounded first."""
+    args = gemv.int4(Random(), k=128, group=32, zeros=8, dtype=dtype)
+    args["x"] = 3 * torch.eye(128, dtype=dtype)
+    stored = (args["weight"], args["scales"], args["zeros"])
+    rounded, exact = (
+        (3 * decodeops.dequantize_int4(*stored, out_dtype=each).float()).to(dtype).T
+        for each in (dtype, torch.float32)
+    )
+    assert not torch.equal(rounded, exact)
+    out = backend.gemv_int4(**args, batch_invariant=batch_invariant)
+    rounds = backend.name != "reference" and has_wgmma() and not batch_invariant
+    assert torch.equal(out, rounded if rounds else exact)
 
 
 def test_many_rows_take_parameters_in_grad_mode(backend):

@@ -31,7 +31,7 @@ NARROW = [
     Tiles(256, 64, 1, 3),
     Tiles(96, 32, 2, 1, 2),
 ]
-WIDE = [Tiles(64, 128, 2, 2), Tiles(176, 96, 1, 3), Tiles(160, 96, 1, 1, 2)]
+WIDE = [Tiles(64, 128, 2, 2), Tiles(176, 80, 1, 3), Tiles(160, 112, 1, 1, 2), Tiles(128, 96, 1, 2)]
 SWAPPED = [
     Tiles(64, 64, 2, 2, 1, True),
     Tiles(80, 128, 1, 2, 1, True),
@@ -99,3 +99,11 @@ def test_right(backend, name, tiles, epilogue):
 def test_slices_take_turns_across_windows_of_scales(backend, name, tiles):
     op, make, _ = FORMATS[name]
     assert_right(backend, op, arguments(make, tiles, 9888, 32))
+
+
+@pytest.mark.parametrize("name", ["int4", "nvfp4"])
+@pytest.mark.parametrize("tiles", [Tiles(64, 128, 2), Tiles(64, 128, 2, 1, 2)], indirect=True, ids=str)
+def test_slices_share_an_odd_ring(backend, name, tiles):
+    """Five stages of these fit, so each goes to the two slices in turn."""
+    op, make, _ = FORMATS[name]
+    assert_right(backend, op, arguments(make, tiles, 4480, 64))

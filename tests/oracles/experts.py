@@ -9,7 +9,7 @@ from decodeops.reference.experts import expert_inputs, expert_matrix, fused_for_
 from decodeops.reference.gemv import result_dtype
 from oracles.expected import Expected, one_of, ulp
 from oracles.fusions import activated, possible_inputs, take_fusions
-from oracles.gemv import FP32_ERROR
+from oracles.gemv import FP32_ERROR, possible_roundings
 from oracles.scaled import FP8_CORE_ERROR, has_wgmma
 from support.tensors import E4M3
 
@@ -31,7 +31,8 @@ def _sums(weight, x, doubt, local_ids, x_scales=None, weight_scales=None, zeros=
     sums, slack = values.new_zeros((2, *local_ids.shape, n))
     for expert in set(local_ids.flatten().tolist()) & set(range(experts)):
         parts = (None if part is None else part[expert] for part in (weight_scales, zeros))
-        matrix = expert_matrix(weight[expert], *parts, args.get("group_size"), F64) * factors[expert, :, None]
+        matrix = expert_matrix(weight[expert], *parts, args.get("group_size"), F64)
+        matrix = matrix.to(args["weight_dtype"]).double() * factors[expert, :, None]
         chosen = local_ids == expert
         sums[chosen], slack[chosen] = values[chosen] @ matrix.T, errors[chosen] @ matrix.abs().T
         if bias is not None:
@@ -55,7 +56,17 @@ def moe_gemv(expert_ids, first_expert=0, routing_weights=None, **args):
                 out, slack = out + fused.residual, slack + FP32_ERROR * fused.residual.abs()
         return Expected("out", out, dtype, slack)
 
-    return (one_of([expected(*each) for each in possible_inputs(fused, **args)]),)
+    roundings = list(possible_roundings(rows=len(expert_ids), scales=args.get("weight_scales"), **args))
+    inputs = possible_inputs(fused, **args)
+    return (
+        one_of(
+            [
+                expected(changes | {"weight_dtype": each}, doubt)
+                for changes, doubt in inputs
+                for each in roundings
+            ]
+        ),
+    )
 
 
 ORACLES = {"moe_gemv": moe_gemv}

@@ -1,7 +1,7 @@
 """Error bounds of the GEMV family. Products are exact, so whatever x's dtype, only fp32 sums add error.
 
 With many rows, 4-bit weights and an INT8 x may first be rounded to 16 bits. The bound then grows by just that
-rounding.
+rounding. Where our kernels may round INT4 weights, a result must be that of the exact or the rounded ones.
 """
 
 from functools import partial
@@ -17,7 +17,8 @@ from support.tensors import E4M3, F16, F32, bits
 
 # Relative to the sum of the terms' magnitudes. One column of 16384 is 32 times as much.
 FP32_ERROR = 32 * roundoff(F32)
-MOST_EXACT_ROWS = 384
+MOST_EXACT_ROWS, MOST_EXACT_INT4_ROWS = 384, 96
+F64 = torch.float64
 
 
 def rounding_of_operands(x, matrix, dtype):
@@ -29,6 +30,14 @@ def _rounding_for_many_rows(x, matrix, dtype):
     if dtype.itemsize != 2 or x.shape[:-1].numel() <= MOST_EXACT_ROWS:
         return 0
     return rounding_of_operands(x.double(), matrix, dtype)
+
+
+def possible_roundings(weight, x, rows, scales, out_dtype=None, batch_invariant=False, **others):
+    """The dtypes that a kernel may give the weights."""
+    yield F64
+    is_usual = weight.dtype == torch.int32 and scales.dtype == x.dtype != F32 and out_dtype != F32
+    if is_usual and rows > MOST_EXACT_INT4_ROWS and not batch_invariant:
+        yield x.dtype
 
 
 def gemv(weight, x, bias=None, out_dtype=None, **speed_options):
@@ -43,6 +52,8 @@ def gemv_int4(weight, scales, x, zeros=None, bias=None, group_size=None, x_perm=
     out = reference.gemv_int4(weight, scales, x, zeros, bias, group_size=group_size, x_perm=x_perm)
     inputs = x if x_perm is None else x[..., x_perm.clamp(0, x.shape[-1] - 1)]
     matrix = reference.dequantize_int4(weight, scales, zeros, group_size=group_size, out_dtype=torch.float64)
+    if (weight_dtype := options.get("weight_dtype", F64)) != F64:
+        out = out + inputs @ (matrix.to(weight_dtype).double() - matrix).T
     terms = inputs.abs() @ matrix.abs().T
     if bias is not None:
         terms += bias.abs()
@@ -102,7 +113,13 @@ def with_fusions(product, matrix_of, x_gate=None, quantize_x=None, **args):
         return Expected("out", out if fused.residual is None else out + fused.residual, plain.dtype, slack)
 
     inputs = possible_inputs(fused, x_gate=x_gate, quantize_x=quantize_x, **args)
-    return (one_of([expected(*each) for each in inputs]),)
+    rows = args["x"].shape[:-1].numel()
+    roundings = (
+        [{"weight_dtype": each} for each in possible_roundings(rows=rows, **args)]
+        if "scales" in args
+        else [{}]
+    )
+    return (one_of([expected(changes | each, doubt) for changes, doubt in inputs for each in roundings]),)
 
 
 ORACLES = {each.__name__: partial(with_fusions, each, _matrix) for each in (gemv, gemv_int4, fp4_gemv)}

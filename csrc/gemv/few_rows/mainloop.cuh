@@ -119,7 +119,7 @@ class StreamingWarp {
     if constexpr (Scales::kKind == ScaleKind::groups) {
       if (kWarpSize * member_ < kWarpRows << call_.scales.piece_bits)
         GroupWindow::request(call_, window(), first_row_, first_row_ + kWarpRows,
-                             kWarpSize * member_ + lane_id(), kWarpSize * members_);
+                             kWarpSize * member_ + lane_id(), kWarpSize * members_, Format::kMayHaveZeros);
     } else if constexpr (Scales::kKind == ScaleKind::blocks) {
       if (!call_.has(kBlockScales)) return;
 #pragma unroll 1

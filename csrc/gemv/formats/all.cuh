@@ -48,12 +48,19 @@ void with_format(const Problem& problem, const Weights& weights, DType operand, 
 // The same, with the formats that only the many-rows mainloop has.
 template <class Use>
 void with_any_format(const Problem& problem, const Weights& weights, DType operand, Use use) {
-  if (!problem.x_is_in_order || !has_usual_scales(weights, operand))
+  if (!problem.is_chained && !(problem.x_is_in_order && has_usual_scales(weights, operand)))
     return with_format(problem, weights, operand, use);
   const auto with_16_bits = [&](auto tag) {
     using T = typename decltype(tag)::Type;
-    weights.zeros.data ? use(Tag<Int4<T, Int4Layout::in_order_with_zeros>>())
-                       : use(Tag<Int4<T, Int4Layout::in_order>>());
+    if (!problem.is_chained)
+      return weights.zeros.data ? use(Tag<Int4<T, Int4Layout::in_order_with_zeros>>())
+                                : use(Tag<Int4<T, Int4Layout::in_order>>());
+    if (weights.format == WeightFormat::fp4) return use(Tag<ChainedFp4<T>>());
+    if (has_short_groups(weights.group_size, problem.k))
+      return use(Tag<RoundedInt4<T, Int4Layout::short_groups>>());
+    has_usual_scales(weights, operand) && !weights.zeros.data
+        ? use(Tag<RoundedInt4<T, Int4Layout::in_order>>())
+        : use(Tag<RoundedInt4<T, Int4Layout::whole_tiles>>());
   };
   operand == DType::f16 ? with_16_bits(Tag<half>()) : with_16_bits(Tag<bfloat16>());
 }
@@ -63,7 +70,8 @@ struct FormatFacts {
   int weight_bits, operand_bytes;
   Order order;
   Shuffle shuffle;
-  bool is_rare, can_swap;
+  Tiles tiles;
+  bool is_chained, can_swap;
   ScaleKind scales;
   TileCost cost;
   float output_scale;
@@ -73,10 +81,16 @@ inline FormatFacts format_facts(const Problem& problem, const Weights& weights, 
   FormatFacts facts = {};
   with_any_format(problem, weights, operand, [&](auto tag) {
     using Format = typename decltype(tag)::Type;
-    facts = {
-        Format::kWeightBits, sizeof(typename Format::Operand),    Format::kOrder,        Format::kShuffle,
-        Format::kIsRare,     std::is_same_v<Format, Bytes<e4m3>>, Format::Scales::kKind, Format::kCost,
-        Format::kOutputScale};
+    facts = {Format::kWeightBits,
+             sizeof(typename Format::Operand),
+             Format::kOrder,
+             Format::kShuffle,
+             Format::kTiles,
+             Format::kIsChained,
+             std::is_same_v<Format, Bytes<e4m3>>,
+             Format::Scales::kKind,
+             Format::kCost,
+             Format::kOutputScale};
   });
   return facts;
 }

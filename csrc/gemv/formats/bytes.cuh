@@ -78,7 +78,7 @@ template <class T, DType kType>
 struct WidenedBytes : BlockScaled<FormatBase<T, 8, Order::runs, BlockScales>> {
   using WidenedBytes::BlockScaled::BlockScaled;
   static constexpr TileCost kCost = {kIsHalf<T> ? 55.0f : 80.0f, 1.8f};
-  static constexpr bool kIsRare = kType != DType::e4m3;
+  static constexpr Tiles kTiles = kType == DType::e4m3 ? Tiles::both : Tiles::narrow;
 
   __device__ void decode(uint32_t (&pairs)[4], const Piece& piece, int row, int round) const {
     for (int i = 0; i < 2; ++i) {

@@ -12,6 +12,9 @@
 //   end_span()    reads the scales that promote() needs, while the tensor cores work
 //   promote()     adds the span's accumulators to the totals, in fp32 and under their scales
 //
+// A chained format has all of its scales on the operands. The tensor cores then add up the whole of K, and it
+// needs only the first two.
+//
 // FormatBase has the defaults. With 4-bit weights and 16-bit operands, in dealt order or in runs,
 // piece.row[row][round] holds eight consecutive codes, the lowest nibble first. Register i of decode() takes
 // codes 2i and 2i + 1, or under Shuffle::pairs codes i and i + 4.
@@ -57,6 +60,9 @@ __device__ inline int slot_of(uint32_t chunk, Order order, uint32_t rounds) {
   return order == Order::runs ? chunk % rounds * 4 + chunk / rounds : chunk;
 }
 
+// Which of the many-rows kernels are compiled for a format. A rare one has only the narrow.
+enum class Tiles : uint8_t { narrow, wide, both };
+
 // A rough time of one warpgroup's k-tile on an H200, in nanoseconds: so much, and so much for each column.
 struct TileCost {
   float fixed, by_column;
@@ -75,11 +81,12 @@ struct FormatBase {
   static constexpr int kPieceRounds = kRounds * kPieceBytes / kBytes;
 
   static constexpr int kSpanRounds = kRounds;
-  static constexpr bool kIsExact = false;    // Its accumulators lose nothing, so a span may be many k-tiles
+  static constexpr bool kIsExact = false;  // Its accumulators lose nothing, so a span may be many k-tiles
+  static constexpr bool kIsChained = false, kMayHaveZeros = false;
   static constexpr float kOutputScale = 1;   // Undoes a constant factor that decoding leaves in
   static constexpr bool kIsDecoded = true;   // Otherwise wgmma reads the weights from shared memory
   static constexpr bool kIsSwapped = false;  // x is the MMA's A operand, and the weights are B
-  static constexpr bool kIsRare = false;     // It is not compiled for the widest tiles
+  static constexpr Tiles kTiles = Tiles::both;
 
   static constexpr Shuffle kShuffle = Shuffle::none;
 

@@ -51,4 +51,10 @@ class Fp4 : public FormatBase<T, 4, Order::runs, GroupScales<2>> {
   PairOf<T> factors_[2];
 };
 
+template <class T>
+struct ChainedFp4 : Fp4<T> {
+  using Fp4<T>::Fp4;
+  static constexpr bool kIsChained = true;
+};
+
 }  // namespace decodeops::gemv

@@ -1,5 +1,5 @@
 // Signed nibbles with a scale, and perhaps a zero point, for each group. The operands are the exact integers,
-// and the scale goes on the accumulators.
+// and the scale goes on the accumulators, except in the widest tiles.
 #pragma once
 
 #include "gemv/formats/format.cuh"
@@ -64,24 +64,26 @@ template <class T, Int4Layout kLayout,
 class Int4 : public GroupScaled<FormatBase<T, 4, kIsInOrder ? Order::natural : Order::dealt, GroupScales<0>>,
                                 std::conditional_t<kHasUsualScales, T, void>> {
   static constexpr int kLargestExponent = kIsHalf<T> ? 15 : 127, kShift = kIsHalf<T> ? 9 : 6;
+  static constexpr uint32_t kMinus = 0x80008000;
 
  public:
   static constexpr bool kHasShortGroups = kLayout == Int4Layout::short_groups;
   static constexpr TileCost kCost =
       kHasShortGroups ? TileCost{130, 2.4f} : TileCost{kIsInOrder ? 90 : 67, 1.8f};
+  static constexpr bool kMayHaveZeros = !kHasUsualScales || kLayout == Int4Layout::in_order_with_zeros;
   static constexpr int kSpanRounds = kHasShortGroups ? 1 : 4;
-  static constexpr bool kIsRare = kHasShortGroups || kLayout == Int4Layout::in_order_with_zeros;
+  static constexpr Tiles kTiles =
+      kHasShortGroups || kLayout == Int4Layout::in_order_with_zeros ? Tiles::narrow : Tiles::both;
   static constexpr float kOutputScale = 1 << kShift;
   static constexpr Shuffle kShuffle = kIsInOrder ? Shuffle::none : Shuffle::pairs;
   static constexpr int kPieceRounds = kIsInOrder ? 1 : 4;
 
   __device__ Int4(const Call& call, const GroupScales<0>& scales, int first_input)
       : Int4::GroupScaled(call, scales, first_input) {
-    constexpr uint32_t kMinus = 0x80008000;
     offset_[0] = offset_[1] = pair_of_powers<T>(3 - kShift) | kMinus;
     // This is still the same, but ptxas cannot know. It would set a constant anew for every FMA.
     if (kLayout == Int4Layout::in_order) offset_[0] = offset_[1] |= call.features & kZeros;
-    if (kHasUsualScales ? kLayout != Int4Layout::in_order_with_zeros : !call.has(kZeros)) return;
+    if (!kMayHaveZeros || (!kHasUsualScales && !call.has(kZeros))) return;
     constexpr uint32_t k120 = pair_of_powers<T>(6 - kShift) | (kIsHalf<T> ? 0x03800380 : 0x00700070);
     // zero + 128 reads as a subnormal too, and -(zero + 8) is 120 less that.
     for (int row = 0; row < 2; ++row) {
@@ -108,6 +110,8 @@ class Int4 : public GroupScaled<FormatBase<T, 4, kIsInOrder ? Order::natural : O
     }
   }
 
+  // kIsWhole gives q - zero itself, for which the nibble goes under the bits of fp16's 1024.
+  template <bool kIsWhole = false>
   __device__ void decode(uint32_t (&pairs)[4], const Piece& piece, int row, int round) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -116,14 +120,48 @@ class Int4 : public GroupScaled<FormatBase<T, 4, kIsInOrder ? Order::natural : O
       const uint32_t bytes = kIsInOrder ? __byte_perm(piece.row[row][i], 0, quad_lane() * 0x0101)
                                         : piece.row[row][round] >> i / 2 * 8;
       const uint32_t ones = 1 << low | 0x10000 << high;
-      const uint32_t factors = (pair_of_powers<T>(kLargestExponent - low) & 0xFFFF) |
-                               (pair_of_powers<T>(kLargestExponent - high) & 0xFFFF0000);
-      pairs[i] = fma_pairs<T>(mask_and_flip(bytes, 15 * ones, 8 * ones), factors, offset_[row]);
+      const auto powers = [&](int exponent) {
+        return (pair_of_powers<T>(exponent - low) & 0xFFFF) |
+               (pair_of_powers<T>(exponent - high) & 0xFFFF0000);
+      };
+      pairs[i] =
+          fma_pairs<T>(mask_and_flip(bytes, 15 * ones, 8 * ones | (kIsWhole ? pair_of_powers<T>(10) : 0)),
+                       powers(kIsWhole ? 0 : kLargestExponent),
+                       kIsWhole ? fma_pairs<T>(offset_[row], pair_of_powers<T>(kShift), powers(10) | kMinus)
+                                : offset_[row]);
     }
   }
 
  private:
   uint32_t offset_[2];
+};
+
+// With scales of x's dtype, and each weight rounded to that as dequantize_int4 rounds it. In wide tiles that
+// takes half the instructions of scaling the sums, and leaves room for any groups and for x's own order.
+template <class T, Int4Layout kLayout>
+class RoundedInt4 : public Int4<T, kLayout, true, kLayout == Int4Layout::in_order> {
+  using Exact = typename RoundedInt4::Int4;
+
+ public:
+  static constexpr bool kIsChained = true;
+  static constexpr Tiles kTiles = Tiles::wide;
+  static constexpr TileCost kCost = {90, 1.8f};
+  static constexpr float kOutputScale = kIsHalf<T> ? 1 : Exact::kOutputScale;
+
+  __device__ RoundedInt4(const Call& call, const GroupScales<0>& scales, int first_input)
+      : Exact(call, scales, first_input) {
+    for (int row = 0; row < 2; ++row) scale_[row] = load_shared<T>(scales.scales[row] + 2 * this->group_);
+  }
+
+  // fp16 lacks the range to leave a factor in.
+  __device__ void decode(uint32_t (&pairs)[4], const Piece& piece, int row, int round) const {
+    Exact::template decode<kIsHalf<T>>(pairs, piece, row, round);
+    for (uint32_t& pair : pairs)
+      pair = multiply_pairs<T>(pair, bits_as<uint32_t>(PairOf<T>(scale_[row], scale_[row])));
+  }
+
+ private:
+  T scale_[2];
 };
 
 // For an int8 x, without zero points and in groups of whole k-tiles. In the upper half of a byte, a nibble is

@@ -15,7 +15,7 @@ class Mxfp4 : public FormatBase<T, 4, kIsHalf<T> ? Order::dealt : Order::runs, G
   static constexpr int kGroupSize = 32;
   static constexpr TileCost kCost = kIsHalf<T> ? TileCost{160, 2.4f} : TileCost{100, 1.9f};
   static constexpr int kSpanRounds = kIsHalf<T> ? 1 : 4;
-  static constexpr bool kIsRare = kIsHalf<T>;
+  static constexpr Tiles kTiles = kIsHalf<T> ? Tiles::narrow : Tiles::both;
   static constexpr Shuffle kShuffle = Shuffle::pairs;
 
   __device__ Mxfp4(const Call&, const typename Mxfp4::Scales& scales, uint32_t first_input) {

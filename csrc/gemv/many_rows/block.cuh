@@ -37,12 +37,16 @@ constexpr int kTileRowBytes = Format::kBytes < 128 ? Format::kBytes : 128;
 
 class ManyRowsBlock {
  public:
-  __device__ ManyRowsBlock(const MainloopCall& call, MainloopShared& shared, int slice = 0, int slices = 1)
+  __device__ ManyRowsBlock(const MainloopCall& call, MainloopShared& shared, bool has_experts,
+                           int consumer = 0, bool is_sliced = false)
       : call_(call),
         scheduler_(call.scheduler),
+        has_experts_(has_experts),
+        slices_(is_sliced ? scheduler_.slices : 1),
+        slice_(consumer & (slices_ - 1)),
         shared_(shared),
         first_stage_(shared_address(&shared + 1)),
-        tiles_(shared.tiles, call.stages, slice, slices),
+        tiles_(shared.tiles, call.stages, slice_, slices_),
         windows_(shared.windows, call.windows),
         facts_(shared.facts_ready, 2) {}
 
@@ -53,14 +57,16 @@ class ManyRowsBlock {
            (Format::Scales::kKind == ScaleKind::blocks && call_.has(kBlockScales));
   }
 
+  __device__ bool shares_weights() const { return !has_experts_ && scheduler_.sharers > 1; }
+
   __device__ SharedAddress stage_address(int stage) const { return first_stage_ + stage * call_.stage_bytes; }
 
   __device__ int x_row(int column) const {
-    return call_.has(kExperts) ? call_.pairs_per_x_row.divide(call_.sorted_pairs[column]) : column;
+    return has_experts_ ? call_.pairs_per_x_row.divide(call_.sorted_pairs[column]) : column;
   }
 
   __device__ uint32_t out_row(int column) const {
-    return call_.has(kExperts) ? call_.sorted_pairs[column] : column >> call_.terms_log2;
+    return has_experts_ ? call_.sorted_pairs[column] : column >> call_.terms_log2;
   }
 
   static constexpr int kBarriersReady = 6;  // The id of a barrier, at which the producer waits for them
@@ -81,7 +87,7 @@ class ManyRowsBlock {
   template <class Format>
   __device__ void request_window(const Window& window, uint32_t thread, int threads) const {
     if constexpr (Format::Scales::kKind == ScaleKind::groups) {
-      GroupWindow::request(call_, window, 0, window.item.rows, thread, threads);
+      GroupWindow::request(call_, window, 0, window.item.rows, thread, threads, Format::kMayHaveZeros);
     } else {
       const int k_tile = window.first_k_tile + thread % kBlockWindowKTiles,
                 first = thread / kBlockWindowKTiles, step = threads / kBlockWindowKTiles;
@@ -90,7 +96,7 @@ class ManyRowsBlock {
       for (int i = first; i < scheduler_.tile_rows / 8; i += step)
         BlockScales::request_block(call_, window, k_tile, i / 2 * kWarpRows, i % 2);
       if (!call_.has(kXGroupScales)) return;
-      if (!call_.has(kExperts)) return BlockScales::request_columns(call_, window, k_tile, first, step);
+      if (!has_experts_) return BlockScales::request_columns(call_, window, k_tile, first, step);
 #pragma unroll 2
       for (int column = first; column < window.item.columns; column += step)
         BlockScales::request_column(call_, window, k_tile, column, x_row(window.item.first_column + column));
@@ -99,6 +105,8 @@ class ManyRowsBlock {
 
   const MainloopCall& call_;
   const Scheduler& scheduler_;
+  const bool has_experts_;  // Known when compiling
+  const int slices_, slice_;
   MainloopShared& shared_;
   const SharedAddress first_stage_;
   Pipeline<kMaxStages> tiles_;

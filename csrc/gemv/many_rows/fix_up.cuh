@@ -20,12 +20,12 @@ struct Chunks {
 
 class FixUp : protected ManyRowsBlock {
  public:
-  __device__ FixUp(const MainloopCall& call, MainloopShared& shared, int consumer, bool is_swapped)
-      : ManyRowsBlock(call, shared, consumer & (call.scheduler.slices - 1), call.scheduler.slices),
+  __device__ FixUp(const MainloopCall& call, MainloopShared& shared, bool has_experts, int consumer,
+                   bool is_swapped)
+      : ManyRowsBlock(call, shared, has_experts, consumer, !has_experts),
         is_swapped_(is_swapped),
         consumer_(consumer),
-        slice_(consumer & (scheduler_.slices - 1)),
-        group_(consumer >> scheduler_.slices / 2) {}
+        group_(consumer >> slices_ / 2) {}
 
  protected:
   __device__ static uint32_t consumer_thread() { return thread_afresh() % kWarpgroupThreads; }
@@ -35,7 +35,7 @@ class FixUp : protected ManyRowsBlock {
   __device__ int width_of(const Tile& tile) const { return is_swapped_ ? tile.rows : tile.columns; }
 
   __device__ Chunks own_chunks(const Tile& tile) const {
-    const Chunks chunks = Chunks().share(slice_, scheduler_.slices);
+    const Chunks chunks = Chunks().share(slice_, slices_);
     return tile.is_split ? chunks.share(turn_of(blockIdx.y), scheduler_.splits.value) : chunks;
   }
 
@@ -43,7 +43,7 @@ class FixUp : protected ManyRowsBlock {
   template <int kN8>
   __device__ void add_parts(float (&sums)[kN8][4], const Tile& tile) const {
     if (tile.is_split) arrive_at_cluster();  // This thread has done with the stages
-    if (scheduler_.slices > 1) add_slices(sums, tile);
+    if (slices_ > 1) add_slices(sums, tile);
     if (tile.is_split) add_splits(sums, tile);
   }
 
@@ -71,14 +71,14 @@ class FixUp : protected ManyRowsBlock {
       if (j / 2 * kChunkWidth < width_of(tile)) store_shared(own + j * kPartBytes / 2, as_part(sums[j]));
     }
     sync_consumers();
-    gather(sums, tile, Chunks().share(slice_, scheduler_.slices), scheduler_.slices,
+    gather(sums, tile, Chunks().share(slice_, slices_), slices_,
            own + slice_ * (kPartBytes - call_.parts_bytes), call_.parts_bytes);
   }
 
   template <int kN8>
   __device__ void add_splits(float (&sums)[kN8][4], const Tile& tile) const {
     const int splits = scheduler_.splits.value, own = blockIdx.y;
-    const Chunks chunks = Chunks().share(slice_, scheduler_.slices);
+    const Chunks chunks = Chunks().share(slice_, slices_);
     Barrier& landed = shared_.parts_landed[consumer_];
     const SharedAddress parts = parts_of(consumer_) + call_.slice_bytes;
     SharedAddress to = parts + own * kPartBytes;
@@ -123,7 +123,7 @@ class FixUp : protected ManyRowsBlock {
 
  protected:
   const bool is_swapped_;  // Known when compiling
-  const int consumer_, slice_;
+  const int consumer_;
   const int group_;  // Which 64 of the MMA's rows it has
 };
 

@@ -23,21 +23,15 @@ void many_rows(const Problem& problem, const Weights& weights, const Route& rout
                  gpu.device);
   if (call.has_experts()) {
     sort_pairs(call, shape.grid.x, scratch, gpu);
-  } else {
-    const auto x = in_bytes(call.x);
-    call.x_tiles = tensor_map({x.data, x.stride[1], x.stride[0], call.x_length * format.operand_bytes,
-                               scheduler.columns, call.batches, 128, scheduler.column_step},
-                              gpu.device);
+    return launch_experts(call, weights, route.operand, shape, gpu);
   }
-  if (tiles.is_swapped) return launch<many_rows_kernel<SwappedFp8, kWideColumns>>(gpu, shape, call);
-  with_any_format(problem, weights, route.operand, [&](auto tag) {
-    using Format = typename decltype(tag)::Type;
-    if constexpr (!Format::kIsRare) {
-      if (scheduler.tile_columns > kNarrowColumns)
-        return launch<many_rows_kernel<Format, kWideColumns>>(gpu, shape, call);
-    }
-    launch<many_rows_kernel<Format, kNarrowColumns>>(gpu, shape, call);
-  });
+  const auto x = in_bytes(call.x);
+  call.x_tiles = tensor_map({x.data, x.stride[1], x.stride[0], call.x_length * format.operand_bytes,
+                             scheduler.columns, call.batches, 128, scheduler.column_step},
+                            gpu.device);
+  if (tiles.is_swapped) return launch<many_rows_kernel<SwappedFp8, kWideColumns, false>>(gpu, shape, call);
+  with_any_format(call, weights, route.operand,
+                  [&](auto tag) { launch_many_rows<typename decltype(tag)::Type, false>(call, shape, gpu); });
 }
 
 }  // namespace decodeops::gemv

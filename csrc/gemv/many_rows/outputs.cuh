@@ -192,7 +192,7 @@ class TileOutputs : protected FixUp {
       words[i] = load_shared(staged() + Slab::offset(thread / 8, thread % 8) + i * kStagedRowsBytes);
 #pragma unroll
     for (int i = 0; i < kStagedChunks; ++i) {
-      pinned(words[i].x);
+      pinned(words[i].x);  // Or the load would sink into the branch
       if (vectors.columns[i] < vectors.end) at<uint4>(to[i]) = words[i];
     }
   }

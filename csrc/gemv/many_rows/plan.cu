@@ -9,7 +9,7 @@ namespace decodeops::gemv {
 namespace {
 
 constexpr int kRingWeightBytes = 96 * 1024;  // More in flight only makes x wait longer
-constexpr int kHeadStartBytes = 32 * 1024, kFirstLines = 512;
+constexpr int kHeadStartBytes = 64 * 1024, kFirstLines = 512;
 constexpr int kGroupWindowBytes = 32, kLeastGroupKTiles = 8;
 constexpr int kMostExactKTiles = 512;  // Whose int8 products cannot overflow
 
@@ -18,7 +18,7 @@ int schedule(TileCall& call, const TileShape& shape, const DeviceFacts& device) 
   Scheduler& scheduler = call.scheduler;
   scheduler.rows = call.n, scheduler.columns = columns_of(call);
   scheduler.tile_rows = shape.rows, scheduler.tile_columns = shape.columns,
-  scheduler.width_step = shape.most_width() / kWidths;
+  scheduler.width_step = width_step(shape.most_width(), call.has_experts());
   scheduler.sharers = shape.sharers;
   scheduler.column_tiles = Divisor(ceil_div(scheduler.columns, shape.columns * shape.sharers));
   const int column_tiles = scheduler.column_tiles.value * shape.sharers;
@@ -80,8 +80,9 @@ LaunchShape lay_out(TileCall& call, const FormatFacts& format, const TileShape& 
   const int clusters = schedule(call, shape, device);
   if (clusters == 0) return {dim3(0), 0};
   size_windows(call, format);
-  call.scheduler.least_width =
-      format.weight_bits == 4 && shape.most_width() == kNarrowColumns ? 8 : call.scheduler.width_step;
+  call.scheduler.least_width = format.weight_bits == 4 && shape.most_width() == kNarrowColumns
+                                   ? 8
+                                   : shape.most_width() - 3 * call.scheduler.width_step;
   const int weight_bytes = shape.rows * kTileInputs * format.weight_bits / 8,
             own_bytes = shape.consumers() * kStagedBytes;
   const int room = device.max_shared_bytes - kHeaderBytes - own_bytes,
@@ -90,8 +91,9 @@ LaunchShape lay_out(TileCall& call, const FormatFacts& format, const TileShape& 
   call.stage_bytes = call.x_tile_bytes + weight_bytes;
   call.stages = std::min(std::clamp(kRingWeightBytes / weight_bytes, 4, kMaxStages),
                          (room - window_bytes) / call.stage_bytes);
-  call.stages -= call.stages % shape.slices;
-  call.head_start = std::min(call.stages, ceil_div(kHeadStartBytes, weight_bytes));
+  if (!holds_stages(format.is_chained, shape.most_width())) call.stages -= call.stages % shape.slices;
+  const bool has_many_scales = call.windows && columns_of(call) > kNarrowColumns;
+  call.head_start = std::min(call.stages, ceil_div(kHeadStartBytes >> has_many_scales, weight_bytes));
   call.first_lines = {call, first_tiles(call.scheduler), format.weight_bits, kFirstLines};
   call.consumer_warps = 4 * shape.consumers();
   call.full_arrivals =

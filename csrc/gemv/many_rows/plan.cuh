@@ -14,9 +14,17 @@ constexpr int kBlockWindowKTiles = 16;
 
 // Accumulators share the registers. So there are two kernels for a format: one for four consumers with narrow
 // tiles, and one for three with wide ones. Each has four widths, which it chooses between tile by tile.
-constexpr int kNarrowColumns = 64, kWideColumns = 128, kWidths = 4;
+constexpr int kNarrowColumns = 64, kWideColumns = 128;
+// A dense product needs no wide tile that a narrow one could hold, so its widths are closer together.
+constexpr int width_step(int most_columns, bool has_experts) { return has_experts ? most_columns / 4 : 16; }
 constexpr int most_consumers(int most_columns, bool is_hopper) {
   return is_hopper && most_columns == kNarrowColumns ? 4 : 3;
+}
+
+// Such a consumer starts its next k-tile before it releases the last, so that the tensor cores never drain.
+// Its slices get every stage that fits, even an odd one.
+constexpr bool holds_stages(bool is_chained, int most_columns) {
+  return is_chained && most_columns == kWideColumns;
 }
 
 // FP8 has a third, in which x is the MMA's A operand. A thread then needs the scales of only two rows of x.

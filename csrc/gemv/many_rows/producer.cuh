@@ -21,11 +21,11 @@ class Producer : ManyRowsBlock {
   template <class Visit>
   __device__ void for_each_tile(Visit visit) const {
     const auto wait_for_barriers = [&] {
-      scheduler_.sharers > 1 ? meet_cluster() : wait_at_group(kBarriersReady, blockDim.x);
+      shares_weights() ? meet_cluster() : wait_at_group(kBarriersReady, blockDim.x);
     };
-    if (scheduler_.experts) wait_for_barriers();
-    const bool has_split = scheduler_.for_each_tile([&](const Tile& tile) {
-      if (tile.is_first && !scheduler_.experts) wait_for_barriers();
+    if (has_experts_) wait_for_barriers();
+    const bool has_split = scheduler_.for_each_tile(has_experts_, [&](const Tile& tile) {
+      if (tile.is_first && !has_experts_) wait_for_barriers();
       visit(tile);
     });
     if (has_split) meet_cluster();  // The one in the consumers' fix-up
@@ -51,10 +51,10 @@ class Producer : ManyRowsBlock {
   }
 
   __device__ void copy_x() {
-    if (!call_.has(kExperts)) prefetch_descriptor(call_.x_tiles);
+    if (!has_experts_) prefetch_descriptor(call_.x_tiles);
     for_each_tile([&](const Tile& tile) {
       wait_for_prior_kernels();
-      if (scheduler_.experts) {
+      if (has_experts_) {
         find_x_rows(tile);
         return for_each_stage(tile, [&](int k_tile, SharedAddress stage, Barrier& full) {
           gather_x(tile, k_tile, stage, full);
@@ -78,11 +78,12 @@ class Producer : ManyRowsBlock {
   }
 
   __device__ void copy_scales() {
+    int tiles = 0;
     for_each_tile([&](const Tile& tile) {
       wait_for_prior_kernels();
       if (has_windows<Format>()) copy_windows(tile);
       facts_.produce([&](int stage, Barrier& full) {
-        find_facts(tile, shared_.facts[stage]);
+        find_facts(tile, shared_.facts[stage], ++tiles <= 2);
         arrive_after_both(full);
       });
     });
@@ -101,7 +102,7 @@ class Producer : ManyRowsBlock {
     });
   }
 
-  __device__ void find_facts(const Tile& tile, TileFacts& facts) const {
+  __device__ void find_facts(const Tile& tile, TileFacts& facts, bool is_first_use) const {
     const int thread = thread_afresh() % kScaleThreads;
 #pragma unroll 1
     for (int i = thread; i < tile.columns; i += kScaleThreads) {
@@ -115,9 +116,10 @@ class Producer : ManyRowsBlock {
                       &element_at(call_.x_scales, tile.x_matrix, x_row(column), 0));
       if (!call_.has(kXRowScales)) facts.x_scales[i] = 1;
     }
+    if (!is_first_use && !call_.has(kAffine)) return;
     const int row = thread / kWarpRows * kWarpRows + call_.row_of_quad(thread % 8, thread / 8 % 2);
 #pragma unroll 1
-    for (int first = 0; first < tile.rows; first += kScaleThreads) {
+    for (int first = 0; first < scheduler_.tile_rows; first += kScaleThreads) {
       facts.affines[first + thread] =
           call_.has(kAffine) && first + row < tile.rows
               ? PendingAffine(call_, tile.matrix, tile.first_row + first + row).get(call_)

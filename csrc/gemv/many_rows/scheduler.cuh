@@ -46,9 +46,9 @@ struct Scheduler {
 
   // By a whole warp. With experts it waits for the kernels before. Returns whether the last tile was split.
   template <class Visit>
-  __device__ bool for_each_tile(Visit visit) const {
+  __device__ bool for_each_tile(bool has_experts, Visit visit) const {
     TileCounts own = counts;
-    if (experts)
+    if (has_experts)
       wait_for_prior_kernels(), own = bits_as<TileCounts>(from_lane(at<uint64_t>(&experts->counts), 0));
     const int step = gridDim.x * splits.value, split_tile = own.whole + blockIdx.x;
 #pragma unroll 1
@@ -56,7 +56,7 @@ struct Scheduler {
          turn += step) {
       const bool is_split = turn >= own.whole;
       const int index = is_split ? split_tile : turn;
-      Tile tile = experts ? expert_tile(index) : dense_tile(index);
+      Tile tile = has_experts ? expert_tile(index) : dense_tile(index);
       tile.rows = uniform_min(tile_rows, rows - tile.first_row);
       tile.first_k_tile = is_split ? split() * split_k_tiles : 0;
       tile.end_k_tile = is_split ? uniform_min(k_tiles, tile.first_k_tile + split_k_tiles) : k_tiles;

@@ -41,10 +41,13 @@ class Search {
         if (may_share) visit(TileShape{tile_rows, tile_columns, shape.slices, 1, 2, is_swapped});
       }
     };
-    const int most_rows = std::min(kMostConsumers * kWarpgroupRows, round_up(call_.n, kWarpRows));
-    const int widest = device_.has_wgmma && !format_.is_rare ? kWideColumns : kNarrowColumns;
-    for (int width = 0; width < std::min(widest, columns);) {
-      width += (width < kNarrowColumns ? kNarrowColumns : kWideColumns) / kWidths;
+    // Where memory sets the time, experts stream faster in smaller tiles.
+    const bool streams = call_.has_experts() && format_.weight_bits == 8 && k_tiles_ > 2;
+    const int most_rows = std::min((kMostConsumers - streams) * kWarpgroupRows, round_up(call_.n, kWarpRows));
+    const int widest = device_.has_wgmma && format_.tiles != Tiles::narrow ? kWideColumns : kNarrowColumns;
+    const int skipped = format_.tiles == Tiles::wide ? kNarrowColumns : 0;
+    for (int width = skipped; width == skipped || width < std::min(widest, columns);) {
+      width += width_step(width < kNarrowColumns ? kNarrowColumns : kWideColumns, call_.has_experts());
       for (int rows = std::min(kLeastRows, most_rows); rows <= most_rows; rows += kWarpRows)
         visit_parts(rows, width, false);
     }
@@ -191,7 +194,8 @@ TileShape choose_tiles(const TileCall& call, const FormatFacts& format, const De
                           format.weight_bits,
                           format.operand_bytes,
                           static_cast<int>(format.scales),
-                          int{format.is_rare},
+                          static_cast<int>(format.tiles),
+                          int{format.is_chained},
                           int{format.can_swap},
                           static_cast<int>(format.cost.fixed),
                           static_cast<int>(100 * format.cost.by_column),

@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kThreads) sort_pairs_kernel(const __grid_const
 
 int64_t tile_list_bytes(const Problem& problem) {
   return sizeof(ExpertTiles) +
-         (problem.batches + problem.pairs() / (kNarrowColumns / kWidths)) * sizeof(ExpertTile);
+         (problem.batches + problem.pairs() / width_step(kNarrowColumns, true)) * sizeof(ExpertTile);
 }
 
 }  // namespace
