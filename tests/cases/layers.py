@@ -186,7 +186,7 @@ def cases():
         renormalize=True,
     )
     yield case("256-experts", dtype=F16, count=1, lengths=[20], hidden=64, inner=32, experts=256, top_k=10)
-    for kind, inner in (("int4", 768), ("int4-zeros", 2304), ("fp8-blocks", 1664)):
+    for kind, inner in (("int4", 768), ("int4-zeros", 2304), ("fp8-blocks", 1664), ("fp8-blocks", 768)):
         long_rows = {"kinds": (kind,), "inner": inner, "lengths": [5, 3, 4], "experts": 16, "top_k": 3}
         yield case(f"{kind}-experts-of-{inner}", dtype=F16, count=1, **long_rows, bias=True)
     yield case("8-tokens", dtype=F16, count=1, lengths=[5, 1, 0, 90, 17, 16, 33, 2], head_norms=True)
