@@ -24,6 +24,11 @@ int count_workers(const DecodeCall& call, int most) {
   return 16 * even >= 15 * most && (requests % even == 0 || even % requests == 0) ? even : most;
 }
 
+bool has_aligned_pairs(const DecodeCall& call, Rows<3> cache) {
+  const Rows<3> pairs = {cache.data, {cache.stride[0], cache.stride[1], 2 * cache.stride[2]}, cache.dtype};
+  return call.kv_heads % 2 == 0 && cache.stride[2] == call.head_size && is_aligned(pairs);
+}
+
 }  // namespace
 
 bool multiplies_fp8(const DecodeParams& params, const DeviceFacts& device) {
@@ -94,6 +99,9 @@ void decode(const DecodeParams& params, const Gpu& gpu) {
   const bool has_many = call.query_rows() > (gpu.device.has_wgmma && !needs_widener ? 8 : 16);
   // The mainloops round differently, so under batch_invariant the rows must not choose.
   const bool many = call.is_latent || (call.head_size <= 256 && (has_many || call.batch_invariant));
+  // Copies of 8 bytes are slow. Where pairs of heads are aligned, both take the 16 bytes that they share.
+  if (!many && is_fp8(call.k.dtype) && has_aligned_pairs(call, call.k) && has_aligned_pairs(call, call.v))
+    call.cache_is_aligned = true, call.overhang = call.head_size % 16;
   switch (call.k.dtype) {
     case DType::f16: return (many ? launch_many_rows<half, false> : launch_few_rows<half>)(call, gpu);
     case DType::bf16:

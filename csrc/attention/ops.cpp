@@ -304,10 +304,10 @@ void append_kv_op(Call& call) {
 STABLE_TORCH_LIBRARY_FRAGMENT(DECODEOPS_NAMESPACE, m) {
   const std::string common_options =
       "bool lse_base2=False, Tensor? q_indptr=None, SymInt max_q_len=1, Tensor? tree_mask=None, ";
-  const std::string options = common_options +
-                              "Tensor? k_scale=None, Tensor? v_scale=None, Tensor? q_scale=None, int? "
-                              "window=None, float? soft_cap=None, "
-                              "Tensor? sinks=None, Tensor? alibi_slopes=None, bool batch_invariant=False";
+  const std::string options =
+      common_options +
+      "Tensor? k_scale=None, Tensor? v_scale=None, Tensor? q_scale=None, int? window=None, " +
+      "float? soft_cap=None, Tensor? sinks=None, Tensor? alibi_slopes=None, bool batch_invariant=False";
   const std::string destinations = "Tensor(a!) out, Tensor(b!)? lse";
 
   define_with_out_form<flash_decode_op>(

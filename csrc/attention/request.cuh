@@ -29,6 +29,7 @@ struct DecodeCall : DecodeParams {
   Divisor piece_tokens;  // A request with more query tokens is cut into pieces
   int max_length = 0;
   bool cache_is_aligned = false;
+  int overhang = 0;  // Bytes of the neighbouring head that come with a row: after an even head, before an odd
 
   int block_rows = 0;  // Query rows that a block can have
   int step_tiles = 0;  // Tiles that a block takes at a time, a power of two
@@ -48,6 +49,7 @@ struct DecodeCall : DecodeParams {
   int64_t longest_request() const { return std::min<int64_t>(table.width * table.page_size, max_length); }
   __host__ __device__ bool has_pieces() const { return max_q_len > piece_tokens.value; }
   int64_t query_rows() const { return int64_t{group.value} * max_q_len; }  // At most, for a KV head
+  __device__ int lead_bytes(int kv_head) const { return kv_head % 2 * overhang; }
   __device__ int partial_row(int place, int head) const { return place * q_heads + head; }
 };
 
@@ -105,29 +107,25 @@ __device__ inline bool owns_valid_tokens(const DecodeCall& call, uint32_t q_begi
          (q_end - q_begin <= uint32_t(call.max_q_len));
 }
 
-// Starts the loads, and returns a function that waits for them.
-__device__ inline auto fetch_request(const DecodeCall& call, int index) {
+__device__ inline Request load_request(const DecodeCall& call, int index) {
   const PendingIndex length = fetch_index(call.table.lengths, index),
                      first_entry = fetch_index(call.first_entries, index);
   PendingIndex end_entry = {static_cast<int>(call.table.width)}, first_token = {index},
                end_token = {index + 1};
   if (call.table.indptr.data) end_entry.fetch(call.table.indptr, index + 1);
   if (call.q_indptr.data) first_token.fetch(call.q_indptr, index), end_token.fetch(call.q_indptr, index + 1);
-  return [=, &call]() -> Request {  // As unsigned numbers, negative ones are too large
-    const int q_begin = first_token.get(), q_end = end_token.get(), entry = first_entry.get();
-    const int q_len = owns_valid_tokens(call, q_begin, q_end) ? q_end - q_begin : 0;
-    const uint32_t padding = entry & call.padding_mask, first = entry - padding, end = end_entry.get();
-    const uint64_t capacity = uint64_t{end - first} * uint32_t(call.table.page_size);
-    const uint64_t keys = call.table.lengths.data ? uint32_t(length.get()) : capacity;
-    const bool is_broken = (entry < 0) | (first > end) | (end > uint32_t(call.table.width)) |
-                           (keys > capacity) | (keys > uint32_t(call.max_length));
-    const int seen = is_broken | (q_len == 0) ? 0 : max(0, int(uint32_t(keys) - padding));
-    const int prefix = seen - q_len;
-    return {max(0, prefix + 1 - call.window), seen, entry, index, q_begin, q_len, prefix, is_broken};
-  };
+  const int q_begin = first_token.get(), q_end = end_token.get(), entry = first_entry.get();
+  const int q_len = owns_valid_tokens(call, q_begin, q_end) ? q_end - q_begin : 0;
+  const uint32_t padding = entry & call.padding_mask, first = entry - padding, end = end_entry.get();
+  const uint64_t capacity = uint64_t{end - first} * uint32_t(call.table.page_size);
+  const uint64_t keys = call.table.lengths.data ? uint32_t(length.get()) : capacity;
+  // As unsigned numbers, negative ones are too large.
+  const bool is_broken = (entry < 0) | (first > end) | (end > uint32_t(call.table.width)) |
+                         (keys > capacity) | (keys > uint32_t(call.max_length));
+  const int seen = is_broken | (q_len == 0) ? 0 : max(0, int(uint32_t(keys) - padding));
+  const int prefix = seen - q_len;
+  return {max(0, prefix + 1 - call.window), seen, entry, index, q_begin, q_len, prefix, is_broken};
 }
-
-__device__ inline Request load_request(const DecodeCall& call, int i) { return fetch_request(call, i)(); }
 
 // The query rows of a KV head run through its group of heads first, then through the request's tokens.
 struct QueryRow {

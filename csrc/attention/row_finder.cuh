@@ -27,8 +27,9 @@ struct KeySlot {
 struct HeadCache {
   uint64_t origin, page_bytes, row_bytes;
 
-  __device__ HeadCache(Rows<3> cache, int kv_head, int element_bytes)
-      : origin(reinterpret_cast<uintptr_t>(cache.data) + kv_head * cache.stride[2] * element_bytes),
+  __device__ HeadCache(Rows<3> cache, int kv_head, int element_bytes, int lead_bytes = 0)
+      : origin(reinterpret_cast<uintptr_t>(cache.data) + kv_head * cache.stride[2] * element_bytes -
+               lead_bytes),
         page_bytes(cache.stride[0] * element_bytes),
         row_bytes(cache.stride[1] * element_bytes) {}
 

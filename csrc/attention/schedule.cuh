@@ -59,8 +59,15 @@ struct Line {
     if (call.requests <= (call.has_pieces() ? 0 : kWarpSize)) return {};
     const int per_lane = ceil_div<unsigned>(call.requests, kWarpSize);
     const int team_log2 = max(0, __clz(call.requests - 1) - 27);  // Lanes that share a request's pieces
-    const int first = (lane_id() >> team_log2) * per_lane;
-    const int cost = cost_of(call, first, min(call.requests, first + per_lane), 1 << team_log2);
+    const int team_size = 1 << team_log2, first = (lane_id() >> team_log2) * per_lane;
+    int cost = 0;
+#pragma unroll 1
+    for (int i = first; i < min(call.requests, first + per_lane); ++i) {
+      const Request request = load_request(call, i);
+#pragma unroll 1
+      for (int piece = lane_id() & (team_size - 1); piece < request.pieces(call); piece += team_size)
+        cost += extent_of(call, request.piece(call, piece)).cost();
+    }
     const int end = inclusive_sum(cost);
     Line line = {0, 0, length_of(call, end)};
     const int team = __popc(__ballot_sync(kAllLanes, end <= line.share_start(call, worker))) >> team_log2;
@@ -90,23 +97,6 @@ struct Line {
   }
 
  private:
-  __device__ static int cost_of(const DecodeCall& call, int first, int end, int team_size) {
-    int cost = 0;
-#pragma unroll 1
-    for (; first < end; first += 2) {
-      const auto one = fetch_request(call, first), other = fetch_request(call, min(first + 1, end - 1));
-      const Request pair[] = {one(), other()};
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int pieces = first + i < end ? pair[i].pieces(call) : 0;
-#pragma unroll 1
-        for (int piece = lane_id() & (team_size - 1); piece < pieces; piece += team_size)
-          cost += extent_of(call, pair[i].piece(call, piece)).cost();
-      }
-    }
-    return cost;
-  }
-
   // The lanes come with a request each, and leave with the next 32 pieces.
   __device__ bool take_piece(const DecodeCall& call, Placed& mine) const {
     const int pieces = mine.request.pieces(call), end = inclusive_sum(pieces) - piece;
@@ -171,7 +161,7 @@ struct Steps {
 };
 
 // For a warp that scores kKeys keys at each step. Latent attention has no cap or slopes.
-template <int kKeys, bool kHasOptions = true>
+template <int kKeys, bool kHasOptions = true, bool kSharesScale = false>
 struct ScoredSteps : Steps {
   const int prefix = uniform(segment.request.prefix),
             first_plain = uniform(segment.request.length - call.window);
@@ -180,7 +170,7 @@ struct ScoredSteps : Steps {
   template <class Scores, class RowOf, class OffsetOf>
   __device__ void to_logits(Scores& scores, RowOf row_of, int lane_key, OffsetOf offset_of) const {
     const Logits logits = {kHasOptions ? call.soft_cap * kLog2E : 0, kHasOptions && call.alibi_slopes.data,
-                           call.tree_mask.data ? prefix : Logits::kNoTree};
+                           call.tree_mask.data ? prefix : Logits::kNoTree, kSharesScale};
     const int first = tile * kTileKeys;
     logits(scores, first_plain <= first && first + kKeys <= end_plain, row_of, first + lane_key, offset_of);
   }
@@ -204,11 +194,8 @@ struct WorkList {
   // By one warp.
   __device__ bool equals(const WorkList& other) const {
     bool same = count == other.count && is_last == other.is_last;
-    if (same && lane_id() < count) {
-      const auto* mine = reinterpret_cast<const int*>(&segments[lane_id()]);
-      const auto* theirs = reinterpret_cast<const int*>(&other.segments[lane_id()]);
-      for (size_t i = 0; i < sizeof(Segment) / sizeof(int); ++i) same &= mine[i] == theirs[i];
-    }
+    for (size_t i = lane_id(); same && i < count * sizeof(Segment) / sizeof(int); i += kWarpSize)
+      same = reinterpret_cast<const int*>(segments)[i] == reinterpret_cast<const int*>(other.segments)[i];
     return !__any_sync(kAllLanes, !same);
   }
 

@@ -80,6 +80,7 @@ struct Logits {
   float cap;  // 0 for none
   bool has_slopes;
   int first_tree_key = kNoTree;
+  bool shares_scale = false;  // Among all rows, which saves loading it for each
   bool is_simple = cap == 0 && !has_slopes;
 
   // scores[i / 4][i % 4] is that of row_of(i) and key `origin + offset_of(i)`. In a plain tile every row sees
@@ -93,7 +94,9 @@ struct Logits {
       for (int i = first; i < first + count; ++i)
         scores[i / 4][i % 4] = map(scores[i / 4][i % 4], row_of(i), i);
     };
-    for_each(0, kAll, [](float score, const RowRules& row, int) { return __fmul_rn(score, row.scale); });
+    for_each(0, kAll, [&](float score, const RowRules& row, int) {
+      return __fmul_rn(score, (shares_scale ? row_of(0) : row).scale);
+    });
     if (is_plain && is_simple) return;
     __syncwarp();  // Or the rules of all passes would be loaded at the start, and fill the registers
     if (cap > 0) {

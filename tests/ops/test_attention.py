@@ -184,6 +184,17 @@ def test_nan_in_a_live_input_reaches_its_heads_alone(backend, dtype, cache, name
     assert out[1, :2].isfinite().all()
 
 
+@pytest.mark.parametrize("head_size", [8, 72, 136, 264])
+@pytest.mark.parametrize("spoilt", [0, 1])
+def test_heads_that_share_16_bytes_keep_their_nan_apart(backend, head_size, spoilt):
+    shape = {"heads": (4, 2), "head_size": head_size, "cache": E4M3}
+    args = attention_inputs.decode(Random(), [9, 300], table="dense", **shape)
+    for name in "kv":
+        args[name][:, :, spoilt] = math.nan
+    out, _ = assert_right(backend, "flash_decode", args)
+    assert out.unflatten(1, (2, 2))[:, 1 - spoilt].isfinite().all()
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
 def test_infinity_in_a_live_value_propagates(backend, dtype):
     args = attention_inputs.decode(Random(), [9, 500], table="dense", dtype=dtype, sm_scale=0.01)

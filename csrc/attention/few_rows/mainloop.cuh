@@ -67,6 +67,7 @@ template <class Cache, int kHeadSize, int kN8s>
 struct QueryLoader {
   using Math = Products<Cache, kHeadSize, kN8s>;
   using Call = DecodeCall;
+  using RawOctet = typename Math::RawOctet;
   using Staged = Queries<Math, kN8s * kN8Rows>;
   static constexpr int kWarps = 1, kLanesPerRow = 4 / kN8s, kOctets = kHeadSize / 8 / kLanesPerRow;
   static constexpr bool kHasNewKey = false;
@@ -74,20 +75,22 @@ struct QueryLoader {
   const Call& call;
   const Place place;
   const QueryRow query = {call, place.kv_head, place.first_row + lane_id() / kLanesPerRow};
+  const int lead = Math::kIsFp8 ? call.lead_bytes(place.kv_head) : 0;
   const char* const origin = pinned(row_at(call.q, query.q_token, query.head));  // If its request came first
   HeadTerms terms = {};  // A row has the same head in every request
-  typename Math::RawOctet q[kOctets] = {};
+  RawOctet q[kOctets] = {};
 
   __device__ static int octet(int i) { return i * kLanesPerRow + lane_id() % kLanesPerRow; }
 
   // Only starts the loads.
   __device__ void fetch(const Segment& segment, bool is_early) {
-    const auto* source = reinterpret_cast<const typename Math::RawOctet*>(
+    const auto* source = reinterpret_cast<const RawOctet*>(
         origin + segment.request.q_begin * call.q.stride[0] * (sizeof(q[0]) / 8));
 #pragma unroll
     for (int i = 0; i < kOctets; ++i) {
-      q[i] = {};
-      if (query.q_token < segment.request.q_len && 8 * octet(i) < call.head_size) q[i] = source[octet(i)];
+      const bool is_live =
+          query.q_token < segment.request.q_len && 8u * octet(i) - lead < uint32_t(call.head_size);
+      q[i] = is_live ? source[octet(i) - lead / 8] : RawOctet{};
     }
     if (is_early && query.q_token < call.max_q_len) terms = load_head_terms(call, place.kv_head, query.head);
   }
@@ -173,7 +176,7 @@ class DecodeBlock {
     const SharedAddress ring = pinned(shared_address(&control_ + 1) + warp * ring_bytes());
     Feeder<Cache, kHeadSize> feeder = {
         call_,
-        {lane_id() < kTileKeys ? call_.k : call_.v, place_.kv_head, sizeof(Cache)},
+        {lane_id() < kTileKeys ? call_.k : call_.v, place_.kv_head, sizeof(Cache), lead_},
         {call_, list, warp, lane_id() % kTileKeys}};
     const uint32_t key_offset = pinned(Math::key_offset()),
                    value_offset = pinned(Math::value_offset() + kTileBytes);
@@ -201,6 +204,13 @@ class DecodeBlock {
         // flight.
         float scores[kN8s][4];
         wait_for_oldest_half();
+        // Zeros in q would not hide a NaN in the overhang. A branch costs time, but saves registers.
+        if (Math::kIsFp8 && (kHeadSize != 384 || call_.overhang)) {
+          const int byte = lead_ ? 0 : call_.head_size;
+          const uint32_t overhang = Math::Tile::offset(lane_id(), byte / 16) + byte % 16;
+          if (lane_id() < kTileKeys && call_.overhang) store_shared(stage + overhang, uint2{});
+          __syncwarp();
+        }
         Math::score(stage + key_offset, q, scores);
         __syncwarp();
         feeder.template copy<false>(stage);
@@ -264,7 +274,8 @@ class DecodeBlock {
 #pragma unroll
       for (int warp = 0; warp < kMaxMathWarps; ++warp) {
         const Result& result = results_of(warp)[row];
-        if (warp < call_.step_tiles) parts[warp] = {result.softmax, {at<float4>(&result.values[column])}};
+        if (warp < call_.step_tiles)
+          parts[warp] = {result.softmax, {at<float4>(&result.values[lead_ + column])}};
       }
       total.add(parts);
       if (segment.request.is_broken) total.softmax.sum = NAN;
@@ -281,6 +292,7 @@ class DecodeBlock {
   const typename Loader::Call& call_;
   Control& control_ = at<Control>(dynamic_shared());
   const Place place_ = {int(blockIdx.x), int(blockIdx.y) * kRows, int(blockIdx.z)};
+  const int lead_ = Math::kIsFp8 ? call_.lead_bytes(place_.kv_head) : 0;
 };
 
 template <class Block, class Call>

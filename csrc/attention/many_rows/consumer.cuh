@@ -38,9 +38,9 @@ class Consumer : public QueryUser<Shape> {
   // take turns at issuing products, so that each one's softmax falls beside another's products.
   template <class Tiles>
   __device__ void attend(Tiles& tiles, Result& result) {
-    // Three consumers and a widener leave no registers for two products at once, and need no turns.
+    // Three consumers and a widener leave no registers for two products at once.
     constexpr bool kOverlaps = Shape::kMaxRows <= 128 || !Shape::kHasWidener;
-    const bool takes_turns = kOverlaps && context_.layout.consumers > 1;
+    const bool takes_turns = Shape::kMaxRows > 128 || context_.layout.consumers > 1;
     Scores scores;
     uint32_t weights[Shape::kKeys / 16][4];
     queries_.wait_until_full();
@@ -51,7 +51,7 @@ class Consumer : public QueryUser<Shape> {
       fence_registers(scores);
       used_.release();
       if (tiles.is_last()) queries_.release();
-      float factors[2];
+      float factors[] = {1, 1};
       weigh(scores, tiles, result.softmax, factors);
       fence_registers(scores);
       // The branch also keeps ptxas from moving the wait ahead of the softmax that it should overlap.
@@ -71,10 +71,10 @@ class Consumer : public QueryUser<Shape> {
       if (tiles.is_last()) break;
 
       tiles.next();
-      const SharedAddress keys = take_stage();
+      const SharedAddress keys = take_stage(), values = kOverlaps ? 0 : take_stage();
       if (takes_turns) shared_.turns[warp_ / 4].wait(turn_ ^ (warp_ < 4)), turn_ ^= 1;
       if (kOverlaps) issue_scores(scores, keys);
-      issue_transposed_product<Operand>(result.out, weights, take_stage());
+      issue_transposed_product<Operand>(result.out, weights, kOverlaps ? take_stage() : values);
       if (!kOverlaps) finish_values(result), issue_scores(scores, keys);
       if (takes_turns) __syncwarp();
       if (takes_turns && lane_id() == 0)
@@ -85,30 +85,6 @@ class Consumer : public QueryUser<Shape> {
     for (Softmax& row : result.softmax) row.sum = sum_lanes<1, 4>(row.sum);  // So far, of a lane's own keys
     finish_values(result);
     used_.release();
-  }
-
-  // Writes a lane's i-th row, up to `columns`. By a whole warp.
-  template <class T>
-  __device__ static void store(const Result& result, int i, Target target, int columns) {
-    const auto pair = [&](int n) {
-      const float* values = &result.out[n / kN8][n % kN8][2 * i];
-      return float2{__fmul_rn(values[0], target.factor), __fmul_rn(values[1], target.factor)};
-    };
-    // Neighbouring lanes swap pairs, so that each has four neighbouring columns.
-    const int first = lane_id() % 2 * 8 + quad_lane() / 2 * 4, left = target.row ? columns - first : 0;
-    T* const to = reinterpret_cast<T*>(target.row) + first;
-#pragma unroll
-    for (int n = 0; n < kParts * kN8; n += 2) {
-      float2 low = pair(n), high = pair(n + 1);
-      if constexpr (sizeof(T) == 4) {
-        swap_with_lane(low.x, high.x, 1), swap_with_lane(low.y, high.y, 1);
-        if (8 * n < left) at<float4>(to + 8 * n) = {low.x, low.y, high.x, high.y};
-      } else {
-        uint2 pairs = {pack<T>(low.x, low.y), pack<T>(high.x, high.y)};
-        swap_with_lane(pairs.x, pairs.y, 1);
-        if (8 * n < left) at<uint2>(to + 8 * n) = pairs;
-      }
-    }
   }
 
  private:
@@ -134,14 +110,13 @@ class Consumer : public QueryUser<Shape> {
     tiles.to_logits(
         scores, [&](int i) -> const RowRules& { return rules[i % 4 / 2 * 8]; }, 2 * quad_lane(),
         [](int i) { return i / 4 * 8 + i % 2; });
+    float4 most = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      float largest[] = {scores[0][2 * i], scores[0][2 * i + 1]};
-#pragma unroll
-      for (int n = 2; n < Shape::kKeys / 4; ++n)
-        largest[n % 2] = fmaxf(largest[n % 2], scores[n / 2][2 * i + n % 2]);
-      factors[i] = softmax[i].raise(max_lanes<1, 4>(fmaxf(largest[0], largest[1])));
-    }
+    for (const float (&x)[4] : scores)
+      most = {fmaxf(most.x, x[0]), fmaxf(most.y, x[1]), fmaxf(most.z, x[2]), fmaxf(most.w, x[3])};
+    const float largest[] = {fmaxf(most.x, most.y), fmaxf(most.z, most.w)};
+    if (__any_sync(kAllLanes, softmax[0].is_passed_by(largest[0]) | softmax[1].is_passed_by(largest[1])))
+      for (int i = 0; i < 2; ++i) factors[i] = softmax[i].raise(max_lanes<1, 4>(largest[i]));
 #pragma unroll
     for (int i = 0; i < Shape::kKeys / 2; ++i)
       scores[i / 4][i % 4] = softmax[i % 4 / 2].weigh(scores[i / 4][i % 4]);

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "attention/softmax.cuh"
+#include "attention/few_rows/products.cuh"
 #include "device/pipeline.cuh"
 #include "device/warpgroup.cuh"
 
@@ -20,6 +20,7 @@ struct TileShape {
   using Cache = CacheType;
   static constexpr int kHeadSize = kSize, kKeys = kTileKeys, kCacheBytes = sizeof(Cache);
   using Operand = std::conditional_t<kCacheBytes == 1, half, Cache>;
+  using Fp8Operands = Products<Cache, 128, 1>;  // Widens a warp's operands from a slab
   using ScoreOperand = std::conditional_t<kFp8Queries, e4m3, Operand>;
   static constexpr bool kIsTransposed = kRows <= 64, kIsLatent = kLatent, kFp8Scores = kFp8Queries;
   static constexpr bool kIsSparse = kSparse;  // Any key of a tile may be absent
@@ -79,6 +80,31 @@ struct alignas(16) Target {
   char* row;
   float factor;
 };
+
+// Writes a lane's i-th row of a product that is not transposed, from column `start` up to `columns`.
+template <class T, int kParts, int kN8>
+__device__ void store_row(const float (&out)[kParts][kN8][4], int i, Target target, int columns,
+                          int start = 0) {
+  const auto pair = [&](int n) {
+    const float* values = &out[n / kN8][n % kN8][2 * i];
+    return float2{__fmul_rn(values[0], target.factor), __fmul_rn(values[1], target.factor)};
+  };
+  // Neighbouring lanes swap pairs, so that each has four neighbouring columns.
+  const int first = start + lane_id() % 2 * 8 + quad_lane() / 2 * 4, left = target.row ? columns - first : 0;
+  T* const to = reinterpret_cast<T*>(target.row) + first;
+#pragma unroll
+  for (int n = 0; n < kParts * kN8; n += 2) {
+    float2 low = pair(n), high = pair(n + 1);
+    if constexpr (sizeof(T) == 4) {
+      swap_with_lane(low.x, high.x, 1), swap_with_lane(low.y, high.y, 1);
+      if (8 * n < left) at<float4>(to + 8 * n) = {low.x, low.y, high.x, high.y};
+    } else {
+      uint2 pairs = {pack<T>(low.x, low.y), pack<T>(high.x, high.y)};
+      swap_with_lane(pairs.x, pairs.y, 1);
+      if (8 * n < left) at<uint2>(to + 8 * n) = pairs;
+    }
+  }
+}
 
 template <class Shape>
 struct MainloopShared {
@@ -161,12 +187,10 @@ class QueryUser {
 #pragma unroll
       for (int i = 0; i < Shape::kScoreSlabs; ++i) {
         const uint4 q = pairs[i];
-        if constexpr (Shape::kIsTransposed) {  // In the order of Products::store_query
-          const SharedAddress to = (chunk ^ lane_id() % 2 * 24) + i * slab_bytes;
+        const SharedAddress to = (chunk ^ lane_id() % 2 * 24) + i * slab_bytes;  // As Products::store_query
+        if (Shape::kIsTransposed)
           store_shared<uint2>(to, {q.x, q.z}), store_shared<uint2>(to ^ 16, {q.y, q.w});
-        } else {
-          store_shared(chunk + i * slab_bytes, q);
-        }
+        if (!Shape::kIsTransposed) store_shared(chunk + i * slab_bytes, q);
       }
       if (lane_id() % 8 == 0) shared_.score_factors[row] = factor;
     }

@@ -19,7 +19,7 @@ struct ManyRowsCall : DecodeCall {
 // A block serves one KV head, some of a piece's query rows, and one share of the batch's keys.
 template <class Shape>
 class PagedBlock {
-  using Tiles = ScoredSteps<Shape::kKeys, !Shape::kIsLatent>;
+  using Tiles = ScoredSteps<Shape::kKeys, !Shape::kIsLatent, !Shape::kWidensKeys>;
 
  public:
   // The mainloop's tiles follow it.
@@ -68,8 +68,7 @@ class PagedBlock {
         targets[i] = close_row(segment, consumer.row(i), result.softmax[i], quad_lane() == 0);
       with_result_type(segment, [&](auto element) {
 #pragma unroll
-        for (int i = 0; i < 2; ++i)
-          consumer.template store<decltype(element)>(result, i, targets[i], call_.head_size);
+        for (int i = 0; i < 2; ++i) store_row<decltype(element)>(result.out, i, targets[i], call_.head_size);
       });
     });
   }
@@ -123,14 +122,13 @@ class PagedBlock {
           producer.load_queries([&](int row) { return query_rows(request, row); });
           continue;
         }
+        is_done = steps.is_last();
         if constexpr (Shape::kIsSparse) {
           load_listed(producer, finder);
-          is_done = steps.is_last();
         } else {
           const RowPair rows = finder.take([&](KeySlot slot) {
             return RowPair{keys.row(call_, slot, nullptr), values.row(call_, slot, nullptr)};
           });
-          is_done = steps.is_last();
           producer.load_tile(rows, turn == !queries_turn, is_done);
         }
         steps.next();
@@ -232,8 +230,7 @@ constexpr RegisterBudget register_budget() {
   if (!kIsHopper) return {Shape::kIsLatent ? 128 : Shape::kIsTransposed ? 168 : 255, 0, 0, 0};
   if (Shape::kIsLatent && Shape::kMaxRows == 16) return {104, 56, 136, 112};
   if (Shape::kIsLatent && Shape::kMaxRows == 32) return {112, 56, 136, 128};
-  if (Shape::kIsLatent && Shape::kMaxRows == 48) return {128, 56, 136, 160};
-  if (Shape::kIsSparse) return {128, 56, 120, 168};
+  if (Shape::kIsLatent && (Shape::kMaxRows == 48 || Shape::kCacheBytes == 2)) return {128, 56, 136, 160};
   if (Shape::kIsLatent) return {128, 40, 120, 176};
   if (Shape::kIsTransposed)
     return Shape::kMaxRows < 64 ? RegisterBudget{112, 56, 168, 112} : RegisterBudget{136, 56, 200, 152};

@@ -87,7 +87,7 @@ class Producer {
   template <class RowsOf>
   __device__ void load_queries(RowsOf rows_of) {
     constexpr int kBytes = Shape::kFp8Scores ? 1 : 2;
-    fill(queries_, [&](int stage) {
+    queries_.produce([&](int stage, Barrier& full) {
       const int lane = pinned(threadIdx.x) % kWarpSize, chunk = lane % 8,
                 rows = Shape::kIsTransposed ? Shape::kMaxRows : context_.layout.rows;
 #pragma unroll 1
@@ -103,12 +103,13 @@ class Producer {
                          from.v && byte < (is_rope ? kRopeSize : head_size_) * kBytes);
         }
       }
+      arrive_after_copies(full);
     });
   }
 
   __device__ void load_tile(RowPair rows, bool is_first, bool is_last) {
     for_each_stage<Shape>(is_first, is_last, [&](int turn) {
-      fill(tiles_, [&](int stage) {
+      tiles_.produce([&](int stage, Barrier& full) {
         const SharedAddress to = hidden(first_target_ + stage * Shape::kStageBytes);
         if constexpr (Shape::kIsTransposed) {
           constexpr int kSpan = Shape::kLandsBySpans ? 64 * Shape::kSpanSlabs : 0;  // Columns
@@ -121,12 +122,10 @@ class Producer {
           copy_rows<Shape::kKeySize>(to + Shape::kValueBytes, false, rows.k,
                                      Shape::kIsLatent ? kRopeSize : head_size_);
         } else {
-          copy_rows<Shape::kHeadSize>(to, Shape::kHasWidener,
-                                      turn == 2   ? rows.v
-                                      : turn == 1 ? earlier_values_
-                                                  : rows.k,
-                                      head_size_);
+          const uint64_t row = turn == 2 ? rows.v : turn == 1 ? earlier_values_ : rows.k;
+          copy_rows<Shape::kHeadSize>(to, Shape::kHasWidener, row, head_size_);
         }
+        arrive_after_copies(full);
       });
       // Other GPUs cannot spare the registers for a warpgroup that only widens.
       if constexpr (Shape::kHasWidener) {
@@ -182,11 +181,6 @@ class Producer {
  private:
   // Hides from ptxas what the lanes' targets have in common: see stream_async().
   __device__ static uint32_t hidden(uint32_t value) { return from_lane(value, lane_id()); }
-
-  template <class Ring, class Copy>
-  __device__ static void fill(Ring& ring, Copy copy) {
-    ring.produce([&](int stage, Barrier& full) { copy(stage), arrive_after_copies(full); });
-  }
 
   // Rows that may be widened leave a slab free after each of theirs.
   template <int kColumns>

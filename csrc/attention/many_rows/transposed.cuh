@@ -6,16 +6,11 @@
 // Element [n8][2 * i + j] of a product belongs to query row lane_row(2 * n8 + j).
 #pragma once
 
-#include "attention/few_rows/products.cuh"
 #include "attention/many_rows/context.cuh"
 
 namespace decodeops::attention {
 
 __device__ inline int lane_row(int i) { return i / 2 * kN8Rows + 2 * quad_lane() + i % 2; }
-
-// Widens a warp's operands from a slab of FP8.
-template <class Shape>
-using SlabOperands = Products<typename Shape::Cache, 128, 1>;
 
 // Each warp scores 16 of every 64 keys, and all four keep the same reference for a row.
 template <class Shape>
@@ -26,6 +21,7 @@ class QkConsumer : public QueryUser<Shape> {
   using Base::context_, Base::shared_, Base::queries_, Base::warp_, Base::meet;
   using BlockScores = float[kN8s][4];
   using Scores = float[kBlocks * kN8s][4];
+  using LaneRows = Softmax[kLaneRows];
 
  public:
   using Base::Base, Base::own_row, Base::owns_row;
@@ -34,7 +30,7 @@ class QkConsumer : public QueryUser<Shape> {
   template <class Tiles, class Close>
   __device__ void attend(Tiles& tiles, Close close) {
     Softmax own;
-    float sums[kLaneRows] = {};  // Over the lane's own keys
+    LaneRows rows;  // Their sums are over the lane's own keys
     if (owns_row()) shared_.references[own_row()] = own.reference;
     queries_.wait_until_full();
     fence_async_proxy();
@@ -49,11 +45,11 @@ class QkConsumer : public QueryUser<Shape> {
           logits, [&](int i) -> const RowRules& { return shared_.rules[lane_row(i / 4 % kN8s * 2 + i % 2)]; },
           warp_ * 16 + quad_id(), [](int i) { return i / 4 / kN8s * 64 + i % 4 / 2 * 8; });
       if constexpr (Shape::kIsSparse) hide_absent_keys(logits);
-      if (any_passes(logits)) raise_references(logits, own, sums);
-      store_weights(logits, sums, stage + Shape::kValueBytes);
+      if (any_passes(logits, rows)) raise_references(logits, own, rows);
+      store_weights(logits, rows, stage + Shape::kValueBytes);
       shared_.prepared[tiles_.stage()].arrive();
     }
-    const float4 by_warp = gather([&](int i) { return sum_lanes<4>(sums[i]); });
+    const float4 by_warp = gather([&](int i) { return sum_lanes<4>(rows[i].sum); });
     own.sum = (by_warp.x + by_warp.y) + (by_warp.z + by_warp.w);
     results_.produce([&](int, Barrier& full) {
       const Target target = close(own);
@@ -65,7 +61,7 @@ class QkConsumer : public QueryUser<Shape> {
  private:
   // A score's spans are added in the same order however many run at once.
   __device__ void score(Scores& scores, SharedAddress keys) const {
-    constexpr int kAtOnce = std::clamp(64 / kRows, 1, std::max(kSpans - 1, 1));
+    constexpr int kAtOnce = std::clamp((Shape::kLandsBySpans ? 128 : 64) / kRows, 1, std::max(kSpans - 1, 1));
     auto& blocks = reinterpret_cast<BlockScores(&)[kBlocks]>(scores);
     wait_for_span(0);
 #pragma unroll
@@ -80,10 +76,10 @@ class QkConsumer : public QueryUser<Shape> {
         if (Shape::kLandsBySpans) wait_for_span(first + i);
         issue_span(spans[i], keys, (first + i) * Shape::kSpanSlabs);
       }
-      finish_product(scores);
 #pragma unroll
       for (BlockScores& span : spans) {
-        fence_registers(span);
+        &span == &spans[kAtOnce - 1] ? wgmma_wait<0>() : wgmma_wait<1>();
+        fence_registers(scores), fence_registers(span);
 #pragma unroll
         for (int i = 0; i < 4 * kN8s; ++i) scores[i / 4][i % 4] += span[i / 4][i % 4];
       }
@@ -111,8 +107,8 @@ class QkConsumer : public QueryUser<Shape> {
         uint32_t steps[kBatch][4];
 #pragma unroll
         for (int j = 0; j < kBatch; j += 2)
-          SlabOperands<Shape>::load_keys(steps[j], steps[j + 1], own_keys + step / 8 * Shape::kSlabBytes,
-                                         step % 8 + j);
+          Shape::Fp8Operands::load_keys(steps[j], steps[j + 1], own_keys + step / 8 * Shape::kSlabBytes,
+                                        step % 8 + j);
         i == 0 ? issue_product<half>(scores, steps, queries, 0)
                : issue_product<half, true>(scores, steps, queries, i);
         wgmma_wait<1>();
@@ -137,18 +133,20 @@ class QkConsumer : public QueryUser<Shape> {
   }
 
   // After this, no warp reads the stage's K.
-  __device__ bool any_passes(const Scores& logits) const {
+  __device__ bool any_passes(const Scores& logits, LaneRows& rows) const {
     bool passes = false;
 #pragma unroll
-    for (int i = 0; i < kLaneRows; ++i)
-      passes |= Softmax{shared_.references[lane_row(i)]}.is_passed_by(largest(logits, i));
+    for (int i = 0; i < kLaneRows; ++i) {
+      rows[i].reference = shared_.references[lane_row(i)];  // Not kept, to spare registers
+      passes |= rows[i].is_passed_by(largest(logits, i));
+    }
     passes = __any_sync(kAllLanes, passes);
     if (lane_id() == 0) shared_.raises[tiles_.stage()][warp_] = passes;
     meet();
     return uniform(at<int>(shared_.raises[tiles_.stage()]));
   }
 
-  __device__ void raise_references(const Scores& logits, Softmax& own, float (&sums)[kLaneRows]) const {
+  __device__ void raise_references(const Scores& logits, Softmax& own, LaneRows& rows) const {
     float* const factors = shared_.factors[tiles_.stage()];
     const float4 by_warp = gather([&](int i) { return max_lanes<4>(largest(logits, i)); });
     if (owns_row()) {
@@ -157,7 +155,8 @@ class QkConsumer : public QueryUser<Shape> {
     }
     meet();
 #pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) sums[i] = __fmul_rn(sums[i], factors[lane_row(i)]);
+    for (int i = 0; i < kLaneRows; ++i)
+      rows[i] = {shared_.references[lane_row(i)], __fmul_rn(rows[i].sum, factors[lane_row(i)])};
   }
 
   // Hands each warp's value of each row to the row's owner.
@@ -173,11 +172,8 @@ class QkConsumer : public QueryUser<Shape> {
   }
 
   // In the place of K's first slab, with a row for each key.
-  __device__ void store_weights(const Scores& logits, float (&sums)[kLaneRows], SharedAddress slab) const {
+  __device__ void store_weights(const Scores& logits, LaneRows& rows, SharedAddress slab) const {
     slab += Slab::offset(warp_ * 16 + quad_id(), 0) + 4 * quad_lane();
-    Softmax rows[kLaneRows];  // Loaded ahead of the stores, which they could not pass
-#pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) rows[i] = {shared_.references[lane_row(i)], sums[i]};
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks * kN8s; ++i) {
       const int block = i / 2 / kN8s, n8 = i / 2 % kN8s;
@@ -185,8 +181,6 @@ class QkConsumer : public QueryUser<Shape> {
       store_shared(Slab::skip_chunks(slab, n8) + (block * 64 + i % 2 * 8) * 128,
                    pack<typename Shape::Operand>(weigh(0), weigh(1)));
     }
-#pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) sums[i] = rows[i].sum;
     fence_async_proxy();
   }
 
@@ -195,18 +189,19 @@ class QkConsumer : public QueryUser<Shape> {
 };
 
 // Each warp has blocks of 16 columns: neighbouring ones of FP8 values, or else one in each of its
-// warpgroup's slabs, which alternate with the other's.
+// warpgroup's slabs. 64 rows fill an A operand, so there 16-bit values go as B, which halves shared loads.
 template <class Shape>
 class PvConsumer {
   static constexpr int kN8s = Shape::kMaxRows / kN8Rows;
   static constexpr int kColumns = Shape::kHeadSize / Shape::kPvConsumers / 4, kBlocks = kColumns / 16;
   static constexpr bool kWidens = Shape::kCacheBytes == 1;
-  using Sums = float[kBlocks][1][kN8s][4];
+  static constexpr bool kIsUpright = Shape::kMaxRows == kWarpgroupRows && !kWidens;
+  using Sums = std::conditional_t<kIsUpright, float[kBlocks / 2][16][4], float[kBlocks][1][kN8s][4]>;
 
  public:
   // `warp` counts the warps of all PV consumers.
   __device__ PvConsumer(const MainloopContext<Shape>& context, int warp)
-      : context_(context), first_column_(warp * (kWidens ? kColumns : 16)) {}
+      : context_(context), first_column_(warp * kColumns - !kWidens * warp % 4 * (kColumns - 16)) {}
 
   // One work item. Its rows go where the QK consumer says, up to `columns`, in the type that with_type()
   // passes on.
@@ -227,13 +222,13 @@ class PvConsumer {
   }
 
  private:
-  __device__ static void rescale(Sums& out, const float* factors) {
+  __device__ int upright_row(int i) const { return first_column_ % 64 + quad_id() + 8 * i; }
+
+  __device__ void rescale(Sums& out, const float* factors) const {
 #pragma unroll
-    for (int i = 0; i < 2 * kN8s; ++i) {
-      const float factor = factors[lane_row(i)];
-#pragma unroll
-      for (int k = 0; k < 2 * kBlocks; ++k) out[k / 2][0][i / 2][k % 2 * 2 + i % 2] *= factor;
-    }
+    for (int i = 0; i < kBlocks * kN8s * 4; ++i)
+      reinterpret_cast<float*>(out)[i] *=
+          factors[kIsUpright ? upright_row(i / 2 % 2) : lane_row(i / 4 % kN8s * 2 + i % 2)];
   }
 
   __device__ void add(Sums& out, SharedAddress values, SharedAddress weights) const {
@@ -241,14 +236,23 @@ class PvConsumer {
     values += byte / 128 * Shape::kSlabBytes;
     if constexpr (kWidens) {
       add_fp8(out, values + (Slab::transposed_operand_offset() ^ byte % 128), weights);
+    } else if constexpr (kIsUpright) {
+      const uint64_t a = slab_descriptor(weights), b = slab_descriptor(values, Shape::kSlabBytes);
+      for (auto& part : out) fence_registers(part);
+      wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < 2 * kBlocks; ++i)
+        shared_wgmma<typename Shape::Operand, true, true>(out[i / 4], a + i % 4 * 128,
+                                                          b + i % 4 * 128 + i / 4 * 1024);
+      wgmma_commit();
     } else {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block)
         issue_shared_transposed_product<typename Shape::Operand, Shape::kKeys / 16>(
-            out[block], values + block * Shape::kPvConsumers * Shape::kSlabBytes, weights);
+            out[block], values + block * Shape::kSlabBytes, weights);
     }
 #pragma unroll
-    for (auto& block : out) finish_product(block[0]);
+    for (auto& block : out) finish_product(reinterpret_cast<float (&)[sizeof(block) / 16][4]>(block));
   }
 
   // A batch of operands is widened while the one before is multiplied.
@@ -261,7 +265,7 @@ class PvConsumer {
         uint32_t even[kBatch][4], odd[kBatch][4];
 #pragma unroll
         for (int i = 0; i < kBatch; ++i)
-          SlabOperands<Shape>::load_values(even[i], odd[i], values + (first + i) * kStepBytes, block);
+          Shape::Fp8Operands::load_values(even[i], odd[i], values + (first + i) * kStepBytes, block);
         issue_transposed_product<half>(out[block], even, weights + first * kStepBytes);
         issue_transposed_product<half>(out[block + 1], odd, weights + first * kStepBytes);
         wgmma_wait<2>();
@@ -270,7 +274,14 @@ class PvConsumer {
   }
 
   template <class T>
-  __device__ void store(const Sums& out, int columns) const {
+  __device__ void store(const float (&out)[kBlocks / 2][16][4], int columns) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      store_row<T>(out, i, shared_.targets[upright_row(i)], columns, first_column_ / 64 * 64);
+  }
+
+  template <class T>
+  __device__ void store(const float (&out)[kBlocks][1][kN8s][4], int columns) const {
     // A lane has two neighbouring columns of FP8 values. Others are 8 apart, until lanes swap one.
     const int first = first_column_ + (kWidens ? 2 * quad_id() : quad_id() + quad_id() % 2 * 7);
 #pragma unroll
@@ -278,8 +289,7 @@ class PvConsumer {
       const Target target = shared_.targets[lane_row(i)];
       T* const to = pinned(reinterpret_cast<T*>(target.row)) + first;
 #pragma unroll
-      for (int block = 0, column = 0; block < kBlocks;
-           ++block, column += kWidens ? 16 : 64 * Shape::kPvConsumers) {
+      for (int block = 0, column = 0; block < kBlocks; ++block, column += kWidens ? 16 : 64) {
         float low = out[block][0][i / 2][i % 2], high = out[block][0][i / 2][2 + i % 2];
         if (!kWidens) swap_with_lane(low, high, 4);
         low = __fmul_rn(low, target.factor), high = __fmul_rn(high, target.factor);

@@ -116,7 +116,7 @@ class SparseBlock {
       if (exists && call_.lse.data && quad_lane() == 0)
         element_at(call_.lse, request_, token, head_) = softmax.log_sum(call_.lse_base2);
       char* const row = exists ? row_at(call_.out, request_, token, head_) : nullptr;
-      consumer.template store<typename Shape::Operand>(result, i, {row, factor}, call_.head_size);
+      store_row<typename Shape::Operand>(result.out, i, {row, factor}, call_.head_size);
     }
   }
 

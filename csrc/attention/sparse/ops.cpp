@@ -119,11 +119,8 @@ void sparse_attention_op(Call& call) {
   params.sm_scale = expect_sm_scale(call, params.head_size);
   params.soft_cap = expect_soft_cap(call);
   expect_float(slopes);
-  if (slopes.rank() == 2) {
-    expect_shape(slopes, {params.requests, params.q_heads}, "[requests, q_heads]");
-  } else {
-    expect_shape(slopes, {params.q_heads}, "[requests, q_heads] or [q_heads]");
-  }
+  slopes.rank() == 2 ? expect_shape(slopes, {params.requests, params.q_heads}, "[requests, q_heads]")
+                     : expect_shape(slopes, {params.q_heads}, "[requests, q_heads] or [q_heads]");
   check_out_and_lse(call, q, q.shape().without_last(), "[..., heads]");
   if (!call.runs_kernels()) return;
 
@@ -133,10 +130,8 @@ void sparse_attention_op(Call& call) {
   if (out.elements() == 0) return;
 
   for (Tensor* rows : {&q, &k, &v}) align_rows(*rows, kVectorBytes);
-  params.q = token_rows(q);
-  params.k = token_rows(k);
-  params.v = token_rows(v);
-  params.out = token_rows(out);
+  params.q = token_rows(q), params.out = token_rows(out);
+  params.k = token_rows(k), params.v = token_rows(v);
   params.lse.data = static_cast<float*>(lse.data());
   for (int i = 0; i < 3; ++i) params.lse.stride[i] = broadcast_stride(lse, i - 3);
   params.alibi_slopes = floats(slopes);
