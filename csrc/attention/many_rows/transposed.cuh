@@ -78,7 +78,7 @@ class QkConsumer : public QueryUser<Shape> {
       }
 #pragma unroll
       for (BlockScores& span : spans) {
-        &span == &spans[kAtOnce - 1] ? wgmma_wait<0>() : wgmma_wait<1>();
+        &span == &spans[kAtOnce - 1] ? finish_product(span) : wgmma_wait<1>();
         fence_registers(scores), fence_registers(span);
 #pragma unroll
         for (int i = 0; i < 4 * kN8s; ++i) scores[i / 4][i % 4] += span[i / 4][i % 4];
