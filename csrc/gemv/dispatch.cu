@@ -71,6 +71,7 @@ bool chains(const Problem& problem, const Weights& weights, DType operand, const
   if (weights.format != WeightFormat::int4 || weights.scales.dtype != operand ||
       problem.m <= kMostExactColumns)
     return false;
+  if (weights.zeros.data && problem.k % kTileInputs) return false;  // The padding after K could overflow
   if (problem.has_experts()) return problem.pairs() > kMostExactPairsOfExpert * problem.batches;
   return problem.m > kMostExactColumns * int64_t{ceil_div(problem.m, kMostColumns)} ||
          has_short_groups(weights.group_size, problem.k);

@@ -278,8 +278,8 @@ def int4_cases():
     for dtype in HALVES:
         for name, options in {
             "g32": {"group": 32},
-            "g96-any-zeros": {"group": 96, "zeros": 128},
-            "one-group": {"k": 928, "group": 928, "zeros": 8},
+            "g96-any-zeros": {"k": 1152, "group": 96, "zeros": 128},
+            "one-group": {"k": 896, "group": 896, "zeros": 8},
             "perm": {"perm": torch.int32},
             "long-k": {"k": LONG_K, "n": 20},
         }.items():

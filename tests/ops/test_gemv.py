@@ -140,6 +140,15 @@ def test_many_rows_round_int4_as_the_dequantiser_does(backend, dtype, batch_inva
     assert torch.equal(out, rounded if rounds else exact)
 
 
+@pytest.mark.parametrize("k", [32, 128])
+def test_a_zero_point_beyond_fp16s_range_leaves_no_trace(backend, k):
+    """Every weight is 0, but a code of 0 after the end of a row would be -70,000."""
+    weight = torch.full((16, k // 8), 0x77777777, dtype=torch.int32)
+    scales = torch.full((16, k // 32), 1e4, dtype=torch.float16)
+    x, zeros = torch.ones(128, k, dtype=torch.float16), torch.full(scales.shape, 7, dtype=torch.int8)
+    assert backend.gemv_int4(weight, scales, x, zeros).eq(0).all()
+
+
 def test_many_rows_take_parameters_in_grad_mode(backend):
     args = gemv.plain(Random(), batch=17, bias=BF16)
     expected = backend.gemv(**args)

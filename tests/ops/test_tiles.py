@@ -44,6 +44,8 @@ FORMATS = {
     "bf16": ("gemv", gemv.plain, [Tiles(32, 16, 4, 3), NARROW[1], NARROW[3], *WIDE]),
     "int4": ("gemv_int4", gemv.int4, NARROW + WIDE),
     "int4-zeros": ("gemv_int4", partial(gemv.int4, zeros=8), NARROW),
+    "int4-g32": ("gemv_int4", partial(gemv.int4, group=32), [WIDE[0], WIDE[2]]),
+    "int4-g256": ("gemv_int4", partial(gemv.int4, group=256), [WIDE[0], WIDE[2]]),
     "int4-fp32-scales": ("gemv_int4", partial(gemv.int4, zeros=8, scale_dtype=F32), NARROW[:2] + WIDE),
     "nvfp4": ("fp4_gemv", partial(gemv.fp4, alpha=()), NARROW + WIDE),
     "int8": ("scaled_gemv", partial(scaled.scaled, dtype=scaled.I8), NARROW + WIDE),
@@ -102,8 +104,10 @@ def test_slices_take_turns_across_windows_of_scales(backend, name, tiles):
 
 
 @pytest.mark.parametrize("name", ["int4", "nvfp4"])
-@pytest.mark.parametrize("tiles", [Tiles(64, 128, 2), Tiles(64, 128, 2, 1, 2)], indirect=True, ids=str)
+@pytest.mark.parametrize(
+    "tiles", [Tiles(64, 128, 2), Tiles(64, 128, 2, 1, 2), Tiles(64, 112, 2)], indirect=True, ids=str
+)
 def test_slices_share_an_odd_ring(backend, name, tiles):
-    """Five stages of these fit, so each goes to the two slices in turn."""
+    """Five stages of the widest fit, so each goes to the two slices in turn."""
     op, make, _ = FORMATS[name]
     assert_right(backend, op, arguments(make, tiles, 4480, 64))
