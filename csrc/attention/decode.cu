@@ -65,7 +65,7 @@ void plan_splits(DecodeCall& call, int blocks_per_worker, const Gpu& gpu) {
     fail("decodeops: this batch has too many partial results for batch_invariant attention");
   if (rows == 0) return;
   // Blocks take more rows over a wider table. Room for the most keeps the scratch from growing with it.
-  const int64_t block_rows = std::min<int64_t>(call.query_rows(), call.is_latent ? 64 : 128);
+  const int64_t block_rows = std::min<int64_t>(call.query_rows(), call.is_latent ? 64 : 192);
   const int64_t room =
       call.batch_invariant ? rows : std::max(rows, 2 * gpu.device.multiprocessors * block_rows);
   const int64_t slots = call.batch_invariant ? 0 : 2 * gpu.device.multiprocessors;

@@ -121,6 +121,21 @@ def test_scratch_does_not_grow_with_the_context(backend, table, batch_invariant)
 
 
 @backends.on_kernels
+@pytest.mark.parametrize("tokens", [8, 32, 48, 96])
+def test_scratch_does_not_grow_with_the_context_where_blocks_take_more_rows(backend, tokens):
+    def scratch(length):
+        q = torch.zeros(tokens, 4, 128, dtype=torch.bfloat16, device=backend.device)
+        cache = q.new_zeros(1, length, 1, 128)
+        indptr = torch.tensor([0, tokens], device=backend.device)
+        options = {"q_indptr": indptr, "max_q_len": tokens}
+        return bytes_allocated(
+            backend.device, lambda: backend.flash_decode(q, cache, cache, indptr[1:], **options)
+        )
+
+    assert 0 < scratch(2**16) <= scratch(2**10)
+
+
+@backends.on_kernels
 @pytest.mark.parametrize(("op", "make"), gemv.MAKERS.items(), ids=gemv.MAKERS)
 def test_strided_weights_are_not_copied(backend, op, make):
     args = make(Random(device=backend.device), n=256, k=2048)
