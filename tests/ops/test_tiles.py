@@ -70,6 +70,8 @@ def runs():
         for tiles in kinds:
             for epilogue in list(EPILOGUES)[:4] if tiles.is_swapped else [next(turns)]:
                 epilogue = "gelu" if tiles.sharers > 1 and epilogue == "ragged-gates" else epilogue
+                # An fp32 result keeps the weights exact, and then small groups have no wide tiles.
+                epilogue = "residual" if name == "int4-g32" and epilogue == "fp32" else epilogue
                 yield pytest.param(name, tiles, epilogue, id=f"{name}-{'-'.join(map(str, tiles))}-{epilogue}")
 
 
