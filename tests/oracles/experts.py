@@ -11,9 +11,7 @@ from oracles.expected import Expected, one_of, ulp
 from oracles.fusions import activated, possible_inputs, take_fusions
 from oracles.gemv import FP32_ERROR, possible_roundings
 from oracles.scaled import FP8_CORE_ERROR, has_wgmma
-from support.tensors import E4M3
-
-F64 = torch.float64
+from support.tensors import E4M3, F64
 
 
 def _sums(weight, x, doubt, local_ids, x_scales=None, weight_scales=None, zeros=None, bias=None, **args):

@@ -13,12 +13,11 @@ from decodeops.reference.fusions import Fused
 from decodeops.reference.gemv import result_dtype, scaled_x
 from oracles.expected import Expected, one_of, roundoff
 from oracles.fusions import activated, possible_inputs, take_fusions
-from support.tensors import E4M3, F16, F32, bits
+from support.tensors import E4M3, F16, F32, F64, bits
 
 # Relative to the sum of the terms' magnitudes. One column of 16384 is 32 times as much.
 FP32_ERROR = 32 * roundoff(F32)
 MOST_EXACT_ROWS, MOST_EXACT_INT4_ROWS = 384, 96
-F64 = torch.float64
 
 
 def rounding_of_operands(x, matrix, dtype):

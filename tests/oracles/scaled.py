@@ -9,9 +9,8 @@ from decodeops.reference.gemv import result_dtype, scaled_x
 from decodeops.reference.scaled import scaled_weight
 from oracles.expected import Expected
 from oracles.gemv import FP32_ERROR, MOST_EXACT_ROWS, rounding_of_operands, with_fusions
-from support.tensors import BF16, E4M3, E5M2, F32
+from support.tensors import BF16, E4M3, E5M2, F32, F64
 
-F64 = torch.float64
 # The few-rows kernel widens FP8 values, and takes no more than this.
 MOST_WIDENED_ROWS, MOST_WIDENED_INPUTS = 8, 2**15
 # Hopper's FP8 tensor cores cut off each term 13 bits below the largest term or running sum. The 128 errors

@@ -5,7 +5,7 @@ import zlib
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
 FLOATS = (F16, BF16, F32)
 _SHORT_NAMES = {F16: "f16", BF16: "bf16", F32: "f32", E4M3: "e4m3", E5M2: "e5m2", E8M0: "e8m0"}
